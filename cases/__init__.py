@@ -1,0 +1,1 @@
+"""The bundled cases, one TOML file per operator."""

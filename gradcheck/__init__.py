@@ -1,0 +1,47 @@
+"""The conformance suite for gradients of ONNX operators.
+
+pytest imports this package on every run in an environment that has it, so the names that need numpy
+or onnx load on first use.
+"""
+
+import os
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from gradcheck.autodiff import differentiate as differentiate
+    from gradcheck.autodiff import lower as lower
+    from gradcheck.check import gradcheck as gradcheck
+    from gradcheck.errors import GradcheckError as GradcheckError
+    from gradcheck.errors import InputError as InputError
+    from gradcheck.oracle import forward as forward
+    from gradcheck.result import Result as Result
+    from gradcheck.rules import rule as rule
+
+__version__ = "0.1.0"
+
+# Both engines report usage unless these are set before they load.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+
+_HOMES = {
+    "GradcheckError": "errors",
+    "InputError": "errors",
+    "Result": "result",
+    "differentiate": "autodiff",
+    "forward": "oracle",
+    "gradcheck": "check",
+    "lower": "autodiff",
+    "rule": "rules",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'gradcheck' has no attribute {name!r}")
+    return getattr(import_module(f"gradcheck.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted([*globals(), *_HOMES])

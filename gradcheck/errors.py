@@ -1,0 +1,35 @@
+"""Exceptions."""
+
+from gradcheck.result import Result
+
+
+class GradcheckError(AssertionError):
+    """A check did not pass. `result` holds the verdict."""
+
+    def __init__(self, result: Result) -> None:
+        super().__init__(result)
+        self.result = result
+
+
+class InputError(ValueError):
+    """An argument, model or file is not usable. The message names the cause."""
+
+
+class MissingRuleError(InputError):
+    """A gradient has to pass through operators that have no rule. The message names them all."""
+
+
+class UnsupportedError(NotImplementedError):
+    """A backend, or the oracle, says that it cannot run this model."""
+
+
+class BackendError(RuntimeError):
+    """A backend raised an exception."""
+
+
+class BackendCrashError(BackendError):
+    """A backend's process died."""
+
+
+class BackendTimeoutError(BackendError):
+    """A backend did not answer in time."""

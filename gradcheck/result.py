@@ -1,0 +1,58 @@
+"""Verdicts as plain data."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Status = Literal["pass", "fail", "error", "unsupported", "inconclusive"]
+Reason = Literal[
+    "wrong-value",
+    "imprecise",
+    "nan",
+    "shape",
+    "dtype",
+    "missing",
+    "forward",
+    "exception",
+    "crash",
+    "timeout",
+]
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """The worst element of a wrong gradient, or of a wrong output if the reason is `forward`."""
+
+    name: str
+    index: tuple[int, ...]
+    expected: float
+    allowed: float
+    actual: float
+    pattern: str | None = None
+    shape: tuple[int, ...] = ()
+    # The whole tensor in row-major order, for reports. Empty if it is large; NaN where nothing is known.
+    expected_values: tuple[float, ...] = field(default=(), repr=False)
+    allowed_values: tuple[float, ...] = field(default=(), repr=False)
+    actual_values: tuple[float, ...] = field(default=(), repr=False)
+
+
+@dataclass(frozen=True)
+class Result:
+    """The verdict of one check. Truthy only for `pass`."""
+
+    status: Status
+    reason: Reason | None = None
+    message: str = ""
+    mismatch: Mismatch | None = None
+    judged: int = 0
+    """How many gradient elements decided the verdict."""
+    unjudged: int = 0
+    """How many could not be judged: those at a jump, or with a non-finite forward value."""
+    node: str | None = None
+    """The node at fault, where it is known."""
+
+    def __bool__(self) -> bool:
+        return self.status == "pass"
+
+    def __str__(self) -> str:
+        verdict = f"{self.status} ({self.reason})" if self.reason else self.status
+        return f"{verdict}: {self.message}" if self.message else verdict
