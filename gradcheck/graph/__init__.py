@@ -1,0 +1,32 @@
+"""Loading, inspecting and building ONNX graphs."""
+
+from gradcheck.graph.files import ModelSource, load_model, save_model, write_atomically
+from gradcheck.graph.inference import value_types
+from gradcheck.graph.protos import (
+    all_graphs,
+    all_names,
+    find_schema,
+    is_float,
+    opsets_of,
+    required_inputs,
+    subgraphs,
+    used_names,
+    without_weights,
+)
+
+__all__ = [
+    "ModelSource",
+    "all_graphs",
+    "all_names",
+    "find_schema",
+    "is_float",
+    "load_model",
+    "opsets_of",
+    "required_inputs",
+    "save_model",
+    "subgraphs",
+    "used_names",
+    "value_types",
+    "without_weights",
+    "write_atomically",
+]

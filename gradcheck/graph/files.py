@@ -1,0 +1,225 @@
+"""Reading, validating and writing models."""
+
+import math
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Union
+
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+from onnx import ModelProto, TensorProto
+
+from gradcheck.errors import InputError
+from gradcheck.graph.inference import annotate
+from gradcheck.graph.protos import all_graphs, copy_except, sort_nodes, without_weights
+
+if TYPE_CHECKING:
+    import onnx_ir
+
+ModelSource: TypeAlias = Union[ModelProto, "onnx_ir.Model", str, "os.PathLike[str]"]
+
+# ONNX text that has no header is read at this opset, with the IR version that came with it.
+DEFAULT_OPSET = 18
+DEFAULT_IR = 8
+
+# Real models nest control flow three or four deep. Protobuf's parsers give up at about 33.
+MAX_NESTING = 24
+
+# Protobuf cannot write a message of 2 GiB. This leaves room for the graph beside the weights.
+MAX_INLINE_BYTES = 2**31 - 2**26
+
+# Tensors below this size stay in the model file when weights are written beside it, as in `onnx.save`.
+MIN_EXTERNAL_BYTES = 1024
+
+_TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
+
+
+def load_model(source: ModelSource) -> ModelProto:
+    """A valid model with sorted nodes, from a proto, an `onnx_ir.Model`, a path or ONNX text.
+
+    The source is never modified, and a proto that needs no repair is returned as it is.
+    """
+    return load_annotated(source)[0]
+
+
+def load_annotated(source: ModelSource) -> tuple[ModelProto, ModelProto]:
+    """What `load_model` returns, and a weightless copy of it with inferred types."""
+    model = _read(source)
+    if not model.HasField("graph") or not model.graph.output:
+        raise InputError("the model has no graph, or its graph has no outputs")
+    _check_weights(model)
+    try:
+        _check(model)
+    except InputError as error:
+        if "topologically sorted" not in str(error):
+            raise
+        unsorted, model = model, ModelProto()
+        model.CopyFrom(unsorted)
+        for graph in all_graphs(model.graph):
+            sort_nodes(graph)
+        _check(model)
+    return model, annotate(without_weights(model), strict=True)
+
+
+def _read(source: ModelSource) -> ModelProto:
+    if isinstance(source, ModelProto):
+        return source
+    if isinstance(source, str) and "=>" in source and "{" in source:
+        return _parse(source, "the text")
+    if isinstance(source, str | os.PathLike):
+        return _read_file(Path(source))
+    import onnx_ir
+
+    if isinstance(source, onnx_ir.Model):
+        return onnx_ir.to_proto(source)
+    raise InputError(
+        f"a model must be a ModelProto, an onnx_ir.Model, a path or ONNX text, not {type(source).__name__}"
+    )
+
+
+def _parse(text: str, origin: str) -> ModelProto:
+    text = text.removeprefix("\ufeff")
+    code = re.sub(r'"(?:[^"\\]|\\.)*"|#.*', "", text)
+    depth = 0
+    for bracket in re.findall(r"[{}()]", code):  # onnx's parser recurses without a limit of its own.
+        depth += 1 if bracket in "{(" else -1
+        if depth > MAX_NESTING + 4:
+            raise InputError(f"{origin} is nested more than {MAX_NESTING} deep")
+    try:
+        model = onnx.parser.parse_model(text)
+    except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError, TypeError) as error:
+        detail = error.args[0] if error.args else error
+        detail = detail.decode(errors="replace") if isinstance(detail, bytes) else str(detail)
+        raise InputError(f"{origin} is not valid ONNX text: {' '.join(detail.split())}") from None
+    if not model.opset_import:
+        model.opset_import.add(domain="", version=DEFAULT_OPSET)
+    if not model.ir_version:
+        needed = onnx.helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
+        model.ir_version = max(needed, DEFAULT_IR)
+    return model
+
+
+def _read_file(path: Path) -> ModelProto:
+    try:
+        data = path.read_bytes()
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    if not data:
+        raise InputError(f"{path} is empty")
+    if data.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the model itself; run `git lfs pull`")
+    if path.suffix.lower() in _TEXT_SUFFIXES:
+        try:
+            model = _parse(data.decode(), str(path))
+        except UnicodeDecodeError:
+            raise InputError(f"{path} is not ONNX text: it is not UTF-8") from None
+    else:
+        try:
+            model = ModelProto.FromString(data)
+        except DecodeError:
+            raise InputError(f"{path} is not an ONNX model, or is truncated") from None
+        if not model.HasField("graph"):
+            raise InputError(f"{path} is not an ONNX model, or is truncated: it holds no graph")
+    try:
+        onnx.load_external_data_for_model(model, str(path.absolute().parent))
+    except (onnx.checker.ValidationError, OSError, ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"cannot load the external data of {path}: {error}") from None
+    return model
+
+
+def _check_weights(model: ModelProto) -> None:
+    for tensor in model.graph.initializer:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            raise InputError(
+                f"the external data of {tensor.name!r} is not loaded; pass the model's path instead"
+            )
+        try:
+            if tensor.data_type != TensorProto.STRING:
+                # One tensor at a time, so that the memory needed is that of the largest.
+                size = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
+                whole_bytes = size > 1 and tensor.HasField("raw_data")
+                if whole_bytes and len(tensor.raw_data) != size * math.prod(tensor.dims):
+                    raise InputError(f"the data of {tensor.name!r} does not fit its shape {tensor.dims}")
+                if not whole_bytes:
+                    onnx.checker.check_tensor(tensor)
+        except KeyError:
+            raise InputError(f"the initializer {tensor.name!r} has an unknown element type") from None
+        except onnx.checker.ValidationError as error:
+            raise InputError(f"the initializer {tensor.name!r} is not valid: {error}") from None
+
+
+def _check(model: ModelProto) -> None:
+    light = without_weights(model)
+    # The checker wants a rank on every input and a type on every output. Runtimes do not.
+    for value in light.graph.output:
+        if not value.type.WhichOneof("value"):
+            value.type.tensor_type.elem_type = TensorProto.FLOAT
+    for value in (*light.graph.input, *light.graph.output):
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.shape.SetInParent()
+    try:
+        onnx.checker.check_model(light)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        raise InputError(f"the model is not valid: {' '.join(str(error).split())}") from None
+
+
+def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
+    """Write a model atomically: as text for `.onnxtxt`, and past 2 GB with its weights in `<path>.data`."""
+    path = Path(path)
+    if path.suffix.lower() in _TEXT_SUFFIXES:
+        write_atomically(path, onnx.printer.to_text(model))
+    elif sum(len(tensor.raw_data) for tensor in model.graph.initializer) <= MAX_INLINE_BYTES:
+        write_atomically(path, model.SerializeToString())
+    else:
+        _save_with_external_data(model, path)
+
+
+def _save_with_external_data(model: ModelProto, path: Path) -> None:
+    location = f"{path.name}.data"
+    shell = copy_except(model, "graph")
+    shell.graph.CopyFrom(copy_except(model.graph, "initializer"))
+    with _replacing(path) as model_file, _replacing(path.with_name(location)) as data_file:
+        for tensor in model.graph.initializer:
+            data = tensor.raw_data
+            if len(data) < MIN_EXTERNAL_BYTES:
+                shell.graph.initializer.append(tensor)
+                continue
+            stub = shell.graph.initializer.add(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
+            stub.data_location = TensorProto.EXTERNAL
+            for key, entry in (("location", location), ("offset", data_file.tell()), ("length", len(data))):
+                stub.external_data.add(key=key, value=str(entry))
+            data_file.write(data)
+        model_file.write(shell.SerializeToString())
+
+
+def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
+    """Write a file so that it holds either its old contents or all of the new. Text is UTF-8."""
+    with _replacing(Path(path)) as file:
+        file.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    try:
+        if path.exists() and not path.is_file():
+            with path.open("wb") as stream:  # A pipe or a device is written to, never replaced.
+                yield stream
+            return
+        target = Path(os.path.realpath(path))
+        draft = target.with_name(f".gradcheck-{secrets.token_hex(6)}.tmp")
+        try:
+            with draft.open("xb") as file:
+                yield file
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
