@@ -1,0 +1,11 @@
+"""Backends: finding them, calling them, and surviving them.
+
+A worker in another interpreter imports this package with only numpy and onnx at hand, so no module
+here imports anything else, ours included (`gradcheck.errors` apart), until it is needed.
+"""
+
+from gradcheck.backends.builtin import BUILTINS, Builtin, Mode
+from gradcheck.backends.engine import Engine, Session, open_backend
+from gradcheck.backends.values import Value
+
+__all__ = ["BUILTINS", "Builtin", "Engine", "Mode", "Session", "Value", "open_backend"]

@@ -1,0 +1,136 @@
+"""ONNX Runtime on the CPU."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime as ort
+from onnx import TensorProto, helper
+
+from gradcheck.backends.adapters.common import refusals
+from gradcheck.backends.protos import HUGE_ELEMENTS, input_names, weight_count, without_weights
+from gradcheck.backends.values import Value
+
+# Below this many weights and input elements, starting a thread pool costs more than it saves.
+_TINY_ELEMENTS = 2**16
+# Its log level at which only fatal errors are printed. The others reach us as exceptions anyway.
+_FATAL = 4
+# Element types that numpy has by itself are numbered below bfloat16.
+_FIRST_EXOTIC_TYPE = TensorProto.BFLOAT16
+_MISSING = (
+    "NOT_IMPLEMENTED",
+    "is not a registered function/op",
+    "No Op registered for",
+    "official support for",
+)
+
+
+class OnnxRuntime:
+    version = ort.__version__
+    pure = True
+    optimize = True
+
+    def prepare(self, model: onnx.ModelProto) -> "Session":
+        try:
+            return Session(model, optimize=self.optimize)
+        except NotImplementedError as error:
+            if not self.optimize:
+                raise
+            Session(model, optimize=False)  # raises if the gap is in the model as it was given
+            raise RuntimeError(f"the optimiser made a graph that the runtime cannot run: {error}") from error
+
+
+class Unoptimized(OnnxRuntime):
+    optimize = False
+
+
+class Session:
+    def __init__(self, model: onnx.ModelProto, *, optimize: bool) -> None:
+        self._inputs = input_names(model)
+        self._exotic_outputs = any(
+            v.type.tensor_type.elem_type >= _FIRST_EXOTIC_TYPE for v in model.graph.output
+        )
+        self._run_options = ort.RunOptions()
+        self._run_options.log_severity_level = _FATAL
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL
+        if not optimize:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        weights = weight_count(model)
+        if weights + _input_count(model) < _TINY_ELEMENTS:
+            options.intra_op_num_threads = 1
+        else:  # idle threads would spin against the oracle and the other workers
+            options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if weights >= HUGE_ELEMENTS:
+            model, self._weights = _externalize(model, options)
+        with refusals(*_MISSING):
+            self._session = ort.InferenceSession(
+                model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
+            )
+
+    def run(self, inputs: Sequence[Value]) -> Sequence[Value]:
+        with refusals(*_MISSING):
+            if self._exotic_outputs:
+                feeds = {name: _to_ort(value) for name, value in zip(self._inputs, inputs, strict=True)}
+                return [
+                    _from_ort(v) for v in self._session.run_with_ort_values(None, feeds, self._run_options)
+                ]
+            feeds = {
+                name: _to_ort(value) if _is_exotic(value) else value
+                for name, value in zip(self._inputs, inputs, strict=True)
+            }
+            return self._session.run(None, feeds, self._run_options)
+
+
+def _input_count(model: onnx.ModelProto) -> int:
+    shapes = (value.type.tensor_type.shape.dim for value in model.graph.input)
+    return sum(math.prod(dim.dim_value or 1 for dim in shape) for shape in shapes)
+
+
+def _externalize(model: onnx.ModelProto, options: Any) -> tuple[onnx.ModelProto, list[bytes]]:
+    """Hand the weights over beside the model. The buffers must outlive the session's creation."""
+    light, weights = without_weights(model)
+    files, buffers = [f"weight{index}" for index in weights], [tensor.raw_data for tensor in weights.values()]
+    for index, file, buffer in zip(weights, files, buffers, strict=True):
+        tensor = light.graph.initializer[index]
+        tensor.data_location = TensorProto.EXTERNAL
+        tensor.external_data.add(key="location", value=file)
+        tensor.external_data.add(key="length", value=str(len(buffer)))
+    if files:
+        options.add_external_initializers_from_files_in_memory(files, buffers, [len(b) for b in buffers])
+    return light, buffers
+
+
+def _is_exotic(value: Value) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.type.__module__ != "numpy"
+
+
+def _to_ort(value: Value) -> Any:
+    if not isinstance(value, np.ndarray):
+        raise NotImplementedError("its Python API cannot take a sequence or an optional beside bfloat16")
+    if not _is_exotic(value):
+        return ort.OrtValue.ortvalue_from_numpy(value)
+    elem_type = helper.np_dtype_to_tensor_dtype(value.dtype)
+    if "4" in value.dtype.name.partition("_")[0] or value.dtype.name.endswith("int2"):
+        raise NotImplementedError(
+            f"its Python API cannot take {value.dtype}, which it packs several to a byte"
+        )
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(value.view(f"u{value.itemsize}"), elem_type)
+
+
+def _from_ort(value: Any) -> Value:
+    if not value.is_tensor():
+        raise NotImplementedError("its Python API cannot return a sequence or an optional beside bfloat16")
+    if value.element_type() < _FIRST_EXOTIC_TYPE:
+        return value.numpy().copy()
+    array = np.empty(value.shape(), helper.tensor_dtype_to_np_dtype(value.element_type()))
+    if value.tensor_size_in_bytes() != array.nbytes:
+        raise NotImplementedError(
+            f"its Python API cannot return {array.dtype}, which it packs several to a byte"
+        )
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array

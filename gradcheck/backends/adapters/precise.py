@@ -1,0 +1,25 @@
+"""The ideal backend: the oracle's evaluator, with each node's outputs rounded to their types."""
+
+from collections.abc import Sequence
+
+import onnx
+
+import gradcheck
+from gradcheck.backends.adapters.common import Prepared
+from gradcheck.backends.protos import input_names, output_names
+from gradcheck.backends.values import Value
+from gradcheck.oracle import Evaluator
+
+
+class Precise:
+    version = gradcheck.__version__
+
+    def prepare(self, model: onnx.ModelProto) -> Prepared:
+        evaluator = Evaluator(model, rounded=True)
+        inputs, outputs = input_names(model), output_names(model)
+
+        def run(values: Sequence[Value]) -> list[Value]:
+            results = evaluator.run(dict(zip(inputs, values, strict=True)))
+            return [results[name] for name in outputs]
+
+        return Prepared(run)

@@ -1,0 +1,41 @@
+"""onnx.reference, the standard's own evaluator."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+from onnx.reference import ReferenceEvaluator
+from onnx.reference.op_run import RuntimeImplementationError
+
+from gradcheck.backends.adapters.common import Prepared, refusals
+from gradcheck.backends.protos import input_names
+from gradcheck.backends.values import Value
+
+
+class Reference:
+    version = onnx.__version__
+
+    def prepare(self, model: onnx.ModelProto) -> Prepared:
+        with _calling():
+            evaluator = ReferenceEvaluator(model)
+        names = input_names(model)
+
+        def run(inputs: Sequence[Value]) -> Sequence[Value]:
+            with _calling():
+                return list(evaluator.run(None, dict(zip(names, inputs, strict=True))))
+
+        return Prepared(run)
+
+
+@contextmanager
+def _calling() -> Iterator[None]:
+    """Overflow is a result here, not a warning, which the caller's filters could turn into an error."""
+    with np.errstate(all="ignore"), warnings.catch_warnings(), refusals():
+        warnings.simplefilter("ignore")
+        try:
+            yield
+        except RuntimeImplementationError as error:
+            # Its message goes on to list every operator that it does have.
+            raise NotImplementedError(str(error).partition(", found")[0].partition("\n")[0]) from error

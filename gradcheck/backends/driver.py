@@ -1,0 +1,123 @@
+"""Calling a backend object: guarded arguments in, plain arrays and our own exceptions out."""
+
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Protocol
+
+import onnx
+
+from gradcheck.backends.loading import import_module, load, offers
+from gradcheck.backends.protos import copy_of, output_names
+from gradcheck.backends.values import Value, by_name, to_value
+from gradcheck.errors import BackendCrashError, BackendError, UnsupportedError
+
+Values = dict[str, Value]
+Runner = Callable[[Sequence[Value]], Values]
+"""A prepared model: the required inputs in order, to outputs by name."""
+
+
+class Driver(Protocol):
+    """A backend's two protocols, in this process or in a worker."""
+
+    name: str
+    version: str
+    can_prepare: bool
+    can_vjp: bool
+
+    def prepare(self, model: onnx.ModelProto) -> Runner: ...
+
+    def run(self, model: onnx.ModelProto, inputs: Sequence[Value]) -> Values: ...
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Values, Values]: ...
+
+    def close(self) -> None: ...
+
+
+class LocalDriver:
+    """Calls the backend in this process.
+
+    It gets copies of the model and the arrays, and its results are copied, so that it may write into
+    the former and reuse the latter. A backend that does neither says so with `pure = True`.
+    """
+
+    def __init__(self, spec: object, imports: Sequence[str] = (), *, copy: bool = True) -> None:
+        for module in imports:
+            import_module(module)
+        loaded = load(spec)
+        self._backend = loaded.backend
+        self._copy = copy and getattr(self._backend, "pure", False) is not True
+        self.name = loaded.name
+        self.version = loaded.version
+        self.can_prepare = offers(self._backend, "prepare")
+        self.can_vjp = offers(self._backend, "vjp")
+
+    def prepare(self, model: onnx.ModelProto) -> Runner:
+        names = output_names(model)
+        with _translated():
+            prepared = self._backend.prepare(copy_of(model) if self._copy else model)
+
+        def run(inputs: Sequence[Value]) -> Values:
+            arguments = [to_value(value, copy=self._copy) for value in inputs]
+            with _translated():
+                return by_name(prepared.run(arguments), names, "outputs", copy=self._copy)
+
+        return run
+
+    def run(self, model: onnx.ModelProto, inputs: Sequence[Value]) -> Values:
+        return self.prepare(model)(inputs)
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Values, Values]:
+        names = output_names(model)
+        inputs, cotangents = to_value(inputs, copy=self._copy), to_value(cotangents, copy=self._copy)
+        with _translated():
+            pair = self._backend.vjp(copy_of(model) if self._copy else model, inputs, cotangents, list(wrt))
+            if isinstance(pair, Mapping) or not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise TypeError(f"vjp must return (outputs, gradients), got {type(pair).__name__}")
+            return (
+                by_name(pair[0], names, "outputs", copy=self._copy),
+                by_name(pair[1], wrt, "gradients", copy=self._copy),
+            )
+
+    def close(self) -> None:
+        """Nothing to release: the backend object may be the caller's."""
+
+
+@contextmanager
+def _translated() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise
+    except SystemExit as error:
+        raise BackendCrashError(f"the backend called exit({error.code!r})") from error
+    except BaseException as error:  # a Rust panic and pytest.skip() are not Exceptions
+        if _means_unsupported(error):
+            raise UnsupportedError(_text(error) or type(error).__name__) from error
+        raise BackendError(f"{type(error).__name__}: {_text(error)}{_place(error)}") from error
+
+
+def _means_unsupported(error: BaseException) -> bool:
+    # Nobody can raise SkipTest before unittest is loaded, and loading it takes longer than a check.
+    unittest = sys.modules.get("unittest")
+    return isinstance(error, NotImplementedError) or bool(unittest and isinstance(error, unittest.SkipTest))
+
+
+def _text(error: BaseException) -> str:
+    return str(error).strip()
+
+
+def _place(error: BaseException) -> str:
+    """Where in the backend's own Python code the exception arose."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("gradcheck.backends"):
+            break
+        if not module.startswith(("numpy", "onnxruntime.capi")):
+            return f" (in {module}.{frame.f_code.co_name}, line {line})"
+    return ""

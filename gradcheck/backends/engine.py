@@ -1,0 +1,171 @@
+"""One face for every backend, in either mode."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import cast, get_args
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from gradcheck.backends import gradient_node
+from gradcheck.backends.builtin import Mode
+from gradcheck.backends.driver import Driver, LocalDriver, Runner, Values
+from gradcheck.backends.protos import as_inputs, input_names, output_names, with_initializers
+from gradcheck.backends.values import Value, to_value
+from gradcheck.errors import InputError, UnsupportedError
+
+
+class Session:
+    """A prepared model, for repeated runs."""
+
+    def __init__(self, driver: Driver, model: onnx.ModelProto) -> None:
+        self._driver = driver
+        self._model = model
+        self._required = input_names(model)
+        self._runner = driver.prepare(model)
+        self._overriding: dict[frozenset[str], tuple[list[str], Runner]] = {}
+
+    def run(self, feeds: Mapping[str, Value]) -> Values:
+        """The outputs by name. Feeds may override initializers."""
+        overridden = frozenset(_overrides(self._model, self._required, feeds))
+        names, runner = self._required, self._runner
+        if overridden:
+            # The backend API cannot feed an initializer, so those become inputs of a second model.
+            if overridden not in self._overriding:
+                model, _ = as_inputs(self._model, overridden)
+                self._overriding[overridden] = input_names(model), self._driver.prepare(model)
+            names, runner = self._overriding[overridden]
+        return runner([feeds[name] for name in names])
+
+
+class Engine:
+    """An open backend.
+
+    Its methods raise `UnsupportedError`, `BackendError`, `BackendCrashError` or `BackendTimeoutError`
+    for what the backend does, and `InputError` for what is not the backend's fault.
+    """
+
+    def __init__(self, driver: Driver, mode: Mode) -> None:
+        self._driver = driver
+        self._sound_wrappers: set[object] = set()
+        self.name = driver.name
+        self.version = driver.version
+        self.mode = mode
+        self.can_run = driver.can_prepare
+        """Whether `run` and `prepare` are available: a backend may have only a `vjp`."""
+
+    def run(self, model: onnx.ModelProto, feeds: Mapping[str, Value]) -> Values:
+        """The outputs by name. Feeds may override initializers."""
+        self._require_prepare()
+        model, inputs = _bind(model, feeds)
+        return self._driver.run(model, list(inputs.values()))
+
+    def prepare(self, model: onnx.ModelProto) -> Session:
+        self._require_prepare()
+        return Session(self._driver, model)
+
+    def vjp(
+        self,
+        model: onnx.ModelProto,
+        inputs: Mapping[str, Value],
+        cotangents: Mapping[str, Value],
+        wrt: Sequence[str],
+    ) -> tuple[Values, Values]:
+        """The outputs and the gradients by name, as the backend gave them. One it did not give is absent."""
+        model, feeds = _bind(model, inputs)
+        seeds: Values = to_value(cotangents, copy=False)
+        if not seeds or not wrt:
+            raise InputError("a gradient needs at least one cotangent and one value to differentiate by")
+        if self.mode == "native" and self._driver.can_vjp:
+            outputs, gradients = self._driver.vjp(model, feeds, seeds, wrt)
+        else:
+            graph = self._gradient_graph(model, seeds, wrt)
+            results = self.run(graph.model, feeds | {graph.cotangents[y]: seeds[y] for y in seeds})
+            outputs = {y: results[y] for y in output_names(model) if y in results}
+            gradients = {x: results.get(name) for x, name in graph.gradients.items()}
+        return outputs, {x: value for x, value in gradients.items() if value is not None}
+
+    def close(self) -> None:
+        """End the worker process, if there is one."""
+        self._driver.close()
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Engine {self.name} {self.version}, {self.mode}>"
+
+    def _gradient_graph(
+        self, model: onnx.ModelProto, seeds: Values, wrt: Sequence[str]
+    ) -> gradient_node.Wrapped:
+        if self.mode == "lowered":
+            from gradcheck.autodiff import gradient_graph
+
+            graph = gradient_graph(model, list(wrt), list(seeds))
+            return gradient_node.Wrapped(graph.model, dict(graph.cotangents), dict(graph.gradients))
+        wrapped = gradient_node.wrap(model, seeds, wrt)
+        opsets = tuple((entry.domain, entry.version) for entry in model.opset_import)
+        signature = opsets, tuple((seed.dtype, seed.shape) for seed in seeds.values())
+        if signature not in self._sound_wrappers:
+            gradient_node.check_wrapper(self.run, model, seeds)
+            self._sound_wrappers.add(signature)
+        return wrapped
+
+    def _require_prepare(self) -> None:
+        if not self.can_run:
+            raise UnsupportedError(f"backend {self.name!r} has only a vjp: it cannot run a model on its own")
+
+
+def open_backend(
+    spec: object,
+    mode: str | None = None,
+    *,
+    isolated: bool = False,
+    python: str | PathLike[str] | None = None,
+    timeout: float | None = None,
+    imports: Sequence[str] = (),
+) -> Engine:
+    """Open a backend: a built-in or registered name, `module[:attribute]`, a class or an object.
+
+    `mode` defaults to `native` if the backend has a `vjp`, else `lowered`. With `isolated`, or another
+    interpreter in `python`, it runs in a worker process, where each call may take `timeout` seconds.
+    `imports` are modules to import first, in the process that runs the backend.
+    """
+    if mode is not None and mode not in get_args(Mode):
+        raise InputError(f"unknown mode {mode!r}: choose 'lowered' or 'native'")
+    if timeout is not None and not timeout > 0:
+        raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
+    driver: Driver
+    driver = LocalDriver(spec, imports)
+    if mode == "lowered" and not driver.can_prepare:
+        driver.close()
+        raise InputError(f"backend {driver.name!r} has no prepare(model), so its only mode is 'native'")
+    return Engine(driver, cast(Mode, mode or ("native" if driver.can_vjp else "lowered")))
+
+
+def _overrides(model: onnx.ModelProto, required: Sequence[str], feeds: Mapping[str, Value]) -> set[str]:
+    """The initializers among the feeds. Refuses feeds that do not fit the model."""
+    if missing := [name for name in required if name not in feeds]:
+        raise InputError(f"no value for the model's input {', '.join(map(repr, missing))}")
+    extra = feeds.keys() - set(required)
+    if extra and (unknown := extra - {tensor.name for tensor in model.graph.initializer}):
+        raise InputError(f"the model has no input or initializer {', '.join(map(repr, sorted(unknown)))}")
+    return extra
+
+
+def _bind(model: onnx.ModelProto, feeds: Mapping[str, Value]) -> tuple[onnx.ModelProto, Values]:
+    """The model with the fed initializers written in, and its required inputs in order."""
+    required = input_names(model)
+    if overridden := _overrides(model, required, feeds):
+        changed = {
+            tensor.name: np.asarray(feeds[tensor.name])
+            for tensor in model.graph.initializer
+            if tensor.name in overridden
+            and not np.array_equal(numpy_helper.to_array(tensor), feeds[tensor.name])
+        }
+        model = with_initializers(model, changed) if changed else model
+    return model, {name: feeds[name] for name in required}

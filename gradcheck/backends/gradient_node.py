@@ -1,0 +1,165 @@
+"""Native mode for a backend without a `vjp`: a graph with ONNX's own Gradient operator.
+
+Gradient differentiates one scalar, so the outputs are wrapped in ReduceSum(Mul(y, cotangent)).
+"""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from gradcheck.backends.driver import Values
+from gradcheck.backends.protos import all_nodes, copy_of, input_names, subgraphs
+from gradcheck.errors import BackendError, InputError, UnsupportedError
+
+TRAINING_DOMAIN = "ai.onnx.preview.training"
+_WRAPPER = "the wrapper around every case, Gradient of ReduceSum(Mul(y, cotangent))"
+# The wrapper's gradient is 1 × cotangent, which is exact. This leaves room for an engine that works at
+# float32 whatever the dtype: that is the judge's to report, as `imprecise`.
+_WRAPPER_TOLERANCE = 4 * float(np.finfo(np.float32).eps)
+# The wrapper's operators first take their present form here; it serves for models without default domain.
+_DEFAULT_OPSET = 13
+
+
+@dataclass(frozen=True)
+class Wrapped:
+    model: onnx.ModelProto
+    cotangents: dict[str, str]
+    """The input that takes each output's cotangent."""
+    gradients: dict[str, str]
+    """The output that holds each value's gradient."""
+
+
+def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> Wrapped:
+    """A copy of the model that also computes the gradients, with Gradient nodes."""
+    if sequences := [name for name, value in cotangents.items() if not isinstance(value, np.ndarray)]:
+        raise UnsupportedError(f"the Gradient operator takes only tensors, not {sequences[0]!r}")
+    types = _types(model, wrt)
+    wrapped = copy_of(model)
+    graph = wrapped.graph
+    fresh = _namer(graph)
+
+    def emit(op_type: str, *inputs: str, **attributes: int) -> str:
+        output = fresh(f"loss_{op_type.lower()}")
+        graph.node.append(helper.make_node(op_type, inputs, [output], name=output, **attributes))  # type: ignore[arg-type]
+        return output
+
+    dtypes = {value.dtype for value in cotangents.values()}
+    common = (
+        dtypes.pop() if len(dtypes) == 1 else np.result_type("float32", *(d for d in dtypes if d == "f8"))
+    )
+    seeds, loss = {}, ""
+    for name, value in cotangents.items():
+        seeds[name] = fresh(f"{name}_grad")
+        graph.input.append(_declaration(seeds[name], value))
+        term = emit("ReduceSum", emit("Mul", name, seeds[name]), keepdims=0)
+        if value.dtype != common:
+            term = emit("Cast", term, to=helper.np_dtype_to_tensor_dtype(common))
+        loss = emit("Add", loss, term) if loss else term
+
+    # Gradient holds its variables independent of each other, so each intermediate one gets its own node.
+    computed = {name for node in graph.node for name in node.output}
+    groups = [[name for name in wrt if name not in computed], *([name] for name in wrt if name in computed)]
+    gradients = {name: fresh(f"{name}_grad") for name in wrt}
+    for xs in filter(None, groups):
+        reached = _reached(graph, loss, xs)
+        zs = [name for name in input_names(wrapped) if name in reached and name not in xs]
+        outputs = [gradients[name] for name in xs]
+        graph.node.append(
+            helper.make_node(
+                "Gradient",
+                xs + zs,
+                outputs,
+                fresh("gradient"),
+                None,
+                TRAINING_DOMAIN,
+                xs=xs,
+                zs=zs or None,
+                y=loss,
+            )
+        )
+    graph.output.extend(helper.make_value_info(gradients[name], types[name]) for name in wrt)
+    domains = {entry.domain for entry in wrapped.opset_import}
+    if not domains & {"", "ai.onnx"}:
+        wrapped.opset_import.append(helper.make_opsetid("", _DEFAULT_OPSET))
+    if TRAINING_DOMAIN not in domains:
+        wrapped.opset_import.append(helper.make_opsetid(TRAINING_DOMAIN, 1))
+    return Wrapped(wrapped, seeds, gradients)
+
+
+def check_wrapper(
+    run: Callable[[onnx.ModelProto, Values], Values], like: onnx.ModelProto, cotangents: Values
+) -> None:
+    """Raise unless the backend differentiates the bare wrapper rightly at these shapes and dtypes.
+
+    Otherwise one fault in ReduceSum or Mul would be blamed on every operator.
+    """
+    seeds = {f"y{index}": value for index, value in enumerate(cotangents.values())}
+    graph = helper.make_graph([], "wrapper", [_declaration(name, value) for name, value in seeds.items()], [])
+    opsets = [entry for entry in like.opset_import if entry.domain in ("", "ai.onnx")]
+    bare = wrap(
+        helper.make_model(graph, opset_imports=opsets, ir_version=like.ir_version), seeds, list(seeds)
+    )
+    feeds = {name: np.full_like(value, 0.5) for name, value in seeds.items()}  # not 1, which hides a factor
+    feeds |= {bare.cotangents[name]: value for name, value in seeds.items()}
+    try:
+        results = run(bare.model, feeds)
+    except (UnsupportedError, BackendError) as error:
+        raise type(error)(f"in {_WRAPPER}: {error}") from error
+    for name, expected in seeds.items():
+        actual = results.get(bare.gradients[name])
+        if not isinstance(actual, np.ndarray) or actual.shape != expected.shape:
+            fault = f"no gradient of shape {list(expected.shape)}"
+        elif not np.allclose(actual.astype("f8"), expected.astype("f8"), _WRAPPER_TOLERANCE, 0):
+            worst = np.argmax(np.abs(actual.astype("f8") - expected.astype("f8")))
+            fault = (
+                f"{float(actual.flat[worst]):.6g} where the cotangent is {float(expected.flat[worst]):.6g}"
+            )
+        else:
+            continue
+        raise BackendError(
+            f"{_WRAPPER}, gives {fault}. The model's own gradients cannot be judged through it"
+        )
+
+
+def _declaration(name: str, value: np.ndarray) -> onnx.ValueInfoProto:
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
+
+
+def _types(model: onnx.ModelProto, names: Collection[str]) -> dict[str, onnx.TypeProto]:
+    types = {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in model.graph.initializer}
+    types |= {value.name: value.type for value in model.graph.input}
+    if not types.keys() >= set(names):
+        from gradcheck.graph import value_types
+
+        types = value_types(model) | types
+    if unknown := [name for name in names if name not in types]:
+        raise InputError(f"the model has no value of known type named {unknown[0]!r}")
+    return types
+
+
+def _namer(graph: onnx.GraphProto) -> Callable[[str], str]:
+    taken = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    for node in all_nodes(graph):
+        taken.update(node.input, node.output, [node.name])
+
+    def fresh(name: str) -> str:
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
+
+    return fresh
+
+
+def _reached(graph: onnx.GraphProto, start: str, stops: Collection[str]) -> set[str]:
+    """The values that `start` depends on, not looking behind `stops`."""
+    reached = {start}
+    for node in reversed(graph.node):
+        if any(name and name in reached and name not in stops for name in node.output):
+            reached.update(node.input)
+            for body in subgraphs(node):
+                reached.update(name for inner in all_nodes(body) for name in inner.input)
+    return reached

@@ -1,0 +1,149 @@
+"""From a backend's name to the object behind it."""
+
+import importlib
+import importlib.machinery
+import os
+import sys
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any
+
+from gradcheck.backends.builtin import BUILTINS, Builtin
+from gradcheck.errors import InputError
+
+ENTRY_POINT_GROUP = "gradcheck.backends"
+UNKNOWN_VERSION = "unknown"
+
+
+@dataclass(frozen=True)
+class Loaded:
+    backend: Any
+    name: str
+    version: str
+
+
+def load(spec: object) -> Loaded:
+    """Resolve a built-in name, a registered name, `module[:attribute]`, a class or an object."""
+    version = None
+    if not isinstance(spec, str):
+        name = _name_of(spec)
+        backend = _instantiated(spec, name)
+    elif spec in BUILTINS:
+        name, backend = spec, _load_builtin(BUILTINS[spec])
+    else:
+        target, version = _registered(spec) or (spec, None)
+        name, backend = spec, _instantiated(_find(target), spec)
+    if not (offers(backend, "prepare") or offers(backend, "vjp")):
+        raise InputError(
+            f"{name!r} is not a backend: it has neither prepare(model) nor vjp(model, inputs, cotangents, wrt)"
+        )
+    return Loaded(backend, name, _own_version(backend) or version or _package_version(backend))
+
+
+def offers(backend: object, method: str) -> bool:
+    return callable(getattr(backend, method, None))
+
+
+def import_module(name: str) -> ModuleType:
+    """Import a module, from the current directory too, as `python -m` would."""
+    here = os.getcwd()
+    importlib.invalidate_caches()
+    # Only on a hit, so that a stray file here shadows nothing for those who do not need the directory.
+    if here not in sys.path and importlib.machinery.PathFinder.find_spec(name.partition(".")[0], [here]):
+        sys.path.insert(0, here)
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as error:
+        raise InputError(f"cannot import {name!r}: {type(error).__name__}: {error}") from error
+
+
+def _load_builtin(builtin: Builtin) -> Any:
+    module, _, attribute = builtin.adapter.partition(":")
+    try:
+        return getattr(importlib.import_module(f"gradcheck.backends.adapters.{module}"), attribute)()
+    except InputError:
+        raise
+    except Exception as error:
+        advice = (
+            f"It needs an environment of its own, named with --python: {builtin.install}"
+            if builtin.own_interpreter
+            else f"To install it, in a clone of gradcheck: {builtin.install}"
+        )
+        raise InputError(
+            f"backend {builtin.name!r} does not load in {sys.executable} "
+            f"({type(error).__name__}: {error}). {advice}"
+        ) from error
+
+
+def _registered(name: str) -> tuple[str, str | None] | None:
+    """The target and version of the entry point of that name."""
+    if ":" in name:
+        return None
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=ENTRY_POINT_GROUP, name=name):
+        target = f"{entry.module}:{entry.attr}" if entry.attr else entry.module
+        return target, entry.dist.version if entry.dist else None
+    return None
+
+
+def _find(target: str) -> Any:
+    module, colon, attribute = target.partition(":")
+    if module.endswith(".py") and os.path.isfile(module):
+        stem = os.path.basename(module).removesuffix(".py")
+        raise InputError(f"{module!r} is a file. Name its module, {stem!r}, from the directory that holds it")
+    if not module or module.startswith("."):
+        raise _unknown(target)
+    try:
+        found: Any = import_module(module)
+    except InputError as error:
+        cause = error.__cause__
+        if isinstance(cause, ModuleNotFoundError) and cause.name == module.partition(".")[0]:
+            raise _unknown(target) from None
+        raise
+    for part in attribute.split(".") if colon else ():
+        if not hasattr(found, part):
+            raise InputError(f"backend {target!r}: module {module!r} has no attribute {attribute!r}")
+        found = getattr(found, part)
+    return found
+
+
+def _unknown(spec: str) -> InputError:
+    from difflib import get_close_matches
+
+    guess = "".join(f" Did you mean {name!r}?" for name in get_close_matches(spec, BUILTINS, 1))
+    return InputError(
+        f"unknown backend {spec!r}: it is no module that can be imported, "
+        f"and none of {', '.join(BUILTINS)}.{guess}"
+    )
+
+
+def _instantiated(found: Any, name: str) -> Any:
+    if not isinstance(found, type):
+        return found
+    try:
+        return found()
+    except (Exception, SystemExit) as error:
+        raise InputError(f"backend {name!r} cannot be created: {type(error).__name__}: {error}") from error
+
+
+def _name_of(backend: object) -> str:
+    for attribute in ("name", "__name__"):
+        if isinstance(name := getattr(backend, attribute, None), str):
+            return name
+    return type(backend).__name__
+
+
+def _own_version(backend: object) -> str | None:
+    for attribute in ("version", "__version__"):
+        if isinstance(version := getattr(backend, attribute, None), str):
+            return str(version)
+    return None
+
+
+def _package_version(backend: object) -> str:
+    module = backend.__name__ if isinstance(backend, ModuleType) else type(backend).__module__
+    for name in (module, module.partition(".")[0]):
+        if isinstance(version := getattr(sys.modules.get(name), "__version__", None), str):
+            return str(version)
+    return UNKNOWN_VERSION
