@@ -1,0 +1,141 @@
+"""A case as plain data. docs/cases.md describes the file format that these records mirror."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+EDITION = 1
+"""The catalogue's edition. It rises with each release that adds cases."""
+
+DEFAULT_OPSET = 18
+"""Fixed for good by the format: changing it would change what existing case files mean."""
+
+FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
+"""The dtypes under test, in the order in which `--quick` prefers them."""
+
+INTEGER_TYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+TAGS = ("kink", "edge", "zero", "second-order", "beyond-spec")
+POSE_KINDS = ("static", "symbolic", "weights", "only")
+STATIC = "static"
+
+
+class Entry(Protocol):
+    """What the suite needs to list and select a case, of whatever kind, without building it."""
+
+    @property
+    def op(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def opset(self) -> int: ...
+    @property
+    def added(self) -> int: ...
+    @property
+    def dtypes(self) -> tuple[str, ...]: ...
+    @property
+    def imports(self) -> tuple[str, ...]: ...
+
+    def poses(self, native: bool = False) -> tuple[str, ...]:
+        """The poses to run. `native` asks for those on which an engine's own gradients are scored."""
+
+
+def case_id(entry: Entry, dtype: str, pose: str = STATIC) -> str:
+    """`Op/name/dtype`, then the pose unless it is the static one."""
+    stem = f"{entry.op}/{entry.name}/{dtype}"
+    return stem if pose == STATIC else f"{stem}/{pose}"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """How to get one input or constant: from `values`, from `file`, or else by drawing it."""
+
+    shape: tuple[int, ...] | None = None
+    type: str | None = None
+    """None stands for the dtype under test."""
+    domain: str | None = None
+    range: tuple[float, float] | None = None
+    scale: float = 1.0
+    values: Any = None
+    """A number, nested lists of numbers, or an array."""
+    file: Path | None = None
+    frozen: bool = False
+    beyond_spec: bool = False
+    symbolic: tuple[int | str, ...] | bool | None = None
+
+    @property
+    def is_float(self) -> bool:
+        return self.type is None or self.type in FLOAT_TYPES
+
+    @property
+    def is_drawn(self) -> bool:
+        return self.values is None and self.file is None
+
+    @property
+    def varies_in_shape(self) -> bool:
+        """Whether the symbolic pose hides any of its sizes."""
+        if isinstance(self.symbolic, tuple):
+            return any(isinstance(size, str) for size in self.symbolic)
+        if self.shape == ():
+            return False
+        if self.symbolic is not None:
+            return self.symbolic
+        # An integer vector is often a shape or a list of axes, whose length decides a rank.
+        return not (self.type in INTEGER_TYPES and len(self.shape or ()) == 1)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One graph with its inputs, before it is expanded over dtypes and poses."""
+
+    op: str
+    name: str
+    inputs: Mapping[str, Tensor]
+    wrt: tuple[str, ...]
+    graph: str | None = None
+    """Nodes in ONNX text syntax. A case has either this or `model`."""
+    model: str | Path | bytes | None = field(default=None, repr=False)
+    """A whole model: as text, as the path of a file, or serialized."""
+    constants: Mapping[str, Tensor] = field(default_factory=dict)
+    outputs: tuple[str, ...] = ()
+    opset: int = DEFAULT_OPSET
+    dtypes: tuple[str, ...] = FLOAT_TYPES
+    pose_kinds: tuple[str, ...] = POSE_KINDS
+    tags: frozenset[str] = frozenset()
+    why: str = ""
+    added: int = 1
+    imports: tuple[str, ...] = ()
+    """Modules that register the case's own operators: names, or paths of files beside the case file."""
+    path: Path | None = field(default=None, compare=False)
+
+    @property
+    def order(self) -> int:
+        return 2 if "second-order" in self.tags else 1
+
+    @property
+    def weights(self) -> tuple[str, ...]:
+        """The inputs that the `weights` pose turns into initializers: all but the first, as in a layer."""
+        return tuple(self.inputs)[1:]
+
+    def scored(self, pose: str = STATIC, native: bool = False) -> tuple[str, ...]:
+        """The values whose gradients are judged in this pose."""
+        names = (pose.removeprefix("only-"),) if pose.startswith("only-") else self.wrt
+        if not native:
+            return names
+        if "beyond-spec" in self.tags:
+            return ()
+        return tuple(name for name in names if not (name in self.inputs and self.inputs[name].beyond_spec))
+
+    def poses(self, native: bool = False) -> tuple[str, ...]:
+        """The poses to run, without any that would repeat the static one."""
+        scored = self.scored(STATIC, native)
+        if not scored:
+            return ()
+        poses = [STATIC]
+        if "symbolic" in self.pose_kinds and any(t.varies_in_shape for t in self.inputs.values()):
+            poses.append("symbolic")
+        if "weights" in self.pose_kinds and self.weights:
+            poses.append("weights")
+        if "only" in self.pose_kinds and len(scored) > 1:
+            poses.extend(f"only-{name}" for name in scored)
+        return tuple(poses)

@@ -1,0 +1,110 @@
+"""A case at one dtype and seed: its model and inputs, which all its poses share."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import onnx
+
+from gradcheck.catalog.case import FLOAT_TYPES, STATIC, Case, case_id
+from gradcheck.catalog.models import build_model, symbolic_pose, walk, weights_pose
+from gradcheck.catalog.reading import located
+from gradcheck.catalog.values import Array, derive_seed, numpy_type, realize
+from gradcheck.errors import InputError, UnsupportedError
+
+MAX_DRAWS = 25
+"""If every other draw lands on a kink, 25 in a row do so once in 30 million. Past that, the graph has one built in."""
+
+KINK_MARGIN = 4
+"""In units of the dtype's epsilon: about what a backend's short sums and library functions lose."""
+
+
+@dataclass(frozen=True)
+class Instance:
+    case: Case
+    dtype: str
+    seed: int
+    """Derived from the id without its pose, and from the run's seed."""
+    model: onnx.ModelProto
+    inputs: dict[str, Array]
+
+    def posed(self, pose: str = STATIC) -> onnx.ModelProto:
+        """The model in a pose. An `only-` pose differs from the static one just in `case.scored(pose)`."""
+        if pose == "symbolic":
+            with located(_where(self.case)):
+                return symbolic_pose(self.case, self.model)
+        return weights_pose(self.case, self.model, self.inputs) if pose == "weights" else self.model
+
+
+def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = True) -> Instance:
+    """Build the case. Drawn inputs are drawn again while they lie within rounding of a kink."""
+    seed = derive_seed(case_id(case, dtype), seed)
+    with located(_where(case)):
+        import_modules(case.imports)
+        values = {
+            name: realize(name, t, dtype, seed) for name, t in {**case.inputs, **case.constants}.items()
+        }
+        model = build_model(case, dtype, values)
+        inputs = {name: values[name] for name in case.inputs}
+        drawn = {name: tensor for name, tensor in case.inputs.items() if tensor.is_drawn and tensor.is_float}
+        if avoid_kinks and drawn and "kink" not in case.tags:
+            margin = KINK_MARGIN * _coarsest_epsilon(model, inputs)
+            for draw in range(1, MAX_DRAWS):
+                if not _near_kink(model, inputs, margin):
+                    break
+                inputs |= {
+                    name: realize(name, t, dtype, derive_seed(seed, draw)) for name, t in drawn.items()
+                }
+    return Instance(case, dtype, seed, model, inputs)
+
+
+def import_modules(modules: Iterable[str]) -> None:
+    """Import each module once, by name or by the path of its file."""
+    for module in modules:
+        try:
+            if not module.endswith(".py"):
+                importlib.import_module(module)
+            elif getattr(sys.modules.get(Path(module).stem), "__file__", None) != module:
+                _import_file(Path(module))
+        except Exception as error:
+            raise InputError(f"cannot import {module}: {type(error).__name__}: {error}") from None
+
+
+def _import_file(path: Path) -> None:
+    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{derive_seed(path):x}"
+    if name in sys.modules:
+        return
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+
+
+def _near_kink(model: onnx.ModelProto, inputs: dict[str, Array], margin: float) -> bool:
+    from gradcheck.oracle import near_kink
+
+    try:
+        return near_kink(model, inputs, margin)
+    except UnsupportedError:
+        return False  # the check itself reports the operator that has no forward
+
+
+def _coarsest_epsilon(model: onnx.ModelProto, inputs: dict[str, Array]) -> float:
+    """Of the float types that the inputs have or that the graph casts to."""
+    casts = [
+        a.i for node in walk(model.graph) if node.op_type == "Cast" for a in node.attribute if a.name == "to"
+    ]
+    used = {value.dtype for value in inputs.values()} | set(map(onnx.helper.tensor_dtype_to_np_dtype, casts))
+    return max(float(ml_dtypes.finfo(t).eps) for t in map(numpy_type, FLOAT_TYPES) if t in used)
+
+
+def _where(case: Case) -> str:
+    return f"{case.path}: case {case.name!r}" if case.path else f"{case.op}/{case.name}"

@@ -1,0 +1,199 @@
+"""Reading case files. Nothing here builds a model, so listing the whole catalogue is quick."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from gradcheck.catalog import schemas
+from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
+from gradcheck.catalog.models import read_model_file
+from gradcheck.catalog.reading import (
+    check_keys,
+    choose,
+    expect,
+    located,
+    parse_dtype,
+    read_toml,
+    suggestion,
+    words,
+)
+from gradcheck.catalog.tensors import fits, read_constant, read_input, side_file
+from gradcheck.catalog.variants import variants
+from gradcheck.errors import InputError
+
+FORMAT = 1
+
+_FILE_KEYS = ("case", "op", "imports", "format")
+_CASE_KEYS = (
+    *("name", "why", "graph", "model", "inputs", "constants", "outputs", "wrt"),
+    *("opset", "dtypes", "poses", "tags", "added", "each"),
+)
+_NAME = re.compile(r"\w[\w.+-]*")
+_HEADER_OPSET = re.compile(r'opset_import\s*:\s*\[[^\]]*?"(?:ai\.onnx)?"\s*:\s*(\d+)')
+
+
+@cache
+def bundled_cases() -> tuple[Case, ...]:
+    """The catalogue that ships with gradcheck."""
+    folder = Path(str(resources.files("gradcheck.cases")))
+    return _distinct(case for path in _case_files(folder) for case in read_case_file(path, trusted=True))
+
+
+def read_cases(path: Path | str) -> tuple[Case, ...]:
+    """The cases of one file, or of every case file in and below a folder."""
+    path = Path(path)
+    files = _case_files(path) if path.is_dir() else [path]
+    if not files:
+        raise InputError(f"there are no case files (*.toml) in {path}")
+    return _distinct(case for file in files for case in read_case_file(file))
+
+
+def read_case_file(path: Path, *, trusted: bool = False) -> list[Case]:
+    """In a `trusted` file, an operator that the installed onnx lacks is a newer one, not a typo."""
+    document = read_toml(path)
+    with located(path):
+        if (version := expect(document.get("format", FORMAT), int, "format")) != FORMAT:
+            raise InputError(f"this gradcheck reads case format {FORMAT}, not {version}. Upgrade it.")
+        check_keys(document, _FILE_KEYS)
+        op = _name(document.get("op", path.stem), "op, which defaults to the file's name,")
+        imports = tuple(_module(name, path.parent) for name in words(document.get("imports", []), "imports"))
+        tables = document.get("case")
+        if not isinstance(tables, list) or not tables:
+            raise InputError("there are no cases: start each with the line [[case]]")
+        cases = []
+        for number, table in enumerate(tables, 1):
+            with located(f"case {expect(table, dict, 'a case').get('name', number)!r}"):
+                check_keys(table, _CASE_KEYS)
+                _name(table.get("name"), "name")
+                cases += [_case(variant, op, imports, path, trusted) for variant in variants(table)]
+        return cases
+
+
+def _case(table: dict[str, Any], op: str, imports: tuple[str, ...], path: Path, trusted: bool) -> Case:
+    if ("graph" in table) == ("model" in table):
+        raise InputError("needs either graph (nodes only) or model (a whole model)")
+    inputs = _tensors(table, "inputs", read_input, path.parent)
+    constants = _tensors(table, "constants", read_constant, path.parent)
+    if both := inputs.keys() & constants.keys():
+        raise InputError(f"{min(both)} is both an input and a constant")
+    floats = [name for name, tensor in inputs.items() if tensor.is_float and not tensor.frozen]
+    wrt = words(table.get("wrt", floats), "wrt")
+    if not wrt:
+        raise InputError("has no float input to differentiate. Literal floats need a decimal point.")
+    for name in wrt:
+        if name in constants or (name in inputs and name not in floats):
+            raise InputError(f"wrt names {name}, which is constant, frozen or not a float")
+
+    key = "graph" if "graph" in table else "model"
+    text = expect(table[key], str, key)
+    file = side_file(text, path.parent) if key == "model" and text.endswith(".onnx") else None
+    if file:
+        text = _outline(read_model_file(file))
+    operators = schemas.operators_in(text)
+    header = _HEADER_OPSET.search(text) if key == "model" else None
+    opset = _opset(table.get("opset", int(header[1]) if header else None), operators, trusted)
+    if header and opset != int(header[1]):
+        raise InputError(f"opset is {opset}, but the model imports {header[1]}. Write $opset in its header.")
+    if "dtypes" in table:
+        chosen = {parse_dtype(word) for word in words(table["dtypes"], "dtypes")}
+    else:
+        tensors = (*inputs.values(), *constants.values())
+        chosen = {t for t in schemas.allowed_dtypes(operators, opset) if all(fits(x, t) for x in tensors)}
+    if not chosen:
+        raise InputError("no dtype is left to test: name some in dtypes")
+    return Case(
+        op=op,
+        name=_name(table["name"], "name"),
+        inputs=inputs,
+        wrt=wrt,
+        graph=text if key == "graph" else None,
+        model=file or (text if key == "model" else None),
+        constants=constants,
+        outputs=words(table.get("outputs", []), "outputs"),
+        opset=opset,
+        dtypes=tuple(dtype for dtype in FLOAT_TYPES if dtype in chosen),
+        pose_kinds=_choices(table.get("poses", list(POSE_KINDS)), POSE_KINDS, "pose"),
+        tags=frozenset(_choices(table.get("tags", []), TAGS, "tag")),
+        why=expect(table.get("why", ""), str, "why"),
+        added=expect(table.get("added", 1), int, "added"),
+        imports=imports,
+        path=path,
+    )
+
+
+def _opset(stated: object, operators: frozenset[str], trusted: bool) -> int:
+    opset = None if stated is None else expect(stated, int, "opset")
+    if opset is not None and not 0 < opset < 1000:
+        raise InputError(f"there is no opset {opset}")
+    if opset is not None and opset > schemas.installed_opset():
+        return opset
+    firsts = {operator: schemas.first_opset(operator) for operator in sorted(operators)}
+    for operator, first in firsts.items():
+        if first is None and trusted and opset is None:
+            return schemas.installed_opset() + 1
+        if first is None:
+            raise InputError(
+                f"unknown operator {operator!r}.{suggestion(operator, schemas.standard_operators())}"
+            )
+    return opset or max(filter(None, firsts.values()), default=DEFAULT_OPSET)
+
+
+def _outline(model: onnx.ModelProto) -> str:
+    """A model's header and nodes as text, without its weights."""
+    imports = ", ".join(f'"{entry.domain}" : {entry.version}' for entry in model.opset_import)
+    calls = "".join(f"_ = {node.op_type}()\n" for node in model.graph.node if not node.domain)
+    return f"<opset_import: [{imports}]>\n{calls}"
+
+
+def _tensors(
+    table: dict[str, Any], key: str, read: Callable[[object, Path], Tensor], folder: Path
+) -> dict[str, Tensor]:
+    tensors = {}
+    for name, entry in expect(table.get(key, {}), dict, key).items():
+        with located(f"{key}.{name}"):
+            tensors[name] = read(entry, folder)
+    return tensors
+
+
+def _choices(value: object, known: tuple[str, ...], what: str) -> tuple[str, ...]:
+    return tuple(choose(word, known, what) for word in words(value, f"{what}s"))
+
+
+def _name(value: object, what: str) -> str:
+    if not isinstance(value, str) or not _NAME.fullmatch(value):
+        found = "it is missing" if value is None else f"found {value!r}"
+        raise InputError(f"{what} must be letters, digits and - _ . +, because it is part of ids; {found}")
+    return value
+
+
+def _module(name: str, folder: Path) -> str:
+    """The path of the module if it lies beside the case file, otherwise its name."""
+    if name.endswith(".py"):
+        return str(side_file(name, folder))
+    beside = folder / f"{name}.py"
+    return str(beside.resolve()) if beside.is_file() else name
+
+
+def _case_files(folder: Path) -> list[Path]:
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() == ".toml"
+        and path.is_file()
+        and not path.name.endswith(("gradcheck.toml", "pyproject.toml"))
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+
+
+def _distinct(cases: Iterable[Case]) -> tuple[Case, ...]:
+    found: dict[tuple[str, str], Case] = {}
+    for case in cases:
+        if (first := found.setdefault((case.op, case.name), case)) is not case:
+            also = "" if first.path == case.path else f", first in {first.path}"
+            raise InputError(f"{case.path}: the case {case.op}/{case.name} is defined twice{also}")
+    return tuple(sorted(found.values(), key=lambda case: case.op))

@@ -1,0 +1,62 @@
+"""What the operators' schemas say about a case, found without building its model."""
+
+import re
+from collections.abc import Collection
+from functools import cache
+
+from onnx import defs
+
+from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES
+
+ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "float16", "bfloat16": "bfloat16"}
+
+_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]|\\.)*"|#.*')
+_CALL = re.compile(r"=\s*([A-Z]\w*)\s*(?:<|\((?![^()]*\)\s*=>))")
+
+
+def installed_opset() -> int:
+    """The newest opset that the installed onnx knows."""
+    return defs.onnx_opset_version()
+
+
+@cache
+def standard_operators() -> frozenset[str]:
+    return frozenset(schema.name for schema in defs.get_all_schemas() if schema.domain == "")
+
+
+def operators_in(text: str) -> frozenset[str]:
+    """The default domain's operators that ONNX text calls, in subgraphs and functions too."""
+    return frozenset(_CALL.findall(_STRING_OR_COMMENT.sub("", text)))
+
+
+@cache
+def first_opset(operator: str) -> int | None:
+    """The default opset, or the operator's first if that is later. None if onnx does not know it."""
+    known = [v for v in range(DEFAULT_OPSET, installed_opset() + 1) if _schema(operator, v) is not None]
+    current = (v for v in known if not defs.get_schema(operator, v).deprecated)
+    return next(current, known[0] if known else None)
+
+
+def allowed_dtypes(operators: Collection[str], opset: int) -> tuple[str, ...]:
+    """The float types that all these operators take."""
+    return tuple(dtype for dtype in FLOAT_TYPES if all(dtype in _takes(op, opset) for op in operators))
+
+
+@cache
+def _takes(operator: str, opset: int) -> tuple[str, ...]:
+    schema = _schema(operator, opset)
+    if schema is None:
+        return FLOAT_TYPES
+    # The first parameter that can be a float carries the data; later ones may be scales of a fixed type.
+    for parameter in (*schema.inputs, *schema.outputs):
+        types = "".join(parameter.types)
+        if taken := tuple(dtype for dtype in FLOAT_TYPES if f"({ONNX_TYPE_NAMES[dtype]})" in types):
+            return taken
+    return FLOAT_TYPES
+
+
+def _schema(operator: str, opset: int) -> defs.OpSchema | None:
+    try:
+        return defs.get_schema(operator, opset)
+    except defs.SchemaError:
+        return None

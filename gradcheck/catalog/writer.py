@@ -1,0 +1,177 @@
+"""Writing case files, so that a failure found by fuzzing or inside a real model can be run again."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import tomlkit
+
+from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
+from gradcheck.catalog.values import Array
+from gradcheck.errors import InputError
+from gradcheck.graph import write_atomically
+
+MAX_LITERAL_ELEMENTS = 256
+"""About a screen of numbers. Larger tensors go in a file beside the case file."""
+
+MAX_TEXT_BYTES = 8192
+"""A model larger than this, serialized, is no longer read by eye, and goes in a file too."""
+
+
+def case_from_model(
+    model: onnx.ModelProto,
+    inputs: Mapping[str, Array],
+    wrt: Sequence[str],
+    *,
+    op: str,
+    name: str,
+    why: str = "",
+    tags: Iterable[str] = (),
+) -> Case:
+    """A case that holds exactly this model at exactly these inputs. `wrt` may name initializers."""
+    copy = onnx.ModelProto()
+    copy.CopyFrom(model)
+    arrays = {key: np.asarray(value) for key, value in inputs.items()}
+    for position, stored in reversed(list(enumerate(copy.graph.initializer))):
+        if stored.name in wrt or stored.name in arrays:
+            arrays.setdefault(stored.name, onnx.numpy_helper.to_array(stored))
+            del copy.graph.initializer[position]
+    types = [arrays[key].dtype.name for key in (*wrt, *arrays) if key in arrays]
+    dtype = next((kind for kind in types if kind in FLOAT_TYPES), None)
+    if dtype is None:
+        raise InputError("a case needs a float input")
+    tensors = {
+        key: Tensor(value.shape, None if value.dtype.name == dtype else value.dtype.name, values=value)
+        for key, value in arrays.items()
+    }
+    versions = [entry.version for entry in copy.opset_import if entry.domain in ("", "ai.onnx")]
+    return Case(
+        op=op,
+        name=name,
+        inputs=tensors,
+        wrt=tuple(wrt),
+        model=copy.SerializeToString(),
+        opset=versions[0] if versions else DEFAULT_OPSET,
+        dtypes=(dtype,),
+        tags=frozenset(tags),
+        why=why,
+    )
+
+
+def write_cases(path: Path | str, cases: Sequence[Case]) -> None:
+    """Write cases of one operator to `path`, and their large tensors and models to files beside it."""
+    path = Path(path)
+    if len({case.op for case in cases}) != 1:
+        raise InputError("a case file holds one or more cases of a single operator")
+    document = tomlkit.document()
+    if cases[0].op != path.stem:
+        document["op"] = cases[0].op
+    if imports := list(dict.fromkeys(module for case in cases for module in case.imports)):
+        document["imports"] = [_bring(Path(m), path.parent) if m.endswith(".py") else m for m in imports]
+    document["case"] = [_table(case, path.with_name(f"{path.stem}.{case.name}")) for case in cases]
+    write_atomically(path, tomlkit.dumps(document))
+
+
+def _table(case: Case, stem: Path) -> dict[str, Any]:
+    table: dict[str, Any] = {"name": case.name, "why": case.why}
+    if case.graph is not None:
+        table["graph"] = _text(case.graph)
+    else:
+        table["model"] = _model(case, stem)
+    floats = tuple(name for name, tensor in case.inputs.items() if tensor.is_float and not tensor.frozen)
+    table |= {
+        "opset": case.opset,
+        "dtypes": list(case.dtypes),
+        "outputs": list(case.outputs),
+        "wrt": list(case.wrt) if case.wrt != floats else None,
+        "poses": [*case.pose_kinds] or ["static"] if case.pose_kinds != POSE_KINDS else None,
+        "tags": [tag for tag in TAGS if tag in case.tags],
+        "added": case.added if case.added != 1 else None,
+    }
+    for key, tensors in (("inputs", case.inputs), ("constants", case.constants)):
+        table[key] = {
+            name: _tensor(tensor, stem.with_name(f"{stem.name}.{key}{position}.npy"))
+            for position, (name, tensor) in enumerate(tensors.items())
+        }
+    return {key: value for key, value in table.items() if value}
+
+
+def _model(case: Case, stem: Path) -> Any:
+    if isinstance(case.model, str):
+        return _text(case.model)
+    if isinstance(case.model, Path):
+        return _bring(case.model, stem.parent)
+    assert case.model is not None
+    if len(case.model) <= MAX_TEXT_BYTES and (text := _faithful_text(case.model)):
+        return _text(text)
+    file = stem.with_name(f"{stem.name}.onnx")
+    write_atomically(file, case.model)
+    return file.name
+
+
+def _faithful_text(serialized: bytes) -> str | None:
+    """The model as text, unless reading that back would lose digits or trip over a name."""
+    model = onnx.load_from_string(serialized)
+    try:
+        text = onnx.printer.to_text(model)
+        again = onnx.parser.parse_model(text)
+    except (onnx.parser.ParseError, ValueError, RuntimeError):
+        return None
+    same = onnx.printer.to_text(again) == text and _numbers(again) == _numbers(model)
+    return text if same and "$" not in text else None
+
+
+def _numbers(message: Any) -> list[Any]:
+    """Every float attribute and stored tensor below a protobuf message."""
+    if isinstance(message, onnx.TensorProto):
+        return [onnx.numpy_helper.to_array(message).tobytes()]
+    found = [message.f, *message.floats] if isinstance(message, onnx.AttributeProto) else []
+    for descriptor, value in message.ListFields():
+        if descriptor.message_type is not None:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                found += _numbers(child)
+    return found
+
+
+def _tensor(tensor: Tensor, side: Path) -> Any:
+    fields: dict[str, Any] = {"shape": None if tensor.shape is None else list(tensor.shape)}
+    if tensor.file:
+        fields["file"] = _bring(tensor.file, side.parent)
+    elif tensor.values is not None:
+        values = np.asarray(tensor.values)
+        exact = values.astype(np.float64) if tensor.is_float else values
+        if values.size > MAX_LITERAL_ELEMENTS:
+            buffer = io.BytesIO()
+            np.save(buffer, values.astype(np.float32) if values.dtype.name == "bfloat16" else values)
+            write_atomically(side, buffer.getvalue())
+            fields["file"] = side.name
+        else:
+            fields["values"] = exact.tolist()
+            if values.size and values.shape == tensor.shape:
+                del fields["shape"]
+    fields |= {
+        "type": tensor.type,
+        "domain": tensor.domain,
+        "range": tensor.range and list(tensor.range),
+        "scale": tensor.scale if tensor.scale != 1 else None,
+        "frozen": tensor.frozen or None,
+        "tags": ["beyond-spec"] if tensor.beyond_spec else None,
+        "symbolic": list(tensor.symbolic) if isinstance(tensor.symbolic, tuple) else tensor.symbolic,
+    }
+    table = tomlkit.inline_table()
+    table.update({key: value for key, value in fields.items() if value is not None})
+    return table
+
+
+def _text(text: str) -> Any:
+    return tomlkit.string(text, multiline="\n" in text, literal=text.isascii() and "'" not in text)
+
+
+def _bring(file: Path, folder: Path) -> str:
+    """Copy a file that a case needs into the folder that the case is written to."""
+    if (folder / file.name).resolve() != file.resolve():
+        write_atomically(folder / file.name, file.read_bytes())
+    return file.name
