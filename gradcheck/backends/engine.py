@@ -140,7 +140,14 @@ def open_backend(
     if timeout is not None and not timeout > 0:
         raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
     driver: Driver
-    driver = LocalDriver(spec, imports)
+    if isolated or python is not None:
+        from gradcheck.backends.isolation.remote import RemoteDriver
+
+        if not isinstance(spec, str):
+            raise InputError("a worker process cannot be handed an object: name it as 'module:attribute'")
+        driver = RemoteDriver(spec, python, timeout, imports)
+    else:
+        driver = LocalDriver(spec, imports)
     if mode == "lowered" and not driver.can_prepare:
         driver.close()
         raise InputError(f"backend {driver.name!r} has no prepare(model), so its only mode is 'native'")

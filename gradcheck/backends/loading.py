@@ -35,7 +35,7 @@ def load(spec: object) -> Loaded:
         name, backend = spec, _instantiated(_find(target), spec)
     if not (offers(backend, "prepare") or offers(backend, "vjp")):
         raise InputError(
-            f"{name!r} is not a backend: it has neither prepare(model) nor vjp(model, inputs, cotangents, wrt)"
+            f"{name!r} is no backend: it has neither prepare(model) nor vjp(model, inputs, cotangents, wrt)"
         )
     return Loaded(backend, name, _own_version(backend) or version or _package_version(backend))
 

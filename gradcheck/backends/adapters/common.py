@@ -9,8 +9,9 @@ from gradcheck.backends.values import Value
 
 # The ways in which engines say, in plain words, that they lack something.
 _ADMISSION = (
-    r"\bunsupported\b|\bunimplemented\b|\b(?:not|n't)(?: yet| currently| be)? (?:support|implemented)"
-    r"|\bonly (?:\w+ )?support|\bsupports? only\b|\bonly\b[^.\n]*\b(?:is|are)(?: currently)? (?:supported|implemented)"
+    r"\bunsupported\b|\bunimplemented\b|(?:\bnot|n't|\bcannot)(?: yet| currently| be)? (?:support|implemented)"
+    r"|\bonly (?:\w+ )?support|\bsupports? only\b"
+    r"|\bonly\b[^.\n]*\b(?:is|are)(?: currently)? (?:supported|implemented)"
 )
 
 
