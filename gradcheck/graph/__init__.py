@@ -1,5 +1,6 @@
 """Loading, inspecting and building ONNX graphs."""
 
+from gradcheck.graph.builder import END, GraphBuilder, Size, same_shape
 from gradcheck.graph.files import ModelSource, load_model, save_model, write_atomically
 from gradcheck.graph.inference import value_types
 from gradcheck.graph.protos import (
@@ -13,9 +14,17 @@ from gradcheck.graph.protos import (
     used_names,
     without_weights,
 )
+from gradcheck.graph.values import Graph, Node, Type, Value
 
 __all__ = [
+    "END",
+    "Graph",
+    "GraphBuilder",
     "ModelSource",
+    "Node",
+    "Size",
+    "Type",
+    "Value",
     "all_graphs",
     "all_names",
     "find_schema",
@@ -23,6 +32,7 @@ __all__ = [
     "load_model",
     "opsets_of",
     "required_inputs",
+    "same_shape",
     "save_model",
     "subgraphs",
     "used_names",

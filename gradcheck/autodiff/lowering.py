@@ -1,0 +1,161 @@
+"""Replacing the operators of `ai.onnx.preview.training` with standard ones."""
+
+from collections.abc import Callable, Sequence
+
+from onnx import ModelProto
+
+from gradcheck.autodiff.program import Program
+from gradcheck.errors import InputError
+from gradcheck.graph import Graph, ModelSource, Node, Value, all_graphs, load_model, same_shape
+from gradcheck.graph.values import live_nodes
+from gradcheck.rules import Builder
+
+TRAINING_DOMAIN = "ai.onnx.preview.training"
+
+# Operators of the training domain other than Gradient: each function returns one value per output.
+Lowering = Callable[[Builder, Node], Sequence[Value | None]]
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lower(model: ModelSource) -> ModelProto:
+    """The model with standard operators in place of each Gradient and optimizer node."""
+    model = load_model(model)
+    bodies = [graph.node for graph in all_graphs(model.graph)] + [f.node for f in model.functions]
+    if not any(node.domain == TRAINING_DOMAIN for nodes in bodies for node in nodes):
+        result = ModelProto()
+        result.CopyFrom(model)
+        kept = [entry for entry in model.opset_import if entry.domain != TRAINING_DOMAIN]
+        if kept and not model.training_info:
+            del result.opset_import[:]
+            result.opset_import.extend(kept)
+        return result
+    program = Program(model)
+    lowerer = _Lowerer(program)
+    lowerer.lower(program.nodes, program.values)
+    b = program.builder
+    b.opsets.pop(TRAINING_DOMAIN, None)
+    named = [y for node in b.nodes for y in node.outputs if y is not None and y.name]
+    return program.write(live_nodes(b.nodes, named))
+
+
+class _Lowerer:
+    """Emits a graph's nodes again in order, each training node as the nodes that replace it."""
+
+    def __init__(self, program: Program) -> None:
+        self.b = program.builder
+
+    def lower(self, nodes: Sequence[Node], scope: dict[str, Value]) -> bool:
+        """Emit `nodes` into the graph now being built, and say whether any was replaced."""
+        changed = False
+        for node in _in_order(nodes, scope):
+            if node.domain == TRAINING_DOMAIN:
+                self._replace(node, scope)
+                changed = True
+                continue
+            for graph in node.graphs:
+                inner, graph.nodes = graph.nodes, []
+                own = (*graph.inputs, *(y for source in inner for y in source.outputs))
+                names = scope | {value.name: value for value in own if value is not None and value.name}
+                if self._lower_inside(graph, inner, names):
+                    node.proto, changed = None, True
+            self.b.nodes.append(node)
+        return changed
+
+    def _lower_inside(self, graph: Graph, nodes: Sequence[Node], scope: dict[str, Value]) -> bool:
+        changed: list[bool] = []
+        self.b.extend(graph, lambda: changed.append(self.lower(nodes, scope)) or ())  # type: ignore[func-returns-value]
+        graph.nodes = live_nodes(graph.nodes, graph.outputs)
+        return changed[0]
+
+    def _replace(self, node: Node, scope: dict[str, Value]) -> None:
+        if node.op_type == "Gradient":
+            results: Sequence[Value | None] = self._gradient(node, scope)
+        elif node.op_type in LOWERINGS:
+            results = LOWERINGS[node.op_type](self.b, node)
+        else:
+            raise InputError(f"{TRAINING_DOMAIN}.{node.op_type} cannot be lowered")
+        for output, result in zip(node.outputs, results, strict=False):
+            if output is not None and result is not None:
+                output.node = Node("Identity", "", [result], {})
+                output.node.outputs = [output]
+                output.known = (
+                    result.type if result.shape is not None or output.known is None else output.known
+                )
+                self.b.nodes.append(output.node)
+
+    def _gradient(self, node: Node, scope: dict[str, Value]) -> list[Value | None]:
+        b = self.b
+        xs, zs, (y,) = (_named(node, key, scope) for key in ("xs", "zs", "y"))
+        named = [*xs, *zs]
+        if len(set(named)) < len(named):
+            raise InputError("a Gradient node names one tensor twice in `xs` and `zs`")
+        if len(node.inputs) != len(named) or None in node.inputs:
+            raise InputError(
+                f"a Gradient node names {len(named)} tensors in `xs` and `zs`, and needs an input for each"
+            )
+        if len(node.outputs) > len(xs):
+            raise InputError(
+                f"a Gradient node has {len(node.outputs)} outputs for the {len(xs)} tensors in `xs`"
+            )
+        wrt = [x for x, output in zip(xs, node.outputs, strict=False) if output is not None]
+        for value in (*wrt, y):
+            if not value.is_float:
+                raise InputError(
+                    f"a Gradient node names {value}, which holds {value.dtype} and has no gradient"
+                )
+        nodes = live_nodes(b.nodes, [y], named)
+        fed = {old: new for old, new in zip(named, node.inputs, strict=True) if new is not None}
+        for old, new in fed.items():
+            if old.type.dtype is not None and new.type.dtype is not None and old.dtype != new.dtype:
+                raise InputError(f"a Gradient node feeds {new}, of {new.dtype}, for {old}, of {old.dtype}")
+        values: dict[Value, Value] = {}
+        if any(old is not new for old, new in fed.items()):  # The derivative is wanted at another point.
+            values = {old: b.alias(new) for old, new in fed.items()}
+            moved, affected = set(named), []
+            for source in nodes:
+                if not moved.isdisjoint(source.operands):
+                    moved.update(value for value in source.outputs if value is not None)
+                    affected.append(source)
+            start = len(b.nodes)
+            b.replay(affected, values, same_types=all(same_shape(*pair) for pair in fed.items()))
+            nodes = b.nodes[start:]
+        y = values.get(y, y)
+        seed = b.hint(b.full(b.shape(y), 1, y), y.shape)
+        variables = [values.get(x, x) for x in wrt]
+        found = dict(
+            zip(
+                wrt, b.backward(nodes, [(y, seed)], variables, {values.get(x, x) for x in named}), strict=True
+            )
+        )
+        return [
+            None if x not in found else b.zeros_like(fed[x]) if found[x] is None else found[x] for x in xs
+        ]
+
+
+def _named(node: Node, key: str, scope: dict[str, Value]) -> list[Value]:
+    names = node.attrs.get(key, [])
+    for name in (names := [names] if isinstance(names, str) else names):
+        if name not in scope:
+            raise InputError(f"a Gradient node's `{key}` names {name!r}, which is not a value of the model")
+    return [scope[name] for name in names]
+
+
+def _in_order(nodes: Sequence[Node], scope: dict[str, Value]) -> list[Node]:
+    """The nodes with each Gradient after the tensors that its attributes name, which ONNX does not promise."""
+    own, done = set(nodes), dict[Node, None]()
+    for root in nodes:
+        path, opened = [root], set()
+        while path:
+            node = path[-1]
+            reads = list(node.operands)
+            if node.domain == TRAINING_DOMAIN and node.op_type == "Gradient":
+                reads += [value for key in ("xs", "zs", "y") for value in _named(node, key, scope)]
+            waits = [x.node for x in reads if x is not None and x.node in own and x.node not in done]
+            if not waits:
+                done[path.pop()] = None
+            elif node in opened:
+                raise InputError("a Gradient node's `y` depends on that node's own outputs")
+            else:
+                opened.add(node)
+                path += waits  # type: ignore[arg-type]
+    return list(done)

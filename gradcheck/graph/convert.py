@@ -1,0 +1,204 @@
+"""Between ONNX protos and the objects in `values`."""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Iterable, MutableMapping
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
+
+from gradcheck.graph.protos import SMALL_TENSOR, canonical_domain, find_schema
+from gradcheck.graph.values import FLOAT32, FLOATS, INT64, Graph, Node, Type, Value
+
+if TYPE_CHECKING:
+    from gradcheck.graph.emitter import Emitter
+
+# How onnx's shape inference names the sizes that it invents.
+_INVENTED = "unk__"
+
+Scope = MutableMapping[str, Value]
+
+
+def type_from_proto(proto: TypeProto) -> Type:
+    """A type as plain data."""
+    return _parse_type(proto.SerializeToString())
+
+
+@lru_cache(maxsize=4096)
+def _parse_type(data: bytes) -> Type:
+    proto = TypeProto.FromString(data)
+    kind = proto.WhichOneof("value")
+    if kind == "sequence_type":
+        element = type_from_proto(proto.sequence_type.elem_type)
+        return forget_names(element).inside("sequence")  # Elements may differ in a size that has one name.
+    if kind == "optional_type":
+        return type_from_proto(proto.optional_type.elem_type).inside("optional")
+    if kind is None:
+        return Type()
+    if kind not in ("tensor_type", "sparse_tensor_type"):
+        return Type(np.dtype(object))
+    tensor = getattr(proto, kind)
+    dtype = helper.tensor_dtype_to_np_dtype(tensor.elem_type) if tensor.elem_type else None
+    if not tensor.HasField("shape"):
+        return Type(dtype)
+    sizes = (
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in tensor.shape.dim
+    )
+    return Type(dtype, tuple(None if size == "?" else size for size in sizes))
+
+
+def forget_names(type_: Type) -> Type:
+    """The type with only those sizes that are numbers."""
+    if type_.shape is None:
+        return type_
+    return type_._replace(shape=tuple(size if type(size) is int else None for size in type_.shape))
+
+
+def type_to_proto(type_: Type, *, invented: bool = False) -> TypeProto:
+    """A type as a proto. Names that inference invented are left out unless `invented`."""
+    if type_.containers:
+        wrap = {"sequence": helper.make_sequence_type_proto, "optional": helper.make_optional_type_proto}
+        return wrap[type_.containers[0]](type_to_proto(type_.element, invented=invented))
+    if type_.dtype is None:
+        return TypeProto()
+    shape = type_.shape
+    if shape is not None and not invented:
+        shape = tuple(None if type(size) is str and size.startswith(_INVENTED) else size for size in shape)
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type_.dtype), shape)
+
+
+def read_graph(builder: "Emitter", proto: GraphProto, scope: Scope, *, nested: bool = False) -> Graph:
+    """A graph's objects. `scope` resolves outer names, and receives the graph's own."""
+    types = {value.name: value.type for value in (*proto.value_info, *proto.output)}
+    inputs = [Value(builder, type_from_proto(value.type), value.name) for value in proto.input]
+    own = {value.name: declared for value, declared in zip(proto.input, inputs, strict=True)}
+    scope.update(own)
+    nodes = []
+    for tensor in (*proto.initializer, *proto.sparse_initializer):
+        sparse = not isinstance(tensor, TensorProto)
+        name, elem_type = (
+            (tensor.values.name, tensor.values.data_type) if sparse else (tensor.name, tensor.data_type)
+        )
+        if name not in own:
+            scope[name] = Value(
+                builder, Type(helper.tensor_dtype_to_np_dtype(elem_type), tuple(tensor.dims)), name
+            )
+        value = scope[name]
+        if not sparse and math.prod(tensor.dims) <= SMALL_TENSOR:
+            value.stored = numpy_helper.to_array(tensor)
+            value.const = value.stored if nested or value.dtype not in FLOATS else None
+        if nested and name not in own:
+            value.node = Node("Constant", "", [], {"sparse_value" if sparse else "value": tensor})
+            value.node.outputs = [value]
+            nodes.append(value.node)
+    for source in proto.node:
+        inputs_ = [scope[name] if name else None for name in source.input]
+        node = Node(source.op_type, canonical_domain(source.domain), inputs_, {})
+        node.proto, node.name = source, source.name
+        for attribute in source.attribute:
+            node.attrs[attribute.name] = read_attribute(builder, attribute, scope)
+        for name in source.output:
+            output = None
+            if name:
+                known = type_from_proto(types[name]) if name in types else None
+                output = scope[name] = Value(builder, known, name, node)
+            node.outputs.append(output)
+        builder.note_constants(node)
+        nodes.append(node)
+    return Graph(inputs, nodes, [scope[value.name] for value in proto.output])
+
+
+def read_attribute(builder: "Emitter", attribute: AttributeProto, scope: Scope) -> Any:
+    """An attribute as a Python value: text as `str`, a subgraph as a `Graph`, a tensor as its proto."""
+    if attribute.type == AttributeProto.GRAPH:
+        return read_graph(builder, attribute.g, ChainMap({}, scope), nested=True)
+    return plain_attribute(attribute)
+
+
+def plain_attribute(attribute: AttributeProto) -> Any:
+    """An attribute other than a subgraph as a Python value."""
+    if attribute.type == AttributeProto.STRING:
+        return attribute.s.decode(errors="surrogateescape")
+    if attribute.type == AttributeProto.STRINGS:
+        return [text.decode(errors="surrogateescape") for text in attribute.strings]
+    return helper.get_attribute_value(attribute)
+
+
+def constant_of(node: Node) -> np.ndarray[Any, Any] | None:
+    """The value of a Constant node, if it is small and numeric."""
+    ((kind, value),) = node.attrs.items()
+    if isinstance(value, TensorProto):
+        return numpy_helper.to_array(value) if math.prod(value.dims) <= SMALL_TENSOR else None
+    if kind.startswith(("value_int", "value_float")):
+        return np.array(value, INT64 if "int" in kind else FLOAT32)
+    return value if isinstance(value, np.ndarray) else None
+
+
+def write_nodes(builder: "Emitter", nodes: Iterable[Node], add: Callable[..., NodeProto]) -> None:
+    """Turn nodes into protos through `add`, such as `graph.node.add`, naming the values that have no name."""
+    for node in nodes:
+        if node.proto is not None:
+            add().CopyFrom(node.proto)
+            continue
+        inputs = ["" if value is None else value.name for value in node.inputs]
+        first = node.outputs[0]
+        if node.op_type == "Identity" and first is not None and first.name is None:
+            first.name = inputs[0]
+            continue
+        for value in node.outputs:
+            if value is not None and value.name is None:
+                value.name = builder.fresh_name(node.op_type)
+        outputs = ["" if value is None else value.name for value in node.outputs]
+        proto = add(op_type=node.op_type, input=inputs, output=outputs)
+        if node.domain:
+            proto.domain = node.domain
+        if node.name:
+            proto.name = node.name
+        if node.attrs:
+            write_attributes(builder, node, proto)
+
+
+def write_attributes(builder: "Emitter", node: Node, proto: NodeProto) -> None:
+    """Add a node's attributes to its proto, each as the type that the schema gives it."""
+    schema = find_schema(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
+    declared = schema.attributes if schema else {}
+    for name, value in node.attrs.items():
+        if type(value) is Graph:
+            _write_subgraph(builder, value, proto.attribute.add(name=name, type=AttributeProto.GRAPH).g, name)
+            continue
+        kind = int(declared[name].type) if name in declared else None
+        if isinstance(value, np.dtype):
+            value = helper.np_dtype_to_tensor_dtype(value)
+        elif isinstance(value, Type):
+            value = type_to_proto(value)
+        elif isinstance(value, np.ndarray):
+            value = (
+                numpy_helper.from_array(value) if kind in (None, AttributeProto.TENSOR) else value.tolist()
+            )
+        if kind == AttributeProto.FLOAT:
+            value = float(value)
+        elif kind == AttributeProto.INT:
+            value = int(value)
+        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))  # type: ignore[arg-type]
+
+
+def _write_subgraph(builder: "Emitter", graph: Graph, proto: GraphProto, name: str) -> None:
+    proto.name = name
+    nodes = list(graph.nodes)
+    outputs: list[Value] = []
+    computed = set(nodes)
+    for value in graph.outputs:  # Runtimes want each output computed here, and listed once.
+        if value.node not in computed or value in outputs:
+            nodes.append(copy := Node("Identity", "", [value], {}))
+            value = Value(builder, value.type, None, copy)
+            copy.outputs = [value]
+        outputs.append(value)
+    for values, infos in ((graph.inputs, proto.input), (outputs, proto.output)):
+        for value in values:
+            value.name = value.name or builder.fresh_name(name)
+            infos.append(onnx.ValueInfoProto(name=value.name, type=type_to_proto(value.type)))
+    write_nodes(builder, nodes, proto.node.add)

@@ -1,0 +1,107 @@
+"""Operators that broadcast their inputs against each other."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from gradcheck.rules import Builder, Gradients, Op, Value, rule
+
+
+def summed_back(b: Builder, op: Op, *terms: Callable[[], Value] | None) -> Gradients:
+    """Each wanted input's term, summed over the axes along which that input was broadcast."""
+    return [
+        b.collapse_sum_like(term(), x) if term and op.wants(index) else None
+        for index, (x, term) in enumerate(zip(op.inputs, terms, strict=True))
+    ]
+
+
+@rule("Add", "Sum")
+def add(b: Builder, op: Op) -> Gradients:
+    """Each input gets dY, summed back over its broadcast axes."""
+    return [b.collapse_sum_like(op.cotangent, x) if op.wants(i) else None for i, x in enumerate(op.inputs)]
+
+
+@rule("Mean")
+def mean(b: Builder, op: Op) -> Gradients:
+    """Each of the n inputs gets dY / n, summed back over its broadcast axes."""
+    share = op.cotangent / len(op.inputs)
+    return [b.collapse_sum_like(share, x) for x in op.inputs]
+
+
+@rule("Sub")
+def sub(b: Builder, op: Op) -> Gradients:
+    """dA = dY and dB = -dY, each summed back over its broadcast axes."""
+    left, right = op.inputs
+    return b.collapse_sum_like(op.cotangent, left), -b.collapse_sum_like(op.cotangent, right)
+
+
+@rule("Mul")
+def mul(b: Builder, op: Op) -> Gradients:
+    """dA = dY * B and dB = dY * A, each summed back over its broadcast axes."""
+    left, right = op.inputs
+    return summed_back(b, op, lambda: op.cotangent * right, lambda: op.cotangent * left)
+
+
+@rule("Div")
+def div(b: Builder, op: Op) -> Gradients:
+    """dA = dY / B and dB = -dY * Y / B, each summed back over its broadcast axes."""
+    numerator, denominator = op.inputs
+    scaled = op.cotangent / denominator
+    return b.collapse_sum_like(scaled, numerator), -b.collapse_sum_like(scaled * op.output, denominator)
+
+
+@rule("Mod")
+def mod(b: Builder, op: Op) -> Gradients:
+    """dA = dY and dB = -dY * Q, where Q is the whole quotient (A - Y) / B. At a jump: the side that Y is on."""
+    dividend, divisor = op.inputs
+    g = op.cotangent
+    return summed_back(b, op, lambda: g, lambda: g * b.Round((op.output - dividend) / divisor))
+
+
+@rule("Pow")
+def power(b: Builder, op: Op) -> Gradients:
+    """dX = dZ * Y * X^(Y-1) and dY = dZ * Z * log X, each summed back over its broadcast axes.
+
+    dX is 0 where Y = 0, also at X = 0. dY is 0 at X = 0, and undefined for a negative X.
+    """
+    base, exponent = op.inputs
+    g = op.cotangent
+
+    def d_base() -> Value:
+        if exponent.const is not None and exponent.const.shape == () and not op.wants(1):
+            n = float(exponent.const)
+            return g * 0 if n == 0 else g if n == 1 else g * n * base ** (n - 1)
+        # The exponent may be wider than the base, and Y - 1 would round in a 16-bit type.
+        wide = exponent if exponent.is_float and exponent.dtype.itemsize > base.dtype.itemsize else base
+        n_wide = b.cast(exponent, b.widen(wide))
+        x = b.cast(base, n_wide)
+        return g * b.cast(n_wide * b.Where(b.Equal(n_wide, 0) & b.Equal(x, 0), 1, x) ** (n_wide - 1), base)
+
+    def d_exponent() -> Value:
+        wide = base if base.dtype.itemsize > exponent.dtype.itemsize else exponent
+        x = b.cast(base, wide)
+        return b.cast(b.cast(g * op.output, wide) * b.Log(b.Where(b.Equal(x, 0), 1, x)), exponent)
+
+    return summed_back(b, op, d_base, d_exponent)
+
+
+@rule("Max", "Min")
+def extremum(b: Builder, op: Op) -> Gradients:
+    """dY goes to the input that equals Y. Inputs that tie share it evenly."""
+    chosen = [b.Equal(x, op.output) for x in op.inputs]
+    share = op.cotangent / reduce(Value.__add__, (b.cast(mask, op.output) for mask in chosen))
+    return [
+        b.collapse_sum_like(b.Where(mask, share, 0), x) for x, mask in zip(op.inputs, chosen, strict=True)
+    ]
+
+
+@rule("Where")
+def where(b: Builder, op: Op) -> Gradients:
+    """dY goes to the input that was selected, summed back over its broadcast axes."""
+    condition, g = op.inputs[0], op.cotangent
+    return summed_back(b, op, None, lambda: b.Where(condition, g, 0), lambda: b.Where(condition, 0, g))
+
+
+@rule("Expand")
+def expand(b: Builder, op: Op) -> Gradients:
+    """dX = dY, summed back over the broadcast axes."""
+    return b.collapse_sum_like(op.cotangent, op.inputs[0])

@@ -1,0 +1,149 @@
+"""Which operator has which gradient. Every other module in this package adds its family here."""
+
+import inspect
+import pkgutil
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+from typing import Literal, TypeVar
+
+import onnx
+
+from gradcheck.graph import Value, find_schema
+from gradcheck.graph.protos import canonical_domain
+from gradcheck.rules.context import Builder, Gradients, Op
+
+# The rules were written against the operator definitions up to this opset. Raise it after reading what a
+# newer onnx changed; until then an operator with a newer definition is refused by name.
+REVIEWED_OPSET = 29
+
+RuleFunction = Callable[[Builder, Op], Gradients]
+Kind = Literal["rule", "body", "zero", "none", "missing"]
+_Rule = TypeVar("_Rule", bound=RuleFunction)
+_Slope = TypeVar("_Slope", bound=Callable[..., Value])
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How an operator is differentiated, for the schema versions `since` to `until`.
+
+    `text` is the formula, or the reason why there is none. `inputs` are those that carry a gradient; None
+    means every float input.
+    """
+
+    kind: Kind
+    text: str
+    function: RuleFunction | None = None
+    inputs: tuple[int, ...] | None = None
+    since: int = 1
+    until: int | None = None
+
+
+_RULES: dict[tuple[str, str], list[Rule]] = {}
+
+
+def rule(
+    *names: str,
+    domain: str = "",
+    inputs: Iterable[int] | None = None,
+    since: int = 1,
+    until: int | None = None,
+) -> Callable[[_Rule], _Rule]:
+    """Register `function(b, op)` as the gradient of these operators. Its docstring gives the formula.
+
+    `inputs` lists the inputs that carry a gradient, where some float input is only a setting. `since` and
+    `until` bound the schema versions, or for a domain of your own the imported versions.
+    """
+    carrying = None if inputs is None else tuple(inputs)
+
+    def register(function: _Rule) -> _Rule:
+        _add(names, domain, Rule("rule", inspect.getdoc(function) or "", function, carrying, since, until))
+        return function
+
+    return register
+
+
+def slope(*names: str, domain: str = "") -> Callable[[_Slope], _Slope]:
+    """Register `function(b, x, y, **attributes)`, which gives dy/dx, for an elementwise operator."""
+
+    def register(function: _Slope) -> _Slope:
+        def gradient(b: Builder, op: Op) -> Gradients:
+            return op.cotangent * function(b, op.inputs[0], op.output, **op.attrs)
+
+        gradient.__doc__ = function.__doc__
+        rule(*names, domain=domain)(gradient)
+        return function
+
+    return register
+
+
+def zero_gradient(*names: str, why: str, domain: str = "") -> None:
+    """Declare operators whose derivative is zero wherever it exists."""
+    _add(names, domain, Rule("zero", why))
+
+
+def no_gradient(*names: str, why: str, domain: str = "") -> None:
+    """Declare operators that have nothing to differentiate. Their outputs count as constants."""
+    _add(names, domain, Rule("none", why, inputs=()))
+
+
+def through_body(*names: str, formula: str, domain: str = "", inputs: Iterable[int] | None = None) -> None:
+    """Describe operators that are differentiated through their function body, as any without a rule are."""
+    _add(names, domain, Rule("body", formula, inputs=None if inputs is None else tuple(inputs)))
+
+
+def _add(names: Sequence[str], domain: str, entry: Rule) -> None:
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError('a rule needs the name of its operator: write @rule("Name")')
+    _load_families()  # So that a user's rule comes after ours, and wins.
+    for name in names:
+        _RULES.setdefault((canonical_domain(domain), name), []).insert(0, entry)
+    find_rule.cache_clear()
+
+
+_loaded = False
+
+
+def _load_families() -> None:
+    global _loaded
+    if not _loaded:
+        _loaded = True
+        for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
+            import_module(f"{__package__}.{module.name}")
+
+
+@cache
+def find_rule(name: str, opset: int, domain: str = "") -> Rule:
+    """How an operator is differentiated at an opset. The kind is "missing" if it cannot be."""
+    _load_families()
+    schema = find_schema(name, opset, domain)
+    version = schema.since_version if schema else opset
+    entries = _RULES.get((canonical_domain(domain), name), [])
+    for entry in entries:
+        until = entry.until or (version if canonical_domain(domain) else REVIEWED_OPSET)
+        if entry.since <= version <= until:
+            return entry
+    if entries:
+        return Rule("missing", f"the rule does not cover version {version} of its definition")
+    if schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+        return Rule("body", "Differentiated through its function body.")
+    return Rule("missing", "no rule yet")
+
+
+def has_rule(name: str, domain: str) -> bool:
+    """Whether anything is registered for an operator."""
+    _load_families()
+    return (canonical_domain(domain), name) in _RULES
+
+
+def differentiable_inputs(node: onnx.NodeProto, opset: int) -> list[int]:
+    """The indices of the node's inputs through which a gradient flows, where they hold floats."""
+    found = find_rule(node.op_type, opset, node.domain)
+    schema = find_schema(node.op_type, opset, node.domain)
+    indices = [i for i, name in enumerate(node.input) if name and (found.inputs is None or i in found.inputs)]
+    if schema is None:
+        return indices
+    formal = [schema.inputs[min(index, len(schema.inputs) - 1)] for index in indices]
+    return [i for i, f in zip(indices, formal, strict=True) if any("float" in name for name in f.types)]
