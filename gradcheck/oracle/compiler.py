@@ -1,0 +1,223 @@
+"""From protos to programs: finding each node's kernel and binding its attributes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, helper
+from onnx.defs import OpSchema
+
+from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.oracle.program import Frame, Program, Step
+from gradcheck.oracle.registry import KERNELS, Kernel, canonical
+from gradcheck.oracle.rounding import Signature
+from gradcheck.oracle.values import FLOAT64, FLOATS, Value, from_proto
+
+# Subgraphs and function calls recurse. Real models nest a handful deep; this fits Python's default stack.
+MAX_NESTING = 64
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One version of a standard operator."""
+
+    schema: OpSchema
+    version: int
+    defaults: dict[str, Any]
+    signature: Signature
+
+
+@cache
+def _operator(domain: str, name: str, opset: int) -> Operator | None:
+    try:
+        schema = onnx.defs.get_schema(name, opset, domain)
+    except onnx.defs.SchemaError:
+        return None
+    defaults = {
+        key: _plain(it.default_value) for key, it in schema.attributes.items() if it.default_value.type
+    }
+    return Operator(schema, schema.since_version, defaults, Signature(schema))
+
+
+def _plain(attribute: AttributeProto) -> Any:
+    value = helper.get_attribute_value(attribute)
+    match attribute.type:
+        case AttributeProto.STRING:
+            return value.decode(errors="surrogateescape")
+        case AttributeProto.STRINGS:
+            return [item.decode(errors="surrogateescape") for item in value]
+        case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
+            return from_proto(value)
+    return value
+
+
+@dataclass(frozen=True)
+class Node:
+    """What a kernel may need to know about its node, besides inputs and attributes."""
+
+    proto: onnx.NodeProto
+    name: str  # the first output
+    version: int  # of the operator's schema
+    compiler: Compiler
+
+    def wants(self, index: int) -> bool:
+        return index < len(self.proto.output) and bool(self.proto.output[index])
+
+    def dtype(self, elem_type: int) -> np.dtype[Any]:
+        """The dtype in which this evaluator holds an ONNX element type."""
+        dtype = np.dtype(helper.tensor_dtype_to_np_dtype(elem_type))
+        return FLOAT64 if dtype in FLOATS and not self.compiler.rounded else dtype
+
+
+@dataclass(frozen=True)
+class Compiler:
+    opsets: Mapping[str, int]
+    functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
+    rounded: bool
+    arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being compiled
+    depth: int = 0
+    missing: set[str] = field(default_factory=set)
+
+    def graph(self, graph: onnx.GraphProto) -> Program:
+        inputs, outputs = [info.name for info in graph.input], [info.name for info in graph.output]
+        return Program(self._steps(graph.node), inputs, outputs, self.rounded, graph)
+
+    def function(self, function: onnx.FunctionProto, given: Iterable[AttributeProto]) -> Program:
+        inner = replace(
+            self._nested(),
+            opsets={**self.opsets, **_opsets(function)},
+            arguments={attribute.name: attribute for attribute in (*function.attribute_proto, *given)},
+        )
+        return Program(inner._steps(function.node), function.input, function.output, self.rounded)
+
+    def refuse_missing(self) -> None:
+        if self.missing:
+            raise UnsupportedError(
+                f"the oracle has no forward for {', '.join(sorted(self.missing))}; "
+                "register one with gradcheck.forward"
+            )
+
+    def _nested(self) -> Compiler:
+        if self.depth >= MAX_NESTING:
+            raise InputError(f"subgraphs and functions are nested more than {MAX_NESTING} deep")
+        return replace(self, depth=self.depth + 1)
+
+    def _steps(self, nodes: Iterable[onnx.NodeProto]) -> list[Step]:
+        return [step for node in nodes if (step := self._step(self._resolved(node) if self.depth else node))]
+
+    def _resolved(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """`node` with the attributes of the function call in place of references to them."""
+        if not any(attribute.ref_attr_name for attribute in node.attribute):
+            return node
+        copy = onnx.NodeProto()
+        copy.CopyFrom(node)
+        del copy.attribute[:]
+        for attribute in node.attribute:
+            source = self.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+            if source is not None:
+                copy.attribute.append(source)
+                copy.attribute[-1].name = attribute.name
+        return copy
+
+    def _step(self, proto: onnx.NodeProto) -> Step | None:
+        domain, op_type = canonical(proto.domain), proto.op_type
+        inputs, outputs = list(proto.input), list(proto.output)
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        reads = [name for name in inputs if name]
+        name = next(filter(None, outputs), "")
+        label = f"{domain}.{op_type}" if domain else op_type
+
+        if self.functions and (local := self.functions.get((domain, op_type, proto.overload))):
+            call = partial(_call, body=self.function(local, proto.attribute), label=name)
+            return Step(label, name, inputs, outputs, reads, _LOCAL_CALL, call, None, self.rounded)
+
+        operator = _operator(domain, op_type, self.opsets.get(domain, 1))
+        kernel = KERNELS.get((domain, op_type))
+        if kernel is None and operator and _has_body(operator.schema):
+            call = partial(_call_standard, node=Node(proto, name, operator.version, self), bodies={})
+            return Step(label, name, inputs, outputs, reads, _CALL, call, operator.signature, self.rounded)
+        if kernel is None:
+            self.missing.add(label)
+            return None
+
+        attributes = dict(operator.defaults) if operator else {}
+        for attribute in proto.attribute:
+            if attribute.type == AttributeProto.GRAPH:
+                body = attributes[attribute.name] = self._nested().graph(attribute.g)
+                reads += body.captured
+            else:
+                attributes[attribute.name] = _plain(attribute)
+        if not kernel.parameters.issuperset(attributes) and not kernel.takes_any_attribute:
+            self.missing.add(f"{label} with {' and '.join(sorted(attributes.keys() - kernel.parameters))}")
+        if "node" in kernel.parameters:
+            attributes["node"] = Node(
+                proto, name, operator.version if operator else self.opsets.get(domain, 1), self
+            )
+        function = partial(kernel.function, **attributes) if attributes else kernel.function
+        signature = operator.signature if operator else None
+        return Step(label, name, inputs, outputs, reads, kernel, function, signature, self.rounded)
+
+
+def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {canonical(entry.domain): entry.version for entry in owner.opset_import}
+
+
+def _has_body(schema: Any) -> bool:
+    return schema.has_function or schema.has_context_dependent_function
+
+
+def _call(*inputs: Value, body: Program, label: str, frame: Frame) -> tuple[Value, ...]:
+    omitted = [None] * (len(body.inputs) - len(inputs))
+    return tuple(frame.call(body, [*inputs, *omitted], label))
+
+
+def _call_standard(
+    *inputs: Value, node: Node, bodies: dict[object, Program], frame: Frame
+) -> tuple[Value, ...]:
+    """Run an operator through its schema's function body, which may depend on the inputs' types."""
+    key = tuple(None if x is None else (x.dtype, x.shape[1:]) for x in inputs)
+    if key not in bodies:
+        domain = canonical(node.proto.domain)
+        schema: Any = onnx.defs.get_schema(node.proto.op_type, node.version, domain)
+        if schema.has_function:
+            function = schema.function_body
+        else:
+            types = [
+                helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(it[0]), it[1])
+                if it
+                else onnx.TypeProto()
+                for it in key
+            ]
+            function = onnx.FunctionProto.FromString(
+                schema.get_context_dependent_function(
+                    node.proto.SerializeToString(), [it.SerializeToString() for it in types]
+                )
+            )
+        if not function.node:
+            raise UnsupportedError(f"the oracle has no forward for this form of {node.proto.op_type}")
+        defaults = [it.default_value for it in schema.attributes.values() if it.default_value.type]
+        compiler = replace(node.compiler, rounded=False, missing=set())
+        body = compiler.function(function, [*defaults, *node.proto.attribute])
+        compiler.refuse_missing()
+        bodies[key] = body
+    return _call(*inputs, body=bodies[key], label=node.name, frame=frame)
+
+
+_LOCAL_CALL = Kernel(_call, raw=True)
+_CALL = Kernel(_call_standard)
+
+
+def compile_model(model: onnx.ModelProto, rounded: bool) -> Program:
+    functions = {(canonical(it.domain), it.name, it.overload): it for it in model.functions}
+    compiler = Compiler(_opsets(model), functions, rounded)
+    program = compiler.graph(model.graph)
+    compiler.refuse_missing()
+    if program.captured:
+        raise InputError(f"the model uses values that nothing defines: {sorted(program.captured)}")
+    return program

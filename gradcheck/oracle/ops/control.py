@@ -1,0 +1,121 @@
+"""If, Loop, Scan and SequenceMap."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import onnx
+
+from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.program import Frame, Program
+from gradcheck.oracle.registry import kernel
+from gradcheck.oracle.values import Array, Ints, Value, axis_of, position, shared, spread_all
+
+# Far above the length of any sequence that is worth checking, and reached within seconds by an endless loop.
+MAX_TRIPS = 100_000
+
+
+@kernel("If", fixed=(0,), raw=True)
+def if_(
+    condition: Array, *, then_branch: Program, else_branch: Program, node: Node, frame: Frame
+) -> tuple[Value, ...]:
+    body, label = (then_branch, "then") if condition.item() else (else_branch, "else")
+    return tuple(frame.call(body, [], f"{node.name}/{label}"))
+
+
+def _stacked(rows: Sequence[Array], body: Program, index: int, node: Node, axis: int = 0) -> Array:
+    """Output `index` of the body over all trips. With no trips, the body's declared type is all there is."""
+    if rows:
+        return np.stack(spread_all(rows), position(axis, rows[0].ndim))
+    assert body.graph is not None
+    declared = body.graph.output[index].type.tensor_type
+    shape = [1, *(dim.dim_value for dim in declared.shape.dim)]
+    shape.insert(position(axis, len(shape)), 0)
+    return np.zeros(shape, node.dtype(declared.elem_type or onnx.TensorProto.FLOAT))
+
+
+@kernel("Loop", fixed=(0,), raw=True)
+def loop(
+    trips: Array | None = None,
+    condition: Array | None = None,
+    *initial: Value,
+    body: Program,
+    node: Node,
+    frame: Frame,
+) -> tuple[Value, ...]:
+    """Without a condition input, the condition that the body gives is ignored."""
+    limit = math.inf if trips is None else trips.item()
+    going = np.ones(1, bool) if condition is None else condition
+    state, rows = list(initial), []
+    trip = 0
+    while trip < limit and (condition is None or shared(going).item()):
+        if trip == MAX_TRIPS or (condition is None and limit > MAX_TRIPS):
+            raise ValueError(f"the loop is beyond the limit of {MAX_TRIPS:,} trips")
+        going, *results = frame.call(body, [np.array([trip], np.int64), going, *state], f"{node.name}/{trip}")
+        state = results[: len(state)]
+        rows.append(results[len(state) :])
+        trip += 1
+    first = 1 + len(state)
+    scans = (
+        _stacked([row[i - first] for row in rows], body, i, node) for i in range(first, len(body.outputs))
+    )
+    return (*state, *scans)
+
+
+@kernel("Scan", raw=True)
+def scan(
+    *inputs: Value,
+    body: Program,
+    num_scan_inputs: int,
+    directions: Ints | None = None,
+    scan_input_axes: Ints | None = None,
+    scan_input_directions: Ints | None = None,
+    scan_output_axes: Ints | None = None,
+    scan_output_directions: Ints | None = None,
+    node: Node,
+    frame: Frame,
+) -> tuple[Value, ...]:
+    def run(inputs: Sequence[Value], label: str) -> list[Value]:
+        state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+        zeros = [0] * num_scan_inputs
+        tapes = [
+            np.moveaxis(x, axis_of(x, axis), 0)[:: -1 if backwards else 1]
+            for x, axis, backwards in zip(
+                scanned, scan_input_axes or zeros, scan_input_directions or directions or zeros, strict=True
+            )
+        ]
+        rows = []
+        for trip, items in enumerate(zip(*tapes, strict=True)):
+            results = frame.call(body, [*state, *items], f"{label}/{trip}")
+            state = results[: len(state)]
+            rows.append(results)
+        zeros = [0] * (len(body.outputs) - len(state))
+        layouts = zip(scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
+        return state + [
+            _stacked([row[index] for row in rows[:: -1 if backwards else 1]], body, index, node, axis)
+            for index, (axis, backwards) in enumerate(layouts, len(state))
+        ]
+
+    if node.version >= 9:
+        return tuple(run(inputs, node.name))
+
+    # Opset 8 scans each sample of a batch on its own, to its own length. Shorter results are padded with zeros.
+    lengths, *batched = inputs
+    batch, longest = batched[-1].shape[1:3]
+    carried = len(batched) - num_scan_inputs
+    samples = []
+    for sample, length in enumerate([longest] * batch if lengths is None else shared(lengths).tolist()):
+        own = [x[:, sample] if i < carried else x[:, sample, :length] for i, x in enumerate(batched)]
+        results = run(own, f"{node.name}/{sample}")
+        widths = [(0, 0), (0, longest - length)]
+        samples.append(
+            results[:carried] + [np.pad(y, widths + [(0, 0)] * (y.ndim - 2)) for y in results[carried:]]
+        )
+    return tuple(np.stack(spread_all(column), 1) for column in zip(*samples, strict=True))
+
+
+@kernel("SequenceMap", raw=True)
+def sequence_map(*inputs: Value, body: Program, node: Node, frame: Frame) -> tuple[Value, ...]:
+    columns = [x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs]
+    rows = [frame.call(body, items, f"{node.name}/{i}") for i, items in enumerate(zip(*columns, strict=True))]
+    return tuple([row[index] for row in rows] for index in range(len(body.outputs)))

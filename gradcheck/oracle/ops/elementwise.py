@@ -1,0 +1,178 @@
+"""Unary mathematics, broadcasting arithmetic, comparisons and logic."""
+
+from collections.abc import Callable
+from functools import partial, reduce
+
+import numpy as np
+
+from gradcheck.oracle import special
+from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.values import FLOAT64, Array, align
+
+Unary = Callable[[Array], Array]
+Binary = Callable[[Array, Array], Array]
+
+
+def _unary(function: Unary, /, x: Array) -> Array:
+    return function(x)
+
+
+def _binary(function: Binary, /, a: Array, b: Array) -> Array:
+    return function(a, b) if a.ndim == b.ndim else function(*align(a, b))
+
+
+def _staircase(function: Unary, /, x: Array, *, choose: Choose) -> Array:
+    """The branch is the result itself."""
+    return choose(function(x))
+
+
+def _comparison(function: Binary, /, a: Array, b: Array, *, choose: Choose) -> Array:
+    result = function(*align(a, b))
+    return choose(result) if a.dtype == FLOAT64 else result
+
+
+def _extreme(beats: Binary, /, *inputs: Array, choose: Choose) -> Array:
+    """The branch is the index of the input that wins: the first of equals, or a NaN."""
+    best, *others = tensors = align(*inputs)
+    winner = np.zeros(best.shape, np.intp)
+    for index, x in enumerate(others, 1):
+        better = beats(x, best) | (x != x)
+        best, winner = np.where(better, x, best), np.where(better, index, winner)
+    chosen = choose(winner) if best.dtype == FLOAT64 else winner
+    if chosen is not winner:
+        best = tensors[0]
+        for index, x in enumerate(others, 1):
+            best = np.where(chosen == index, x, best)
+    return best
+
+
+_UNARY: dict[str, Unary] = {
+    "Acos": np.arccos,
+    "Acosh": np.arccosh,
+    "Asin": np.arcsin,
+    "Asinh": np.arcsinh,
+    "Atan": np.arctan,
+    "Atanh": np.arctanh,
+    "BitwiseNot": np.invert,
+    "Cos": np.cos,
+    "Cosh": np.cosh,
+    "Exp": np.exp,
+    "Expm1": np.expm1,
+    "Log": np.log,
+    "Log1p": np.log1p,
+    "Neg": np.negative,
+    "Not": np.logical_not,
+    "Reciprocal": np.reciprocal,
+    "Sin": np.sin,
+    "Sinh": np.sinh,
+    "Sqrt": np.sqrt,
+    "Tan": np.tan,
+    "Tanh": np.tanh,
+}
+_BINARY: dict[str, Binary] = {
+    "Add": np.add,
+    "And": np.logical_and,
+    "BitwiseAnd": np.bitwise_and,
+    "BitwiseOr": np.bitwise_or,
+    "BitwiseXor": np.bitwise_xor,
+    "Mul": np.multiply,
+    "Or": np.logical_or,
+    "Sub": np.subtract,
+    "Xor": np.logical_xor,
+}
+_STAIRCASES: dict[str, Unary] = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint, "Sign": np.sign}
+_COMPARISONS: dict[str, Binary] = {
+    "Equal": np.equal,
+    "Greater": np.greater,
+    "GreaterOrEqual": np.greater_equal,
+    "Less": np.less,
+    "LessOrEqual": np.less_equal,
+}
+
+for _name, _one in _UNARY.items():
+    kernel(_name)(partial(_unary, _one))
+for _name, _two in _BINARY.items():
+    kernel(_name)(partial(_binary, _two))
+for _name, _one in _STAIRCASES.items():
+    kernel(_name, discrete=True)(partial(_staircase, _one))
+for _name, _two in _COMPARISONS.items():
+    kernel(_name, discrete=True)(partial(_comparison, _two))
+kernel("Max")(partial(_extreme, np.greater))
+kernel("Min")(partial(_extreme, np.less))
+kernel("IsNaN", discrete=True)(partial(_unary, np.isnan))
+
+
+@kernel("IsInf", discrete=True)
+def is_inf(x: Array, *, detect_negative: int, detect_positive: int) -> Array:
+    return np.isinf(x) & np.where(np.signbit(x), bool(detect_negative), bool(detect_positive))
+
+
+@kernel("Erf")
+def erf(x: Array) -> Array:
+    return special.erf(x.astype(FLOAT64, copy=False)).astype(x.dtype, copy=False)
+
+
+@kernel("Abs")
+def absolute(x: Array, *, choose: Choose) -> Array:
+    """The branch is True where the input is kept, and False where it is negated."""
+    return np.where(choose(~np.signbit(x) if x.dtype == FLOAT64 else x >= 0), x, -x)
+
+
+@kernel("Div")
+def divide(a: Array, b: Array) -> Array:
+    """Integers are rounded toward zero."""
+    a, b = align(a, b)
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+@kernel("Mod")
+def modulo(a: Array, b: Array, *, fmod: int, choose: Choose) -> Array:
+    """The branch is the rounded quotient."""
+    a, b = align(a, b)
+    remainder = np.fmod(a, b) if fmod else np.mod(a, b)
+    if a.dtype != FLOAT64:
+        return remainder
+    quotient = np.rint((a - remainder) / b)
+    chosen = choose(quotient)
+    return remainder if chosen is quotient else remainder + (quotient - chosen) * b
+
+
+@kernel("Pow", unjittered=(1,))
+def power(x: Array, exponent: Array) -> Array:
+    """The exponent is not jittered: a negative base needs it whole, and the base's jitter does as much."""
+    x, exponent = align(x, exponent)
+    if x.dtype.kind in "iu" and exponent.dtype.kind in "iu" and (exponent >= 0).all():
+        return np.power(x, exponent.astype(x.dtype))
+    if exponent.size == 1 and exponent.item() == 2:
+        return x * x
+    return np.power(x, exponent, dtype=FLOAT64).astype(x.dtype, copy=False)
+
+
+@kernel("Sum")
+def total(*inputs: Array) -> Array:
+    return reduce(np.add, align(*inputs))
+
+
+@kernel("Mean")
+def mean(*inputs: Array) -> Array:
+    return total(*inputs) / len(inputs)
+
+
+@kernel("Where", raw=True)
+def where(condition: Array, x: Array, y: Array) -> Array:
+    condition, x, y = align(condition, x, y)
+    return np.where(condition, x, y)
+
+
+@kernel("Clip")
+def clip(
+    x: Array, min: Array | float | None = None, max: Array | float | None = None, *, choose: Choose
+) -> Array:
+    """The branch is -1 at the lower bound, 1 at the upper one and 0 between. The upper wins if they cross."""
+    x, low, high = align(x, *(x if it is None else np.atleast_1d(it) for it in (min, max)))
+    below = x < low
+    above = np.where(below, low, x) > high if max is not None else np.False_
+    side = np.where(above, np.int8(1), -below.view(np.int8))
+    if x.dtype == FLOAT64:
+        side = choose(side)
+    return np.where(side > 0, high, np.where(side < 0, low, x))

@@ -1,0 +1,128 @@
+"""Reductions, running totals and order statistics."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from gradcheck.oracle import special
+from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.values import FLOAT64, Array, Ints, axis_of, ints, scalar
+
+# Squares neither overflow nor underflow between these magnitudes, with a wide margin for their sum.
+_SQUARABLE = (1e-140, 1e140)
+
+
+def norm(x: Array, axis: int) -> Array:
+    """The Euclidean norm, with the axis kept."""
+    result = np.sqrt((x * x).sum(axis, keepdims=True))
+    if x.dtype != FLOAT64 or ((result > _SQUARABLE[0]) & (result < _SQUARABLE[1])).all():
+        return result
+    return np.hypot.reduce(x, axis, keepdims=True, initial=0.0)
+
+
+def _extreme(largest: bool, x: Array, choose: Choose) -> Array:
+    """The branch is the index of the first extreme element among those reduced."""
+    if x.shape[-1] == 0:
+        ends: tuple[Any, Any] = (-np.inf, np.inf)
+        if x.dtype != FLOAT64:
+            ends = (False, True) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+        return np.full(x.shape[:-1], ends[not largest], x.dtype)
+    index = x.argmax(-1) if largest else x.argmin(-1)
+    return np.take_along_axis(x, (choose(index) if x.dtype == FLOAT64 else index)[..., None], -1)
+
+
+# Each reduces the last axis.
+_REDUCERS: dict[str, Callable[[Array, Choose], Array]] = {
+    "ReduceL1": lambda x, choose: np.where(choose(x >= 0), x, -x).sum(-1),
+    "ReduceL2": lambda x, _: norm(x, -1),
+    "ReduceLogSum": lambda x, _: np.log(x.sum(-1)),
+    "ReduceLogSumExp": lambda x, _: special.log_sum_exp(x.astype(FLOAT64, copy=False), -1),
+    "ReduceMax": partial(_extreme, True),
+    "ReduceMean": lambda x, _: x.sum(-1) / x.shape[-1],
+    "ReduceMin": partial(_extreme, False),
+    "ReduceProd": lambda x, _: x.prod(-1),
+    "ReduceSum": lambda x, _: x.sum(-1),
+    "ReduceSumSquare": lambda x, _: (x * x).sum(-1),
+}
+
+
+def _reduce(
+    reducer: Callable[[Array, Choose], Array],
+    /,
+    x: Array,
+    axes: Ints | None = None,
+    *,
+    keepdims: int,
+    noop_with_empty_axes: int = 0,
+    choose: Choose,
+) -> Array:
+    """Over no axes, what comes before and after the reduction still applies: ReduceL1 is then Abs."""
+    reduced = sorted({axis_of(x, axis) for axis in ints(() if axes is None else axes)})
+    if not reduced and not noop_with_empty_axes:
+        reduced = list(range(1, x.ndim))
+    kept = [axis for axis in range(x.ndim) if axis not in reduced]
+    rows = x.transpose(kept + reduced).reshape(
+        *(x.shape[a] for a in kept), math.prod(x.shape[a] for a in reduced)
+    )
+    y = reducer(rows, choose).astype(x.dtype, copy=False)
+    shape = [1 if a in reduced else x.shape[a] for a in range(1, x.ndim) if keepdims or a in kept]
+    return y.reshape(len(y), *shape)
+
+
+for _name, _reducer in _REDUCERS.items():
+    kernel(_name, fixed=(1,))(partial(_reduce, _reducer))
+
+
+def _arg_extreme(
+    find: Callable[..., Array],
+    /,
+    x: Array,
+    *,
+    axis: int,
+    keepdims: int,
+    select_last_index: int = 0,
+    choose: Choose,
+) -> Array:
+    axis = axis_of(x, axis)
+    index = find(np.flip(x, axis) if select_last_index else x, axis, keepdims=bool(keepdims)).astype(np.int64)
+    return choose(x.shape[axis] - 1 - index if select_last_index else index)
+
+
+kernel("ArgMax", discrete=True)(partial(_arg_extreme, np.argmax))
+kernel("ArgMin", discrete=True)(partial(_arg_extreme, np.argmin))
+
+
+@kernel("TopK", fixed=(1,))
+def top_k(
+    x: Array, k: Array | int, *, axis: int, largest: int = 1, sorted: int = 1, choose: Choose
+) -> tuple[Array, Array]:
+    """The branch is the second output. Equal elements keep their order, and the result is always sorted."""
+    axis, count = axis_of(x, axis), scalar(k)
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"k = {count} is out of range for {x.shape[axis]} elements")
+    if largest:
+        order = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, kind="stable"), axis)
+    else:
+        order = x.argsort(axis, kind="stable")
+    indices = choose(order.take(np.arange(count), axis).astype(np.int64))
+    return np.take_along_axis(x, indices, axis), indices
+
+
+def _running(operation: np.ufunc, /, x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:
+    at = axis_of(x, scalar(axis))
+    x = np.moveaxis(x, at, -1)[..., :: -1 if reverse else 1]
+    if exclusive:
+        x = np.concatenate([np.full_like(x[..., :1], operation.identity), x[..., :-1]], -1)
+    return np.moveaxis(operation.accumulate(x, -1, dtype=x.dtype)[..., :: -1 if reverse else 1], -1, at)
+
+
+kernel("CumSum", fixed=(1,))(partial(_running, np.add))
+kernel("CumProd", fixed=(1,))(partial(_running, np.multiply))
+
+
+@kernel("LogCumSumExp")
+def log_cum_sum_exp(x: Array, *, axis: int) -> Array:
+    return np.logaddexp.accumulate(x, axis_of(x, axis))

@@ -1,0 +1,271 @@
+"""Graphs that are ready to run: sorted steps, what they read, and when each value is dead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+
+from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.oracle.jitter import Jitter
+from gradcheck.oracle.registry import Kernel
+from gradcheck.oracle.rounding import Signature, round_outputs
+from gradcheck.oracle.values import (
+    FLOATS,
+    Array,
+    DivergedError,
+    Value,
+    each,
+    from_proto,
+    lift,
+    shared,
+    widen,
+)
+
+# What a value is made from, for jitter. A node takes the highest kind among its inputs.
+_SCALAR_WEIGHT, _EXACT, _DATA = range(3)
+_FLOAT_TYPES = frozenset(map(onnx.helper.np_dtype_to_tensor_dtype, FLOATS))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The state of one evaluation of one graph."""
+
+    values: dict[str, Value]
+    jitter: Jitter | None = None
+    pins: Mapping[str, Array] = field(default_factory=dict)
+    taken: dict[str, Array] | None = None  # where to record branches
+    scope: str = ""  # makes names unique inside subgraphs
+
+    def call(self, program: Program, inputs: Sequence[Value], label: str) -> list[Value]:
+        """Run a subgraph or a function body."""
+        values = {name: self.values[name] for name in program.captured}
+        values.update(zip(program.inputs, inputs, strict=False))
+        program.execute(program.whole, replace(self, values=values, scope=f"{self.scope}{label}/"))
+        return [values[name] for name in program.outputs]
+
+    def choose(self, name: str, natural: Array) -> Array:
+        key = self.scope + name
+        if key in self.pins:
+            pin = np.asarray(self.pins[key])[None]
+            if pin.shape[1:] != natural.shape[1:]:
+                raise ValueError(f"its pin has shape {pin.shape[1:]} and its branches {natural.shape[1:]}")
+            natural = pin.astype(natural.dtype, copy=False)
+        if self.taken is not None:
+            self.taken[key] = natural[0, ...]
+        return natural
+
+
+@dataclass(eq=False)
+class Step:
+    """A node with its kernel, and with its attributes bound."""
+
+    op_type: str
+    name: str  # the first output
+    inputs: list[str]  # "" for an omitted one
+    outputs: list[str]
+    reads: list[str]  # the inputs, and what its subgraphs capture
+    kernel: Kernel
+    function: Callable[..., Any]
+    signature: Signature | None
+    rounded: bool
+
+    def run(self, frame: Frame, jitter: Jitter | None) -> Sequence[Value]:
+        kernel, function = self.kernel, self.function
+        given = arguments = [frame.values[name] if name else None for name in self.inputs]
+        if self.rounded and not kernel.raw:
+            arguments = [each(widen, x) for x in given]
+        if jitter is not None:
+            arguments = [
+                x
+                if index in kernel.fixed or index in kernel.unjittered
+                else each(partial(jitter.apply, use=f"{frame.scope}{self.name}:{index}"), x)
+                for index, x in enumerate(arguments)
+            ]
+        if kernel.pointwise:
+            results = _point_by_point(function, arguments, self.rounded)
+        else:
+            if kernel.fixed:
+                arguments = [each(shared, x) if i in kernel.fixed else x for i, x in enumerate(arguments)]
+            if "choose" in kernel.parameters:
+                function = partial(function, choose=partial(frame.choose, self.name))
+            if "frame" in kernel.parameters:
+                function = partial(function, frame=frame)
+            results = function(*arguments)
+            if not isinstance(results, tuple):
+                results = (results,)
+        if any(self.outputs[len(results) :]):
+            raise ValueError(f"it has {len(self.outputs)} outputs, but gives {len(results)}")
+        if self.rounded and (self.signature is not None or not kernel.raw):
+            return round_outputs(self.signature, given, results[: len(self.outputs)])
+        return results
+
+
+def _count_points(value: Value) -> int:
+    if isinstance(value, list):
+        return max(map(_count_points, value), default=1)
+    return len(value) if isinstance(value, np.ndarray) else 1
+
+
+def _shapes(value: Value) -> object:
+    return tuple(map(_shapes, value)) if isinstance(value, list) else getattr(value, "shape", None)
+
+
+def _joined(points: Sequence[Value]) -> Value:
+    if isinstance(points[0], list):
+        return [_joined(items) for items in zip(*points, strict=True)]
+    return np.concatenate(points) if isinstance(points[0], np.ndarray) else points[0]
+
+
+def _point_by_point(function: Callable[..., Any], arguments: list[Value], rounded: bool) -> list[Value]:
+    def at(point: int, x: Array) -> Array:
+        return x[point % len(x), ...]
+
+    rows = []
+    for point in range(_count_points(arguments)):
+        result = function(*(each(partial(at, point), x) for x in arguments))
+        rows.append(lift(result if isinstance(result, tuple) else (result,)))
+    shapes = [_shapes(row) for row in rows]
+    if len(set(shapes)) > 1:
+        raise DivergedError(shapes)
+    results = rows[0] if len(rows) == 1 else _joined(rows)
+    return results if rounded else each(widen, results)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The steps that some outputs need, each with the values that are dead after it."""
+
+    steps: list[tuple[Step, list[str]]]
+    sources: set[str]  # what they read and do not compute
+
+
+Stored: TypeAlias = onnx.TensorProto | onnx.SparseTensorProto
+
+
+class Program:
+    """A graph or a function body."""
+
+    def __init__(
+        self,
+        steps: list[Step],
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        rounded: bool,
+        graph: onnx.GraphProto | None = None,
+    ) -> None:
+        self.inputs, self.outputs, self.rounded, self.graph = list(inputs), list(outputs), rounded, graph
+        self.stored: dict[str, Stored] = {}
+        if graph is not None:
+            self.stored.update((tensor.name, tensor) for tensor in graph.initializer)
+            self.stored.update((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
+        self.producers = {name: step for step in steps for name in step.outputs if name}
+        self.steps = _sorted(steps, self.producers)
+        self.names = {*self.inputs, *self.stored, *self.producers}
+        self.captured = {name for step in steps for name in step.reads}.union(outputs) - self.names
+        self._initializers: dict[str, Array] = {}
+
+    def initializer(self, name: str) -> Array:
+        if name not in self._initializers:
+            if name not in self.stored:
+                raise InputError(f"no value was given for the input {name!r}")
+            x = from_proto(self.stored[name])[None]
+            x = self._initializers[name] = x if self.rounded else widen(x)
+            x.flags.writeable = False
+        return self._initializers[name]
+
+    def schedule(self, outputs: Iterable[str], known: Collection[str] = ()) -> Schedule:
+        """How to get `outputs` when the values named in `known` are at hand."""
+        live = set(outputs)
+        steps = []
+        for step in reversed(self.steps):
+            if any(name in live and name not in known for name in step.outputs):
+                dead = [name for name in {*step.reads, *step.outputs} if name not in live]
+                live.update(step.reads)
+                live.difference_update(step.outputs)
+                steps.append((step, dead))
+        return Schedule(steps[::-1], live)
+
+    @cached_property
+    def whole(self) -> Schedule:
+        return self.schedule(self.outputs)
+
+    def downstream(self, names: Iterable[str]) -> set[str]:
+        """`names`, and every value that depends on one of them."""
+        reached = set(names)
+        for step in self.steps:
+            if not reached.isdisjoint(step.reads):
+                reached.update(step.outputs)
+        return reached
+
+    @cached_property
+    def _exact_steps(self) -> set[Step]:
+        """The steps that compute on shapes, integers, masks and constants only."""
+        kinds = {}
+        for info in self.graph.input if self.graph is not None else ():
+            if (elem_type := info.type.tensor_type.elem_type) and elem_type not in _FLOAT_TYPES:
+                kinds[info.name] = _EXACT
+        for name, tensor in self.stored.items():
+            if isinstance(tensor, onnx.TensorProto):
+                if tensor.data_type not in _FLOAT_TYPES:
+                    kinds[name] = _EXACT
+                elif all(size == 1 for size in tensor.dims):
+                    kinds[name] = _SCALAR_WEIGHT
+        exact = set()
+        for step in self.steps:
+            structural = {name for index, name in enumerate(step.inputs) if index in step.kernel.fixed}
+            kind = max(
+                (kinds.get(name, _DATA) for name in step.reads if name not in structural), default=_EXACT
+            )
+            if kind == _EXACT:
+                exact.add(step)
+            kinds.update(dict.fromkeys(step.outputs, _EXACT if step.kernel.discrete else kind))
+        return exact
+
+    def execute(
+        self,
+        schedule: Schedule,
+        frame: Frame,
+        amend: Callable[[str, Value], Value] | None = None,
+    ) -> None:
+        """Run the steps on `frame.values`. Each computed value passes through `amend`."""
+        values = frame.values
+        for name in schedule.sources:
+            if name not in values:
+                values[name] = self.initializer(name)
+        exact = self._exact_steps if frame.jitter else ()
+        for step, dead in schedule.steps:
+            try:
+                results = step.run(frame, None if step in exact else frame.jitter)
+            except (DivergedError, InputError, UnsupportedError):
+                raise
+            except Exception as error:
+                raise InputError(f"cannot evaluate {step.op_type} for {step.name!r}: {error}") from error
+            for name, value in zip(step.outputs, results, strict=False):
+                values[name] = amend(name, value) if amend else value
+            for name in dead:
+                values.pop(name, None)
+
+
+def _sorted(steps: list[Step], producers: Mapping[str, Step]) -> list[Step]:
+    """The steps with each after those that it reads from, and otherwise in the order given."""
+    order: dict[Step, None] = {}
+    entered: set[Step] = set()
+    pending = steps[::-1]
+    while pending:
+        step = pending[-1]
+        waits_for = [
+            producers[name] for name in step.reads if name in producers and producers[name] not in order
+        ]
+        if not waits_for:
+            order[pending.pop()] = None
+        elif step in entered:
+            raise InputError(f"the graph has a cycle through {step.name!r}")
+        else:
+            entered.add(step)
+            pending += waits_for
+    return list(order)
