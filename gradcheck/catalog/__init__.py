@@ -5,6 +5,7 @@ from gradcheck.catalog.instance import Instance, import_modules, instantiate
 from gradcheck.catalog.reader import bundled_cases, read_cases
 from gradcheck.catalog.reading import parse_dtype
 from gradcheck.catalog.schemas import installed_opset
+from gradcheck.catalog.writer import case_from_model, write_cases
 
 __all__ = [
     "EDITION",
@@ -15,10 +16,12 @@ __all__ = [
     "Instance",
     "Tensor",
     "bundled_cases",
+    "case_from_model",
     "case_id",
     "import_modules",
     "installed_opset",
     "instantiate",
     "parse_dtype",
     "read_cases",
+    "write_cases",
 ]

@@ -17,7 +17,7 @@ from gradcheck.catalog.values import Array, derive_seed, numpy_type, realize
 from gradcheck.errors import InputError, UnsupportedError
 
 MAX_DRAWS = 25
-"""If every other draw lands on a kink, 25 in a row do so once in 30 million. Past that, the graph has one built in."""
+"""If every other draw lands on a kink, 25 in a row do so once in 30 million: past that, it is built in."""
 
 KINK_MARGIN = 4
 """In units of the dtype's epsilon: about what a backend's short sums and library functions lose."""

@@ -13,7 +13,7 @@ from gradcheck.catalog.values import DOMAINS, numpy_type
 from gradcheck.errors import InputError
 
 MAX_ELEMENTS = 1 << 27
-"""1 GiB in float64: above any tensor of the models that the oracle can evaluate, below an out-of-memory kill."""
+"""1 GiB in float64: above any tensor that the oracle can work on, and refused before memory runs out."""
 
 MAX_RANK = 31
 """NumPy 1 allows 32 axes, and the oracle adds one."""

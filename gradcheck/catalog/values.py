@@ -2,7 +2,6 @@
 
 import hashlib
 import math
-import zipfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from gradcheck.catalog.case import Tensor
+from gradcheck.catalog.feeds import read_arrays
 from gradcheck.errors import InputError
 
 Array = NDArray[Any]
@@ -84,15 +84,7 @@ def _spread(intervals: Intervals, count: int, rng: np.random.Generator) -> Array
 
 def _load(name: str, tensor: Tensor) -> Array:
     assert tensor.file is not None
-    try:
-        stored = np.load(tensor.file, allow_pickle=False)
-        if not isinstance(stored, np.ndarray):
-            with stored:
-                stored = stored[name]
-    except KeyError:
-        raise InputError(f"{tensor.file} holds no array named {name!r}") from None
-    except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise InputError(f"{tensor.file} is not a NumPy file of numbers: {error}") from None
-    if stored.dtype.kind not in "biuf":
-        raise InputError(f"{tensor.file} holds {stored.dtype} for {name}, not numbers")
-    return stored
+    arrays = read_arrays(tensor.file)
+    if name not in arrays and "" not in arrays:
+        raise InputError(f"{tensor.file} holds no array named {name!r}")
+    return arrays[name if name in arrays else ""]

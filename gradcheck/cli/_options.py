@@ -1,0 +1,135 @@
+"""Flags and steps that several commands share."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from gradcheck.errors import InputError
+
+if TYPE_CHECKING:
+    from gradcheck.suite import Config, Run, Suite
+
+_BACKEND = "Backend"
+_SELECTION = "Selection"
+
+
+def _flag(name: str, metavar: str | None, panel: str | None, text: str, **more: Any) -> Any:
+    return Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **more)
+
+
+Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.", show_default=False)]
+Output = Annotated[
+    Path, Option("--output", "-o", metavar="OUT", help="Where to write it.", show_default=False)
+]
+Wrt = Annotated[
+    list[str] | None,
+    _flag(
+        "--wrt", "NAME", None, "An input, initializer or inner value. Repeatable. Default: the float inputs."
+    ),
+]
+Weights = Annotated[bool, _flag("--weights", None, None, "Add every differentiable float initializer.")]
+Imports = Annotated[
+    list[str] | None,
+    _flag("--import", "MODULE", None, "A module that registers your own operators. Repeatable."),
+]
+
+Backend = Annotated[
+    str | None,
+    _flag(
+        "--backend",
+        "B",
+        _BACKEND,
+        "A name from `gradcheck backends`, or MODULE or MODULE:ATTRIBUTE. Default: onnxruntime.",
+    ),
+]
+Mode = Annotated[
+    str | None,
+    _flag("--mode", "M", _BACKEND, "lowered: our gradient graphs on the backend. native: its own gradients."),
+]
+Python = Annotated[str | None, _flag("--python", "EXE", _BACKEND, "Run the backend in this interpreter.")]
+Timeout = Annotated[
+    float | None, _flag("--timeout", "S", _BACKEND, "Seconds for one call to the backend. Default: 60.")
+]
+Jobs = Annotated[
+    int | None,
+    _flag("--jobs", "N", _BACKEND, "Processes. Default: one per core.", min=1, envvar="GRADCHECK_JOBS"),
+]
+
+Ops = Annotated[list[str] | None, _flag("--op", "OP", _SELECTION, "Only this operator. Repeatable.")]
+Include = Annotated[
+    list[str] | None,
+    _flag("--include", "GLOB", _SELECTION, "Only ids that match, such as 'Conv/*/float32'. Repeatable."),
+]
+Exclude = Annotated[
+    list[str] | None, _flag("--exclude", "GLOB", _SELECTION, "No ids that match. Repeatable.")
+]
+Dtypes = Annotated[
+    list[str] | None,
+    _flag(
+        "--dtype",
+        "T",
+        _SELECTION,
+        "float16, bfloat16, float32 or float64. Repeatable. Default: the last two.",
+    ),
+]
+Quick = Annotated[bool, _flag("--quick", None, _SELECTION, "One dtype and one pose per case.")]
+Source = Annotated[
+    str | None,
+    _flag("--source", "bundled|onnx", _SELECTION, "onnx: ONNX's node tests, posed as gradient cases."),
+]
+Cases = Annotated[str | None, _flag("--cases", "DIR", _SELECTION, "Your own case file, or a folder of them.")]
+Shard = Annotated[str | None, _flag("--shard", "I/N", _SELECTION, "Part I of N, from 1/N to N/N.")]
+Seed = Annotated[int | None, _flag("--seed", "N", _SELECTION, "Other inputs and cotangents. Default: 0.")]
+MaxOpset = Annotated[int | None, _flag("--max-opset", "N", _SELECTION, "Skip cases that need a newer opset.")]
+
+
+def configure(path: Path | None, **flags: Any) -> "Config":
+    """The config file's settings, if there is one, with the flags that were given in their place."""
+    # The graphs are tiny, so threads only fight the other jobs. This must precede the import of numpy.
+    for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
+        os.environ.setdefault(variable, "1")
+    from gradcheck.suite.config import Config, read_config, read_settings
+
+    config = read_config(path) if path else Config()
+    settings = read_settings(given(flags), Path())
+    return replace(config, **settings | {"exclude": config.exclude + settings.get("exclude", ())})
+
+
+def given(flags: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None and value is not False}
+
+
+def run_with_progress(suite: "Suite", jobs: int | None) -> "Run":
+    from gradcheck.report.terminal import progress
+
+    with progress(suite.size, suite.backend.name) as advance:
+        return suite.run(jobs, advance)
+
+
+def check_writable(*paths: Path | None, keep: Path | None = None) -> None:
+    """Find out before the work, not after it, that its result cannot be saved or would overwrite `keep`."""
+    taken = {os.path.realpath(keep)} if keep else set()
+    for path in filter(None, paths):
+        real = Path(os.path.realpath(path))
+        try:
+            special = path.exists() and not path.is_file() and not path.is_dir()
+            if path.is_dir():
+                raise InputError(f"cannot write {path}: it is a folder")
+            if not special and not real.parent.is_dir():
+                raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+            if str(real) in taken:
+                raise InputError(f"cannot write {path}: this command also uses it for something else")
+            if not special:
+                taken.add(str(real))
+                _probe(real.parent)
+        except OSError as error:
+            raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _probe(folder: Path) -> None:
+    import tempfile
+
+    tempfile.TemporaryFile(dir=folder).close()

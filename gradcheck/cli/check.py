@@ -1,0 +1,80 @@
+"""`gradcheck check`."""
+
+from typing import Annotated
+
+import typer
+
+from gradcheck.cli import _options as options
+from gradcheck.errors import InputError
+
+
+def command(
+    model: options.Model,
+    inputs: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="F",
+            help=".npz, .npy, .pb, JSON, a test_data_set folder, or NAME=FILE. Repeatable. "
+            "Inputs that are not given are generated.",
+        ),
+    ] = None,
+    wrt: options.Wrt = None,
+    weights: options.Weights = False,
+    dim: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=N", help="The size of a symbolic dimension. Repeatable.")
+    ] = None,
+    order: Annotated[
+        int, typer.Option(metavar="N", min=1, max=2, help="2 also checks second derivatives.")
+    ] = 1,
+    seed: Annotated[int, typer.Option(metavar="N", min=0, help="Other inputs and cotangents.")] = 0,
+    imports: options.Imports = None,
+    backend: options.Backend = None,
+    mode: options.Mode = None,
+    python: options.Python = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="S", help="Seconds for one call. Default: no limit.", rich_help_panel="Backend"),
+    ] = None,
+) -> None:
+    """Check the gradients of one model."""
+    dims = dict(map(_dimension, dim or ()))
+    from gradcheck.backends import open_backend
+    from gradcheck.catalog import import_modules
+    from gradcheck.catalog.feeds import read_feeds
+    from gradcheck.check import gradcheck
+    from gradcheck.graph import load_model
+    from gradcheck.report.terminal import show_result
+    from gradcheck.suite import BackendInfo
+
+    config = options.configure(None, backend=backend, mode=mode, python=python, timeout=timeout)
+    import_modules(imports or ())
+    loaded = load_model(model)
+    feeds = read_feeds(inputs or (), loaded)
+    with open_backend(
+        config.backend,
+        config.mode,
+        isolated=True,
+        python=config.python,
+        timeout=timeout and config.timeout,
+        imports=imports or (),
+    ) as engine:
+        result = gradcheck(
+            loaded,
+            feeds,
+            wrt=wrt,
+            weights=weights,
+            backend=engine,
+            order=order,
+            seed=seed,
+            dims=dims,
+            raise_exception=False,
+        )
+        show_result(result, BackendInfo(engine.name, engine.version, engine.mode).whose_gradients)
+    raise typer.Exit(0 if result else 1)
+
+
+def _dimension(text: str) -> tuple[str, int]:
+    name, _, size = (part.strip() for part in text.rpartition("="))
+    if not name or not size.isdecimal():
+        raise InputError(f"--dim is written NAME=N, such as batch=2, not {text!r}")
+    return name, int(size)

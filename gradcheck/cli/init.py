@@ -1,0 +1,144 @@
+"""`gradcheck init`."""
+
+import codecs
+import os
+import re
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gradcheck.cli import INTERRUPTED
+from gradcheck.cli import _options as options
+from gradcheck.errors import InputError
+
+if TYPE_CHECKING:
+    from gradcheck.suite import Config
+
+SUFFIX = ".gradcheck.toml"
+
+
+def command(
+    config: Annotated[
+        Path | None,
+        typer.Argument(
+            metavar="[CONFIG]", help=f"The file to write. Default: BACKEND{SUFFIX}.", show_default=False
+        ),
+    ] = None,
+    update: Annotated[
+        bool, typer.Option("--update", help="Refresh an existing file, keeping your comments and words.")
+    ] = False,
+    backend: options.Backend = None,
+    mode: options.Mode = None,
+    python: options.Python = None,
+    timeout: options.Timeout = None,
+    jobs: options.Jobs = None,
+    ops: options.Ops = None,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    dtypes: options.Dtypes = None,
+    quick: options.Quick = False,
+    source: options.Source = None,
+    cases: options.Cases = None,
+    seed: options.Seed = None,
+    max_opset: options.MaxOpset = None,
+) -> None:
+    """Run the suite and write a config that expects today's results. The flags are saved in it."""
+    flags = {
+        "backend": backend,
+        "mode": mode,
+        "python": python,
+        "timeout": timeout,
+        "max_opset": max_opset,
+        "source": source,
+        "cases": cases,
+        "dtypes": dtypes,
+        "ops": ops,
+        "include": include,
+        "exclude": exclude,
+        "quick": quick,
+        "seed": seed,
+    }
+    path = _existing(config, backend) if update else _new(config, backend)
+    options.check_writable(path)
+    settings = options.configure(path if update else None, **flags)
+    from gradcheck.catalog import EDITION
+    from gradcheck.catalog.reading import located, read_text
+    from gradcheck.graph import write_atomically
+    from gradcheck.report.terminal import show_baseline
+    from gradcheck.suite import Suite
+    from gradcheck.suite.baseline import Baseline
+    from gradcheck.suite.config_writer import TEMPLATE, refresh, split_config
+
+    text = read_text(path) if update else TEMPLATE
+    with located(path):
+        split_config(text)
+    with Suite(replace(settings, expect=(), suite=EDITION, unsupported="skip", path=path)) as suite:
+        run = options.run_with_progress(suite, jobs)
+        if run.unfinished:
+            print(f"Interrupted: {path} was not written.")
+            raise typer.Exit(INTERRUPTED)
+        baseline = Baseline(run.records, suite.retry(run))
+    saved = {key: _saved(key, settings, path) for key in options.given(flags)}
+    if not update:
+        saved = {
+            "backend": backend,
+            "mode": run.backend.mode,
+            "suite": EDITION,
+            **saved,
+            "unsupported": "fail",
+        }
+    elif settings.suite < EDITION:
+        saved["suite"] = EDITION
+    if update:
+        text = read_text(path)  # it may have been edited while the suite ran
+    refreshed = refresh(text, saved, baseline, suite.selection.knows)
+    write_atomically(path, _as_before(refreshed.text, path) if update else refreshed.text)
+    collected = "pytest, or " if path.name.endswith(SUFFIX) else ""
+    show_baseline(run, refreshed, path, f"{collected}gradcheck run {shlex.quote(str(path))}")
+    raise typer.Exit(0 if any(record.result for record in run.records) else 1)
+
+
+def _default_path(backend: str) -> Path:
+    return Path(re.sub(r"[^\w-]+", "-", backend).strip("-") + SUFFIX)
+
+
+def _new(path: Path | None, backend: str | None) -> Path:
+    if not backend:
+        raise InputError("name the backend to test, as in: gradcheck init --backend onnxruntime")
+    path = path or _default_path(backend)
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists. To refresh it and keep your comments, add --update.")
+    return path
+
+
+def _existing(path: Path | None, backend: str | None) -> Path:
+    if path:
+        return path
+    if backend and os.path.isfile(_default_path(backend)):
+        return _default_path(backend)
+    found = sorted(Path().glob(f"*{SUFFIX}"))
+    if backend:
+        from gradcheck.suite import read_config
+
+        found = [candidate for candidate in found if read_config(candidate).backend == backend]
+    if len(found) != 1:
+        here = f"there are {', '.join(map(str, found))}" if found else f"no *{SUFFIX} here fits"
+        raise InputError(f"name the config file to update: {here}")
+    return found[0]
+
+
+def _saved(key: str, settings: "Config", path: Path) -> Any:
+    value = getattr(settings, key)
+    if key == "cases":
+        return Path(os.path.relpath(value, path.parent)).as_posix()
+    return list(dict.fromkeys(value)) if isinstance(value, tuple) else value
+
+
+def _as_before(text: str, path: Path) -> str:
+    """Keep the line endings and the byte-order mark, so that a diff shows only what changed."""
+    before = path.read_bytes()
+    mark = "\ufeff" if before.startswith(codecs.BOM_UTF8) else ""
+    return mark + (text.replace("\n", "\r\n") if b"\r\n" in before else text)

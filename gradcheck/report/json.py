@@ -1,0 +1,155 @@
+"""The JSON report, from which every other report can be made again."""
+
+import json
+import math
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, get_args
+
+from gradcheck import __version__
+from gradcheck.catalog.reading import choose, expect, located, read_text
+from gradcheck.errors import InputError
+from gradcheck.result import Mismatch, Reason, Result, Status
+from gradcheck.suite import BackendInfo, Record, Run, Skipped
+
+FORMAT = 1
+
+_NUMBERS = ("expected", "allowed", "actual")
+_TENSORS = ("expected_values", "allowed_values", "actual_values")
+
+
+def render(run: Run) -> str:
+    """Strict JSON with one result to a line, so that two reports can be compared as text."""
+    head = {
+        "format": FORMAT,
+        "backend": asdict(run.backend),
+        "gradcheck": __version__,
+        "suite": run.edition,
+        "seed": run.seed,
+        "shard": run.shard,
+        "unfinished": run.unfinished,
+        "seconds": run.seconds,
+    }
+    lists = {"results": map(_entry, run.records), "skipped": map(asdict, run.skipped)}
+    parts = [f' "{key}": {json.dumps(value)}' for key, value in head.items()]
+    for key, items in lists.items():
+        lines = ",".join(f"\n  {json.dumps(item, allow_nan=False)}" for item in items)
+        parts.append(f' "{key}": [{lines}\n ]')
+    return "{\n" + ",\n".join(parts) + "\n}\n"
+
+
+def load(path: Path | str) -> Run:
+    """Read a report. Only the keys that the format requires have to be there."""
+    text = read_text(Path(path))
+    with located(f"{path} is not a gradcheck report"):
+        try:
+            return _run(expect(json.loads(text), dict, "its top level"))
+        except InputError:
+            raise
+        except KeyError as error:
+            raise InputError(f"the key {error} is missing") from None
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+            raise InputError(str(error)) from None
+
+
+def _entry(record: Record) -> dict[str, Any]:
+    result = record.result
+    optional = {
+        "judged": result.judged,
+        "unjudged": result.unjudged,
+        "known": record.known,
+        "note": record.note,
+        "node": result.node,
+        "rerun": record.rerun,
+        "graph": record.graph,
+        "mismatch": result.mismatch and _mismatch_entry(result.mismatch),
+    }
+    return {
+        "id": record.id,
+        "op": record.op,
+        "dtype": record.dtype,
+        "status": result.status,
+        "reason": result.reason,
+        "message": record.message,
+        "expected": record.expected,
+        **{key: value for key, value in optional.items() if value},
+    }
+
+
+def _mismatch_entry(mismatch: Mismatch) -> dict[str, Any]:
+    return {
+        "name": mismatch.name,
+        "index": [int(i) for i in mismatch.index],
+        "shape": [int(size) for size in mismatch.shape],
+        "pattern": mismatch.pattern,
+        **{key: _number(getattr(mismatch, key)) for key in _NUMBERS},
+        **{key: [_number(value) for value in getattr(mismatch, key)] for key in _TENSORS},
+    }
+
+
+def _number(value: float) -> float | str:
+    """JSON has no NaN or infinity, so they are written as text."""
+    return float(value) if math.isfinite(value) else str(float(value))
+
+
+def _run(document: dict[str, Any]) -> Run:
+    if expect(document["format"], int, "format") != FORMAT:
+        raise InputError(f"it has format {document['format']}, and this gradcheck reads format {FORMAT}")
+    backend = expect(document["backend"], dict, "backend")
+    shard = document.get("shard")
+    return Run(
+        backend=BackendInfo(*(expect(backend[key], str, key) for key in ("name", "version", "mode"))),
+        records=tuple(map(_record, expect(document["results"], list, "results"))),
+        skipped=tuple(
+            Skipped(expect(item["id"], str, "id"), expect(item["why"], str, "why"))
+            for item in document.get("skipped", [])
+        ),
+        seed=int(document.get("seed", 0)),
+        edition=int(document.get("suite", 1)),
+        shard=(int(shard[0]), int(shard[-1])) if shard else None,
+        unfinished=int(document.get("unfinished", 0)),
+        seconds=float(document.get("seconds", 0)),
+    )
+
+
+def _record(item: object) -> Record:
+    entry = expect(item, dict, "a result")
+
+    def text(key: str) -> str:
+        return expect(entry.get(key) or "", str, key)
+
+    status: Any = choose(entry["status"], get_args(Status), "status")
+    reason: Any = choose(entry["reason"], get_args(Reason), "reason") if entry.get("reason") else None
+    message, rerun = text("message"), text("rerun")
+    result = Result(
+        status,
+        reason,
+        message.removesuffix(f"Rerun: {rerun}").removesuffix("\n") if rerun else message,
+        _mismatch(expect(entry["mismatch"], dict, "mismatch")) if entry.get("mismatch") else None,
+        judged=int(entry.get("judged", 0)),
+        unjudged=int(entry.get("unjudged", 0)),
+        node=text("node") or None,
+    )
+    return Record(
+        id=expect(entry["id"], str, "id"),
+        op=expect(entry["op"], str, "op"),
+        dtype=expect(entry["dtype"], str, "dtype"),
+        result=result,
+        expected=expect(entry["expected"], bool, "expected"),
+        known=bool(entry.get("known")),
+        note=text("note"),
+        graph=text("graph"),
+        rerun=rerun,
+    )
+
+
+def _mismatch(entry: dict[str, Any]) -> Mismatch:
+    numbers: dict[str, Any] = {key: float(entry[key]) for key in _NUMBERS}
+    numbers |= {key: tuple(map(float, entry.get(key, ()))) for key in _TENSORS}
+    return Mismatch(
+        name=expect(entry["name"], str, "name"),
+        index=tuple(map(int, entry["index"])),
+        shape=tuple(map(int, entry.get("shape", ()))),
+        pattern=expect(entry["pattern"], str, "pattern") if entry.get("pattern") else None,
+        **numbers,
+    )

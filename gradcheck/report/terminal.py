@@ -1,0 +1,196 @@
+"""What a person sees: progress, a table of operators by dtype, each failure, and a summary."""
+
+import sys
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from gradcheck.report.text import details, printable, verdict
+from gradcheck.result import Result
+from gradcheck.suite import Record, Run
+
+if TYPE_CHECKING:
+    from gradcheck.suite.config_writer import Refreshed
+
+PROGRESS_LINES = 10
+"""Where a bar cannot be redrawn, as in a CI log, progress is this many lines."""
+
+FEW_RECORDS = 10
+"""A run this small is someone looking into a case, who wants every message and no progress lines."""
+
+_STYLES = {
+    "pass": "green",
+    "fail": "bold red",
+    "error": "bold red",
+    "inconclusive": "bold magenta",
+    "unexpected pass": "bold red",
+    "newly unsupported": "bold red",
+    "known": "yellow",
+    "expected": "yellow",
+    "unsupported": "dim",
+}
+
+
+def category(record: Record) -> str:
+    """The word under which a record is counted."""
+    status = record.result.status
+    if not record.expected:
+        return {"pass": "unexpected pass", "unsupported": "newly unsupported"}.get(status, status)
+    if status in ("pass", "unsupported"):
+        return status
+    return "known" if record.known else "expected"
+
+
+@contextmanager
+def progress(total: int, label: str) -> Iterator[Callable[[Record], None]]:
+    """Yields the function to call with each record. Progress goes to standard error."""
+    console = Console(stderr=True)
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
+    task = bar.add_task(printable(label), total=total)
+    done = unexpected = 0
+
+    def advance(record: Record) -> None:
+        nonlocal done, unexpected
+        done, unexpected = done + 1, unexpected + (not record.expected)
+        trouble = f", {unexpected} unexpected" if unexpected else ""
+        if console.is_terminal:
+            bar.update(task, completed=done, description=printable(f"{label}: {record.op}{trouble}"))
+        elif total > FEW_RECORDS**2 and done * PROGRESS_LINES % total < PROGRESS_LINES:
+            print(printable(f"{label}: {done}/{total}{trouble}"), file=sys.stderr, flush=True)
+
+    if console.is_terminal:
+        with bar:
+            yield advance
+    else:
+        yield advance
+
+
+def show_run(run: Run, *, verbose: bool = False) -> None:
+    console = _console()
+    if run.records:
+        console.print(_table(run.records))
+    everything = verbose or len(run.records) <= FEW_RECORDS
+    detailed = [r for r in run.records if not r.expected or (everything and not r.result)]
+    for group in _grouped(detailed):
+        _say(console, _failure(group), "")
+    if not everything:
+        _show_notes(console, run)
+    if verbose:
+        _say(console, *(f"skipped {item.id}: {item.why}" for item in run.skipped))
+    for why, count in Counter(item.why for item in run.skipped).most_common():
+        _say(console, Text(printable(f"{count} skipped: {why}"), "dim"))
+    _say(console, printable(run.backend.whose_gradients), _summary(run))
+
+
+def show_baseline(run: Run, refreshed: "Refreshed", path: Path, how_to_run: str) -> None:
+    """What `gradcheck init` found and wrote."""
+    console = _console()
+    counts = Counter("known" if record.known else record.result.status for record in run.records)
+    found = ", ".join(f"{counts[word]} {word}" for word in _STYLES if counts[word]) or "no results"
+    _say(console, printable(run.backend.whose_gradients), f"{found} in {run.seconds:.1f} s.")
+    for gone in refreshed.removed:
+        _say(
+            console, printable(f"No longer true, so removed: {', '.join(gone.patterns)} ({gone.why or gone})")
+        )
+    changes = {
+        "added": refreshed.added,
+        "changed": refreshed.changed,
+        "removed": len(refreshed.removed),
+        "kept": refreshed.kept,
+    }
+    listed = ", ".join(f"{count} {word}" for word, count in changes.items() if count) or "none needed"
+    _say(console, printable(f"Wrote {path}. Expectations: {listed}."))
+    if counts["pass"]:
+        _say(console, printable(f"Run it with {how_to_run}"))
+    else:
+        _say(console, Text("Nothing passed, so a run of it will fail.", "bold red"))
+
+
+def show_result(result: Result, whose_gradients: str) -> None:
+    """The verdict of `gradcheck check`."""
+    _say(_console(), Text(verdict(result), _STYLES[result.status]), printable(result.message))
+    _say(_console(), printable(whose_gradients))
+
+
+def _console() -> Console:
+    # A log file has no width, and a table squeezed into the 80 columns assumed for one is hard to search.
+    return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
+
+
+def _say(console: Console, *lines: Text | str) -> None:
+    for line in lines:
+        console.print(line, soft_wrap=True)
+
+
+def _table(records: Sequence[Record]) -> Table:
+    cells: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for record in records:
+        cells[record.op][record.dtype].append(record)
+    dtypes = sorted({record.dtype for record in records})
+    table = Table("Operator", *dtypes, box=box.SIMPLE_HEAD, pad_edge=False)
+    for op, row in cells.items():
+        table.add_row(Text(printable(op)), *(_counts(row[dtype]) or Text("-", "dim") for dtype in dtypes))
+    return table
+
+
+def _counts(records: Sequence[Record]) -> Text:
+    counts = Counter(map(category, records))
+    return Text(", ").join(Text(f"{counts[word]} {word}", _STYLES[word]) for word in _STYLES if counts[word])
+
+
+def _grouped(records: Sequence[Record]) -> list[list[Record]]:
+    """The dtypes and poses of a case that went wrong in the same way are one failure to a reader."""
+    groups = defaultdict(list)
+    for record in records:
+        result = record.result
+        blamed = result.mismatch and result.mismatch.name
+        groups[*record.id.split("/")[:2], result.status, result.reason, blamed, record.note].append(record)
+    return list(groups.values())
+
+
+def _failure(group: Sequence[Record]) -> Text:
+    first, *others = group
+    also = f"\nThe same verdict: {', '.join(record.id for record in others)}" if others else ""
+    return Text.assemble(
+        (printable(first.id), "bold"),
+        ": ",
+        (verdict(first.result), _STYLES[category(first)]),
+        "\n",
+        textwrap.indent(printable(details(first) + also), "  "),
+    )
+
+
+def _show_notes(console: Console, run: Run) -> None:
+    notes = defaultdict(list)
+    for record in run.records:
+        if category(record) in ("known", "expected"):
+            notes[category(record), record.op, record.note.partition("\n")[0]].append(record)
+    for (word, op, note), records in notes.items():
+        _say(
+            console, Text.assemble((f"{len(records)} {word}", _STYLES[word]), printable(f" in {op}: {note}"))
+        )
+
+
+def _summary(run: Run) -> Text:
+    counts = _counts(run.records) or Text("no results")
+    line = counts + (f", {len(run.skipped)} skipped" if run.skipped else "") + f" in {run.seconds:.1f} s. "
+    if run.unfinished:
+        return line + Text(f"Interrupted, with {run.unfinished} not run.", "bold red")
+    if run.unexpected:
+        return line + Text(f"{len(run.unexpected)} not as expected.", "bold red")
+    return line + (Text("All as expected.", "bold green") if run.ok else Text("Nothing passed.", "bold red"))

@@ -1,0 +1,174 @@
+"""What to run and what to expect: a `*.gradcheck.toml` file, the command line's flags, or both."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_args
+
+from gradcheck.catalog import EDITION, parse_dtype
+from gradcheck.catalog.reading import check_keys, choose, expect, located, read_toml, words
+from gradcheck.errors import InputError
+from gradcheck.result import Reason, Result, Status
+
+DEFAULT_BACKEND = "onnxruntime"
+DEFAULT_DTYPES = ("float32", "float64")
+
+DEFAULT_TIMEOUT = 60.0
+"""Seconds for one call. The slowest compilers take a few on these graphs, so only a hang reaches it."""
+
+EXPECTATION_KEYS = ("cases", "status", "reason", "strict", "why")
+_KEYS = (
+    *("backend", "mode", "suite", "max_opset", "dtypes", "include", "exclude", "unsupported", "expect"),
+    *("ops", "quick", "seed", "source", "cases", "timeout", "python"),
+)
+_ERROR_REASONS = ("exception", "crash", "timeout")
+_REASONS = {"error": _ERROR_REASONS, "fail": tuple(r for r in get_args(Reason) if r not in _ERROR_REASONS)}
+
+
+@dataclass(frozen=True)
+class Expectation:
+    patterns: tuple[str, ...]
+    status: str
+    reason: str | None = None
+    strict: bool = True
+    why: str = ""
+
+    def holds(self, result: Result) -> bool:
+        return result.status == self.status and self.reason in (None, result.reason)
+
+    def __str__(self) -> str:
+        return f"{self.status} ({self.reason})" if self.reason else self.status
+
+
+@dataclass(frozen=True)
+class Config:
+    backend: str = DEFAULT_BACKEND
+    mode: str | None = None
+    suite: int = EDITION
+    max_opset: int | None = None
+    dtypes: tuple[str, ...] = ()
+    """Empty for the default ones, and any that `include` spells out."""
+    ops: tuple[str, ...] = ()
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    unsupported: str = "skip"
+    expect: tuple[Expectation, ...] = ()
+    quick: bool = False
+    seed: int = 0
+    source: str | None = None
+    """None for the bundled cases, unless there are `cases`."""
+    cases: Path | None = None
+    timeout: float = DEFAULT_TIMEOUT
+    python: str | None = None
+    shard: tuple[int, int] | None = None
+    path: Path | None = None
+    """The file that it was read from."""
+
+
+def read_config(path: Path) -> Config:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, not a config file. For a folder of cases, use --cases.")
+    document = read_toml(path)
+    with located(path):
+        if "case" in document:
+            raise InputError("this is a case file, not a config file. Run it with --cases.")
+        check_keys(document, _KEYS)
+        tables = document.get("expect", [])
+        if not isinstance(tables, list):
+            raise InputError("start each expectation with [[expect]], in double brackets")
+        expectations = tuple(read_expectation(table, number) for number, table in enumerate(tables, 1))
+        if "backend" not in document:
+            raise InputError('there is no backend. Add a line such as: backend = "onnxruntime"')
+        return Config(**read_settings(document, path.parent), expect=expectations, path=path)
+
+
+def read_settings(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Fields of a Config from the keys of a file or the values of flags. Paths are relative to `folder`."""
+    readers: dict[str, Any] = {
+        "backend": lambda value: expect(value, str, "backend").strip(),
+        "mode": lambda value: choose(value, ("lowered", "native"), "mode"),
+        "suite": lambda value: _at_least(value, 1, "suite"),
+        "max_opset": lambda value: _at_least(value, 1, "max_opset"),
+        "dtypes": _dtypes,
+        "ops": lambda value: _separated(value, "ops"),
+        "include": lambda value: _patterns(value, "include"),
+        "exclude": lambda value: _patterns(value, "exclude"),
+        "unsupported": lambda value: choose(value, ("skip", "fail"), "setting for unsupported"),
+        "quick": lambda value: expect(value, bool, "quick"),
+        "seed": lambda value: _at_least(value, 0, "seed"),
+        "source": lambda value: choose(value, ("bundled", "onnx"), "source"),
+        "cases": lambda value: folder / _path(value, "cases"),
+        "timeout": _seconds,
+        "python": lambda value: _interpreter(_path(value, "python"), folder),
+        "shard": _shard,
+    }
+    return {key: readers[key](value) for key, value in given.items() if key in readers}
+
+
+def read_expectation(table: object, number: int, extra_keys: tuple[str, ...] = ()) -> Expectation:
+    with located(f"[[expect]] number {number}"):
+        entry = expect(table, dict, "it")
+        if misplaced := [key for key in entry if key in _KEYS and key not in EXPECTATION_KEYS]:
+            raise InputError(f"{misplaced[0]} belongs above the first [[expect]]")
+        check_keys(entry, EXPECTATION_KEYS + extra_keys)
+        for key in ("cases", "status"):
+            if not entry.get(key):
+                raise InputError(f"the key {key} is missing or empty")
+        status = choose(entry["status"], get_args(Status), "status")
+        reason = choose(entry["reason"], get_args(Reason), "reason") if "reason" in entry else None
+        if reason and reason not in _REASONS.get(status, ()):
+            raise InputError(f"the status {status} never has the reason {reason}")
+        return Expectation(
+            patterns=_patterns(entry["cases"], "cases"),
+            status=status,
+            reason=reason,
+            strict=expect(entry.get("strict", True), bool, "strict"),
+            why=expect(entry.get("why", ""), str, "why"),
+        )
+
+
+def _patterns(value: object, what: str) -> tuple[str, ...]:
+    return tuple(pattern.strip() for pattern in words(value, what))
+
+
+def _separated(value: object, what: str) -> tuple[str, ...]:
+    """Names, of which one item may hold several with commas between them."""
+    return tuple(part.strip() for item in words(value, what) for part in item.split(","))
+
+
+def _dtypes(value: object) -> tuple[str, ...]:
+    if value == []:
+        raise InputError("dtypes is empty, so nothing would run")
+    return tuple(dict.fromkeys(map(parse_dtype, _separated(value, "dtypes"))))
+
+
+def _at_least(value: object, least: int, what: str) -> int:
+    if (number := expect(value, int, what)) < least:
+        raise InputError(f"{what} must be at least {least}, not {number}")
+    return number
+
+
+def _seconds(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+        raise InputError(f"timeout must be a positive number of seconds, not {value!r}")
+    return min(value, 1e6)  # the operating system's waits overflow after 24 days
+
+
+def _path(value: object, what: str) -> str:
+    if "\0" in (text := expect(value, str, what)) or not text:
+        raise InputError(f"{what} must be a path, not {text!r}")
+    return os.path.expanduser(text)
+
+
+def _interpreter(text: str, folder: Path) -> str:
+    """A bare name is looked up on PATH, as a shell would."""
+    return os.path.abspath(folder / text) if os.path.dirname(text) else text
+
+
+def _shard(value: object) -> tuple[int, int]:
+    index, _, count = (part.strip() for part in str(value).partition("/"))
+    if not (index.isdecimal() and count.isdecimal() and 1 <= int(index) <= int(count)):
+        raise InputError(f"a shard is written I/N with I from 1 to N, such as 2/4, not {value!r}")
+    return int(index), int(count)

@@ -1,0 +1,83 @@
+"""Whether a result is the expected one."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from gradcheck.catalog.reading import located, read_toml
+from gradcheck.result import Result
+from gradcheck.suite.config import Config, Expectation, read_expectation
+from gradcheck.suite.patterns import IdIndex
+from gradcheck.suite.records import BackendInfo
+
+KNOWN_DEFECTS = Path(__file__).with_name("known")
+
+
+@dataclass(frozen=True)
+class Ruling:
+    expected: bool
+    note: str = ""
+    known: bool = False
+
+
+def known_defects(backend: BackendInfo) -> list[Expectation]:
+    """The confirmed defects of this version of a built-in backend."""
+    try:
+        version = Version(backend.version)
+    except InvalidVersion:
+        return []
+    defects = []
+    for path in sorted(KNOWN_DEFECTS.glob("*.toml")) if backend.mode == "lowered" else ():
+        document = read_toml(path)
+        with located(path):
+            for number, table in enumerate(document.get("expect", []), 1):
+                defect = read_expectation(table, number, extra_keys=("versions", "backends"))
+                affected = SpecifierSet(table["versions"]).contains(version, prereleases=True)
+                if affected and backend.name in table.get("backends", document["backends"]):
+                    defects.append(defect)
+    return defects
+
+
+class Expectations:
+    """A config's expectations and the backend's known defects, looked up by id."""
+
+    def __init__(self, config: Config, backend: BackendInfo, index: IdIndex) -> None:
+        self._config = config
+        self._stated = _by_id(config.expect, index)
+        self._known = _by_id(known_defects(backend), index)
+
+    def rule(self, case_id: str, added: int, result: Result) -> Ruling:
+        ruling = self._rule(case_id, result)
+        if not ruling.expected and added > self._config.suite:
+            return Ruling(True, f"added in edition {added}, after suite = {self._config.suite}")
+        return ruling
+
+    def _rule(self, case_id: str, result: Result) -> Ruling:
+        stated = self._stated.get(case_id, [])
+        for expectation in stated:
+            if expectation.strict and not expectation.holds(result):
+                advice = " If it is fixed, take it out of [[expect]]." if result else ""
+                why = f": {expectation.why.rstrip('.')}" if expectation.why else ""
+                return Ruling(False, f"Expected {expectation}{why}.{advice}")
+        for expectation in stated:
+            if expectation.holds(result):
+                return Ruling(True, "" if result else expectation.why or "listed under [[expect]]")
+        # A user cannot edit these entries, so one that no longer applies on their processor fails nothing.
+        for defect in self._known.get(case_id, []):
+            if defect.holds(result):
+                return Ruling(True, defect.why, known=True)
+        if result.status == "unsupported" and self._config.unsupported == "fail":
+            return Ruling(False, 'With unsupported = "fail", only cases under [[expect]] may be unsupported.')
+        return Ruling(result.status in ("pass", "unsupported"))
+
+
+def _by_id(expectations: Iterable[Expectation], index: IdIndex) -> dict[str, list[Expectation]]:
+    found = defaultdict(list)
+    for expectation in expectations:
+        for case_id in {case_id for pattern in expectation.patterns for case_id in index.find(pattern)}:
+            found[case_id].append(expectation)
+    return found

@@ -1,0 +1,75 @@
+"""The outcome of a run as plain data. All of it survives a trip through the JSON report."""
+
+from dataclasses import dataclass
+
+from gradcheck.result import Result
+
+
+@dataclass(frozen=True)
+class Record:
+    """The verdict on one id, and whether it was the expected one."""
+
+    id: str
+    op: str
+    dtype: str
+    result: Result
+    expected: bool = True
+    known: bool = False
+    """Whether it is one of the backend's confirmed defects that ship with gradcheck."""
+    note: str = ""
+    """Why a result that is no pass was expected, or what was expected in its place."""
+    graph: str = ""
+    """The forward model as ONNX text, for `fail`, `error` and `inconclusive`."""
+    rerun: str = ""
+    """The command that runs just this id, unless it passed as expected."""
+
+    @property
+    def message(self) -> str:
+        """The result's message, and then how to rerun it."""
+        return "\n".join(filter(None, (self.result.message, self.rerun and f"Rerun: {self.rerun}")))
+
+
+@dataclass(frozen=True)
+class Skipped:
+    """Something selected that cannot be run, which counts neither for nor against the backend."""
+
+    id: str
+    why: str
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: str
+    version: str
+    mode: str
+
+    @property
+    def whose_gradients(self) -> str:
+        """A sentence for every summary, because the two modes answer different questions."""
+        engine = f"{self.name} {self.version}".removesuffix(" unknown")
+        if self.mode == "native":
+            return f"Tested the gradients that {engine} computes itself (native mode)."
+        return f"Tested gradcheck's gradient graphs, run on {engine} (lowered mode)."
+
+
+@dataclass(frozen=True)
+class Run:
+    backend: BackendInfo
+    records: tuple[Record, ...]
+    skipped: tuple[Skipped, ...] = ()
+    seed: int = 0
+    edition: int = 1
+    """Of the catalogue that was run."""
+    shard: tuple[int, int] | None = None
+    unfinished: int = 0
+    """How many selected ids have no record because the run was interrupted."""
+    seconds: float = 0.0
+
+    @property
+    def unexpected(self) -> tuple[Record, ...]:
+        return tuple(record for record in self.records if not record.expected)
+
+    @property
+    def ok(self) -> bool:
+        """Whether it finished, everything was as expected, and something passed."""
+        return not self.unfinished and not self.unexpected and any(record.result for record in self.records)

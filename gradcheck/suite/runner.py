@@ -1,0 +1,180 @@
+"""The one runner behind the command line and the pytest plugin."""
+
+import os
+import shlex
+import sys
+import time
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
+from functools import partial
+from importlib.machinery import PathFinder
+
+from gradcheck.backends import Engine, open_backend
+from gradcheck.catalog import EDITION, Case, case_id, instantiate
+from gradcheck.result import Result
+from gradcheck.suite.config import DEFAULT_DTYPES, DEFAULT_TIMEOUT, Config
+from gradcheck.suite.examiners import Bench, Outcome
+from gradcheck.suite.expectations import Expectations
+from gradcheck.suite.patterns import literal
+from gradcheck.suite.records import BackendInfo, Record, Run
+from gradcheck.suite.selection import Selection, Task
+
+TASKS_PER_PROCESS = 40
+"""Unless told otherwise, a process is started only for this many tasks: its start-up costs about as much."""
+
+
+class Suite:
+    """A config with its backend open and its ids selected. Close it to end the backend's process."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.selection = Selection(config)
+        self._needs_config = _expose_backend_beside(config)
+        self._open_engine = partial(_open_engine, config, self.selection.imports)
+        self._bench: Bench | None = None
+        engine = self._ready_bench().engine
+        try:
+            self.backend = BackendInfo(engine.name, engine.version, engine.mode)
+            self.tasks, self.skipped = self.selection.plan(engine.mode)
+            self._expectations = Expectations(config, self.backend, self.selection.index)
+            if config.cases:
+                self._check_cases()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def size(self) -> int:
+        return sum(len(task.poses) for task in self.tasks)
+
+    def examine(self, task: Task, pose: str) -> Record:
+        """Run one id."""
+        return self._record(task, pose, self._ready_bench().examine(task, pose))
+
+    def run(self, jobs: int | None = 1, on_record: Callable[[Record], None] = lambda record: None) -> Run:
+        """Run every id; `jobs=None` uses all cores. After Ctrl-C it returns what has finished."""
+        started = time.monotonic()
+        records = {}
+        try:
+            with closing(self._records(jobs)) as stream:
+                for record in stream:
+                    records[record.id] = record
+                    on_record(record)
+        except KeyboardInterrupt:
+            pass
+        return Run(
+            backend=self.backend,
+            records=tuple(records[name] for task in self.tasks for name in task.ids if name in records),
+            skipped=tuple(self.skipped),
+            seed=self.config.seed,
+            edition=EDITION,
+            shard=self.config.shard,
+            unfinished=self.size - len(records),
+            seconds=round(time.monotonic() - started, 2),
+        )
+
+    def retry(self, run: Run) -> dict[str, Result]:
+        """A second result for each failure, to find those that come and go. Hangs get no second wait."""
+        again = {
+            r.id for r in run.records if r.result.status in ("fail", "error") and r.result.reason != "timeout"
+        }
+        return {
+            name: self.examine(task, pose).result
+            for task in self.tasks
+            for pose, name in zip(task.poses, task.ids, strict=True)
+            if name in again
+        }
+
+    def close(self) -> None:
+        bench, self._bench = self._bench, None
+        if bench:
+            bench.engine.close()
+
+    def __enter__(self) -> "Suite":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _ready_bench(self) -> Bench:
+        self._bench = self._bench or Bench(self._open_engine(), self.config.seed)
+        return self._bench
+
+    def _records(self, jobs: int | None) -> Generator[Record, None, None]:
+        jobs = min(jobs, len(self.tasks)) if jobs else min(_cores(), len(self.tasks) // TASKS_PER_PROCESS)
+        if jobs <= 1:
+            yield from (self.examine(task, pose) for task in self.tasks for pose in task.poses)
+            return
+        from gradcheck.suite.pool import run_in_pool
+
+        self.close()
+        with closing(run_in_pool(self.tasks, self._open_engine, self.config.seed, jobs)) as outcomes:
+            yield from (self._record(*finished) for finished in outcomes)
+
+    def _record(self, task: Task, pose: str, outcome: Outcome) -> Record:
+        name = case_id(task.entry, task.dtype, pose)
+        ruling = self._expectations.rule(name, task.entry.added, outcome.result)
+        return Record(
+            id=name,
+            op=task.entry.op,
+            dtype=task.dtype,
+            result=outcome.result,
+            expected=ruling.expected,
+            known=ruling.known,
+            note=ruling.note,
+            graph=outcome.graph,
+            rerun="" if outcome.result and ruling.expected else self._rerun(name, task.dtype),
+        )
+
+    def _rerun(self, name: str, dtype: str) -> str:
+        """A command that works without the config file where it can, so that it can go in a bug report."""
+        config = self.config
+        flags = {
+            "--backend": config.backend,
+            "--mode": config.mode,
+            "--python": config.python,
+            "--source": config.source,
+            "--cases": config.cases,
+            "--seed": config.seed,
+            "--timeout": config.timeout != DEFAULT_TIMEOUT and f"{config.timeout:g}",
+            "--dtype": (self._needs_config or dtype not in DEFAULT_DTYPES) and dtype,
+            "--include": literal(name),
+        }
+        words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+        return shlex.join(["gradcheck", "run", *([str(config.path)] if self._needs_config else []), *words])
+
+    def _check_cases(self) -> None:
+        """Build a user's cases once before the run, so that a mistake in one is reported as bad input."""
+        for task in self.tasks:
+            if isinstance(task.entry, Case) and task.entry.path:
+                instance = instantiate(task.entry, task.dtype, avoid_kinks=False)
+                if "symbolic" in task.poses:
+                    instance.posed("symbolic")
+
+
+def _open_engine(config: Config, imports: Sequence[str]) -> Engine:
+    return open_backend(
+        config.backend,
+        config.mode,
+        isolated=True,
+        python=config.python,
+        timeout=config.timeout,
+        imports=imports,
+    )
+
+
+def _expose_backend_beside(config: Config) -> bool:
+    """Make a backend's module that lies beside the config file importable. True if there is one."""
+    if config.path is None:
+        return False
+    folder = os.path.abspath(config.path.parent)
+    package = config.backend.partition(":")[0].partition(".")[0]
+    if folder == os.getcwd() or not package.isidentifier() or not PathFinder.find_spec(package, [folder]):
+        return False
+    if folder not in sys.path:
+        sys.path.append(folder)
+    return True
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,175 @@
+"""From a config to the ids that it selects."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+from gradcheck.catalog import FLOAT_TYPES, Entry, bundled_cases, case_id, installed_opset, read_cases
+from gradcheck.catalog.reading import choose
+from gradcheck.catalog.schemas import standard_operators
+from gradcheck.errors import InputError
+from gradcheck.suite.config import DEFAULT_DTYPES, Config
+from gradcheck.suite.patterns import IdIndex, matches
+from gradcheck.suite.records import Skipped
+
+LOWERED_OPSET = 18
+"""The rules are written for this opset and later, so an older case's gradient graph is at this one."""
+
+
+@dataclass(frozen=True)
+class Task:
+    """Poses of one case at one dtype. They run together, because they share the oracle's work."""
+
+    entry: Entry
+    dtype: str
+    poses: tuple[str, ...]
+
+    @property
+    def ids(self) -> list[str]:
+        return [case_id(self.entry, self.dtype, pose) for pose in self.poses]
+
+
+def bundled_entries() -> list[Entry]:
+    """Everything that a default run draws on. Another kind of case joins the suite here."""
+    return [*bundled_cases()]
+
+
+class Selection:
+    """The cases that a config draws on. Its names and patterns are checked against all of them."""
+
+    def __init__(self, config: Config) -> None:
+        self.config = config
+        self.entries, self._left_out = _load(config)
+        self.index = IdIndex(_all_ids(self.entries))
+        self._ops = {self._operator(word) for word in config.ops}
+        self._check_patterns()
+        self._included = self._matching(config.include) if config.include else None
+        self._excluded = self._matching(config.exclude)
+        spelled = {part for pattern in config.include for part in pattern.split("/")}
+        chosen = config.dtypes or (*DEFAULT_DTYPES, *spelled)
+        self._dtypes = [dtype for dtype in FLOAT_TYPES if dtype in chosen]
+        if not any(self._tasks(entry, native=False) for entry in self.entries):
+            raise InputError(f"no case is selected by {self._filters()}")
+
+    @property
+    def imports(self) -> list[str]:
+        return list(dict.fromkeys(module for entry in self.entries for module in entry.imports))
+
+    def knows(self, pattern: str) -> bool:
+        """Whether the pattern matches any id. A config file serves every source, so it may name any's."""
+        if self.index.find(pattern):
+            return True
+        other = "onnx" if "/onnx-" in pattern else "bundled"
+        return self.config.path is not None and bool(_index_of(other).find(pattern))
+
+    def plan(self, mode: str) -> tuple[list[Task], list[Skipped]]:
+        """What to run in this mode and shard, and what is selected but cannot be run."""
+        tasks, skipped = [], self._selected_left_out()
+        for entry in self.entries:
+            why = self._obstacle(entry, mode)
+            for task in self._tasks(entry, native=mode == "native" and not why):
+                if why:
+                    skipped += [Skipped(name, why) for name in task.ids]
+                else:
+                    tasks.append(task)
+        index, count = self.config.shard or (1, 1)
+        return tasks[index - 1 :: count], skipped[index - 1 :: count]
+
+    def _tasks(self, entry: Entry, native: bool) -> list[Task]:
+        if self._ops and entry.op not in self._ops:
+            return []
+        tasks, poses = [], entry.poses(native)
+        for dtype in self._dtypes:
+            wanted = tuple(pose for pose in poses if self._wants(case_id(entry, dtype, pose)))
+            if wanted and dtype in entry.dtypes:
+                if self.config.quick:
+                    return [Task(entry, dtype, wanted[:1])]
+                tasks.append(Task(entry, dtype, wanted))
+        return tasks
+
+    def _wants(self, name: str) -> bool:
+        return (self._included is None or name in self._included) and name not in self._excluded
+
+    def _obstacle(self, entry: Entry, mode: str) -> str | None:
+        limit = self.config.max_opset
+        if entry.opset > installed_opset():
+            return f"needs an opset above {installed_opset()}, the newest in the installed onnx"
+        if limit is not None and entry.opset > limit:
+            return f"needs an opset above max_opset = {limit}"
+        if limit is not None and mode == "lowered" and limit < LOWERED_OPSET:
+            return f"lowered gradient graphs need opset {LOWERED_OPSET}, above max_opset = {limit}"
+        if mode == "native" and not entry.poses(native=True):
+            return "ONNX does not ask an engine for this gradient"
+        return None
+
+    def _selected_left_out(self) -> list[Skipped]:
+        def selected(name: str) -> bool:
+            ids = [f"{name}/{dtype}" for dtype in self._dtypes]
+            include = self.config.include or ("*",)
+            return (not self._ops or name.partition("/")[0] in self._ops) and any(
+                any(matches(p, i) for p in include) and not any(matches(p, i) for p in self.config.exclude)
+                for i in ids
+            )
+
+        return [item for item in self._left_out if selected(item.id)]
+
+    def _operator(self, word: str) -> str:
+        present = sorted({entry.op for entry in self.entries})
+        op = choose(word, [*present, *standard_operators()] if len(present) > 16 else present, "operator")
+        if op not in present:
+            reasons = sorted({item.why for item in self._left_out if item.id.startswith(f"{op}/")})
+            raise InputError(f"there are no cases for {op}" + "".join(f"; {why}" for why in reasons))
+        return op
+
+    def _matching(self, patterns: Iterable[str]) -> set[str]:
+        return {name for pattern in patterns for name in self.index.find(pattern)}
+
+    def _check_patterns(self) -> None:
+        config = self.config
+        stated = [("include", config.include), ("exclude", config.exclude)]
+        stated += [("[[expect]]", expectation.patterns) for expectation in config.expect]
+        for key, pattern in ((key, pattern) for key, patterns in stated for pattern in patterns):
+            if not self.knows(pattern):
+                where = f"{config.path}: " if config.path and key == "[[expect]]" else ""
+                raise InputError(
+                    f"{where}the {key} pattern {pattern!r} matches no case.{self.index.hint(pattern)}"
+                )
+
+    def _filters(self) -> str:
+        config = self.config
+        filters = {
+            "op": config.ops,
+            "include": config.include,
+            "exclude": config.exclude,
+            "dtype": self._dtypes,
+        }
+        return " with ".join(f"{key} {', '.join(values)}" for key, values in filters.items() if values)
+
+
+def _load(config: Config) -> tuple[list[Entry], list[Skipped]]:
+    entries: list[Entry] = []
+    left_out = []
+    if config.source == "onnx":
+        from gradcheck.catalog.node_tests import node_test_cases
+
+        cases, reasons = node_test_cases()
+        entries += cases
+        left_out = [Skipped(name, why) for name, why in reasons.items()]
+    elif config.source or not config.cases:
+        entries += bundled_entries()
+    if config.cases:
+        own = read_cases(config.cases)
+        replaced = {(case.op, case.name) for case in own}
+        entries = [*(entry for entry in entries if (entry.op, entry.name) not in replaced), *own]
+    return sorted(entries, key=lambda entry: entry.op.casefold()), left_out
+
+
+@cache
+def _index_of(source: str) -> IdIndex:
+    return IdIndex(_all_ids(_load(Config(source=source))[0]))
+
+
+def _all_ids(entries: Sequence[Entry]) -> Iterator[str]:
+    for entry in entries:
+        poses = entry.poses()
+        yield from (case_id(entry, dtype, pose) for dtype in entry.dtypes for pose in poses)
