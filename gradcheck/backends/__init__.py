@@ -6,6 +6,7 @@ here imports anything else, ours included (`gradcheck.errors` apart), until it i
 
 from gradcheck.backends.builtin import BUILTINS, Builtin, Mode
 from gradcheck.backends.engine import Engine, Session, open_backend
+from gradcheck.backends.loading import import_module
 from gradcheck.backends.values import Value
 
-__all__ = ["BUILTINS", "Builtin", "Engine", "Mode", "Session", "Value", "open_backend"]
+__all__ = ["BUILTINS", "Builtin", "Engine", "Mode", "Session", "Value", "import_module", "open_backend"]

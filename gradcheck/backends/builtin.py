@@ -25,6 +25,20 @@ class Builtin:
 
 
 _ONNXRUNTIME = ("onnxruntime", "onnxruntime-gpu")
+_OPENCV = (
+    "opencv-python-headless",
+    "opencv-python",
+    "opencv-contrib-python-headless",
+    "opencv-contrib-python",
+)
+
+
+def _extra(
+    name: str, adapter: str, distributions: tuple[str, ...], modes: tuple[Mode, ...], summary: str
+) -> Builtin:
+    module = name.replace("-", "_")
+    return Builtin(name, f"{module}:{adapter}", distributions, modes, summary, f'pip install ".[{name}]"')
+
 
 BUILTINS = {
     builtin.name: builtin
@@ -34,14 +48,14 @@ BUILTINS = {
             "onnxruntime:OnnxRuntime",
             _ONNXRUNTIME,
             ("lowered",),
-            "ONNX Runtime on the CPU, graph optimisations on",
+            "CPU, graph optimisations on",
         ),
         Builtin(
             "onnxruntime-noopt",
             "onnxruntime:Unoptimized",
             _ONNXRUNTIME,
             ("lowered",),
-            "ONNX Runtime on the CPU, graph optimisations off",
+            "CPU, graph optimisations off",
         ),
         Builtin("reference", "reference:Reference", ("onnx",), ("lowered",), "onnx.reference"),
         Builtin(
@@ -49,7 +63,40 @@ BUILTINS = {
             "precise:Precise",
             ("gradcheck",),
             ("lowered",),
-            "each node in float64, then rounded to its type",
+            "float64, rounded at each node",
+        ),
+        _extra("openvino", "OpenVino", ("openvino",), ("lowered",), "OpenVINO on the CPU"),
+        _extra("tract", "Tract", ("tract",), ("lowered",), "tract"),
+        _extra("opencv", "OpenCv", _OPENCV, ("lowered",), "OpenCV's dnn module"),
+        _extra("tvm", "Tvm", ("apache-tvm",), ("native", "lowered"), "Relax, compiled by LLVM"),
+        _extra("tinygrad", "Tinygrad", ("tinygrad",), ("native", "lowered"), "tinygrad; needs clang"),
+        _extra("onnx-ad", "OnnxAd", ("onnx-ad",), ("native",), "its graphs, run on precise"),
+        Builtin(
+            "ort-training",
+            "ort_training:OrtTraining",
+            ("onnxruntime-training-cpu", "onnxruntime-training"),
+            ("native",),
+            "ONNX Runtime's own gradients",
+            'pip install onnxruntime-training-cpu==1.19.2 onnx==1.16.2 "numpy<2"',
+            own_interpreter=True,
+        ),
+        Builtin(
+            "mxnet",
+            "mxnet:MxNet",
+            ("mxnet",),
+            ("native",),
+            "Apache MXNet's autograd",
+            "pip install mxnet==1.9.1 onnx==1.16.2 numpy==1.23.5",
+            own_interpreter=True,
+        ),
+        Builtin(
+            "singa",
+            "singa:Singa",
+            ("singa",),
+            ("native",),
+            "Apache SINGA's autograd",
+            "pip install onnx==1.15.0 numpy==1.23.5 protobuf==4.25.3, and SINGA 5.1 built from source",
+            own_interpreter=True,
         ),
     )
 }

@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from gradcheck.backends.driver import Values
-from gradcheck.backends.protos import all_nodes, copy_of, input_names, subgraphs
+from gradcheck.backends.protos import all_nodes, copy_of, input_names, namer, subgraphs
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 
 TRAINING_DOMAIN = "ai.onnx.preview.training"
@@ -32,14 +32,15 @@ class Wrapped:
     """The output that holds each value's gradient."""
 
 
-def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> Wrapped:
-    """A copy of the model that also computes the gradients, with Gradient nodes."""
+def with_loss(model: onnx.ModelProto, cotangents: Values) -> tuple[onnx.ModelProto, dict[str, str], str]:
+    """A copy that computes the scalar, the input that takes each cotangent, and the scalar's name."""
     if sequences := [name for name, value in cotangents.items() if not isinstance(value, np.ndarray)]:
-        raise UnsupportedError(f"the Gradient operator takes only tensors, not {sequences[0]!r}")
-    types = _types(model, wrt)
+        raise UnsupportedError(f"only tensors can be summed into a scalar loss, not {sequences[0]!r}")
     wrapped = copy_of(model)
     graph = wrapped.graph
-    fresh = _namer(graph)
+    fresh = namer(graph)
+    if not any(entry.domain in ("", "ai.onnx") for entry in wrapped.opset_import):
+        wrapped.opset_import.append(helper.make_opsetid("", _DEFAULT_OPSET))
 
     def emit(op_type: str, *inputs: str, **attributes: int) -> str:
         output = fresh(f"loss_{op_type.lower()}")
@@ -58,7 +59,16 @@ def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> Wrap
         if value.dtype != common:
             term = emit("Cast", term, to=helper.np_dtype_to_tensor_dtype(common))
         loss = emit("Add", loss, term) if loss else term
+    graph.value_info.append(_declaration(loss, np.zeros((), common)))
+    return wrapped, seeds, loss
 
+
+def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> Wrapped:
+    """A copy of the model that also computes the gradients, with Gradient nodes."""
+    types = _types(model, wrt)
+    wrapped, seeds, loss = with_loss(model, cotangents)
+    graph = wrapped.graph
+    fresh = namer(graph)
     # Gradient holds its variables independent of each other, so each intermediate one gets its own node.
     computed = {name for node in graph.node for name in node.output}
     groups = [[name for name in wrt if name not in computed], *([name] for name in wrt if name in computed)]
@@ -81,10 +91,7 @@ def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> Wrap
             )
         )
     graph.output.extend(helper.make_value_info(gradients[name], types[name]) for name in wrt)
-    domains = {entry.domain for entry in wrapped.opset_import}
-    if not domains & {"", "ai.onnx"}:
-        wrapped.opset_import.append(helper.make_opsetid("", _DEFAULT_OPSET))
-    if TRAINING_DOMAIN not in domains:
+    if all(entry.domain != TRAINING_DOMAIN for entry in wrapped.opset_import):
         wrapped.opset_import.append(helper.make_opsetid(TRAINING_DOMAIN, 1))
     return Wrapped(wrapped, seeds, gradients)
 
@@ -138,20 +145,6 @@ def _types(model: onnx.ModelProto, names: Collection[str]) -> dict[str, onnx.Typ
     if unknown := [name for name in names if name not in types]:
         raise InputError(f"the model has no value of known type named {unknown[0]!r}")
     return types
-
-
-def _namer(graph: onnx.GraphProto) -> Callable[[str], str]:
-    taken = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-    for node in all_nodes(graph):
-        taken.update(node.input, node.output, [node.name])
-
-    def fresh(name: str) -> str:
-        while name in taken:
-            name += "_"
-        taken.add(name)
-        return name
-
-    return fresh
 
 
 def _reached(graph: onnx.GraphProto, start: str, stops: Collection[str]) -> set[str]:

@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.machinery
+import importlib.util
 import os
 import sys
 from dataclasses import dataclass
@@ -45,7 +46,9 @@ def offers(backend: object, method: str) -> bool:
 
 
 def import_module(name: str) -> ModuleType:
-    """Import a module, from the current directory too, as `python -m` would."""
+    """Import a module, from the current directory too, or the file at an absolute path. Each loads once."""
+    if os.path.isabs(name) and name.endswith(".py"):
+        return _import_file(name)
     here = os.getcwd()
     importlib.invalidate_caches()
     # Only on a hit, so that a stray file here shadows nothing for those who do not need the directory.
@@ -55,6 +58,24 @@ def import_module(name: str) -> ModuleType:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
         raise InputError(f"cannot import {name!r}: {type(error).__name__}: {error}") from error
+
+
+def _import_file(path: str) -> ModuleType:
+    path = os.path.realpath(path)
+    name = os.path.basename(path).removesuffix(".py")
+    while name in sys.modules:  # two directories may each have a file of this name
+        if os.path.realpath(getattr(sys.modules[name], "__file__", None) or name) == path:
+            return sys.modules[name]
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec and spec.loader
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except (Exception, SystemExit) as error:
+        del sys.modules[name]
+        raise InputError(f"cannot import {path}: {type(error).__name__}: {error}") from error
+    return module
 
 
 def _load_builtin(builtin: Builtin) -> Any:

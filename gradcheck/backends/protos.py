@@ -1,7 +1,7 @@
 """Questions about a model, and small edits to a copy, with nothing but onnx."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -45,6 +45,21 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
         yield node
         for body in subgraphs(node):
             yield from all_nodes(body)
+
+
+def namer(graph: onnx.GraphProto) -> Callable[[str], str]:
+    """Gives names that nothing in the graph has yet."""
+    taken = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+    for node in all_nodes(graph):
+        taken.update(node.input, node.output, [node.name])
+
+    def fresh(name: str) -> str:
+        while name in taken:
+            name += "_"
+        taken.add(name)
+        return name
+
+    return fresh
 
 
 def weight_count(model: onnx.ModelProto) -> int:

@@ -50,7 +50,7 @@ def _holds_numbers(items: Sequence[Any]) -> bool:
 def _unwrap(tensor: Any) -> Any:
     if isinstance(tensor, np.ndarray | np.generic):
         return tensor
-    if type(tensor).__module__.partition(".")[0] == "torch":
+    if hasattr(tensor, "detach") and hasattr(tensor, "cpu"):  # PyTorch and its likes
         tensor = tensor.detach().cpu()
         if str(tensor.dtype) == "torch.bfloat16":  # numpy() refuses it; the trip through float32 is exact
             import ml_dtypes

@@ -17,10 +17,10 @@ from gradcheck.backends.values import Value
 # Below this many weights and input elements, starting a thread pool costs more than it saves.
 _TINY_ELEMENTS = 2**16
 # Its log level at which only fatal errors are printed. The others reach us as exceptions anyway.
-_FATAL = 4
+FATAL = 4
 # Element types that numpy has by itself are numbered below bfloat16.
 _FIRST_EXOTIC_TYPE = TensorProto.BFLOAT16
-_MISSING = (
+MISSING = (
     "NOT_IMPLEMENTED",
     "is not a registered function/op",
     "No Op registered for",
@@ -54,9 +54,9 @@ class Session:
             v.type.tensor_type.elem_type >= _FIRST_EXOTIC_TYPE for v in model.graph.output
         )
         self._run_options = ort.RunOptions()
-        self._run_options.log_severity_level = _FATAL
+        self._run_options.log_severity_level = FATAL
         options = ort.SessionOptions()
-        options.log_severity_level = _FATAL
+        options.log_severity_level = FATAL
         if not optimize:
             options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
         weights = weight_count(model)
@@ -66,13 +66,13 @@ class Session:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if weights >= HUGE_ELEMENTS:
             model, self._weights = _externalize(model, options)
-        with refusals(*_MISSING):
+        with refusals(*MISSING):
             self._session = ort.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
             )
 
     def run(self, inputs: Sequence[Value]) -> Sequence[Value]:
-        with refusals(*_MISSING):
+        with refusals(*MISSING):
             if self._exotic_outputs:
                 feeds = {name: _to_ort(value) for name, value in zip(self._inputs, inputs, strict=True)}
                 return [

@@ -1,15 +1,13 @@
 """onnx.reference, the standard's own evaluator."""
 
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-import numpy as np
 import onnx
 from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import RuntimeImplementationError
 
-from gradcheck.backends.adapters.common import Prepared, refusals
+from gradcheck.backends.adapters.common import Prepared, quietly, refusals
 from gradcheck.backends.protos import input_names
 from gradcheck.backends.values import Value
 
@@ -31,9 +29,7 @@ class Reference:
 
 @contextmanager
 def _calling() -> Iterator[None]:
-    """Overflow is a result here, not a warning, which the caller's filters could turn into an error."""
-    with np.errstate(all="ignore"), warnings.catch_warnings(), refusals():
-        warnings.simplefilter("ignore")
+    with quietly(), refusals():
         try:
             yield
         except RuntimeImplementationError as error:

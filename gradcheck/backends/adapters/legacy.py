@@ -1,0 +1,147 @@
+"""Respelling a model for an importer that was written for an old opset.
+
+Such importers do not refuse newer models: they misread them, taking Softmax's default axis for 1 or
+overlooking axes that have become an input. That would be reported as wrong answers. So each node is
+written as the old opset has it, or, where it has no such form, is unsupported. Nothing is decomposed,
+and the operator under test stays the same operator.
+"""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from gradcheck.backends.adapters.common import Values, with_static_shapes
+from gradcheck.backends.protos import input_names, namer
+
+# The IR version that came with opset 12.
+_IR_VERSION = 7
+# From this opset on, Softmax and its kin work along one axis. Before, on everything from that axis on.
+_ONE_AXIS_SINCE = 13
+_SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
+_CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8", "value_ints": "i8"}
+
+Shapes = dict[str, list[int | None]]
+
+
+def respelled(model: onnx.ModelProto, inputs: Values, opset: int, frozen: Collection[str]) -> onnx.ModelProto:
+    """A copy for that opset, with static shapes, named nodes, and initializers for constants and `frozen`."""
+    model = with_static_shapes(model, inputs)
+    graph = model.graph
+    if foreign := [node for node in graph.node if node.domain not in ("", "ai.onnx")]:
+        raise NotImplementedError(f"it has no operator {foreign[0].domain}.{foreign[0].op_type}")
+    graph.initializer.extend(numpy_helper.from_array(inputs[x], x) for x in input_names(model) if x in frozen)
+    _hoist_constants(graph)
+    # Before IR version 4, every initializer was also an input.
+    declared = {value.name for value in graph.input}
+    graph.input.extend(
+        helper.make_tensor_value_info(t.name, t.data_type, t.dims)
+        for t in graph.initializer
+        if t.name not in declared
+    )
+    constants = {tensor.name: tensor for tensor in graph.initializer}
+    shapes = _shapes(model)
+    current = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    fresh = namer(graph)
+    for index, node in enumerate(graph.node):
+        node.name = fresh(f"node{index}")
+        for names in (node.input, node.output):
+            while names and not names[-1]:
+                names.pop()
+        if node.op_type in ("Conv", "ConvTranspose") and None not in (
+            kernel := shapes.get(node.input[1], [None])
+        ):
+            _set(node, "kernel_shape", kernel[2:])  # optional, but no exporter of the time left it out
+        if current > opset:
+            _respell(node, current, opset, constants, shapes)
+    del model.opset_import[:]
+    model.opset_import.append(helper.make_opsetid("", min(current, opset)))
+    model.ir_version = min(model.ir_version, _IR_VERSION)
+    return model
+
+
+def with_rank(array: np.ndarray, scalar: bool) -> np.ndarray:
+    """These engines have no rank 0, and hold a scalar in shape [1]."""
+    return array.reshape(()) if scalar and array.shape == (1,) else array
+
+
+def scalar_outputs(model: onnx.ModelProto, cotangents: Values) -> set[str]:
+    tensors = {value.name: value.type.tensor_type for value in model.graph.output}
+    declared = {name for name, tensor in tensors.items() if tensor.HasField("shape") and not tensor.shape.dim}
+    return declared | {name for name, value in cotangents.items() if value.ndim == 0}
+
+
+def _respell(
+    node: onnx.NodeProto, current: int, opset: int, constants: dict[str, onnx.TensorProto], shapes: Shapes
+) -> None:
+    def refuse(what: str) -> NotImplementedError:
+        return NotImplementedError(f"its importer reads opset {opset}, which has no {what}")
+
+    try:
+        old, new = (onnx.defs.get_schema(node.op_type, version) for version in (opset, current))
+    except onnx.defs.SchemaError:
+        raise refuse(node.op_type) from None
+    shape = shapes.get(node.input[0]) if node.input else None
+
+    while len(node.input) > old.max_input:
+        formal, name = new.inputs[len(node.input) - 1].name, node.input.pop()
+        if name and (formal not in old.attributes or name not in constants):
+            raise refuse(f"{node.op_type} with the input {formal}")
+        if name and (value := numpy_helper.to_array(constants[name])).size:
+            _set(node, formal, value.tolist())
+    given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
+
+    if node.op_type in _SOFTMAXES and current >= _ONE_AXIS_SINCE:
+        axis = given.get("axis", -1)
+        if shape is None or any(size != 1 for size in shape[axis:][1:]):
+            raise refuse(f"{node.op_type} along an axis other than the last")
+        _set(node, "axis", axis % len(shape))
+    for name in given.keys() - old.attributes.keys():
+        if name == "num_outputs":
+            size = shape[given.get("axis", 0)] if shape else None
+            harmless = size is not None and size % given[name] == 0
+        elif name == "noop_with_empty_axes":
+            harmless = "axes" in given or not given[name]
+        elif name == "dilations":
+            harmless = math.prod(given[name]) == 1
+        else:
+            default = new.attributes[name].default_value if name in new.attributes else None
+            harmless = bool(default and default.type) and helper.get_attribute_value(default) == given[name]  # type: ignore[arg-type]
+        if not harmless:
+            raise refuse(f"{node.op_type} with this {name}")
+        _remove(node, name)
+
+
+def _hoist_constants(graph: onnx.GraphProto) -> None:
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if node.op_type == "Constant" and (form := node.attribute[0].name) in ("value", *_CONSTANT_TYPES):
+            value = helper.get_attribute_value(node.attribute[0])
+            array = (
+                numpy_helper.to_array(value) if form == "value" else np.array(value, _CONSTANT_TYPES[form])
+            )
+            graph.initializer.append(numpy_helper.from_array(array, node.output[0]))
+            del graph.node[index]
+
+
+def _shapes(model: onnx.ModelProto) -> Shapes:
+    graph = onnx.shape_inference.infer_shapes(model).graph
+    return {
+        value.name: [
+            dim.dim_value if dim.HasField("dim_value") else None for dim in value.type.tensor_type.shape.dim
+        ]
+        for value in (*graph.input, *graph.value_info, *graph.output)
+        if value.type.tensor_type.HasField("shape")
+    }
+
+
+def _set(node: onnx.NodeProto, name: str, value: object) -> None:
+    _remove(node, name)
+    node.attribute.append(helper.make_attribute(name, value))
+
+
+def _remove(node: onnx.NodeProto, name: str) -> None:
+    for attribute in [attribute for attribute in node.attribute if attribute.name == name]:
+        node.attribute.remove(attribute)

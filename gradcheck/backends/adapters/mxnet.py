@@ -1,0 +1,88 @@
+"""Apache MXNet: its ONNX importer, then its autograd."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+from gradcheck.backends.adapters.common import (
+    Values,
+    model_file,
+    quietly,
+    refusals,
+    require_numpy_types,
+    require_tensors,
+    with_variables,
+)
+from gradcheck.backends.adapters.legacy import respelled, scalar_outputs, with_rank
+from gradcheck.backends.protos import output_names
+
+# The newest opset that its importer distinguishes.
+_OPSET = 12
+_MISSING = ("didn't register FGradient", "is not differentiable")
+
+
+class MxNet:
+    def __init__(self) -> None:
+        # The default engine is asynchronous, and would raise one case's error during the next.
+        os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
+        with quietly():
+            import mxnet
+
+        self._mx = mxnet
+        self.version = mxnet.__version__
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Values, Values]:
+        mx = self._mx
+        require_tensors(model)
+        require_numpy_types(model)
+        model, inputs = with_variables(model, inputs, wrt)
+        if any(value.size == 0 for value in (*inputs.values(), *cotangents.values())):
+            raise NotImplementedError("it has no empty tensors: a size of 0 means unknown there")
+        # The importer looks up every operand but the first among the initializers. They stay variables.
+        frozen = inputs.keys() - {node.input[0] for node in model.graph.node if node.input}
+        model = respelled(model, inputs, _OPSET, frozen)
+        values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | inputs
+        training = _choose_mode(model)
+        with quietly(), refusals(*_MISSING):
+            with model_file(model) as path:
+                symbol, _, _ = mx.contrib.onnx.import_model(path)
+            arrays = {name: self._array(values[name]) for name in symbol.list_inputs()}
+            variables = [name for name in wrt if name in symbol.list_arguments()]
+            for name in variables:
+                arrays[name].attach_grad()
+            with mx.autograd.record(train_mode=training):
+                results = mx.nd.CachedOp(symbol)(*(arrays[name] for name in symbol.list_inputs()))
+            heads = dict(
+                zip(output_names(model), results if isinstance(results, list) else [results], strict=True)
+            )
+            scalars = scalar_outputs(model, cotangents)
+            outputs = {name: with_rank(head.asnumpy(), name in scalars) for name, head in heads.items()}
+            if not variables or any(outputs[name].shape != value.shape for name, value in cotangents.items()):
+                return outputs, {}
+            seeds = [self._array(value) for value in cotangents.values()]
+            mx.autograd.backward([heads[name] for name in cotangents], seeds, train_mode=training)
+            return outputs, {x: with_rank(arrays[x].grad.asnumpy(), inputs[x].ndim == 0) for x in variables}
+
+    def _array(self, value: np.ndarray) -> Any:
+        return self._mx.nd.array(np.atleast_1d(value), dtype=value.dtype)
+
+
+def _choose_mode(model: onnx.ModelProto) -> bool:
+    """Whether to run in training mode, which is one switch for the whole model.
+
+    Only then does MaxPool keep what its gradient needs. But Dropout then drops, and BatchNormalization
+    uses the batch's statistics unless it is told otherwise, by an attribute that the importer passes on.
+    """
+    for node in model.graph.node:
+        if node.op_type == "BatchNormalization":
+            node.attribute.append(onnx.helper.make_attribute("use_global_stats", 1))
+    operators = {node.op_type for node in model.graph.node}
+    if "Dropout" in operators and operators & {"MaxPool", "GlobalMaxPool"}:
+        raise NotImplementedError("it cannot differentiate MaxPool while Dropout is in inference mode")
+    return "Dropout" not in operators

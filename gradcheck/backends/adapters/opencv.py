@@ -1,0 +1,34 @@
+"""OpenCV's dnn module, with its own engine."""
+
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+import onnx
+
+from gradcheck.backends.adapters.common import Prepared, refusals, require_numpy_types, require_tensors
+from gradcheck.backends.protos import input_names, output_names
+from gradcheck.backends.values import Value
+
+
+class OpenCv:
+    version = cv2.__version__
+
+    def prepare(self, model: onnx.ModelProto) -> Prepared:
+        require_tensors(model)
+        require_numpy_types(model)
+        names, outputs = input_names(model), output_names(model)
+        with refusals():
+            # By name, since some builds can also hand a model to ONNX Runtime.
+            net = cv2.dnn.readNetFromONNX(
+                np.frombuffer(model.SerializeToString(), np.uint8), cv2.dnn.ENGINE_OPENCV
+            )
+
+        def run(inputs: Sequence[Value]) -> Sequence[Value]:
+            with refusals():
+                for name, value in zip(names, inputs, strict=True):
+                    # A bare array of rank 3 would be read as an image with channels.
+                    net.setInput(cv2.Mat(value, wrap_channels=False), name)
+                return net.forward(outputs)
+
+        return Prepared(run)

@@ -1,0 +1,134 @@
+"""Apache SINGA: its ONNX importer, then its autograd."""
+
+import collections
+import collections.abc
+import re
+import sys
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx.utils
+
+from gradcheck.backends.adapters.common import Values, quietly, refusals, require_tensors, with_variables
+from gradcheck.backends.adapters.legacy import respelled, scalar_outputs, with_rank
+from gradcheck.backends.protos import input_names, output_names
+
+# It uses three names that Python and onnx have since removed. polish_model only tidied a model.
+vars(collections).setdefault("Iterable", collections.abc.Iterable)
+vars(onnx).setdefault("optimizer", sys.modules.setdefault("onnx.optimizer", ModuleType("onnx.optimizer")))
+vars(onnx.utils).setdefault("polish_model", onnx.shape_inference.infer_shapes)
+
+with quietly():
+    from singa import autograd, singa_wrap, sonnx, tensor
+
+_OTHER_FLOATS = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE}
+
+
+class _Seed(autograd.Operator):  # type: ignore[misc]
+    """A scalar whose gradients are the cotangents. A sum of products would go through SINGA's own rules."""
+
+    def __init__(self, cotangents: Sequence[Any]) -> None:
+        super().__init__()
+        self._cotangents = cotangents
+
+    def forward(self, *_: Any) -> Any:
+        return tensor.from_numpy(np.zeros(1, np.float32)).data
+
+    def backward(self, _: Any) -> tuple[Any, ...]:
+        return tuple(cotangent.data for cotangent in self._cotangents)
+
+
+class Singa:
+    # Its version is one number: 5100 is 5.1.0.
+    version = "{}.{}.{}".format(*map(int, re.findall(r"^(.+)(.)(..)$", str(singa_wrap.SINGA_VERSION))[0]))
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Values, Values]:
+        require_tensors(model)
+        model, inputs = with_variables(model, inputs, wrt)
+        _require_float32(model, [*inputs.values(), *cotangents.values()])
+        _require_training(model)
+        frozen = [name for name, value in inputs.items() if value.dtype != np.float32]
+        model = respelled(model, inputs, sonnx.SingaBackend._opset_version, frozen)
+        with quietly(), refusals():
+            prepared = sonnx.prepare(model, device="CPU")
+            prepared.is_graph = True  # take and give tensors, not arrays
+            autograd.training = True
+            leaves = {name: _tensor(inputs[name], variable=name in wrt) for name in input_names(model)}
+            # Its tape knows tensors by id(), so every one is kept alive until the end.
+            names = list(
+                dict.fromkeys([*output_names(model), *(y for node in model.graph.node for y in node.output)])
+            )
+            values = leaves | dict(
+                zip(names, prepared.run(list(leaves.values()), aux_output=names), strict=True)
+            )
+
+            scalars = scalar_outputs(model, cotangents)
+            outputs = {
+                y.name: with_rank(_array(values[y.name], y), y.name in scalars)
+                for y in model.graph.output
+                if values[y.name] is not None
+            }
+            if any(y not in outputs or outputs[y].shape != value.shape for y, value in cotangents.items()):
+                return outputs, {}
+            owners = {id(leaves[name]): name for name in wrt} | _parameters(prepared)
+            (loss,) = _Seed([_tensor(value) for value in cotangents.values()])(
+                *(values[y] for y in cotangents)
+            )
+            gradients: Values = {}
+            for variable, gradient in autograd.backward(loss):
+                if (name := owners.get(id(variable))) in wrt:
+                    share = with_rank(tensor.to_numpy(gradient), inputs[name].ndim == 0)
+                    gradients[name] = gradients[name] + share if name in gradients else share
+        return outputs, gradients
+
+
+def _parameters(prepared: Any) -> dict[int, str]:
+    """Gemm, Conv and BatchNormalization are layers, which copy their weights into tensors of their own."""
+    return {
+        id(parameter): name
+        for node, layer in prepared.layers
+        for name, role in (node.weight_inputs | node.attr_inputs).items()
+        if isinstance(parameter := getattr(layer, role, None), tensor.Tensor)
+    }
+
+
+def _require_float32(model: onnx.ModelProto, arrays: Sequence[np.ndarray]) -> None:
+    types = {value.type.tensor_type.elem_type for value in (*model.graph.input, *model.graph.output)}
+    if (types | {weight.data_type for weight in model.graph.initializer}) & _OTHER_FLOATS:
+        raise NotImplementedError("its importer computes in float32 only, and would convert other floats")
+    if any(array.size == 0 for array in arrays):
+        raise NotImplementedError("it has no empty tensors")
+
+
+def _require_training(model: onnx.ModelProto) -> None:
+    """It records gradients only in training mode, which one switch sets for the whole model."""
+    used = {*output_names(model), *(name for node in model.graph.node for name in node.input)}
+    for node in model.graph.node:
+        modes = [a for a in node.attribute if a.name == "training_mode" and a.i]
+        if node.op_type == "Dropout" or (node.op_type == "BatchNormalization" and not modes):
+            raise NotImplementedError(f"it cannot differentiate {node.op_type} in inference mode")
+        for mode in modes:
+            node.attribute.remove(mode)
+            if used.intersection(filter(None, node.output[1:])):
+                raise NotImplementedError("its BatchNormalization does not give the running statistics")
+            del node.output[1:]
+
+
+def _tensor(array: np.ndarray, *, variable: bool = False) -> Any:
+    made = tensor.from_numpy(np.atleast_1d(array).copy())
+    made.requires_grad = made.stores_grad = variable
+    return made
+
+
+def _array(value: Any, declared: onnx.ValueInfoProto) -> np.ndarray:
+    """It holds integers as int32 and booleans as float32, and its own run() converts them like this."""
+    array = tensor.to_numpy(value)
+    elem_type = declared.type.tensor_type.elem_type
+    if elem_type in (onnx.TensorProto.FLOAT, onnx.TensorProto.UNDEFINED):
+        return array
+    return array.astype(onnx.helper.tensor_dtype_to_np_dtype(elem_type))

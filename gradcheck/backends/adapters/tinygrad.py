@@ -1,0 +1,110 @@
+"""tinygrad's ONNX runner, and its own autodiff in native mode. It runs on the CPU unless DEV is set."""
+
+import functools
+import operator
+import os
+import subprocess
+from collections.abc import Sequence
+from importlib.metadata import version
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx
+from tinygrad import Context, Tensor, dtypes
+from tinygrad.nn.onnx import OnnxRunner
+
+from gradcheck.backends.adapters.common import (
+    Prepared,
+    Values,
+    quietly,
+    refusals,
+    require_tensors,
+    with_variables,
+)
+from gradcheck.backends.protos import input_names, output_names
+from gradcheck.backends.values import Value
+from gradcheck.errors import InputError
+
+_MISSING = ("failed to compute gradient for", "is not a valid (?:Domain|OnnxDataType|AttributeType)")
+
+
+class Tinygrad:
+    version = version("tinygrad")
+
+    def __init__(self) -> None:
+        self._device = os.environ.get("DEV") or "CPU"
+        try:
+            with Context(DEV=self._device):
+                (Tensor([1.0]) + 1).numpy()
+        except Exception as error:
+            raise InputError(
+                f"tinygrad cannot compute on its device {self._device} ({type(error).__name__}: {error}). "
+                "Install clang, or set DEV=PYTHON to use its slow interpreter"
+            ) from error
+
+    def prepare(self, model: onnx.ModelProto) -> Prepared:
+        def run(inputs: Sequence[Value]) -> list[Value]:
+            with quietly(), refusals(*_MISSING), Context(DEV=self._device):
+                feeds = dict(zip(input_names(model), map(_to_tensor, inputs), strict=True))
+                return [_from_tensor(output) for output in _forward(model, feeds).values()]
+
+        return Prepared(run)
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Values, Values]:
+        require_tensors(model)
+        model, inputs = with_variables(model, inputs, wrt)
+        with quietly(), refusals(*_MISSING), Context(DEV=self._device):
+            leaves = {name: _leaf(value) for name, value in inputs.items()}
+            outputs = _forward(model, {name: leaves[name].reshape(inputs[name].shape) for name in inputs})
+            for name, cotangent in cotangents.items():
+                if tuple(outputs[name].shape) != cotangent.shape:  # the forward pass is wrong: show that
+                    return {name: _from_tensor(output) for name, output in outputs.items()}, {}
+            shares = [
+                outputs[name].gradient(*(leaves[x] for x in wrt), gradient=_to_tensor(cotangent))
+                for name, cotangent in cotangents.items()
+            ]
+            gradients = {
+                x: functools.reduce(operator.add, terms).reshape(inputs[x].shape)
+                for x, terms in zip(wrt, zip(*shares, strict=True), strict=True)
+            }
+            return (
+                {name: _from_tensor(output) for name, output in outputs.items()},
+                {name: _from_tensor(gradient) for name, gradient in gradients.items()},
+            )
+
+
+def _forward(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, Any]:
+    """With a new runner each time, since one remembers the shapes and integer inputs of its first run."""
+    outputs = OnnxRunner(Tensor(model.SerializeToString(), device="PYTHON"))(feeds)
+    return {name: outputs[name] for name in output_names(model)}
+
+
+def _leaf(array: np.ndarray) -> Any:
+    """A tensor with a buffer of its own. A scalar would become a constant, shared with all equal ones."""
+    array = np.atleast_1d(array)
+    if array.dtype == ml_dtypes.bfloat16:
+        try:
+            return Tensor(array.astype(np.float32)).cast(dtypes.bfloat16).contiguous().realize()
+        except subprocess.CalledProcessError as error:
+            raise NotImplementedError("its C compiler has no bfloat16: name a newer clang in CC") from error
+    if array.dtype.kind not in "biuf" or array.dtype.type.__module__ != "numpy":
+        raise NotImplementedError(f"it cannot be given an array of {array.dtype}")
+    return Tensor(array).realize()
+
+
+def _to_tensor(value: Value) -> Any:
+    if isinstance(value, list):
+        return [_to_tensor(item) for item in value]
+    return None if value is None else _leaf(value).reshape(value.shape)
+
+
+def _from_tensor(value: Any) -> Value:
+    if isinstance(value, list):
+        return [_from_tensor(item) for item in value]
+    if not isinstance(value, Tensor):
+        return value
+    # numpy() widens bfloat16 to float32, which is exact.
+    return value.numpy().astype(ml_dtypes.bfloat16) if value.dtype == dtypes.bfloat16 else value.numpy()

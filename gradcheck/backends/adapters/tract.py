@@ -1,0 +1,60 @@
+"""tract, compiled for the shapes of each run."""
+
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import tract
+
+from gradcheck.backends.adapters.common import (
+    Prepared,
+    model_file,
+    per_shape,
+    refusals,
+    require_numpy_types,
+    require_tensors,
+)
+from gradcheck.backends.protos import input_names
+from gradcheck.backends.values import Value
+
+
+class Tract:
+    version = tract.version()
+
+    def __init__(self) -> None:
+        os.environ.setdefault("RUST_LIB_BACKTRACE", "0")  # else each error may carry pages of frames
+
+    def prepare(self, model: onnx.ModelProto) -> Prepared:
+        require_tensors(model)
+        require_numpy_types(model)
+        return per_shape(model, _build)
+
+
+def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
+    names = input_names(model)
+    with refusals(), model_file(model) as path:
+        loaded = tract.onnx().load(path)
+        order = [names.index(loaded.input_name(index)) for index in range(loaded.input_count())]
+        runnable = loaded.into_model().into_runnable()
+
+    def run(inputs: Sequence[Value]) -> list[Value]:
+        with refusals():
+            return [_to_numpy(tensor) for tensor in runnable.run([inputs[index] for index in order])]
+
+    return run
+
+
+def _to_numpy(tensor: Any) -> np.ndarray:
+    try:
+        datum_type, shape, _ = tensor._parts()
+    except tract.TractError as error:
+        if "TDim" not in str(error):
+            raise
+        return tensor.convert_to(
+            tract.DatumType.I64
+        ).to_numpy()  # its own type for what ONNX calls int64 sizes
+    if 0 in shape:  # to_numpy() would read through a null pointer
+        return np.empty(shape, np.float16 if datum_type.name == "F16" else np.dtype(datum_type.ctype()))
+    return tensor.to_numpy()

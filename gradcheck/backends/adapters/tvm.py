@@ -1,0 +1,119 @@
+"""Apache TVM: the Relax importer, Relax's Gradient pass in native mode, and LLVM."""
+
+import contextlib
+import io
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx import from_onnx
+
+from gradcheck.backends.adapters.common import (
+    Prepared,
+    Values,
+    per_shape,
+    quietly,
+    refusals,
+    require_tensors,
+    with_static_shapes,
+    with_variables,
+)
+from gradcheck.backends.gradient_node import with_loss
+from gradcheck.backends.protos import all_nodes, input_names
+from gradcheck.backends.values import Value
+
+_MISSING = (
+    "FPrimalGradient has not been registered",
+    "cannot handle ShapeExpr",
+    r"\bOnly constant\b",
+    "Only Tensors of floating point dtype",
+)
+
+
+class Tvm:
+    version = tvm.__version__
+
+    def prepare(self, model: onnx.ModelProto) -> Prepared:
+        require_tensors(model)
+        return per_shape(model, _build)
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Any, Any]:
+        require_tensors(model)
+        model, feeds = with_variables(model, inputs, wrt)
+        model, seeds, loss = with_loss(with_static_shapes(model, feeds), cotangents)
+        feeds |= {seeds[name]: value for name, value in cotangents.items()}
+        model.graph.output.extend(value for value in model.graph.value_info if value.name == loss)
+        names = input_names(model)
+        with _calling():
+            module = _returning_each(_import(model, for_gradient=True)["main"])
+            variables = [module["main"].params[names.index(name)] for name in wrt]
+            module = relax.transform.Gradient("main", variables, len(model.graph.output) - 1)(module)
+            del module["main"]
+            outputs, gradients = _compile(module, "main_adjoint")([feeds[name] for name in names])
+        return outputs[:-1], gradients
+
+
+def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
+    with _calling():
+        function = _compile(_import(model), "main")
+
+    def run(inputs: Sequence[Value]) -> list[Value]:
+        with _calling():
+            results = function(inputs)
+        return [results] if len(model.graph.output) == 1 else results
+
+    return run
+
+
+def _import(model: onnx.ModelProto, *, for_gradient: bool = False) -> Any:
+    """Import and decompose. The choice of pass, not the node, decides which statistics a batch norm uses."""
+    modes = {
+        any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute)
+        for node in all_nodes(model.graph)
+        if node.op_type == "BatchNormalization"
+    }
+    if len(modes) > 1:
+        raise NotImplementedError("it cannot mix training and inference BatchNormalization in one model")
+    if modes.pop() if modes else for_gradient:
+        return relax.transform.DecomposeOpsForTraining()(from_onnx(model))
+    return relax.transform.DecomposeOpsForInference()(from_onnx(model))
+
+
+def _returning_each(function: Any) -> Any:
+    """The importer returns one variable that holds a tuple. Gradient wants a tuple of variables."""
+    if not all(isinstance(block, relax.DataflowBlock) for block in function.body.blocks):
+        raise NotImplementedError("its Gradient pass takes one dataflow block, so no control flow")
+    *bindings, last = (binding for block in function.body.blocks for binding in block.bindings)
+    builder = relax.BlockBuilder()
+    with builder.function("main", list(function.params)):
+        with builder.dataflow():
+            for binding in bindings:
+                builder.emit_normalized(binding)
+            results = [builder.emit_output(field) for field in last.value.fields]
+        builder.emit_func_output(results)
+    return builder.get()
+
+
+def _compile(module: Any, name: str) -> Callable[[Sequence[Value]], Any]:
+    machine = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())
+    return lambda inputs: _from_tvm(machine[name](*map(tvm.runtime.tensor, inputs)))
+
+
+def _from_tvm(value: Any) -> Value:
+    if hasattr(value, "numpy"):
+        return value.numpy()
+    if isinstance(value, int | float | tvm.runtime.ShapeTuple):  # Shape and Size give no tensors there
+        return np.array(value)
+    return [_from_tvm(item) for item in value]
+
+
+@contextlib.contextmanager
+def _calling() -> Iterator[None]:
+    # The importer prints the operands of a node that it fails on.
+    with quietly(), refusals(*_MISSING), contextlib.redirect_stdout(io.StringIO()):
+        yield
