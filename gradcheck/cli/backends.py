@@ -9,13 +9,14 @@ def command() -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from gradcheck.backends import BUILTINS
+    from gradcheck.backends import BUILTINS, Builtin
     from gradcheck.backends.loading import ENTRY_POINT_GROUP
 
     table = Table("Backend", "Installed", "Modes", "What it is", box=None, pad_edge=False)
     for column in table.columns[:-1]:
         column.no_wrap = True
-    extras, apart = [], []
+    extras: list[Builtin] = []
+    apart: list[Builtin] = []
     for builtin in BUILTINS.values():
         version = _version(builtin.distributions)
         if version is None:

@@ -82,7 +82,7 @@ def test_one_worker_serves_many_calls(engine):
     ("name", "story"),
     [
         ("segfault", r"(?s)SIGSEGV.*about to touch address zero"),
-        ("abort", r"(?s)SIGABRT.*assertion failed in kernel\.c"),
+        ("abort", r"(?s)SIGABRT.*assertion failed in kernel\.c.*in abort(?!.*Extension modules)"),
         ("hard_exit", "exited with status 0"),
         ("soft_exit", "exited with status 3"),
         ("kill_group", "SIGKILL"),

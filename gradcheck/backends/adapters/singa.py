@@ -81,7 +81,7 @@ class Singa:
             )
             gradients: Values = {}
             for variable, gradient in autograd.backward(loss):
-                if (name := owners.get(id(variable))) in wrt:
+                if (name := owners.get(id(variable), "")) in wrt:
                     share = with_rank(tensor.to_numpy(gradient), inputs[name].ndim == 0)
                     gradients[name] = gradients[name] + share if name in gradients else share
         return outputs, gradients

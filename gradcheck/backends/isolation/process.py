@@ -31,6 +31,8 @@ _GRACE_SECONDS = 2.0
 _KILL_SECONDS = 30.0
 # poll() takes a C int of milliseconds, so longer waits are made in pieces.
 _LONGEST_POLL_SECONDS = 3600.0
+# Where Python's faulthandler is on, its dump would push the cause off that screen. Three frames stay.
+_FAULTHANDLER = re.compile(r"(Current thread .*\n(?:  File .*\n){0,3})(?:  .*\n)*|Extension modules: .*")
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -206,7 +208,8 @@ class Process:
 
     def _last_output(self) -> str:
         self._drain()
-        lines = (_CONTROL.sub("", line).rstrip() for line in self._tail.decode(errors="replace").splitlines())
+        text = _FAULTHANDLER.sub(r"\1", self._tail.decode(errors="replace"))
+        lines = (_CONTROL.sub("", line).rstrip() for line in text.splitlines())
         kept = [_shortened(line) for line in lines if line][-_TAIL_LINES:]
         return "".join([". Its last output:", *(f"\n  {line}" for line in kept)]) if kept else ""
 

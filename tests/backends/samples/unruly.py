@@ -1,6 +1,7 @@
 """A backend that doubles its input, after doing whatever the graph's name says."""
 
 import ctypes
+import faulthandler
 import mmap
 import os
 import signal
@@ -22,6 +23,7 @@ def segfault():
 
 
 def abort():
+    faulthandler.enable()
     ctypes.CDLL(None).printf(b"assertion failed in kernel.c\n")
     os.abort()
 
