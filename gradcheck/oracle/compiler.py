@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -15,8 +15,8 @@ from onnx.defs import OpSchema
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.oracle.program import Frame, Program, Step
 from gradcheck.oracle.registry import KERNELS, Kernel, canonical
-from gradcheck.oracle.rounding import Signature
-from gradcheck.oracle.values import FLOAT64, FLOATS, Value, from_proto
+from gradcheck.oracle.rounding import Signature, as_inferred, type_of
+from gradcheck.oracle.values import FLOAT64, FLOATS, Value, each, from_proto, widen
 
 # Subgraphs and function calls recurse. Real models nest a handful deep; this fits Python's default stack.
 MAX_NESTING = 64
@@ -64,6 +64,10 @@ class Node:
     name: str  # the first output
     version: int  # of the operator's schema
     compiler: Compiler
+
+    @property
+    def schema(self) -> OpSchema:
+        return onnx.defs.get_schema(self.proto.op_type, self.version, canonical(self.proto.domain))
 
     def wants(self, index: int) -> bool:
         return index < len(self.proto.output) and bool(self.proto.output[index])
@@ -135,7 +139,7 @@ class Compiler:
 
         if self.functions and (local := self.functions.get((domain, op_type, proto.overload))):
             call = partial(_call, body=self.function(local, proto.attribute), label=name)
-            return Step(label, name, inputs, outputs, reads, _LOCAL_CALL, call, None, self.rounded)
+            return Step(label, name, inputs, outputs, reads, _CALL, call, None, self.rounded)
 
         operator = _operator(domain, op_type, self.opsets.get(domain, 1))
         kernel = KERNELS.get((domain, op_type))
@@ -177,40 +181,39 @@ def _call(*inputs: Value, body: Program, label: str, frame: Frame) -> tuple[Valu
     return tuple(frame.call(body, [*inputs, *omitted], label))
 
 
+def _standard_body(node: Node, inputs: Sequence[Value]) -> Program:
+    """The function body that the operator's schema gives for these inputs, to be run in float64."""
+    schema: Any = node.schema
+    if schema.has_function:
+        function = schema.function_body
+    else:
+        types = [type_of(x).SerializeToString() for x in inputs]
+        function = onnx.FunctionProto.FromString(
+            schema.get_context_dependent_function(node.proto.SerializeToString(), types)
+        )
+    if not function.node:
+        raise UnsupportedError(f"the oracle has no forward for this form of {node.proto.op_type}")
+    del function.output[len(node.proto.output) :]
+    defaults = [it.default_value for it in schema.attributes.values() if it.default_value.type]
+    compiler = replace(node.compiler, rounded=False, missing=set())
+    body = compiler.function(function, [*defaults, *node.proto.attribute])
+    compiler.refuse_missing()
+    return body
+
+
 def _call_standard(
     *inputs: Value, node: Node, bodies: dict[object, Program], frame: Frame
 ) -> tuple[Value, ...]:
-    """Run an operator through its schema's function body, which may depend on the inputs' types."""
     key = tuple(None if x is None else (x.dtype, x.shape[1:]) for x in inputs)
     if key not in bodies:
-        domain = canonical(node.proto.domain)
-        schema: Any = onnx.defs.get_schema(node.proto.op_type, node.version, domain)
-        if schema.has_function:
-            function = schema.function_body
-        else:
-            types = [
-                helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(it[0]), it[1])
-                if it
-                else onnx.TypeProto()
-                for it in key
-            ]
-            function = onnx.FunctionProto.FromString(
-                schema.get_context_dependent_function(
-                    node.proto.SerializeToString(), [it.SerializeToString() for it in types]
-                )
-            )
-        if not function.node:
-            raise UnsupportedError(f"the oracle has no forward for this form of {node.proto.op_type}")
-        defaults = [it.default_value for it in schema.attributes.values() if it.default_value.type]
-        compiler = replace(node.compiler, rounded=False, missing=set())
-        body = compiler.function(function, [*defaults, *node.proto.attribute])
-        compiler.refuse_missing()
-        bodies[key] = body
-    return _call(*inputs, body=bodies[key], label=node.name, frame=frame)
+        bodies[key] = _standard_body(node, inputs)
+    results = _call(*(each(widen, x) for x in inputs), body=bodies[key], label=node.name, frame=frame)
+    if not node.compiler.rounded:
+        return results
+    return as_inferred(node.schema, node.proto, inputs, results)
 
 
-_LOCAL_CALL = Kernel(_call, raw=True)
-_CALL = Kernel(_call_standard)
+_CALL = Kernel(_call, raw=True)
 
 
 def compile_model(model: onnx.ModelProto, rounded: bool) -> Program:

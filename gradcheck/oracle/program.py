@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import count
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -48,8 +49,9 @@ class Frame:
         program.execute(program.whole, replace(self, values=values, scope=f"{self.scope}{label}/"))
         return [values[name] for name in program.outputs]
 
-    def choose(self, name: str, natural: Array) -> Array:
-        key = self.scope + name
+    def choose(self, name: str, calls: Iterator[int], natural: Array) -> Array:
+        """Record a branch, or replace it by its pin. A node's further choices are keyed `name#1` and on."""
+        key = self.scope + (f"{name}#{call}" if (call := next(calls)) else name)
         if key in self.pins:
             pin = np.asarray(self.pins[key])[None]
             if pin.shape[1:] != natural.shape[1:]:
@@ -92,7 +94,7 @@ class Step:
             if kernel.fixed:
                 arguments = [each(shared, x) if i in kernel.fixed else x for i, x in enumerate(arguments)]
             if "choose" in kernel.parameters:
-                function = partial(function, choose=partial(frame.choose, self.name))
+                function = partial(function, choose=partial(frame.choose, self.name, count()))
             if "frame" in kernel.parameters:
                 function = partial(function, frame=frame)
             results = function(*arguments)

@@ -10,7 +10,7 @@ from gradcheck.oracle.values import Array
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# A piecewise kernel passes the branch that it would take through `choose`, once, and follows the answer.
+# A piecewise kernel passes the branch that it would take through `choose`, and follows the answer.
 Choose: TypeAlias = Callable[[Array], Array]
 
 

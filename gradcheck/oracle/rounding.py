@@ -27,7 +27,7 @@ class Signature:
         self._outputs = [formal.type_str if formal.is_homogeneous else "" for formal in schema.outputs]
 
     def output_types(self, inputs: Sequence[Value], count: int) -> list[np.dtype[Any] | None]:
-        """The dtype of each output that shares its type with an input. TypeError if the inputs are invalid."""
+        """The dtype of each output that shares its type with an input. TypeError for invalid inputs."""
         bound: dict[str, np.dtype[Any]] = {}
         for index, x in enumerate(inputs):
             if not isinstance(x, np.ndarray):
@@ -54,6 +54,26 @@ def round_outputs(
         y.astype(dtype, copy=False) if dtype in FLOATS and isinstance(y, np.ndarray) else y
         for y, dtype in zip(outputs, types, strict=True)
     ]
+
+
+def type_of(x: Value) -> onnx.TypeProto:
+    if x is None:
+        return onnx.TypeProto()
+    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape[1:])
+
+
+def as_inferred(
+    schema: OpSchema, node: onnx.NodeProto, inputs: Sequence[Value], outputs: Sequence[Value]
+) -> tuple[Value, ...]:
+    """Float outputs in the types that ONNX infers, for operators whose kernel cannot know them."""
+    given = {name: type_of(x) for name, x in zip(node.input, inputs, strict=False) if name}
+    inferred = onnx.shape_inference.infer_node_outputs(schema, node, given)
+    return tuple(
+        y.astype(onnx.helper.tensor_dtype_to_np_dtype(inferred[name].tensor_type.elem_type))
+        if name in inferred and y.dtype in FLOATS
+        else y
+        for name, y in zip(node.output, outputs, strict=False)
+    )
 
 
 def check_declared(info: onnx.ValueInfoProto, value: Value) -> None:

@@ -1,6 +1,6 @@
 """Activations, and the softmax family.
 
-Those with a kink at zero have the branch True on the positive side. NaN counts as positive, so it gets through.
+With a kink at zero, the branch is True on the positive side. NaN counts as positive, so it gets through.
 """
 
 import math

@@ -99,7 +99,7 @@ def scan(
     if node.version >= 9:
         return tuple(run(inputs, node.name))
 
-    # Opset 8 scans each sample of a batch on its own, to its own length. Shorter results are padded with zeros.
+    # Opset 8 scans each sample of a batch to its own length, and pads the shorter results with zeros.
     lengths, *batched = inputs
     batch, longest = batched[-1].shape[1:3]
     carried = len(batched) - num_scan_inputs

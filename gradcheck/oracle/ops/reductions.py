@@ -11,19 +11,23 @@ from gradcheck.oracle import special
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, axis_of, ints, scalar
 
-# Squares neither overflow nor underflow between these magnitudes, with a wide margin for their sum.
-_SQUARABLE = (1e-140, 1e140)
+# A sum of powers between these magnitudes has lost nothing to overflow or underflow.
+_SAFE_SUMS = (1e-280, 1e280)
 
 
-def norm(x: Array, axis: int) -> Array:
-    """The Euclidean norm, with the axis kept."""
-    result = np.sqrt((x * x).sum(axis, keepdims=True))
-    if x.dtype != FLOAT64 or ((result > _SQUARABLE[0]) & (result < _SQUARABLE[1])).all():
-        return result
-    return np.hypot.reduce(x, axis, keepdims=True, initial=0.0)
+def p_norm(x: Array, p: float, axis: int, choose: Choose) -> Array:
+    """With the axis kept. For p = 1 the branch is False where an element is negated."""
+    if p == 1:
+        return np.where(choose(x >= 0), x, -x).sum(axis, keepdims=True)
+    total = (x * x if p == 2 else np.abs(x) ** p).sum(axis, keepdims=True)
+    if ((total > _SAFE_SUMS[0]) & (total < _SAFE_SUMS[1])).all():
+        return total ** (1 / p)
+    peak = np.abs(x).max(axis, keepdims=True, initial=0)
+    unit = np.ldexp(0.5, np.frexp(peak)[1])  # a power of two, so dividing by it is exact
+    return unit * (np.abs(x / unit) ** p).sum(axis, keepdims=True) ** (1 / p)
 
 
-def _extreme(largest: bool, x: Array, choose: Choose) -> Array:
+def extreme(largest: bool, x: Array, choose: Choose) -> Array:
     """The branch is the index of the first extreme element among those reduced."""
     if x.shape[-1] == 0:
         ends: tuple[Any, Any] = (-np.inf, np.inf)
@@ -36,13 +40,13 @@ def _extreme(largest: bool, x: Array, choose: Choose) -> Array:
 
 # Each reduces the last axis.
 _REDUCERS: dict[str, Callable[[Array, Choose], Array]] = {
-    "ReduceL1": lambda x, choose: np.where(choose(x >= 0), x, -x).sum(-1),
-    "ReduceL2": lambda x, _: norm(x, -1),
+    "ReduceL1": lambda x, choose: p_norm(x, 1, -1, choose),
+    "ReduceL2": lambda x, choose: p_norm(x, 2, -1, choose),
     "ReduceLogSum": lambda x, _: np.log(x.sum(-1)),
     "ReduceLogSumExp": lambda x, _: special.log_sum_exp(x.astype(FLOAT64, copy=False), -1),
-    "ReduceMax": partial(_extreme, True),
+    "ReduceMax": partial(extreme, True),
     "ReduceMean": lambda x, _: x.sum(-1) / x.shape[-1],
-    "ReduceMin": partial(_extreme, False),
+    "ReduceMin": partial(extreme, False),
     "ReduceProd": lambda x, _: x.prod(-1),
     "ReduceSum": lambda x, _: x.sum(-1),
     "ReduceSumSquare": lambda x, _: (x * x).sum(-1),

@@ -1,0 +1,40 @@
+"""Operators on strings, integers and categories, which run on onnx.reference."""
+
+from typing import Any
+
+import onnx
+
+from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.delegate import on_reference
+from gradcheck.oracle.registry import kernel
+from gradcheck.oracle.values import Value
+
+_ML = "ai.onnx.ml"
+
+
+@kernel(
+    "ConvInteger",
+    "DequantizePacked",
+    "DynamicQuantizeLinear",
+    "ImageDecoder",
+    "MatMulInteger",
+    "MelWeightMatrix",
+    "QLinearConv",
+    "QLinearMatMul",
+    "RegexFullMatch",
+    "StringConcat",
+    "StringNormalizer",
+    "StringSplit",
+    "TfIdfVectorizer",
+    pointwise=True,
+    raw=True,
+    discrete=True,
+)
+@kernel(
+    *{schema.name for schema in onnx.defs.get_all_schemas() if schema.domain == _ML},
+    domain=_ML,
+    pointwise=True,
+    raw=True,
+)
+def delegated(*inputs: Value, node: Node, **_: Any) -> tuple[Value, ...]:
+    return on_reference(node.proto, node.compiler.opsets, inputs)

@@ -1,0 +1,84 @@
+"""Quantisation, and other work on bits."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+
+from gradcheck.errors import UnsupportedError
+from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.ops.constants import cast
+from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.values import FLOAT64, FLOATS, Array, align, axis_of, reshaped
+
+
+def _fitted(parameter: Array | None, x: Array, axis: int, block_size: int) -> Array | float:
+    """A scale or a zero point (one for all, one per slice along `axis`, or one per block), against `x`."""
+    if parameter is None:
+        return 0.0
+    parameter = parameter.astype(FLOAT64)
+    if parameter[0].size == 1:
+        return reshaped(parameter, *[1] * (x.ndim - 1))
+    axis = axis_of(x, axis)
+    if block_size:
+        return parameter.take(np.arange(x.shape[axis]) // block_size, axis)
+    return reshaped(parameter, *(n if i == axis else 1 for i, n in enumerate(x.shape[1:], 1)))
+
+
+@kernel("DequantizeLinear", raw=True)
+def dequantize(
+    x: Array,
+    scale: Array,
+    zero: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    node: Node,
+) -> Array:
+    y = (x.astype(FLOAT64) - _fitted(zero, x, axis, block_size)) * _fitted(scale, x, axis, block_size)
+    return y.astype(node.dtype(output_dtype) if output_dtype else scale.dtype)
+
+
+@kernel("QuantizeLinear", raw=True, discrete=True)
+def quantize(
+    x: Array,
+    scale: Array,
+    zero: Array | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+    node: Node,
+    choose: Choose,
+) -> Array:
+    """The branch is the result. The quotient has its specified precision: its rounding picks the level."""
+    dtype = node.dtype(output_dtype or onnx.TensorProto.UINT8) if zero is None else zero.dtype
+    quotient = x.astype(FLOAT64) / _fitted(scale, x, axis, block_size)
+    division = node.dtype(precision) if precision else scale.dtype
+    if division in FLOATS:
+        quotient = quotient.astype(division).astype(FLOAT64)
+    shift = _fitted(zero, x, axis, block_size)
+    if "int" in dtype.name:
+        limits = ml_dtypes.iinfo(dtype)
+        return choose((np.rint(quotient) + shift).clip(limits.min, limits.max).astype(np.int64)).astype(dtype)
+    to = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    return choose(cast(quotient + shift, to=to, saturate=saturate, node=node, choose=choose))
+
+
+@kernel("BitShift")
+def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
+    """NumPy, too, shifts every bit out for an amount that is negative or too large."""
+    return {"LEFT": np.left_shift, "RIGHT": np.right_shift}[direction](*align(x, amount))
+
+
+@kernel("BitCast", raw=True, discrete=True, unjittered=(0,))
+def bit_cast(x: Array, *, to: int, node: Node) -> Array:
+    """A float that is held as float64 first goes back to the only float type of the target's width."""
+    target = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to))
+    if x.dtype == FLOAT64 and target.itemsize == 4:
+        x = x.astype(np.float32)
+    elif x.dtype.itemsize != target.itemsize:
+        raise UnsupportedError("the oracle cannot tell the bits of a 16-bit float that it holds as float64")
+    return np.ascontiguousarray(x).view(target).astype(node.dtype(to))

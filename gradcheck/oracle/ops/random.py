@@ -1,0 +1,86 @@
+"""Random operators. Each node draws the same numbers at every call, from its seed or else from its name."""
+
+import zlib
+
+import numpy as np
+
+from gradcheck.oracle import special
+from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.values import Array, Ints, reshaped, scalar, within_limit
+
+
+def _generator(seed: float | None, node: Node) -> np.random.RandomState:
+    """The legacy generator, because its stream is frozen, and ONNX's stored Dropout masks come from it."""
+    return np.random.RandomState(zlib.crc32(node.name.encode()) if seed is None else int(seed) % 2**32)
+
+
+@kernel("Dropout", fixed=(2,), unjittered=(1,))
+def dropout(
+    x: Array,
+    ratio: Array | float | None = None,
+    training_mode: Array | None = None,
+    *,
+    seed: int | None = None,
+    node: Node,
+    choose: Choose,
+) -> tuple[Array, Array]:
+    """The branch is the mask. Training mode came with opset 12, and before opset 10 the mask is a float."""
+    if training_mode is None or not scalar(training_mode):
+        return x, np.broadcast_to(np.ones((), bool if node.version >= 10 else x.dtype), (1, *x.shape[1:]))
+    rate = reshaped(np.atleast_1d(0.5 if ratio is None else ratio).astype(float), *[1] * (x.ndim - 1))
+    mask = choose(_generator(seed, node).random_sample((1, *x.shape[1:])) >= rate)
+    return (x * mask / (1 - rate)).astype(x.dtype, copy=False), mask
+
+
+@kernel("RandomNormal", "RandomNormalLike", raw=True, discrete=True)
+def random_normal(
+    like: Array | None = None,
+    *,
+    dtype: int | None = None,
+    mean: float,
+    scale: float,
+    seed: float | None = None,
+    shape: Ints = (),
+    node: Node,
+) -> Array:
+    draws = _generator(seed, node).normal(mean, scale, _shape(like, shape))
+    return _typed(draws, like, dtype, node)
+
+
+@kernel("RandomUniform", "RandomUniformLike", raw=True, discrete=True)
+def random_uniform(
+    like: Array | None = None,
+    *,
+    dtype: int | None = None,
+    high: float,
+    low: float,
+    seed: float | None = None,
+    shape: Ints = (),
+    node: Node,
+) -> Array:
+    return _typed(_generator(seed, node).uniform(low, high, _shape(like, shape)), like, dtype, node)
+
+
+def _shape(like: Array | None, shape: Ints) -> list[int]:
+    return [1, *within_limit(shape if like is None else like.shape[1:])]
+
+
+def _typed(draws: Array, like: Array | None, dtype: int | None, node: Node) -> Array:
+    return draws.astype(node.dtype(dtype) if dtype else like.dtype if like is not None else draws.dtype)
+
+
+@kernel("Bernoulli", raw=True, discrete=True)
+def bernoulli(
+    p: Array, *, dtype: int | None = None, seed: float | None = None, node: Node, choose: Choose
+) -> Array:
+    return _typed(choose(_generator(seed, node).random_sample(_shape(p, ())) < p), p, dtype, node)
+
+
+@kernel("Multinomial", discrete=True)
+def multinomial(
+    logits: Array, *, dtype: int, sample_size: int, seed: float | None = None, node: Node, choose: Choose
+) -> Array:
+    draws = _generator(seed, node).random_sample(within_limit([logits.shape[1], sample_size, 1]))
+    bounds = special.softmax(logits, 2).cumsum(2)[:, :, None, :-1]
+    return choose((draws >= bounds).sum(-1)).astype(node.dtype(dtype))
