@@ -8,7 +8,6 @@ from onnx import ModelProto
 from gradcheck.autodiff.program import Program
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Value, required_inputs
-from gradcheck.graph.values import live_nodes
 
 Names = str | Iterable[str]
 
@@ -30,7 +29,7 @@ def differentiate(
     weights: bool = False,
     suffix: str = "_grad",
 ) -> ModelProto:
-    """The model with a new input `<y>_grad` for each `y` in `of`, and an output `<x>_grad` for each `x` in `wrt`.
+    """The model with an input `<y>_grad` for each `y` in `of` and an output `<x>_grad` for each `x` in `wrt`.
 
     `wrt` names inputs, initializers or intermediate values, and defaults to the float inputs. `weights` adds
     every differentiable float initializer. `of` defaults to the float outputs.
@@ -139,7 +138,7 @@ def _build(program: Program, wrt: list[Value], of: list[Value], suffix: str) -> 
         gradients.append(result)
     for cotangent, type_ in zip(cotangents, declared, strict=True):
         cotangent.known = type_
-    model = program.write([*program.nodes, *live_nodes(b.nodes, gradients)], cotangents, gradients)
+    model = program.write(cotangents, gradients)
     return GradientGraph(
         model,
         dict(zip(_names(of), _names(cotangents), strict=True)),

@@ -6,7 +6,7 @@ from onnx import ModelProto
 
 from gradcheck.autodiff.program import Program
 from gradcheck.errors import InputError
-from gradcheck.graph import Graph, ModelSource, Node, Value, all_graphs, load_model, same_shape
+from gradcheck.graph import ModelSource, Node, Value, all_graphs, load_model, same_shape
 from gradcheck.graph.values import live_nodes
 from gradcheck.rules import Builder
 
@@ -30,12 +30,10 @@ def lower(model: ModelSource) -> ModelProto:
             result.opset_import.extend(kept)
         return result
     program = Program(model)
-    lowerer = _Lowerer(program)
-    lowerer.lower(program.nodes, program.values)
-    b = program.builder
-    b.opsets.pop(TRAINING_DOMAIN, None)
-    named = [y for node in b.nodes for y in node.outputs if y is not None and y.name]
-    return program.write(live_nodes(b.nodes, named))
+    program.builder.nodes.clear()
+    _Lowerer(program).lower(program.nodes, program.values)
+    program.builder.opsets.pop(TRAINING_DOMAIN, None)
+    return program.write()
 
 
 class _Lowerer:
@@ -44,28 +42,19 @@ class _Lowerer:
     def __init__(self, program: Program) -> None:
         self.b = program.builder
 
-    def lower(self, nodes: Sequence[Node], scope: dict[str, Value]) -> bool:
-        """Emit `nodes` into the graph now being built, and say whether any was replaced."""
-        changed = False
+    def lower(self, nodes: Sequence[Node], scope: dict[str, Value]) -> None:
+        """Emit `nodes` into the graph now being built. `scope` has the values that they may name."""
         for node in _in_order(nodes, scope):
             if node.domain == TRAINING_DOMAIN:
                 self._replace(node, scope)
-                changed = True
                 continue
             for graph in node.graphs:
                 inner, graph.nodes = graph.nodes, []
                 own = (*graph.inputs, *(y for source in inner for y in source.outputs))
-                names = scope | {value.name: value for value in own if value is not None and value.name}
-                if self._lower_inside(graph, inner, names):
-                    node.proto, changed = None, True
+                with self.b.inside(graph):
+                    self.lower(inner, scope | {v.name: v for v in own if v is not None and v.name})
+                graph.nodes = live_nodes(graph.nodes, graph.outputs)
             self.b.nodes.append(node)
-        return changed
-
-    def _lower_inside(self, graph: Graph, nodes: Sequence[Node], scope: dict[str, Value]) -> bool:
-        changed: list[bool] = []
-        self.b.extend(graph, lambda: changed.append(self.lower(nodes, scope)) or ())  # type: ignore[func-returns-value]
-        graph.nodes = live_nodes(graph.nodes, graph.outputs)
-        return changed[0]
 
     def _replace(self, node: Node, scope: dict[str, Value]) -> None:
         if node.op_type == "Gradient":
@@ -76,12 +65,7 @@ class _Lowerer:
             raise InputError(f"{TRAINING_DOMAIN}.{node.op_type} cannot be lowered")
         for output, result in zip(node.outputs, results, strict=False):
             if output is not None and result is not None:
-                output.node = Node("Identity", "", [result], {})
-                output.node.outputs = [output]
-                output.known = (
-                    result.type if result.shape is not None or output.known is None else output.known
-                )
-                self.b.nodes.append(output.node)
+                self.b.define(output, result)
 
     def _gradient(self, node: Node, scope: dict[str, Value]) -> list[Value | None]:
         b = self.b
@@ -103,7 +87,7 @@ class _Lowerer:
                 raise InputError(
                     f"a Gradient node names {value}, which holds {value.dtype} and has no gradient"
                 )
-        nodes = live_nodes(b.nodes, [y], named)
+        nodes = live_nodes(b.visible_nodes(), [y], named)
         fed = {old: new for old, new in zip(named, node.inputs, strict=True) if new is not None}
         for old, new in fed.items():
             if old.type.dtype is not None and new.type.dtype is not None and old.dtype != new.dtype:
@@ -141,7 +125,7 @@ def _named(node: Node, key: str, scope: dict[str, Value]) -> list[Value]:
 
 
 def _in_order(nodes: Sequence[Node], scope: dict[str, Value]) -> list[Node]:
-    """The nodes with each Gradient after the tensors that its attributes name, which ONNX does not promise."""
+    """The nodes, with each Gradient after the tensors that it names. ONNX does not promise that order."""
     own, done = set(nodes), dict[Node, None]()
     for root in nodes:
         path, opened = [root], set()

@@ -8,12 +8,14 @@ from onnx import ModelProto
 
 from gradcheck.autodiff.sweep import Sweep
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Node, Value, all_names, opsets_of, without_weights
+from gradcheck.graph import ModelSource, Value, all_names, opsets_of, without_weights
 from gradcheck.graph.convert import read_graph, type_to_proto, write_nodes
 from gradcheck.graph.files import load_annotated
 from gradcheck.graph.inference import annotate
 from gradcheck.graph.protos import FREE_INITIALIZERS_IR, copy_except, initializer_names
-from gradcheck.graph.upgrade import BASE_OPSET, inline_functions, upgrade
+from gradcheck.graph.refine import refine_types, sequence_size_names
+from gradcheck.graph.upgrade import BASE_OPSET, OLDEST_OPSET, inline_functions, reach_oldest_opset, upgrade
+from gradcheck.graph.values import live_nodes
 from gradcheck.rules.registry import has_rule
 
 
@@ -22,13 +24,28 @@ class Program:
 
     def __init__(self, source: ModelSource) -> None:
         self.model, light = load_annotated(source)
-        if light.functions or opsets_of(light).get("", 0) < BASE_OPSET:
-            kept = [(f.domain, f.name) for f in light.functions if has_rule(f.name, f.domain)]
-            light = annotate(upgrade(inline_functions(without_weights(self.model), kept)))
+        if light.functions or opsets_of(light).get("", BASE_OPSET) < OLDEST_OPSET:
+            # A function that has a rule stays a call, unless its body is too old to share the new opset.
+            current = opsets_of(light).get("", BASE_OPSET) >= BASE_OPSET
+            ruled = [(f.domain, f.name) for f in light.functions if has_rule(f.name, f.domain)]
+            if ruled and not current:
+                raise InputError(
+                    f"the function {ruled[0][1]} has a rule, so the model needs opset {BASE_OPSET}"
+                )
+            light = annotate(reach_oldest_opset(inline_functions(without_weights(self.model), ruled)))
         self._light = light
-        self.builder = Sweep(opsets_of(light), all_names(light.graph))
+        opsets = opsets_of(light)
+        opset = opsets.get("", BASE_OPSET)
+        self.builder = b = Sweep(opsets | {"": max(opset, BASE_OPSET)}, all_names(light.graph))
         self.values: dict[str, Value] = {}
-        self.nodes = read_graph(self.builder, light.graph, self.values).nodes
+        nodes = read_graph(b, light.graph, self.values).nodes
+        if opset < BASE_OPSET:
+            upgrade(b, nodes, opset)
+        else:
+            b.nodes.extend(nodes)
+        if any("Sequence" in node.op_type or node.graphs for node in nodes):
+            refine_types(b, b.nodes, sequence_size_names(light.graph))
+        self.nodes = list(b.nodes)
 
     def find(self, names: str | Iterable[str], role: str) -> list[Value]:
         """The float values with these names, each once. `role` says in a message what they are for."""
@@ -52,10 +69,10 @@ class Program:
         self.builder.taken.add(name)
         return name
 
-    def write(
-        self, nodes: Sequence[Node], inputs: Sequence[Value] = (), outputs: Sequence[Value] = ()
-    ) -> ModelProto:
-        """The model with these nodes in place of its own, and with further inputs and outputs."""
+    def write(self, inputs: Sequence[Value] = (), outputs: Sequence[Value] = ()) -> ModelProto:
+        """The model with further inputs and outputs, and the builder's nodes that a named value needs."""
+        named = [y for node in self.builder.nodes for y in node.outputs if y is not None and y.name]
+        nodes = live_nodes(self.builder.nodes, named)
         source, light = self.model.graph, self._light
         model = copy_except(self.model, "graph", "opset_import", "functions", "training_info")
         model.functions.extend(light.functions)

@@ -213,7 +213,7 @@ class GraphBuilder(Emitter):
             if size == 1 and spread != 1:
                 axes.append(len(split))
             elif type(size) is not int and spread != 1 and (size is None or size != spread):
-                # Only run time knows whether this size is 1. As two axes, (copies, size), the first is summed.
+                # Only run time knows if this size is 1. Split the axis in (copies, size) and sum the first.
                 own = self.dim(x, axis)
                 copies = self.Where(self.Equal(own, 1), self.ints([self.dim(g, extra + axis)]), 1)
                 axes.append(len(split))
@@ -288,7 +288,7 @@ class GraphBuilder(Emitter):
         return result
 
     def map_optionals(self, function: Callable[..., Value], *optionals: Value) -> Value:
-        """An optional of `function(*elements)` where the first holds an element, and otherwise an empty one."""
+        """An optional of `function(*elements)` if the first holds an element, or else an empty one."""
         return self.branch(
             self.OptionalHasElement(optionals[0]),
             lambda: [self.Optional(function(*map(self.OptionalGetElement, optionals)))],

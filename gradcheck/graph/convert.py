@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from gradcheck.graph.emitter import Emitter
 
 # How onnx's shape inference names the sizes that it invents.
-_INVENTED = "unk__"
+INVENTED = "unk__"
 
 Scope = MutableMapping[str, Value]
 
@@ -67,7 +67,7 @@ def type_to_proto(type_: Type, *, invented: bool = False) -> TypeProto:
         return TypeProto()
     shape = type_.shape
     if shape is not None and not invented:
-        shape = tuple(None if type(size) is str and size.startswith(_INVENTED) else size for size in shape)
+        shape = tuple(None if type(size) is str and size.startswith(INVENTED) else size for size in shape)
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type_.dtype), shape)
 
 
@@ -146,9 +146,11 @@ def write_nodes(builder: "Emitter", nodes: Iterable[Node], add: Callable[..., No
             continue
         inputs = ["" if value is None else value.name for value in node.inputs]
         first = node.outputs[0]
-        if node.op_type == "Identity" and first is not None and first.name is None:
+        if node.op_type == "Identity" and first is not None and first.name in (None, inputs[0]):
             first.name = inputs[0]
             continue
+        if node.graphs:  # Control flow may not omit an output.
+            node.outputs = [Value(builder, Type()) if value is None else value for value in node.outputs]
         for value in node.outputs:
             if value is not None and value.name is None:
                 value.name = builder.fresh_name(node.op_type)
@@ -202,3 +204,8 @@ def _write_subgraph(builder: "Emitter", graph: Graph, proto: GraphProto, name: s
             value.name = value.name or builder.fresh_name(name)
             infos.append(onnx.ValueInfoProto(name=value.name, type=type_to_proto(value.type)))
     write_nodes(builder, nodes, proto.node.add)
+    for node in nodes:  # Inference could not find these types again.
+        if node.domain or node.op_type == "SequenceAt":
+            for output in node.outputs:
+                if output is not None and output.type.dtype is not None and output not in outputs:
+                    proto.value_info.add(name=output.name, type=type_to_proto(output.type))

@@ -1,6 +1,7 @@
 """Adding nodes: scopes, constants, names, and the conversion of Python arguments."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -207,13 +208,45 @@ class Emitter:
             self._scopes.pop()
         return Graph(inputs, live_nodes(scope.nodes, outputs), outputs)
 
-    def extend(self, graph: Graph, body: Callable[[], Sequence[Value]]) -> list[Value]:
-        """Add the nodes that `body` emits to an existing subgraph, and return what it returns."""
+    @contextmanager
+    def inside(self, graph: Graph) -> Iterator[None]:
+        """Within this block, nodes go to the end of an existing subgraph."""
         self._scopes.append(_Scope(graph.nodes))
         try:
-            return list(body())
+            yield
         finally:
             self._scopes.pop()
+
+    @contextmanager
+    def before(self, node: Node) -> Iterator[None]:
+        """Within this block, nodes go just before one that was emitted earlier."""
+        with self.inside(added := Graph([], [], [])):
+            yield
+        nodes = next(scope.nodes for scope in reversed(self._scopes) if node in scope.nodes)
+        position = nodes.index(node)
+        nodes[position:position] = added.nodes
+
+    def visible_nodes(self) -> list[Node]:
+        """The nodes so far of the graph now being built, after those of the graphs around it."""
+        return [node for scope in self._scopes for node in scope.nodes]
+
+    def define(self, value: Value, result: Value) -> None:
+        """Make `value`, whose own node is being replaced, stand for `result`."""
+        value.node = Node("Identity", "", [result], {})
+        value.node.outputs = [value]
+        self.nodes.append(value.node)
+        if value.known is None or value.shape is None:
+            value.known = result.type if result.type.dtype is not None else value.known
+        if result.name is None and result.node in self.nodes[-2:]:
+            result.name = value.name  # The two are then written as one.
+
+    def require_output(self, node: Node, index: int) -> Value:
+        """An optional output of a node, which is added if it was omitted."""
+        node.outputs += [None] * (index + 1 - len(node.outputs))
+        if (found := node.outputs[index]) is None:
+            found = node.outputs[index] = Value(self, None, None, node)
+            node.proto = None
+        return found
 
     def replay(self, nodes: Iterable[Node], values: dict[Value, Value], *, same_types: bool = True) -> None:
         """Emit copies of `nodes` that read `values[v]` for `v`. Their outputs are added to `values`.

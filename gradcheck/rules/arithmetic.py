@@ -51,10 +51,11 @@ def div(b: Builder, op: Op) -> Gradients:
 
 @rule("Mod")
 def mod(b: Builder, op: Op) -> Gradients:
-    """dA = dY and dB = -dY * Q, where Q is the whole quotient (A - Y) / B. At a jump: the side that Y is on."""
+    """dA = dY and dB = -dY * Q, with the whole quotient Q = (A - Y) / B. At a jump: the side that Y is on."""
     dividend, divisor = op.inputs
     g = op.cotangent
-    return summed_back(b, op, lambda: g, lambda: g * b.Round((op.output - dividend) / divisor))
+    negated = b.Round((b.widen(op.output) - b.widen(dividend)) / b.widen(divisor))
+    return summed_back(b, op, lambda: g, lambda: g * b.cast(negated, g))
 
 
 @rule("Pow")

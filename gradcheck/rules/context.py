@@ -1,6 +1,7 @@
 """What a rule is given: the builder, and the operator call with its cotangents."""
 
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -11,14 +12,26 @@ from gradcheck.graph.convert import plain_attribute
 Gradients: TypeAlias = Value | Sequence[Value | None] | None
 
 
-class Builder(GraphBuilder):
+class Builder(GraphBuilder, ABC):
     """A graph builder that can also differentiate what it builds."""
 
+    @abstractmethod
+    def varying(self, nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:
+        """The values that depend differentiably on `wrt`."""
+
+    @abstractmethod
+    def reaching(self, nodes: Sequence[Node], of: Iterable[Value]) -> set[Value]:
+        """The values on which `of` depend differentiably."""
+
+    @abstractmethod
     def backward(
-        self, nodes: Sequence[Node], seeds: Sequence[tuple[Value, Value | None]], wrt: Sequence[Value]
+        self,
+        nodes: Sequence[Node],
+        seeds: Sequence[tuple[Value, Value | None]],
+        wrt: Sequence[Value],
+        independent: Collection[Value] = (),
     ) -> list[Value | None]:
         """The gradients for `wrt` through `nodes`, from pairs of a value and its cotangent."""
-        raise NotImplementedError("the sweep provides this")
 
     def vjp(
         self,
@@ -125,12 +138,7 @@ class Op:
 
     def require_output(self, index: int) -> Value:
         """An optional output such as Dropout's mask, added to the forward node if it was omitted."""
-        node = self.node
-        node.outputs += [None] * (index + 1 - len(node.outputs))
-        if (found := node.outputs[index]) is None:
-            found = node.outputs[index] = Value(self._builder, None, None, node)
-            node.proto = None
-        return found
+        return self._builder.require_output(self.node, index)
 
     def through(self, forward: Callable[..., Value | Sequence[Value | None]]) -> list[Value | None]:
         """The gradients of `forward(*inputs)`, which computes this operator from simpler ones."""

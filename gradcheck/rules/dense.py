@@ -2,29 +2,40 @@
 
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 
+# From this version on, Gemm's A may have any rank.
+BATCHED_GEMM = 29
+
 
 @rule("Gemm")
 def gemm(b: Builder, op: Op) -> Gradients:
-    """dA = alpha dY B^T and dB = alpha A^T dY, transposed where the operand was; dC = beta dY, summed back."""
+    """dA = alpha dY B^T and dB = alpha A^T dY, transposed as the operand was; dC = beta dY, summed back."""
     left, right, bias, g = op.inputs[0], op.inputs[1], op.input(2), op.cotangent
-    flip_left, flip_right, alpha = bool(op.attr("transA")), bool(op.attr("transB")), op.attr("alpha")
+    flip_left, flip_right, alpha, beta = map(op.attr, ("transA", "transB", "alpha", "beta"))
 
     def product(first: Value, flip_first: bool, second: Value, flip_second: bool) -> Value:
         scale = None if alpha == 1 else alpha
         return b.Gemm(first, second, alpha=scale, transA=flip_first or None, transB=flip_second or None)
 
+    def batched(a: Value, w: Value, *_: Value) -> Value:
+        a = b.move_axis(a, -1, -2) if flip_left and a.rank > 1 else a
+        return a @ (b.Transpose(w) if flip_right else w) * alpha
+
+    d_bias = b.collapse_sum_like(g, bias) * beta if bias is not None and beta and op.wants(2) else None
+    if op.version >= BATCHED_GEMM and (left.shape is None or left.rank != 2):
+        return (*op.through(batched)[:2], d_bias)
     return (
         product(right, flip_right, g, True) if flip_left else product(g, False, right, not flip_right),
         product(g, True, left, flip_left) if flip_right else product(left, not flip_left, g, False),
-        b.collapse_sum_like(g, bias) * op.attr("beta") if bias is not None and op.wants(2) else None,
+        d_bias,
     )
 
 
 @rule("MatMul")
 def matmul(b: Builder, op: Op) -> Gradients:
-    """dA = dY B^T and dB = A^T dY, summed back over broadcast batches. A vector is a row of A or a column of B.
+    """dA = dY B^T and dB = A^T dY, summed back over broadcast batches.
 
-    For a matrix B the batches of A are flattened, so that dB is a single product.
+    A vector counts as a row of A or a column of B. For a matrix B the batches of A are flattened, so that dB
+    is a single product.
     """
     left, right = op.inputs
     g = op.cotangent

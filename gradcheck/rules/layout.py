@@ -43,3 +43,9 @@ def split(b: Builder, op: Op) -> Gradients:
     """dX = the cotangents joined along the axis, with zeros for an output that has none."""
     parts = [op.require_output(index) for index in range(len(op.outputs))]
     return b.Concat(*map(op.dense_cotangent, range(len(parts))), axis=op.attr("axis"))
+
+
+@rule("BitCast")
+def bit_cast(b: Builder, op: Op) -> Gradients:
+    """dX = dY if the type stays the same. Bits that are read as another type have no gradient."""
+    return op.cotangent if op.output.dtype == op.inputs[0].dtype else None

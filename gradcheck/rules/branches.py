@@ -1,0 +1,46 @@
+"""If."""
+
+from functools import partial
+
+from gradcheck.graph import Graph, Type
+from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules.tapes import draws, recompute
+
+
+@rule("If")
+def if_(b: Builder, op: Op) -> Gradients:
+    """An If on the same condition, whose branches are the gradients of the two branches.
+
+    Each captured value gets its gradient from the branch that ran, and the other branch adds nothing.
+    """
+    operands = op.node.operands
+    wrt = list(
+        dict.fromkeys(x for x, want in zip(operands, op.wanted, strict=True) if want and x is not None)
+    )
+    branches = op.attr("then_branch"), op.attr("else_branch")
+    kept = {graph: _keep_draws(b, op, graph, other) for graph, other in (branches, branches[::-1])}
+
+    def gradient(graph: Graph) -> list[Value]:
+        values = {x: b.alias(x) for x in wrt} | kept[graph]
+        nodes = recompute(b, graph, values)
+        pairs = zip(graph.outputs, op.cotangents, strict=False)
+        seeds = [(values.get(y, y), b.alias(g)) for y, g in pairs if g is not None]
+        found = b.backward(nodes, seeds, [values[x] for x in wrt])
+        return [b.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
+
+    results = dict(
+        zip(wrt, b.branch(op.inputs[0], *(partial(gradient, graph) for graph in branches)), strict=True)
+    )
+    return [None if x is None else results.get(x) for x in operands]
+
+
+def _keep_draws(b: Builder, op: Op, graph: Graph, other: Graph) -> dict[Value, Value]:
+    """Make a branch's random values outputs of the forward If. The other branch gives stand-ins."""
+    kept = {}
+    for value in draws(b, graph):
+        kept[value] = op.require_output(len(graph.outputs))
+        kept[value].known = Type(value.dtype, value.shape and (None,) * value.rank)
+        graph.outputs.append(value)
+        with b.inside(other):
+            other.outputs.append(b.full([1] * len(value.shape or ()), 0, value))
+    return kept
