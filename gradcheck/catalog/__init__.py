@@ -1,7 +1,7 @@
 """The case format: reading it, writing it, and expanding cases over dtypes and poses."""
 
 from gradcheck.catalog.case import EDITION, FLOAT_TYPES, STATIC, Case, Entry, Tensor, case_id
-from gradcheck.catalog.instance import Instance, import_modules, instantiate
+from gradcheck.catalog.instance import Instance, instantiate
 from gradcheck.catalog.reader import bundled_cases, read_cases
 from gradcheck.catalog.reading import parse_dtype
 from gradcheck.catalog.schemas import installed_opset
@@ -18,7 +18,6 @@ __all__ = [
     "bundled_cases",
     "case_from_model",
     "case_id",
-    "import_modules",
     "installed_opset",
     "instantiate",
     "parse_dtype",

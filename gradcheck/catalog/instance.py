@@ -1,20 +1,16 @@
 """A case at one dtype and seed: its model and inputs, which all its poses share."""
 
-import importlib
-import importlib.util
-import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 import ml_dtypes
 import onnx
 
+from gradcheck.backends import import_module
 from gradcheck.catalog.case import FLOAT_TYPES, STATIC, Case, case_id
 from gradcheck.catalog.models import build_model, symbolic_pose, walk, weights_pose
 from gradcheck.catalog.reading import located
 from gradcheck.catalog.values import Array, derive_seed, numpy_type, realize
-from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.errors import UnsupportedError
 
 MAX_DRAWS = 25
 """If every other draw lands on a kink, 25 in a row do so once in 30 million: past that, it is built in."""
@@ -44,7 +40,8 @@ def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = Tr
     """Build the case. Drawn inputs are drawn again while they lie within rounding of a kink."""
     seed = derive_seed(case_id(case, dtype), seed)
     with located(_where(case)):
-        import_modules(case.imports)
+        for module in case.imports:
+            import_module(module)
         values = {
             name: realize(name, t, dtype, seed) for name, t in {**case.inputs, **case.constants}.items()
         }
@@ -60,32 +57,6 @@ def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = Tr
                     name: realize(name, t, dtype, derive_seed(seed, draw)) for name, t in drawn.items()
                 }
     return Instance(case, dtype, seed, model, inputs)
-
-
-def import_modules(modules: Iterable[str]) -> None:
-    """Import each module once, by name or by the path of its file."""
-    for module in modules:
-        try:
-            if not module.endswith(".py"):
-                importlib.import_module(module)
-            elif getattr(sys.modules.get(Path(module).stem), "__file__", None) != module:
-                _import_file(Path(module))
-        except Exception as error:
-            raise InputError(f"cannot import {module}: {type(error).__name__}: {error}") from None
-
-
-def _import_file(path: Path) -> None:
-    name = path.stem if path.stem not in sys.modules else f"{path.stem}_{derive_seed(path):x}"
-    if name in sys.modules:
-        return
-    spec = importlib.util.spec_from_file_location(name, path)
-    assert spec is not None and spec.loader is not None
-    sys.modules[name] = module = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except BaseException:
-        del sys.modules[name]
-        raise
 
 
 def _near_kink(model: onnx.ModelProto, inputs: dict[str, Array], margin: float) -> bool:

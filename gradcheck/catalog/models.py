@@ -9,9 +9,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.catalog.case import Case
-from gradcheck.catalog.schemas import ONNX_TYPE_NAMES
+from gradcheck.catalog.reading import suggestion
+from gradcheck.catalog.schemas import ONNX_TYPE_NAMES, nesting, standard_operators
 from gradcheck.catalog.values import Array, numpy_type
 from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.graph import load_model
+from gradcheck.graph.files import MAX_NESTING
 
 OLDEST_IR_VERSION = 4
 """Before it, every initializer had to be an input too."""
@@ -22,12 +25,6 @@ _TYPE_ATTRIBUTE = re.compile(r"(=\s*)\$T(?=\s*[,>])")
 _INVALID = (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError, RuntimeError)
 
 
-def read_model_file(path: Path) -> onnx.ModelProto:
-    from gradcheck.graph import load_model
-
-    return load_model(path)
-
-
 def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.ModelProto:
     """The static pose, checked against the schemas. `values` holds the inputs and the constants."""
     model = _parse(case, dtype)
@@ -35,6 +32,11 @@ def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.Mod
     stored = {tensor.name for tensor in graph.initializer}
     if missing := [info.name for info in graph.input if info.name not in values and info.name not in stored]:
         raise InputError(f"the model's input {missing[0]} is not among the case's inputs")
+    for node in walk(graph):
+        if not node.domain and node.op_type not in standard_operators():
+            raise InputError(
+                f"unknown operator {node.op_type!r}.{suggestion(node.op_type, standard_operators())}"
+            )
     read = {name for node in walk(graph) for name in node.input}
     declared = {info.name: info for info in graph.output}
     unread = [name for node in graph.node for name in node.output if name and name not in read]
@@ -99,10 +101,12 @@ def walk(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 
 def _parse(case: Case, dtype: str) -> onnx.ModelProto:
     if isinstance(case.model, Path):
-        return read_model_file(case.model)
+        return load_model(case.model)
     if isinstance(case.model, bytes):
         return onnx.load_from_string(case.model)
     text = _fill(case.graph or case.model or "", dtype, case.opset)
+    if nesting(text) > MAX_NESTING:
+        raise InputError(f"the graph is nested more than {MAX_NESTING} deep")
     try:
         model = onnx.parser.parse_model(text if case.model else f"case () => () {{{text}\n}}")
     except (onnx.parser.ParseError, *_INVALID, IndexError) as error:

@@ -11,7 +11,6 @@ import onnx
 
 from gradcheck.catalog import schemas
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
-from gradcheck.catalog.models import read_model_file
 from gradcheck.catalog.reading import (
     check_keys,
     choose,
@@ -25,6 +24,7 @@ from gradcheck.catalog.reading import (
 from gradcheck.catalog.tensors import fits, read_constant, read_input, side_file
 from gradcheck.catalog.variants import variants
 from gradcheck.errors import InputError
+from gradcheck.graph import load_model
 
 FORMAT = 1
 
@@ -93,7 +93,7 @@ def _case(table: dict[str, Any], op: str, imports: tuple[str, ...], path: Path, 
     text = expect(table[key], str, key)
     file = side_file(text, path.parent) if key == "model" and text.endswith(".onnx") else None
     if file:
-        text = _outline(read_model_file(file))
+        text = _outline(load_model(file))
     operators = schemas.operators_in(text)
     header = _HEADER_OPSET.search(text) if key == "model" else None
     opset = _opset(table.get("opset", int(header[1]) if header else None), operators, trusted)

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection
 from functools import cache
+from itertools import accumulate
 
 from onnx import defs
 
@@ -27,6 +28,12 @@ def standard_operators() -> frozenset[str]:
 def operators_in(text: str) -> frozenset[str]:
     """The default domain's operators that ONNX text calls, in subgraphs and functions too."""
     return frozenset(_CALL.findall(_STRING_OR_COMMENT.sub("", text)))
+
+
+def nesting(text: str) -> int:
+    """How deep the brackets of ONNX text go."""
+    brackets = re.findall(r"[{}()]", _STRING_OR_COMMENT.sub("", text))
+    return max(accumulate(1 if bracket in "{(" else -1 for bracket in brackets), default=0)
 
 
 @cache

@@ -38,6 +38,10 @@ def case_from_model(
     for position, stored in reversed(list(enumerate(copy.graph.initializer))):
         if stored.name in wrt or stored.name in arrays:
             arrays.setdefault(stored.name, onnx.numpy_helper.to_array(stored))
+            if all(value.name != stored.name for value in copy.graph.input):
+                copy.graph.input.append(
+                    onnx.helper.make_tensor_value_info(stored.name, stored.data_type, stored.dims)
+                )
             del copy.graph.initializer[position]
     types = [arrays[key].dtype.name for key in (*wrt, *arrays) if key in arrays]
     dtype = next((kind for kind in types if kind in FLOAT_TYPES), None)

@@ -98,6 +98,16 @@ def configure(path: Path | None, **flags: Any) -> "Config":
     return replace(config, **settings | {"exclude": config.exclude + settings.get("exclude", ())})
 
 
+def import_all(modules: list[str] | None) -> list[str]:
+    """Import the modules of `--import`, and return them in a form that a worker process can import too."""
+    from gradcheck.backends import import_module
+
+    names = [os.path.abspath(name) if name.endswith(".py") else name for name in modules or ()]
+    for name in names:
+        import_module(name)
+    return names
+
+
 def given(flags: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None and value is not False}
 

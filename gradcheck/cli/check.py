@@ -39,7 +39,6 @@ def command(
     """Check the gradients of one model."""
     dims = dict(map(_dimension, dim or ()))
     from gradcheck.backends import open_backend
-    from gradcheck.catalog import import_modules
     from gradcheck.catalog.feeds import read_feeds
     from gradcheck.check import gradcheck
     from gradcheck.graph import load_model
@@ -47,7 +46,7 @@ def command(
     from gradcheck.suite import BackendInfo
 
     config = options.configure(None, backend=backend, mode=mode, python=python, timeout=timeout)
-    import_modules(imports or ())
+    modules = options.import_all(imports)
     loaded = load_model(model)
     feeds = read_feeds(inputs or (), loaded)
     with open_backend(
@@ -56,7 +55,7 @@ def command(
         isolated=True,
         python=config.python,
         timeout=timeout and config.timeout,
-        imports=imports or (),
+        imports=modules,
     ) as engine:
         result = gradcheck(
             loaded,

@@ -24,11 +24,10 @@ def command(
     """Write a model that also computes its gradients, in standard operators."""
     options.check_writable(output)
     from gradcheck.autodiff import differentiate
-    from gradcheck.catalog import import_modules
     from gradcheck.graph import load_model, save_model
     from gradcheck.report.text import printable
 
-    import_modules(imports or ())
+    options.import_all(imports)
     forward = load_model(model)
     result = differentiate(forward, wrt, of, weights=weights, suffix=suffix)
     save_model(result, output)

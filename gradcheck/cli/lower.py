@@ -7,10 +7,9 @@ def command(model: options.Model, output: options.Output, imports: options.Impor
     """Replace a model's Gradient and optimizer nodes with standard operators."""
     options.check_writable(output)
     from gradcheck.autodiff import lower
-    from gradcheck.catalog import import_modules
     from gradcheck.graph import save_model
 
-    import_modules(imports or ())
+    options.import_all(imports)
     result = lower(model)
     save_model(result, output)
     print(f"Wrote {output}, with {len(result.graph.node)} nodes.")

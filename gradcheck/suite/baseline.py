@@ -83,7 +83,8 @@ class Baseline:
 def _generalisations(name: str) -> list[str]:
     """Of two that cover the same ids, the earlier is chosen: it claims less about ids that were not run."""
     op, case, dtype, *pose = map(literal, name.split("/", 3))
-    posed = [f"{op}/{case}/*/{pose[0]}", f"{op}/*/{pose[0]}", f"*/{pose[0]}"] if pose else []
+    stems = (f"{op}/{case}/*", f"{op}/*/{dtype}", f"{op}/*", "*") if pose else ()
+    posed = [f"{stem}/{pose[0]}" for stem in stems]
     within_case = [literal(name), f"{op}/{case}/{dtype}*", f"{op}/{case}/*"]
     return [*within_case, f"{op}/*/{dtype}*", f"{op}/*", *posed, f"*/{dtype}*"]
 

@@ -51,7 +51,8 @@ class IdIndex:
                 return f" Did you mean {repaired!r}?"
         parts = pattern.split("/")
         for depth, part in enumerate(parts):
-            if not _WILDCARD.search(part) and not self.find("/".join(parts[: depth + 1]) + "*"):
+            stem = "/".join(parts[: depth + 1])
+            if not _WILDCARD.search(part) and not self.find(stem) and not self.find(f"{stem}/*"):
                 siblings = [found.split("/") for found in self.find("/".join([*parts[:depth], "*"]))]
                 return suggestion(part, sorted({found[depth] for found in siblings if len(found) > depth}))
         return " Ids look like Op/name/dtype[/pose]; `gradcheck run --list` prints them."
