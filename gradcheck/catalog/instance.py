@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-import ml_dtypes
 import onnx
 
 from gradcheck.backends import import_module
 from gradcheck.catalog.case import FLOAT_TYPES, STATIC, Case, case_id
 from gradcheck.catalog.models import build_model, symbolic_pose, walk, weights_pose
 from gradcheck.catalog.reading import located
-from gradcheck.catalog.values import Array, derive_seed, numpy_type, realize
+from gradcheck.catalog.values import Array, derive_seed, float_info, numpy_type, realize
 from gradcheck.errors import UnsupportedError
 
 MAX_DRAWS = 25
@@ -74,7 +73,7 @@ def _coarsest_epsilon(model: onnx.ModelProto, inputs: dict[str, Array]) -> float
         a.i for node in walk(model.graph) if node.op_type == "Cast" for a in node.attribute if a.name == "to"
     ]
     used = {value.dtype for value in inputs.values()} | set(map(onnx.helper.tensor_dtype_to_np_dtype, casts))
-    return max(float(ml_dtypes.finfo(t).eps) for t in map(numpy_type, FLOAT_TYPES) if t in used)
+    return max(float(float_info(name).eps) for name in FLOAT_TYPES if numpy_type(name) in used)
 
 
 def _where(case: Case) -> str:

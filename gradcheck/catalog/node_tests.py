@@ -38,7 +38,7 @@ def node_test_cases() -> tuple[list[Case], dict[str, str]]:
     cases, left_out = [], {}
     for test in sorted(tests, key=lambda test: test.name):
         original = test.name.partition("_expanded")[0]
-        op = _operator(models.get(original, test.model))
+        op = _operator(models.get(original) or models[test.name])
         try:
             if original != test.name:
                 raise _LeftOut("repeats another node test with the operator's function body written out")
@@ -100,6 +100,6 @@ def _is_beyond_spec(model: onnx.ModelProto, name: str) -> bool:
         schema = find_schema(node.op_type, opsets_of(model)[""])
         if schema is not None and name in node.input:
             parameter = schema.inputs[min(list(node.input).index(name), len(schema.inputs) - 1)]
-            if parameter.differentiation_category.name == "NonDifferentiable":
+            if parameter.differentiation_category == schema.DifferentiationCategory.NonDifferentiable:
                 return True
     return False

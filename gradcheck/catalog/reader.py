@@ -167,7 +167,9 @@ def _choices(value: object, known: tuple[str, ...], what: str) -> tuple[str, ...
 def _name(value: object, what: str) -> str:
     if not isinstance(value, str) or not _NAME.fullmatch(value):
         found = "it is missing" if value is None else f"found {value!r}"
-        raise InputError(f"{what} must be letters, digits and - _ . +, because it is part of ids; {found}")
+        raise InputError(
+            f"{what} must be letters, digits and - _ . + without spaces, as it is part of ids; {found}"
+        )
     return value
 
 

@@ -2,6 +2,7 @@
 
 import codecs
 import difflib
+import re
 import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,6 +20,11 @@ _TYPE_ALIASES = {
     **dict.fromkeys(("half", "fp16", "f16"), "float16"),
     "bf16": "bfloat16",
     "boolean": "bool",
+}
+_TOML_HINTS = {
+    "\u201c": "it has typographic quotes: use straight ones",
+    "\u00a0": "it has a non-breaking space: use a plain one",
+    ":\\": "put a Windows path in single quotes",
 }
 _KIND_NAMES = {
     str: "text in quotes",
@@ -60,10 +66,18 @@ def read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        hint = " It has typographic quotes: use straight ones." if "\u201c" in text else ""
-        raise InputError(f"{path} is not valid TOML: {error}.{hint}") from None
+        raise InputError(f"{path} is not valid TOML: {error}.{_toml_hint(text, str(error))}") from None
     except (RecursionError, ValueError):
         raise InputError(f"{path} is not valid TOML: a value is too long or nested too deeply") from None
+
+
+def _toml_hint(text: str, error: str) -> str:
+    """The line at fault, and its likely cause if that is hard to see."""
+    if not (place := re.search(r"at line (\d+)", error)):
+        return ""
+    line = text.split("\n")[int(place[1]) - 1].strip(" \t")
+    hint = next((hint for mark, hint in _TOML_HINTS.items() if mark in line), "")
+    return f" The line is: {line if len(line) <= 80 else line[:77] + '...'}{hint and f' ({hint})'}"
 
 
 def suggestion(word: str, known: Collection[str]) -> str:

@@ -4,12 +4,11 @@ import math
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES, Tensor
 from gradcheck.catalog.reading import check_keys, choose, expect, parse_type, words
-from gradcheck.catalog.values import DOMAINS, numpy_type
+from gradcheck.catalog.values import DOMAINS, float_info, numpy_type
 from gradcheck.errors import InputError
 
 MAX_ELEMENTS = 1 << 27
@@ -20,11 +19,7 @@ MAX_RANK = 31
 
 _KEYS = ("shape", "type", "domain", "range", "scale", "values", "file")
 _INPUT_KEYS = (*_KEYS, "frozen", "tags", "symbolic")
-_LIMITS = {
-    dtype: (float(info.smallest_subnormal), float(info.max))
-    for dtype in FLOAT_TYPES
-    for info in [ml_dtypes.finfo(numpy_type(dtype))]
-}
+_LIMITS = {t: (float(float_info(t).smallest_subnormal), float(float_info(t).max)) for t in FLOAT_TYPES}
 
 
 def read_input(entry: object, folder: Path) -> Tensor:

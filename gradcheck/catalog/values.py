@@ -34,6 +34,10 @@ def numpy_type(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
 
 
+def float_info(name: str) -> Any:
+    return ml_dtypes.finfo(numpy_type(name))  # type: ignore[no-untyped-call, unused-ignore]
+
+
 def derive_seed(*parts: object) -> int:
     """A 63-bit seed that is the same on every machine and in every process."""
     digest = hashlib.sha256("\0".join(map(str, parts)).encode()).digest()

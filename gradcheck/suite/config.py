@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from gradcheck.backends import BUILTINS
 from gradcheck.catalog import EDITION, parse_dtype
 from gradcheck.catalog.reading import check_keys, choose, expect, located, read_toml, words
 from gradcheck.errors import InputError
@@ -87,7 +88,7 @@ def read_config(path: Path) -> Config:
 def read_settings(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Fields of a Config from the keys of a file or the values of flags. Paths are relative to `folder`."""
     readers: dict[str, Any] = {
-        "backend": lambda value: expect(value, str, "backend").strip(),
+        "backend": _backend,
         "mode": lambda value: choose(value, ("lowered", "native"), "mode"),
         "suite": lambda value: _at_least(value, 1, "suite"),
         "max_opset": lambda value: _at_least(value, 1, "max_opset"),
@@ -127,6 +128,12 @@ def read_expectation(table: object, number: int, extra_keys: tuple[str, ...] = (
             strict=expect(entry.get("strict", True), bool, "strict"),
             why=expect(entry.get("why", ""), str, "why"),
         )
+
+
+def _backend(value: object) -> str:
+    """A built-in name may be in any letter case. A module's name is exact."""
+    name = expect(value, str, "backend").strip()
+    return name.lower() if name.lower() in BUILTINS else name
 
 
 def _patterns(value: object, what: str) -> tuple[str, ...]:

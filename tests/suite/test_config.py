@@ -44,6 +44,8 @@ def test_a_config_from_windows_with_loose_spellings_is_understood(tmp_path):
         (f'{BACKEND}[[expect]]\ncases = "*"\nstatus = "fail"\nmode = "native"', "mode belongs above"),
         ('[[case]]\nname = "c"', "this is a case file"),
         ("backend = \u201cb\u201d", "typographic quotes"),
+        ('backend =\u00a0"b"', "non-breaking space"),
+        ('python = "C:\\Users\\me"', "single quotes"),
     ],
 )
 def test_a_mistake_in_a_config_is_named(tmp_path, text, message):
