@@ -112,6 +112,7 @@ class BoundFunction:
         self._schedules: dict[tuple[str, ...], Schedule] = {}
         self._kept = dict(frame.values)
         self._room = REUSE_BYTES
+        self.work = 0  # the number of elements that one point computes
         self._largest = max([1, *(x.size for x in _tensors(list(frame.values.values())))])
         values = dict(frame.values)
         with np.errstate(all="ignore"):
@@ -120,6 +121,7 @@ class BoundFunction:
 
     def _keep(self, name: str, value: Value) -> Value:
         tensors = _tensors(value)
+        self.work += sum(x.size for x in tensors)
         self._largest = max([self._largest, *(x.size for x in tensors)])
         if (size := sum(x.nbytes for x in tensors)) <= self._room:
             self._room -= size

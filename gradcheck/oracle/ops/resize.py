@@ -62,9 +62,8 @@ def _targets(
     if sizes is None or not sizes.size:
         if scales is None or len(scales) != len(lengths) or not (scales > 0).all():
             raise ValueError(f"it needs {len(lengths)} sizes or positive scales")
-        # The product is rounded to float32, as in ONNX's shape inference: 10 times a scale of 0.7 is 7.
         pairs = zip(lengths, scales.tolist(), strict=True)
-        return [(math.floor(np.float32(length * scale)), Fraction(scale)) for length, scale in pairs]
+        return [(math.floor(length * scale), Fraction(scale)) for length, scale in pairs]
     ratios = [Fraction(size, length or 1) for size, length in zip(ints(sizes), lengths, strict=True)]
     if policy == "stretch":
         return list(zip(ints(sizes), ratios, strict=True))
