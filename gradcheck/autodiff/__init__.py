@@ -1,5 +1,7 @@
 """Reverse-mode differentiation of ONNX models, into standard operators."""
 
+from gradcheck.autodiff.accounting import Account, operator_accounts
+from gradcheck.autodiff.export import gradient_function
 from gradcheck.autodiff.gradients import (
     GradientGraph,
     active_values,
@@ -11,11 +13,14 @@ from gradcheck.autodiff.gradients import (
 from gradcheck.autodiff.lowering import lower
 
 __all__ = [
+    "Account",
     "GradientGraph",
     "active_values",
     "default_of",
     "default_wrt",
     "differentiate",
+    "gradient_function",
     "gradient_graph",
     "lower",
+    "operator_accounts",
 ]

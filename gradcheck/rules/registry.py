@@ -147,3 +147,9 @@ def differentiable_inputs(node: onnx.NodeProto, opset: int) -> list[int]:
         return indices
     formal = [schema.inputs[min(index, len(schema.inputs) - 1)] for index in indices]
     return [i for i, f in zip(indices, formal, strict=True) if any("float" in name for name in f.types)]
+
+
+def own_operators() -> list[tuple[str, str, Rule]]:
+    """The domain, name and latest rule of each registered operator outside the default domain."""
+    _load_families()
+    return [(domain, name, entries[0]) for (domain, name), entries in sorted(_RULES.items()) if domain]

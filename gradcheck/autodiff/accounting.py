@@ -1,0 +1,53 @@
+"""How each standard operator of the installed onnx is differentiated."""
+
+from dataclasses import dataclass
+
+import onnx
+
+from gradcheck.rules import find_rule
+from gradcheck.rules.registry import Kind, own_operators
+
+LABELS: dict[Kind, str] = {
+    "rule": "rule",
+    "body": "through its function body",
+    "zero": "zero",
+    "none": "none",
+    "missing": "no rule yet",
+}
+
+# Deprecated operators, which the opset upgrade rewrites as their successors before any rule is looked up.
+_SUCCESSORS = {"Scatter": "ScatterElements", "Upsample": "Resize"}
+
+
+@dataclass(frozen=True)
+class Account:
+    """One operator's gradient. `text` is the formula and the choice at kinks, or why there is no gradient."""
+
+    name: str
+    kind: Kind
+    text: str
+    domain: str = ""
+
+    @property
+    def label(self) -> str:
+        """The kind, in words."""
+        return LABELS[self.kind]
+
+    @property
+    def full_name(self) -> str:
+        """The name, after the domain unless that is the default one."""
+        return f"{self.domain}.{self.name}" if self.domain else self.name
+
+
+def operator_accounts(opset: int | None = None) -> list[Account]:
+    """Every operator of the default domain at an opset (by default the newest), then the user's own."""
+    opset = opset or onnx.defs.onnx_opset_version()
+    schemas = onnx.defs.get_all_schemas_with_history()
+    accounts = []
+    for name in sorted({s.name for s in schemas if not s.domain and s.since_version <= opset}):
+        found = find_rule(_SUCCESSORS.get(name, name), opset)
+        text = f"Upgraded to {_SUCCESSORS[name]}. {found.text}" if name in _SUCCESSORS else found.text
+        accounts.append(Account(name, found.kind, text))
+    return accounts + [
+        Account(name, found.kind, found.text, domain) for domain, name, found in own_operators()
+    ]
