@@ -1,5 +1,6 @@
 """`gradcheck check`."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -27,6 +28,10 @@ def command(
         int, typer.Option(metavar="N", min=1, max=2, help="2 also checks second derivatives.")
     ] = 1,
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Other inputs and cotangents.")] = 0,
+    save_case: Annotated[
+        Path | None,
+        typer.Option(metavar="F", help="If one node is at fault, save it as a case file for --cases."),
+    ] = None,
     imports: options.Imports = None,
     backend: options.Backend = None,
     mode: options.Mode = None,
@@ -38,6 +43,7 @@ def command(
 ) -> None:
     """Check the gradients of one model."""
     dims = dict(map(_dimension, dim or ()))
+    options.check_writable(save_case, keep=model)
     from gradcheck.backends import open_backend
     from gradcheck.catalog.feeds import read_feeds
     from gradcheck.check import gradcheck
@@ -66,6 +72,7 @@ def command(
             order=order,
             seed=seed,
             dims=dims,
+            save_case=save_case,
             raise_exception=False,
         )
         show_result(result, BackendInfo(engine.name, engine.version, engine.mode).whose_gradients)

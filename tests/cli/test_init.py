@@ -1,0 +1,36 @@
+import tomllib
+
+
+def test_init_is_green_today_red_on_a_change_and_green_again_after_update(cli, project):
+    path = project / "toy-WrongSin.gradcheck.toml"
+    assert cli("init", "--backend", "toy:WrongSin", "--cases", "cases", "--dtype", "fp32").status == 0
+    config = tomllib.loads(path.read_text())
+    (expectation,) = config.pop("expect")
+    assert (expectation["status"], expectation["cases"]) == ("fail", "Sin/c/float32*")
+    assert config == {
+        "backend": "toy:WrongSin",
+        "mode": "native",
+        "suite": 1,
+        "cases": "cases",
+        "dtypes": ["float32"],
+        "unsupported": "fail",
+    }
+    assert cli("run", path.name).status == 0
+
+    with (project / "toy.py").open("a") as engine:
+        engine.write("\nWrongSin = Right\n")
+    fixed = cli("run", path.name)
+    assert (fixed.status, "2 unexpected pass" in fixed.out) == (1, True)
+
+    path.write_bytes(("# Ours.\n" + path.read_text()).replace("\n", "\r\n").encode("utf-8-sig"))
+    assert "removed: Sin/c/float32*" in cli("init", "--update").out
+    assert path.read_bytes().startswith(b"\xef\xbb\xbf# Ours.\r\n")
+    assert tomllib.loads(path.read_text("utf-8-sig")) == config
+
+
+def test_init_overwrites_nothing_and_guesses_nothing(cli, project):
+    assert "name the backend" in cli("init").err
+    assert "name the config file" in cli("init", "--update").err
+    (project / "b.gradcheck.toml").write_text("# mine")
+    assert "add --update" in cli("init", "--backend", "b").err
+    assert (project / "b.gradcheck.toml").read_text() == "# mine"
