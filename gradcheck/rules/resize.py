@@ -1,0 +1,136 @@
+"""Resize, which Upsample also becomes."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from gradcheck.errors import InputError
+from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.interpolation import Taps, cubic_weight, taps_around
+
+# Positions are computed in this type whatever the image's: in float32, the weights at pixel 1,000 would be
+# wrong from their fourth digit. They are one vector for each axis, and constant in a static model.
+POSITION = np.dtype(np.float64)
+
+
+class _Stretch(NamedTuple):
+    """One resized axis: `size` pixels become `count`. `crop` is its part of the roi."""
+
+    axis: int
+    size: Size
+    count: Size
+    scale: Value
+    crop: tuple[Value, Value] | None
+
+
+@rule("Resize", "Upsample", inputs=(0,))
+def resize(b: Builder, op: Op) -> Gradients:
+    """dX = dY added to the pixels that each output read, by their weights. Extrapolated outputs add nothing.
+
+    The roi and the scales are settings, and get no gradient.
+    """
+    if op.attr("mode") == "nearest":
+        return _nearest(b, op)
+    stretches = _stretches(b, op)
+
+    def forward(x: Value, *_: Value) -> Value:
+        y = b.widen(x)
+        for stretch in stretches:
+            taps, axis = _taps(b, op, stretch), stretch.axis
+            shape = [stretch.count, b.dim(taps.pixel, 1)] + [1] * (x.rank - 1 - axis)
+            y = b.sum(
+                b.Gather(y, taps.pixel, axis=axis) * b.reshape(b.cast(taps.weight, y), shape), [axis + 1]
+            )
+        return b.cast(y, x)
+
+    return op.through(forward)
+
+
+def _nearest(b: Builder, op: Op) -> Value:
+    """Resize the pixels' own numbers, so that halfway points round as they did on the way forward."""
+    x, g = op.inputs[0], b.widen(op.cotangent)
+    numbers = b.reshape_like(b.cast(b.arange(b.size(x)), "int32"), x)
+    sources = b.Resize(numbers, *op.inputs[1:], **op.node.attrs | {"extrapolation_value": -1.0})
+    sources, g = (b.reshape(value, [b.size(g)]) for value in (sources, g))
+    total = b.ScatterElements(b.full([b.size(x) + 1], 0, g), sources, g, reduction="add")
+    return b.cast(b.reshape_like(b.slice(total, 0, 0, -1), x), x)
+
+
+def _stretches(b: Builder, op: Op) -> list[_Stretch]:
+    """The axes that may change."""
+    x, roi, scales, sizes = op.inputs[0], op.input(1), op.input(2), op.input(3)
+    axes = [axis % x.rank for axis in op.attr("axes") or range(x.rank)]
+    cropping = op.attr("coordinate_transformation_mode") == "tf_crop_and_resize"
+    if scales is not None and (sizes is None or sizes.shape == (0,)):
+        factors = b.cast(scales, POSITION)
+        kept = [scales.stored is not None and scales.stored[i] == 1 for i in range(len(axes))]
+    else:
+        factors = b.cast(op.inputs[3], POSITION) / b.cast(b.ints(b.dim(x, axis) for axis in axes), POSITION)
+        kept = [_same_size(x, op.output, axis) for axis in axes]
+        if (policy := op.attr("keep_aspect_ratio_policy")) != "stretch":
+            common = b.ReduceMin(factors) if policy == "not_larger" else b.ReduceMax(factors)
+            factors, kept = b.Expand(common, [len(axes)]), [False] * len(axes)
+    stretches = []
+    for i, axis in enumerate(axes):
+        crop = None
+        if cropping and roi is not None and roi.shape != (0,):
+            crop = b.Gather(b.cast(roi, POSITION), i), b.Gather(b.cast(roi, POSITION), len(axes) + i)
+        if crop is not None or not kept[i]:
+            stretches.append(
+                _Stretch(axis, b.dim(x, axis), b.dim(op.output, axis), b.Gather(factors, i), crop)
+            )
+    return stretches
+
+
+def _same_size(x: Value, y: Value, axis: int) -> bool:
+    return x.shape is not None and y.shape is not None and x.shape[axis] == y.shape[axis] is not None
+
+
+def _positions(b: Builder, transformation: str, stretch: _Stretch) -> Value:
+    """Where in the input each output lies."""
+    size, count, scale = b.scalar(stretch.size, POSITION), b.scalar(stretch.count, POSITION), stretch.scale
+    output, several = b.cast(b.arange(stretch.count), POSITION), b.scalar(stretch.count) > 1
+    centred = (output + 0.5) / scale - 0.5
+    fraction = output / b.Max(count - 1, 1)
+    match transformation:
+        case "half_pixel":
+            return centred
+        case "half_pixel_symmetric":
+            return centred + (size - count / scale) / 2
+        case "pytorch_half_pixel":
+            return b.Where(several, centred, 0)
+        case "asymmetric":
+            return output / scale
+        case "align_corners":
+            return fraction * (size - 1)
+        case "tf_crop_and_resize":
+            start, end = stretch.crop or (b.constant(0, POSITION), b.constant(1, POSITION))
+            return (start + b.Where(several, fraction, 0.5) * (end - start)) * (size - 1)
+    raise InputError(f"Resize has no coordinate_transformation_mode {transformation!r}")
+
+
+def _taps(b: Builder, op: Op, stretch: _Stretch) -> Taps:
+    position = _positions(b, op.attr("coordinate_transformation_mode"), stretch)
+    cubic_a = op.attr("cubic_coeff_a") if op.attr("mode") == "cubic" else None
+    if op.attr("antialias"):
+        taps = _filter_taps(b, position, b.Min(stretch.scale, 1), cubic_a)
+    else:
+        taps = taps_around(b, position, cubic_a)
+    pixel, weight = (
+        taps.zero_outside(b, stretch.size) if op.attr("exclude_outside") else taps.clamped(b, stretch.size)
+    )
+    weight = weight / b.sum(weight, [1], keepdims=True)
+    if stretch.crop is not None:
+        inside = (position >= 0) & (position <= b.scalar(stretch.size - 1, POSITION))
+        weight = b.Where(b.Unsqueeze(inside, [1]), weight, 0)
+    return Taps(pixel, weight)
+
+
+def _filter_taps(b: Builder, position: Value, scale: Value, cubic_a: float | None) -> Taps:
+    """The taps of the kernel stretched by 1 / scale. Their weights are not yet normalised."""
+    radius = 1 if cubic_a is None else 2
+    side = b.reshape(b.cast(b.Ceil(radius / scale), "int64"), [1])
+    position = b.Unsqueeze(position, [1])
+    pixel = b.cast(b.Floor(position), "int64") + (b.arange(2 * side) + 1 - side)
+    distance = b.Min(abs(b.cast(pixel, POSITION) - position) * scale, radius)
+    return Taps(pixel, 1 - distance if cubic_a is None else cubic_weight(b, distance, cubic_a))

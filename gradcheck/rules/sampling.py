@@ -1,0 +1,173 @@
+"""GridSample, AffineGrid, and pooling over regions of interest."""
+
+import math
+
+import numpy as np
+
+from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.interpolation import Taps, pixel_rows, sample, taps_around
+from gradcheck.rules.windows import spatial_sizes
+
+# The coefficient of PyTorch's bicubic kernel, to which GridSample's definition refers.
+GRID_CUBIC_A = -0.75
+
+
+@rule("GridSample")
+def grid_sample(b: Builder, op: Op) -> Gradients:
+    """dX = dY added to the pixels around each point by their weights; dGrid = dY * the interpolant's slope.
+
+    A point on the edge between two cells gets the slope of the higher one. With mode nearest, dGrid = 0.
+    """
+    image, points = op.inputs
+    rank = (points if image.shape is None else image).rank - 2
+    sizes = spatial_sizes(b, image, rank)
+    batch, count = b.dim(image, 0), b.product(b.dim(points, 1 + axis) for axis in range(rank))
+
+    def forward(x: Value, grid: Value) -> Value:
+        x, grid = b.widen(x), b.reshape(b.widen(grid), [batch, count, rank])
+        if x.dtype.itemsize > grid.dtype.itemsize:
+            grid = b.cast(grid, x)
+        taps = [_grid_taps(b, op, b.Gather(grid, rank - 1 - i, axis=2), sizes[i]) for i in range(rank)]
+        images = b.reshape(b.cast(x, grid), [batch, b.dim(x, 1), b.product(sizes)])
+        values = b.transpose(b.sum(sample(b, images, taps, sizes), [2]), [0, 2, 1])
+        return b.cast(b.reshape_like(values, op.output), op.output)
+
+    return op.through(forward)
+
+
+def _grid_taps(b: Builder, op: Op, coordinate: Value, size: Size) -> Taps:
+    aligned, mode, padding = map(op.attr, ("align_corners", "mode", "padding_mode"))
+    extent = size - 1 if aligned else size
+    position = ((coordinate + 1) * b.scalar(extent, coordinate) - (0 if aligned else 1)) / 2
+    if mode == "nearest":
+        pixel = b.cast(b.Unsqueeze(b.Round(position), [2]), "int64")
+        taps = Taps(pixel, b.full(b.shape(pixel), 1, position))
+    else:
+        taps = taps_around(b, position, GRID_CUBIC_A if mode.endswith("cubic") else None)
+    if padding == "zeros":
+        return taps.zero_outside(b, size)
+    if padding == "border":
+        return taps.clamped(b, size)
+    period = b.maximum(2 * extent, 1)
+    phase = taps.pixel % period
+    return Taps(b.Min(phase, (period if aligned else period - 1) - phase), taps.weight)
+
+
+@rule("AffineGrid")
+def affine_grid(b: Builder, op: Op) -> Gradients:
+    """dTheta = the sum over points of dGrid [p, 1]^T, where p is the point before the transformation."""
+    (theta, size), g = op.inputs, b.widen(op.cotangent)
+    rank = size.static_shape[0] - 2 if size.static_shape else g.rank - 2
+    count = b.product(b.dim(g, 1 + axis) for axis in range(rank))
+    identity = b.constant(np.eye(rank, rank + 1)[None], g)
+    points = b.AffineGrid(identity, [1, b.slice(size, 0, 1)], align_corners=op.attr("align_corners"))
+    homogeneous = b.Pad(b.reshape(points, [count, rank]), [0, 0, 0, 1], 1)
+    return b.cast(b.transpose(b.reshape(g, [b.dim(g, 0), count, rank]), [0, 2, 1]) @ homogeneous, theta)
+
+
+@rule("RoiAlign")
+def roi_align(b: Builder, op: Op) -> Gradients:
+    """The chain rule through the bilinear samples of each bin and their mean, for X and for the boxes.
+
+    Mode max takes the largest weighted pixel of any sample, as ONNX's tests do, and ties share evenly. A
+    sample on the edge between two cells gets the slope of the higher one. The number of samples is constant.
+    """
+    bins = [op.attr("output_height"), op.attr("output_width")]
+    sizes, boxes = spatial_sizes(b, op.inputs[0], 2), b.dim(op.inputs[1], 0)
+
+    def forward(x: Value, rois: Value, owners: Value) -> Value:
+        corners = b.widen(rois) * op.attr("spatial_scale")
+        (rows, used_rows), (columns, used_columns) = (
+            _bin_samples(b, op, corners, i, bins[i]) for i in (0, 1)
+        )
+        used = _each_pair(b, used_rows, used_columns)
+        taps = []
+        for position, size in zip(_each_pair(b, rows, columns), sizes, strict=True):
+            taps.append(_roi_taps(b, b.Flatten(position), size))
+        weighted = sample(b, _planes(b, b.widen(x)), taps, sizes, owners)
+        shape = [boxes, bins[0] * bins[1], b.dim(rows, 2) * b.dim(columns, 2)]
+        weighted = b.reshape(weighted, [*shape, 4, b.dim(x, 1)])
+        valid = b.reshape(used[0] & used[1], [boxes, 1, shape[2], 1, 1])
+        if op.attr("mode") == "max":
+            pooled = b.ReduceMax(b.Where(valid, weighted, -math.inf), [2, 3], keepdims=0)
+            pooled = b.Where(pooled > -math.inf, pooled, 0)
+        else:
+            count = b.sum(b.cast(valid, weighted), [2, 3])
+            pooled = b.sum(b.Where(valid, weighted, 0), [2, 3]) / b.Max(count, 1)
+        return b.cast(b.reshape_like(b.transpose(pooled, [0, 2, 1]), op.output), x)
+
+    return op.through(forward)
+
+
+def _bin_samples(b: Builder, op: Op, corners: Value, axis: int, bins: int) -> tuple[Value, Value]:
+    """The positions [boxes, bins, n] along one axis, and which of the n each box uses: [boxes, 1, n]."""
+    start, end = (b.Gather(corners, [[first - axis]], axis=1) for first in (1, 3))
+    length = end - start
+    if op.attr("coordinate_transformation_mode") == "half_pixel":
+        start = start - 0.5
+    else:
+        length = b.Max(length, 1)
+    if (most := op.attr("sampling_ratio")) > 0:
+        samples = b.full([b.dim(corners, 0), 1, 1], most, "int64")
+    else:
+        samples = b.cast(b.Ceil(length / bins), "int64")
+        most = _longest(b, samples)
+    within = (b.cast(b.arange(most), start) + 0.5) / b.cast(b.Max(samples, 1), start)
+    steps = b.cast(b.Unsqueeze(b.arange(bins), [1]), start) + within
+    return start + steps * (length / bins), b.arange(most) < samples
+
+
+def _roi_taps(b: Builder, position: Value, size: Size) -> Taps:
+    """A sample within one pixel of the image moves onto it, and one further out counts as 0."""
+    end = b.scalar(size, position)
+    inside = b.Where(position < 0, 0, b.Where(position >= end - 1, end - 1, position))
+    taps = taps_around(b, inside).clamped(b, size)
+    near = b.Unsqueeze((position >= -1) & (position <= end), [2])
+    return Taps(taps.pixel, b.Where(near, taps.weight, 0))
+
+
+@rule("MaxRoiPool", inputs=(0,))
+def max_roi_pool(b: Builder, op: Op) -> Gradients:
+    """Each bin's dY goes to its largest pixel, and pixels that tie share it evenly. The boxes get none."""
+    rois, bins = b.widen(op.inputs[1]), op.attr("pooled_shape")
+    height, width = sizes = spatial_sizes(b, op.inputs[0], 2)
+    scaled = rois * op.attr("spatial_scale")
+    corners = b.cast(b.Sign(scaled) * b.Floor(abs(scaled) + 0.5), "int64")
+    (rows, used_rows), (columns, used_columns) = (
+        _bin_pixels(b, corners, i, bins[i], sizes[i]) for i in (0, 1)
+    )
+    shape = [b.dim(rois, 0), bins[0] * bins[1], b.dim(rows, 2) * b.dim(columns, 2)]
+    owners = b.cast(b.Gather(rois, [[0]], axis=1), "int64")
+    index = b.reshape(b.Add(*_each_pair(b, (owners * height + rows) * width, columns)), shape)
+    used = b.reshape(b.And(*_each_pair(b, used_rows, used_columns)), [*shape, 1])
+
+    def forward(x: Value, _: Value) -> Value:
+        pixels = b.Where(used, b.Gather(pixel_rows(b, _planes(b, x)), index), -math.inf)
+        return b.reshape_like(b.transpose(b.ReduceMax(pixels, [2], keepdims=0), [0, 2, 1]), op.output)
+
+    return op.through(forward)
+
+
+def _bin_pixels(b: Builder, corners: Value, axis: int, bins: int, size: Size) -> tuple[Value, Value]:
+    """The pixels [boxes, bins, n] along one axis, and which of them are in their bin."""
+    start, last = (b.Gather(corners, [[first - axis]], axis=1) for first in (2, 4))
+    length, number = b.Max(last - start + 1, 1), b.Unsqueeze(b.arange(bins), [1])
+    low = b.Max(start + number * length / bins, 0)
+    high = b.Min(start + ((number + 1) * length + (bins - 1)) / bins, b.scalar(size))
+    pixels = low + b.arange(_longest(b, high - low))
+    return b.Where(pixels < high, pixels, 0), pixels < high
+
+
+def _planes(b: Builder, x: Value) -> Value:
+    return b.reshape(x, [b.dim(x, 0), b.dim(x, 1), b.dim(x, 2) * b.dim(x, 3)])
+
+
+def _each_pair(b: Builder, rows: Value, columns: Value) -> tuple[Value, Value]:
+    """Two tables [boxes, bins, n], both spread to [boxes, row bins, column bins, row n, column n]."""
+    shape = [b.dim(rows, 0), *(b.dim(table, axis) for axis in (1, 2) for table in (rows, columns))]
+    return b.Expand(b.Unsqueeze(rows, [2, 4]), shape), b.Expand(b.Unsqueeze(columns, [1, 3]), shape)
+
+
+def _longest(b: Builder, counts: Value) -> Value:
+    """The largest count, and at least 1, as a size."""
+    return b.ReduceMax(b.ints([1, b.reshape(counts, [b.size(counts)])]))
