@@ -1,0 +1,148 @@
+"""`gradcheck()`."""
+
+import difflib
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from dataclasses import replace
+from numbers import Integral
+from typing import Any
+
+import onnx
+from onnx import numpy_helper
+
+from gradcheck.autodiff import default_wrt, lower
+from gradcheck.autodiff.lowering import TRAINING_DOMAIN
+from gradcheck.backends import Engine, open_backend
+from gradcheck.check.callables import check_callable
+from gradcheck.check.dtypes import Types
+from gradcheck.check.examination import examine
+from gradcheck.check.inputs import complete_inputs, take_inputs
+from gradcheck.check.nodes import Culprit
+from gradcheck.check.pieces import label
+from gradcheck.check.subject import Subject
+from gradcheck.errors import GradcheckError, InputError
+from gradcheck.graph import ModelSource, load_model, opsets_of, required_inputs
+from gradcheck.graph.protos import initializer_names
+from gradcheck.numeric import is_float
+from gradcheck.oracle import Value
+from gradcheck.result import Result
+
+
+def gradcheck(
+    model: ModelSource | Callable[..., Any],
+    inputs: Any = None,
+    *,
+    wrt: str | Iterable[str] | Iterable[int] | None = None,
+    weights: bool = False,
+    backend: object = "onnxruntime",
+    mode: str | None = None,
+    order: int = 1,
+    seed: int = 0,
+    raise_exception: bool = True,
+    vjp: Callable[..., Any] | None = None,
+    dims: Mapping[str, int] | None = None,
+    save_case: str | os.PathLike[str] | None = None,
+) -> Result:
+    """Check gradients against finite differences.
+
+    For an ONNX model (a proto, an `onnx_ir.Model`, a path or text), `inputs` maps names to arrays, and
+    missing ones are generated with the symbolic sizes in `dims`. `wrt` names inputs, initializers or
+    intermediate values and defaults to the float inputs; `weights` adds the initializers. `order=2` also
+    checks second derivatives. If one node is at fault, `save_case` is the case file to write it to.
+
+    For a function, `inputs` is the tuple of its arguments, and `vjp(cotangent, *inputs)` returns one
+    gradient for each.
+
+    Raises `GradcheckError` unless the check passes or `raise_exception` is false, and `InputError`, a
+    `ValueError`, for bad arguments.
+    """
+    __tracebackhide__ = True
+    if order not in (1, 2):
+        raise InputError(f"`order` must be 1 or 2, not {order!r}")
+    if not isinstance(seed, Integral) or seed < 0:
+        raise InputError(f"`seed` must be a whole number from 0 up, not {seed!r}")
+    if callable(model):
+        if not callable(vjp):
+            raise InputError("a function needs its gradient: pass vjp=lambda g, *inputs: gradients")
+        if order != 1 or weights or mode or dims or save_case or backend != "onnxruntime":
+            raise InputError(
+                "`order`, `weights`, `backend`, `mode`, `dims` and `save_case` are for ONNX models"
+            )
+        result = check_callable(model, inputs, vjp, wrt, int(seed))
+    else:
+        if vjp is not None:
+            raise InputError("`vjp` goes with a function; for a model, pass a backend that has a vjp method")
+        subject = _subject(load_model(model), inputs, wrt, weights, dims or {}, int(seed))
+        culprits: list[Culprit] = []
+        with nullcontext(backend) if isinstance(backend, Engine) else open_backend(backend, mode) as engine:
+            result = examine(subject, engine, order=order, on_culprit=culprits.append)
+        if save_case is not None and culprits and (line := _save(culprits[0], save_case)):
+            result = replace(result, message=f"{result.message}\n{line}")
+    if result.status == "fail":
+        result = replace(result, message=f"{result.message}\nrerun with the same arguments and seed={seed}")
+    if raise_exception and not result:
+        raise GradcheckError(result)
+    return result
+
+
+def _subject(
+    model: onnx.ModelProto, inputs: object, wrt: Any, weights: bool, dims: Mapping[str, int], seed: int
+) -> Subject:
+    if TRAINING_DOMAIN in opsets_of(model):
+        model = lower(model)
+    given = take_inputs(model, inputs)
+    if overrides := {name: given.pop(name) for name in given.keys() & initializer_names(model.graph)}:
+        model = _with_weights(model, overrides)
+    variables = [] if wrt is None else _named(model, wrt)
+    if wrt is None or weights:
+        variables += default_wrt(model, inputs=wrt is None, weights=weights)
+    if not variables:
+        floats = "`wrt` is empty" if wrt is not None else "the model has no float input"
+        raise InputError(f"there is nothing to differentiate by: {floats}; try the weights")
+    return Subject(model, complete_inputs(model, given, dims, seed), list(dict.fromkeys(variables)), seed)
+
+
+def _with_weights(model: onnx.ModelProto, weights: Mapping[str, Value]) -> onnx.ModelProto:
+    result = onnx.ModelProto()
+    result.CopyFrom(model)
+    for tensor in result.graph.initializer:
+        if tensor.name in weights:
+            tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name], tensor.name))
+    return result
+
+
+def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
+    names = list(wrt) if isinstance(wrt, Iterable) and not isinstance(wrt, str) else [wrt]
+    values = {*required_inputs(model), *initializer_names(model.graph)}
+    values.update(name for node in model.graph.node for name in node.output if name)
+    types = Types(model)
+    for name in names:
+        if not isinstance(name, str) or name not in values:
+            close = difflib.get_close_matches(str(name), values, n=1)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise InputError(f"`wrt` names {name!r}, which is not a value of the model{hint}")
+        if (dtype := types[name]) is not None and not is_float(dtype):
+            raise InputError(f"`wrt` names {name!r}, which holds {dtype} and so has no gradient")
+    return names
+
+
+def _save(culprit: Culprit, path: str | os.PathLike[str]) -> str | None:
+    """Write the node at fault as a case file, and say so. A failure to write does not cost the verdict."""
+    from pathlib import Path
+
+    from gradcheck.catalog import case_from_model, write_cases
+
+    if (alone := culprit.alone) is None:
+        return None
+    name = re.sub(r"[^A-Za-z0-9_.+]+", "-", label(culprit.node)).strip("-.") or "node"
+    try:
+        why = "A node of a larger model, at its real inputs."
+        case = case_from_model(
+            alone.model, alone.inputs, alone.wrt, op=culprit.node.op_type, name=name, why=why
+        )
+        write_cases(Path(path), [case])
+    except InputError as error:
+        return f"the node was not saved: {error}"
+    return f"the node is saved as a case in {os.fspath(path)}"

@@ -1,0 +1,162 @@
+"""One check of one backend on one subject, from the call to the verdict."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from gradcheck.autodiff import gradient_graph
+from gradcheck.backends import Engine
+from gradcheck.check import pinning
+from gradcheck.check.answers import REFUSALS, Values, ask, refusal, verdict
+from gradcheck.check.emitted import blame_operator
+from gradcheck.check.leaves import leaves
+from gradcheck.check.nodes import Culprit, Nodes
+from gradcheck.check.pieces import describe, exposing, label
+from gradcheck.check.subject import Subject
+from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.result import Result
+
+# Flipped branches move a right float32 gradient of a deep network by under 1 %. This leaves a margin.
+_FLIPPED = 0.02
+
+
+def examine(
+    subject: Subject,
+    engine: Engine,
+    *,
+    model: onnx.ModelProto | None = None,
+    wrt: Sequence[str] | None = None,
+    order: int = 1,
+    locate: bool = True,
+    on_culprit: Callable[[Culprit], None] | None = None,
+) -> Result:
+    """The verdict on a backend's gradients. Nothing that the backend does raises.
+
+    `model` is a pose of the subject's model with the same value names, and `wrt` some of its variables.
+    With `locate`, a failure is followed to the node at fault, which `on_culprit` receives.
+    """
+    model = subject.model if model is None else model
+    wrt = subject.wrt if wrt is None else wrt
+    try:
+        subject.cotangents  # noqa: B018 - the oracle's refusal must not pass for the backend's
+    except UnsupportedError as error:
+        return Result("inconclusive", None, str(error))
+    result = _Examination(subject, engine, model, wrt, on_culprit).run(locate)
+    if order == 1 or not result:
+        return result
+
+    second = subject.second_order(wrt)
+    posed = second.model if model is subject.model else gradient_graph(model, wrt, subject.of).model
+    again = examine(second, engine, model=posed, locate=locate, on_culprit=on_culprit)
+    return replace(
+        again,
+        message=f"second order: {again.message}" if again.message else result.message,
+        judged=result.judged + again.judged,
+        unjudged=result.unjudged + again.unjudged,
+    )
+
+
+class _Examination:
+    def __init__(
+        self,
+        subject: Subject,
+        engine: Engine,
+        model: onnx.ModelProto,
+        wrt: Sequence[str],
+        on_culprit: Callable[[Culprit], None] | None,
+    ) -> None:
+        self.subject, self.engine, self.wrt, self.on_culprit = subject, engine, wrt, on_culprit
+        self.model, self.masks = pinning.with_masks(subject, model)
+        self.deep = pinning.is_deep(subject)
+        self.observed = False
+        self.gradients: Values = {}
+
+    def run(self, locate: bool) -> Result:
+        result = self._whole()
+        if result:
+            return result
+        suspect = result.status == "fail" or (self.deep and result.status == "inconclusive")
+        if suspect and self.subject.is_compound and (locate or self.deep):
+            result = self._by_node(result)
+        if not locate or self.engine.mode != "lowered" or result.status in ("pass", "inconclusive"):
+            return result
+        line = blame_operator(self.subject, self.engine, self.model, self.wrt, result)
+        return _adding(result, line) if line else result
+
+    def _whole(self) -> Result:
+        subject = self.subject
+        model = exposing(self.model, self.masks.values())
+        try:
+            outputs, self.gradients = self._ask(model)
+        except REFUSALS as error:
+            return refusal(error)
+        pins = {
+            key: np.asarray(outputs[mask]).astype(bool)
+            for key, mask in self.masks.items()
+            if mask in outputs and np.shape(outputs[mask]) == subject.branches[key].shape
+        }
+        if self.deep:
+            branches = pinning.observed_branches(subject, outputs)
+            self.observed = branches is not None
+            pins |= pinning.own_branches(subject) if branches is None else branches
+        return verdict(subject.pinned(pins) if pins else subject, outputs, self.gradients, self.wrt)
+
+    def _ask(self, model: onnx.ModelProto) -> tuple[Values, Values]:
+        if self.deep:
+            try:
+                watched = exposing(model, pinning.deciding_values(self.subject))
+                return ask(self.subject, self.engine, watched, self.wrt)
+            except REFUSALS:
+                pass  # The further outputs may be all that it objects to.
+        return ask(self.subject, self.engine, model, self.wrt)
+
+    def _by_node(self, result: Result) -> Result:
+        """Name the node at fault. In a deep network, nodes that all pass overrule a flipped branch."""
+        try:
+            nodes = Nodes(self.subject, self.engine, self.model, self.wrt)
+        except InputError:
+            return result
+        wrong_value = result.reason in ("wrong-value", "imprecise", "nan", None)
+        survey = nodes.in_place() if wrong_value else None
+        watched = survey is not None and not survey.culprit and self._same_gradients(survey.gradients)
+        if survey is None or not (survey.culprit or watched):
+            survey = nodes.one_by_one()
+        if culprit := survey.culprit:
+            if self.on_culprit:
+                self.on_culprit(culprit)
+            where = "alone, at its real inputs" if culprit.reproduced else "only inside this graph"
+            what = "output" if culprit.result.reason == "forward" else "gradient"
+            lines = f"the first wrong {what} is that of the {describe(culprit.node)}, which fails {where}:"
+            detail = "  " + culprit.result.message.replace("\n", "\n  ")
+            result = result if result.status == "fail" else replace(culprit.result, message=result.message)
+            return replace(_adding(result, f"{lines}\n{detail}"), node=label(culprit.node))
+        if self.deep and wrong_value and survey.complete and (watched or self._flips_explain(result)):
+            count = sum(x.size for x in leaves({x: self.subject.variables[x] for x in self.wrt}).values())
+            return Result(
+                "pass", None, "judged node by node: ties or rounding decide some branches", None, count
+            )
+        return result
+
+    def _same_gradients(self, others: Values) -> bool:
+        """Whether watching the nodes left the gradients under test as they were."""
+        precision = self.subject.precision
+        mine, theirs = (leaves({x: it.get(x) for x in self.wrt}) for it in (self.gradients, others))
+        if mine.keys() != theirs.keys() or any(mine[name].shape != theirs[name].shape for name in mine):
+            return False
+        pairs = ((mine[name].astype(np.float64), theirs[name].astype(np.float64)) for name in mine)
+        limit = precision.slack * precision.eps
+        return all(np.linalg.norm(a - b) <= limit * np.linalg.norm(a) for a, b in pairs)
+
+    def _flips_explain(self, result: Result) -> bool:
+        """Whether branches that could not be seen are enough to explain a mismatch."""
+        if self.observed or self.subject.precision.name == "float64" or result.mismatch is None:
+            return False
+        gradient = leaves(self.gradients)[result.mismatch.name].astype(np.float64)
+        error = abs(result.mismatch.actual - result.mismatch.expected)
+        return bool(error <= _FLIPPED * np.linalg.norm(gradient))
+
+
+def _adding(result: Result, line: str) -> Result:
+    return replace(result, message=f"{result.message}\n{line}" if result.message else line)

@@ -1,0 +1,203 @@
+"""Judging large gradients along random directions, narrowing to the element on failure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradcheck.numeric.elements import judge_elements
+from gradcheck.numeric.function import Array, signed_uniform
+from gradcheck.numeric.gauge import Gauge
+from gradcheck.numeric.probes import Directions, Elements, Part, step_scales
+from gradcheck.numeric.projection import root_sum_square
+from gradcheck.numeric.scrutiny import Finding, Scale, allowance, is_vague, scrutinise
+from gradcheck.numeric.slopes import Slopes
+from gradcheck.numeric.tally import Tally
+
+# A block hides a lone fault in the rounding of its other elements, so a variable is cut into as many as
+# this budget of touched elements pays for.
+_MOST_BLOCKS, _BLOCK_BUDGET = 16, 2**19
+# When even one block per variable is too dear, variables of like gradient size share this many.
+_SHARED_BLOCKS = 8
+# Within a shared block each variable is weighted by its inverse gradient norm, up to this factor.
+_MOST_WEIGHT = 30.0
+# Blocks with a kink or a jump are split and sampled for this many touched elements, counting one
+# evaluation per probe, but for at least and at most so many probes.
+_ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**22, 16, 512
+# A split makes this many pieces, and a piece this small is judged element by element.
+_PIECES, _SMALL = 4, 8
+
+
+@dataclass(frozen=True)
+class Span:
+    """Some elements of one variable; all of them if `indices` is `None`."""
+
+    name: str
+    size: int
+    indices: Array | None = None
+
+    @property
+    def at(self) -> Array:
+        return np.arange(self.size) if self.indices is None else self.indices
+
+    def take(self, chosen: Array) -> "Span":
+        indices = self.at[chosen]
+        return Span(self.name, len(indices), indices)
+
+
+Block = Sequence[Span]
+
+
+class Blocks:
+    """Judges the gradients of some large variables with a bounded number of evaluations."""
+
+    def __init__(self, gauge: Gauge, tally: Tally, seed: int) -> None:
+        self.gauge, self.function, self.tally = gauge, gauge.function, tally
+        self.rng = np.random.default_rng([seed, 0, 1])
+        self.budget = int(np.clip(_ROUGH_BUDGET // self.function.cost, _LEAST_PROBES, _MOST_PROBES))
+
+    def judge(self, names: Sequence[str]) -> None:
+        """Add these variables to the tally."""
+        for name in names:
+            self.tally.scales[name] = Scale.of(self.tally.gradients[name])
+        spans = [span for name in names if (span := self._judgeable(name)).size]
+        blocks = self._deal(spans) if spans else []
+        while blocks and not self.tally.fault:
+            rough = [block for block in blocks if not self.tally.fault and not self._judge(block)]
+            share = max(1, self.budget // max(1, len(rough)))
+            blocks = [piece for block in rough for piece in self._refine(block, share)]
+
+    def _judgeable(self, name: str) -> Span:
+        """The elements that a direction can move. Claims that are not finite are judged here."""
+        span = Span(name, self.function.flat[name].size)
+        finite, claimed = np.isfinite(self.function.flat[name]), np.isfinite(self.tally.gradients[name])
+        if finite.all() and claimed.all():
+            return span
+        self.tally.unjudged += int((~finite).sum())
+        if not self.tally.fault:
+            self._sample(span.take(finite & ~claimed), self.budget)
+        return span.take(finite & claimed)
+
+    def _deal(self, spans: list[Span]) -> list[Block]:
+        count = min(_MOST_BLOCKS, _BLOCK_BUDGET // (self.function.cost * len(spans)))
+        if count > 1:
+            # Elements of like size go together, so that large ones do not drown the small.
+            orders = [np.argsort(np.abs(self.tally.gradients[span.name][span.at])) for span in spans]
+            pieces = [np.array_split(order, min(count, len(order))) for order in orders]
+            return [[span.take(at)] for span, parts in zip(spans, pieces, strict=True) for at in parts]
+        spans = sorted(spans, key=self._norm)
+        groups = np.array_split(np.arange(len(spans)), min(_SHARED_BLOCKS, len(spans)))
+        return [[spans[index] for index in group] for group in groups]
+
+    def _norm(self, span: Span) -> float:
+        return self.tally.scales[span.name].overall * self.function.scales[span.name] * span.size**0.5
+
+    def _probe(self, block: Block) -> tuple[Directions, Scale, float]:
+        """A random direction through a block, with the gradient's scale along it and its length."""
+        norms = np.array([self._norm(span) for span in block])
+        middle = np.sort(norms)[len(norms) // 2]
+        weights = np.clip(np.where(norms > 0, middle / norms, 1), 1 / _MOST_WEIGHT, _MOST_WEIGHT)
+        parts = []
+        for span, weight in zip(block, weights, strict=True):
+            at = slice(None) if span.indices is None else span.indices
+            steps = step_scales(self.function, span.name, at)
+            claimed = self.tally.gradients[span.name][at] * steps
+            random = signed_uniform(self.rng, span.size)
+            # Lean towards the claim, so that its slope is never near zero by chance, which would hide a
+            # wrong factor.
+            if 0 < (norm := root_sum_square(claimed)) < np.inf:
+                random += claimed * (np.copysign(1.0, claimed @ random) / norm)
+            random *= steps
+            random *= weight
+            parts.append(Part(span.name, at, random))
+        lengths = [float(root_sum_square(part.weights)) for part in parts]
+        scales = [self.tally.scales[p.name].times(length) for p, length in zip(parts, lengths, strict=True)]
+        scale = Scale(max(s.usual for s in scales), max(s.overall for s in scales))
+        return Directions(self.function, [parts]), scale, max(lengths)
+
+    def _judge(self, block: Block) -> bool:
+        """Judge a block as a whole, unless it holds a kink or a point without a slope."""
+        precision, count = self.gauge.precision, sum(span.size for span in block)
+        probe, scale, length = self._probe(block)
+        slopes = self.gauge.measure(probe)
+        if np.isnan(slopes.value[0]) or slopes.width[0] > 0:
+            return False
+        allowed = allowance(slopes, precision)
+        close = slopes.excess(probe.slopes_of(self.tally.gradients)) <= allowed
+        if close[0] and not is_vague(allowed, slopes, scale, length, precision)[0]:
+            self.tally.judged += count
+            return True
+        if not Scale.measured(slopes).overall:
+            # The gradient is zero here, so a claim of rounding noise is no measure of its scale.
+            scale = Scale(scale.usual, 0.0)
+        (finding,) = scrutinise(self.gauge, probe, slopes, self.tally.gradients, scale, length)
+        if finding.kind == "singular":
+            return False
+        if finding.kind != "right":
+            finding = self._narrow(block, finding)
+        self.tally.note(finding, count)
+        return True
+
+    def _narrow(self, block: Block, finding: Finding) -> Finding:
+        """Follow the largest error down to one element. If that is not at fault, the block still is."""
+        while len(block) > 1 or block[0].size > 1:
+            block = max(_split(block), key=self._error)
+        probe = Elements(self.function, block[0].name, block[0].at)
+        scale = self.tally.scales[probe.name]
+        (element,) = scrutinise(self.gauge, probe, Slopes.unknown(1), self.tally.gradients, scale)
+        return element if element.kind in ("wrong", finding.kind) else finding
+
+    def _error(self, block: Block) -> float:
+        probe, scale, length = self._probe(block)
+        slopes = self.gauge.glance(probe)[0] if self.function.cost > _BLOCK_BUDGET else None
+        if slopes is None or np.isnan(slopes.value[0]):
+            slopes = self.gauge.measure(probe)
+        excess = slopes.excess(probe.slopes_of(self.tally.gradients)) - slopes.bound
+        return float(np.nan_to_num(excess[0] / (max(scale.overall, slopes.scale[0]) or length)))
+
+    def _refine(self, block: Block, share: int) -> list[Block]:
+        """Split a block that holds a kink or a jump, or sample it once splitting cannot help."""
+        if self.tally.fault:
+            return []
+        span = block[0]
+        if len(block) > 1:
+            return _split(block)
+        values = self.function.flat[span.name][span.at]
+        order = np.argsort(values, kind="stable")
+        equal = np.diff(values[order]) == 0
+        # Kinks sit at repeated values, such as zeros and ties, far more often than anywhere else.
+        repeated = np.append(equal, False) | np.insert(equal, 0, False)
+        if span.size <= _SMALL or repeated.all():
+            self._sample(span, max(share, _SMALL) if self.budget > 0 else 1)
+            return []
+        if self.budget <= 0:
+            # Past the budget these are not known to be kinks, and so they must not pass unseen.
+            self.tally.doubt = self.tally.doubt or _unexamined(span)
+            return []
+        self.budget -= _PIECES
+        if repeated.any():
+            return [[span.take(order[repeated])], [span.take(order[~repeated])]]
+        return _split([span.take(order)])
+
+    def _sample(self, span: Span, count: int) -> None:
+        """Judge some elements of a span one by one: those with the extreme claims, and random others."""
+        if not span.size:
+            return
+        order = np.argsort(self.tally.gradients[span.name][span.at])
+        chosen = np.concatenate([order[[0, -1]], self.rng.permutation(span.size)[:count]])
+        probes = Elements(self.function, span.name, span.take(np.unique(chosen)).at)
+        self.budget -= len(probes)
+        self.tally.unsampled += span.size - len(probes)
+        judge_elements(self.gauge, probes, self.gauge.measure(probes), self.tally)
+
+
+def _split(block: Block) -> list[Block]:
+    if len(block) > 1:
+        groups = np.array_split(np.arange(len(block)), min(_PIECES, len(block)))
+        return [[block[index] for index in group] for group in groups]
+    (span,) = block
+    return [[Span(span.name, len(at), at)] for at in np.array_split(span.at, min(_PIECES, span.size))]
+
+
+def _unexamined(span: Span) -> Finding:
+    return Finding("rough", [Part(span.name, span.at, np.ones(span.size))], *[np.nan] * 5)

@@ -1,0 +1,112 @@
+"""The function whose derivative is in question."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from gradcheck.numeric.precision import FLOAT64
+
+Array = NDArray[Any]
+Batch = Sequence[Array | None]
+"""One entry per variable: `None` if it stays at the point, or its values with a leading batch axis."""
+Evaluate = Callable[[Batch], Sequence[Array]]
+"""Gives every output with the batch axis, and NaN for a point outside the function's domain."""
+
+# Enough elements for a median that only sets a scale.
+_SAMPLE = 1024
+
+
+def batch_size(batch: Batch) -> int:
+    """The number of points in a batch. With no variable moved, it holds the point itself."""
+    return next((len(rows) for rows in batch if rows is not None), 1)
+
+
+def typical(values: Array) -> float:
+    """The median magnitude of the finite, non-zero values, or 0 if there are none."""
+    flat = values.reshape(-1)
+    for part in (flat[:: flat.size // _SAMPLE | 1], flat):
+        sizes = np.abs(part[np.isfinite(part) & (part != 0)])
+        if sizes.size:
+            return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2])
+    return 0.0
+
+
+@dataclass
+class Function:
+    """A function of named float64 arrays, and the point at which it is differentiated."""
+
+    evaluate: Evaluate
+    point: Mapping[str, Array]
+    output_names: Sequence[str]
+    eps: float = FLOAT64.eps
+    """The rounding of `evaluate` itself."""
+    jitter: Callable[[int, float], Evaluate] | None = None
+    """Given a seed and a size, the same function with that relative error in every intermediate value."""
+    crosses_kink: Callable[[Batch], bool] | None = None
+    """Whether a kink inside the function lies between two points. The chain rule need not hold there."""
+    work: int = 0
+    """Roughly how many intermediate elements one evaluation computes."""
+    _jittered: dict[tuple[int, float], "Function"] = field(default_factory=dict, init=False, repr=False)
+
+    @cached_property
+    def outputs(self) -> dict[str, Array]:
+        """The outputs at the point."""
+        values = self.evaluate([None] * len(self.point))
+        return {name: np.asarray(value[0]) for name, value in zip(self.output_names, values, strict=True)}
+
+    @cached_property
+    def flat(self) -> dict[str, Array]:
+        """The point, each variable as a vector."""
+        return {name: value.reshape(-1) for name, value in self.point.items()}
+
+    @cached_property
+    def scales(self) -> dict[str, float]:
+        """The typical magnitude of each variable, or 1 if it is all zeros."""
+        return {name: typical(value) or 1.0 for name, value in self.point.items()}
+
+    @cached_property
+    def cost(self) -> int:
+        """The number of elements that one evaluation touches."""
+        arrays = [*self.point.values(), *self.outputs.values()]
+        return max(1, self.work + sum(array.size for array in arrays))
+
+    def batch(self, moved: Mapping[str, Array]) -> Batch:
+        """Arrange rows of flat variables as the argument of `evaluate`."""
+        return [
+            moved[name].reshape(len(moved[name]), *value.shape) if name in moved else None
+            for name, value in self.point.items()
+        ]
+
+    def jittered(self, seed: int, size: float) -> "Function":
+        """This function as rounding of a relative size might change it."""
+        if (seed, size) not in self._jittered:
+            evaluate = (self.jitter or self._jitter_variables)(seed, size)
+            self._jittered[seed, size] = replace(self, evaluate=evaluate)
+        return self._jittered[seed, size]
+
+    def _jitter_variables(self, seed: int, size: float) -> Evaluate:
+        rng = np.random.default_rng(seed)
+        factors = [1 + size * signed_uniform(rng, value.shape) for value in self.point.values()]
+
+        def evaluate(batch: Batch) -> Sequence[Array]:
+            count = batch_size(batch)
+            return self.evaluate(
+                [
+                    np.broadcast_to((value if rows is None else rows) * factor, (count, *value.shape))
+                    for rows, value, factor in zip(batch, self.point.values(), factors, strict=True)
+                ]
+            )
+
+        return evaluate
+
+
+def signed_uniform(rng: np.random.Generator, shape: int | tuple[int, ...]) -> Array:
+    """Random numbers of either sign with magnitudes from 0.5 to 1, so that none hides an element."""
+    values = np.asarray(rng.random(shape))
+    values -= 0.5
+    values += np.copysign(0.5, values)
+    return values

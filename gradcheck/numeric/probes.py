@@ -1,0 +1,112 @@
+"""The lines through the point along which slopes are measured."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from gradcheck.numeric.function import Array, Function
+
+# An element far below its neighbours steps as if it were this share of their size. Steps in proportion
+# to the element itself would drown in the rounding of the outputs.
+_LEAST_SCALE = 0.25
+
+
+def step_scales(function: Function, name: str, indices: Array | slice) -> Array:
+    """The natural length of a step for some elements of a variable."""
+    return np.maximum(np.abs(function.flat[name][indices]), _LEAST_SCALE * function.scales[name])
+
+
+@dataclass(frozen=True)
+class Part:
+    """How a direction moves some elements of one variable."""
+
+    name: str
+    indices: Array | slice
+    weights: Array
+
+
+Direction = Sequence[Part]
+
+
+class Probes(ABC):
+    """Several lines. The slope along each is the gradient times the line's direction."""
+
+    unit: Array
+    """The natural length of a step."""
+    reach: Array
+    """The point's own size in steps: its rounding moves a probe by `reach * eps`."""
+    longest: Array
+    """The longest step that is still local."""
+
+    def __len__(self) -> int:
+        return len(self.unit)
+
+    @abstractmethod
+    def move(self, rows: Array, steps: Array) -> dict[str, Array]:
+        """The flat variables after each step along its row's line. Variables that stay are left out."""
+
+    @abstractmethod
+    def select(self, rows: Array) -> "Probes":
+        """Some of the lines."""
+
+    @abstractmethod
+    def direction(self, row: int) -> Direction:
+        """One line's direction."""
+
+    @abstractmethod
+    def slopes_of(self, gradients: Mapping[str, Array]) -> Array:
+        """The slopes that these flat gradients claim."""
+
+
+class Elements(Probes):
+    """One line per element of a variable."""
+
+    def __init__(self, function: Function, name: str, indices: Array) -> None:
+        self.function, self.name, self.indices = function, name, indices
+        self.unit = step_scales(function, name, indices)
+        self.reach = np.abs(function.flat[name][indices])
+        self.longest = np.maximum(self.reach, max(function.scales[name], 1.0))
+
+    def move(self, rows: Array, steps: Array) -> dict[str, Array]:
+        points = np.repeat(self.function.flat[self.name][None], len(rows), axis=0)
+        points[np.arange(len(rows)), self.indices[rows]] += steps
+        return {self.name: points}
+
+    def select(self, rows: Array) -> "Elements":
+        return Elements(self.function, self.name, self.indices[rows])
+
+    def direction(self, row: int) -> Direction:
+        return [Part(self.name, self.indices[row : row + 1], np.ones(1))]
+
+    def slopes_of(self, gradients: Mapping[str, Array]) -> Array:
+        return gradients[self.name][self.indices]
+
+
+class Directions(Probes):
+    """Lines that move many elements at once, each by about its own step scale."""
+
+    def __init__(self, function: Function, directions: Sequence[Direction]) -> None:
+        self.function, self.directions = function, directions
+        self.unit = self.reach = self.longest = np.ones(len(directions))
+
+    def move(self, rows: Array, steps: Array) -> dict[str, Array]:
+        points: dict[str, Array] = {}
+        for at, (row, step) in enumerate(zip(rows.tolist(), steps.tolist(), strict=True)):
+            for part in self.directions[row]:
+                if part.name not in points:
+                    points[part.name] = np.repeat(self.function.flat[part.name][None], len(rows), axis=0)
+                points[part.name][at][part.indices] += step * part.weights
+        return points
+
+    def select(self, rows: Array) -> "Directions":
+        return Directions(self.function, [self.directions[row] for row in rows])
+
+    def direction(self, row: int) -> Direction:
+        return self.directions[row]
+
+    def slopes_of(self, gradients: Mapping[str, Array]) -> Array:
+        return np.array(
+            [sum(gradients[p.name][p.indices] @ p.weights for p in parts) for parts in self.directions]
+        )

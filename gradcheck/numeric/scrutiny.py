@@ -1,0 +1,178 @@
+"""How much error is allowed, and the second look that every apparent fault gets before it fails."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from gradcheck.numeric.function import Array, typical
+from gradcheck.numeric.gauge import JITTER_DRAWS, Gauge
+from gradcheck.numeric.hull import HULL_ACCURACY, widen
+from gradcheck.numeric.noise import LEAST_JITTER
+from gradcheck.numeric.precision import Precision
+from gradcheck.numeric.probes import Direction, Elements, Probes
+from gradcheck.numeric.projection import root_sum_square
+from gradcheck.numeric.slopes import Slopes
+
+# A right gradient may show this many times the largest shift that jitter caused, or the dtype's slack if
+# that is less. Rounding errs by a fifth of an eps on average, so this is forty standard deviations.
+_SENSITIVITY_MARGIN = 8
+# A slope under this many error bounds cannot be told from zero.
+_ZERO = 2
+# A doubt under this share of the resolution cannot hide a fault of the resolution's size.
+_HALF = 0.5
+# An interior kink counts as at the point if it is within this many eps of it.
+_KINK_RADIUS = 4
+
+Kind = Literal["right", "wrong", "vague", "interior-kink", "rough", "singular"]
+
+
+@dataclass(frozen=True)
+class Scale:
+    """The size of a gradient, as a slope along the probes that measure it."""
+
+    usual: float
+    """The median size. Backends may err at this scale where a slope is the remainder of a cancellation."""
+    overall: float
+    """The root mean square. A fault is small or large next to this."""
+
+    @classmethod
+    def of(cls, sizes: Array) -> "Scale":
+        """The scale of a gradient with elements of these sizes."""
+        finite = np.isfinite(sizes)
+        sizes = sizes if finite.all() else sizes[finite]
+        return cls(typical(sizes), float(root_sum_square(sizes)) / max(1, sizes.size) ** 0.5)
+
+    @classmethod
+    def measured(cls, slopes: Slopes) -> "Scale":
+        """The scale of a gradient with these slopes."""
+        return cls.of(np.where(slopes.scale > _ZERO * slopes.bound, slopes.scale, 0.0))
+
+    def times(self, length: float) -> "Scale":
+        """The scale along a direction of some length."""
+        return Scale(self.usual * length, self.overall * length)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a second look at one claimed slope showed."""
+
+    kind: Kind
+    direction: Direction
+    claimed: float
+    expected: float
+    width: float
+    allowed: float
+    error: float
+    """How far the claim is from the valid slopes, relative to their scale."""
+
+
+def allowance(slopes: Slopes, precision: Precision) -> Array:
+    """The error that is allowed without further evidence: the oracle's bound plus a kernel's rounding."""
+    return slopes.bound + precision.slack * precision.eps * slopes.scale + precision.smallest
+
+
+def is_vague(allowed: Array, slopes: Slopes, scale: Scale, length: float, precision: Precision) -> Array:
+    """Whether an allowed error could hide a fault of the size that a pass has to rule out."""
+    return allowed > _doubt_limit(slopes, scale, length, precision)
+
+
+def _doubt_limit(slopes: Slopes, scale: Scale, length: float, precision: Precision) -> Array:
+    # A gradient that is zero has no scale of its own, and is held against the identity's, `length`.
+    size = np.maximum(slopes.scale, scale.overall) if scale.overall else np.full_like(slopes.scale, length)
+    return _HALF * precision.resolution * size
+
+
+def _with_cancellation(gauge: Gauge, probes: Probes, slopes: Slopes, scale: Scale) -> Array:
+    """The allowance, plus the rounding of long sums and of cancellations inside a kernel.
+
+    A small slope can be what a cancellation leaves, as in 1 - tanh². It then errs at the size of the
+    slopes nearby, though never by more than the output itself rounds.
+    """
+    precision, moved = gauge.precision, slopes.secant > 0
+    natural = np.where(moved, slopes.size, gauge.projection.largest) / probes.unit
+    cancelled = np.where(
+        moved, np.minimum(slopes.secant, np.maximum(natural, scale.usual)), scale.usual or natural
+    )
+    rounding = precision.slack * cancelled + np.sqrt(slopes.terms) * slopes.scale
+    return allowance(slopes, precision) + precision.eps * rounding
+
+
+def _conditioning(gauge: Gauge, probes: Probes, slopes: Slopes, draw: int) -> Array:
+    """The error that rounding in the forward pass explains, by one draw of jitter."""
+    return min(_SENSITIVITY_MARGIN, gauge.precision.slack) * gauge.sensitivity(probes, slopes, draw)
+
+
+def generous_allowance(gauge: Gauge, probes: Elements, slopes: Slopes) -> Array:
+    """All the error that a second look would let pass, worked out before there is any claim."""
+    precision, scale = gauge.precision, Scale.measured(slopes)
+    shifts = [_conditioning(gauge, probes, slopes, draw) for draw in range(JITTER_DRAWS)]
+    allowed = _with_cancellation(gauge, probes, gauge.climb(probes)[0], scale) + np.max(shifts, axis=0)
+    limit = _doubt_limit(slopes, scale, 1.0, precision)
+    return np.maximum(allowance(slopes, precision), np.fmin(allowed, limit))
+
+
+def scrutinise(
+    gauge: Gauge,
+    probes: Probes,
+    slopes: Slopes,
+    gradients: Mapping[str, Array],
+    scale: Scale,
+    length: float = 1.0,
+) -> list[Finding]:
+    """Look for every legitimate reason why the claimed slopes differ from the measured ones."""
+    precision, claimed = gauge.precision, probes.slopes_of(gradients)
+    rounding = precision.slack * precision.eps
+    slopes = slopes.select(np.arange(len(probes)))
+    single = isinstance(probes, Elements)
+    if single or not slopes.scale.all():
+        slopes, sides = gauge.climb(probes)
+
+    allowed = _with_cancellation(gauge, probes, slopes, scale)
+    if single:
+        for row in np.flatnonzero(slopes.excess(claimed) > allowed):
+            if hull := widen(gauge, probes, row, sides):
+                low, high = hull
+                slopes.value[row], slopes.width[row] = (high + low) / 2, (high - low) / 2
+                slopes.scale[row] = max(slopes.scale[row], slopes.width[row])
+                slopes.bound[row] += HULL_ACCURACY * slopes.width[row]
+                allowed[row] += slopes.bound[row] + rounding * slopes.width[row]
+
+    # An output such as x - 1e38 absorbs every step, so a slope through it cannot be seen.
+    absorbed = gauge.function.eps * gauge.projection.largest / probes.longest
+    allowed += np.where(absorbed > length, absorbed, 0.0)
+
+    excess, plain = slopes.excess(claimed), allowed.copy()
+    for draw in range(JITTER_DRAWS):
+        rows = np.flatnonzero(excess > allowed)
+        if rows.size:
+            shift = _conditioning(gauge, probes.select(rows), slopes.select(rows), draw)
+            allowed[rows] = np.maximum(allowed[rows], plain[rows] + shift)
+
+    # However much rounding could explain, only an error too small to be the fault in question passes.
+    vague = is_vague(np.maximum(excess, allowance(slopes, precision)), slopes, scale, length, precision)
+    error = excess / np.maximum(slopes.scale, scale.usual or precision.smallest)
+    findings = []
+    for row in range(len(probes)):
+        kind: Kind
+        if not abs(slopes.value[row]) <= precision.largest:
+            kind = "singular"
+        elif excess[row] <= allowed[row] and not vague[row]:
+            kind = "right"
+        elif at_interior_kink(gauge, probes, row):
+            kind = "interior-kink"
+        else:
+            kind = "vague" if excess[row] <= allowed[row] else "wrong"
+        numbers = claimed, slopes.value, slopes.width, allowed, error
+        findings.append(Finding(kind, probes.direction(row), *(float(values[row]) for values in numbers)))
+    return findings
+
+
+def at_interior_kink(gauge: Gauge, probes: Probes, row: int) -> bool:
+    """Whether a step as short as rounding along a probe changes a branch inside the function."""
+    function = gauge.function
+    if function.crosses_kink is None:
+        return False
+    step = max(_KINK_RADIUS * gauge.precision.eps, LEAST_JITTER) * probes.unit[row]
+    return function.crosses_kink(function.batch(probes.move(np.array([row, row]), np.array([step, -step]))))
