@@ -13,7 +13,7 @@ from gradcheck.graph.convert import read_graph, type_to_proto, write_nodes
 from gradcheck.graph.files import load_annotated
 from gradcheck.graph.inference import annotate
 from gradcheck.graph.protos import FREE_INITIALIZERS_IR, copy_except, initializer_names
-from gradcheck.graph.refine import refine_types, sequence_size_names
+from gradcheck.graph.refine import refine_types
 from gradcheck.graph.upgrade import BASE_OPSET, OLDEST_OPSET, inline_functions, reach_oldest_opset, upgrade
 from gradcheck.graph.values import live_nodes
 from gradcheck.rules.registry import has_rule
@@ -43,8 +43,7 @@ class Program:
             upgrade(b, nodes, opset)
         else:
             b.nodes.extend(nodes)
-        if any("Sequence" in node.op_type or node.graphs for node in nodes):
-            refine_types(b, b.nodes, sequence_size_names(light.graph))
+        refine_types(b, b.nodes, light.graph)
         self.nodes = list(b.nodes)
 
     def find(self, names: str | Iterable[str], role: str) -> list[Value]:

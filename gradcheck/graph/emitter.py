@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from gradcheck.graph.convert import constant_of
-from gradcheck.graph.propagate import fold, output_types
+from gradcheck.graph.folding import fold
+from gradcheck.graph.propagate import output_types
 from gradcheck.graph.protos import SMALL_TENSOR, find_schema
 from gradcheck.graph.values import BOOL, INT64, Dim, DType, Graph, Node, Type, Value, live_nodes
 

@@ -1,17 +1,15 @@
-"""What is known of a new node's outputs before run time: their types, and small integer values."""
+"""What is known of a new node's outputs before run time: their types and shapes."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import TYPE_CHECKING, Any
+from collections import Counter
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-import numpy as np
 import onnx
-from numpy.typing import NDArray
 
-from gradcheck.graph.convert import forget_names, type_from_proto, type_to_proto, write_attributes
-from gradcheck.graph.protos import SMALL_TENSOR, find_schema
-from gradcheck.graph.values import BOOL, INT64, Dim, DType, Node, Shape, Type, Value
+from gradcheck.graph.convert import INVENTED, forget_names, type_from_proto, type_to_proto, write_attributes
+from gradcheck.graph.protos import find_schema
+from gradcheck.graph.values import BOOL, Dim, Node, Shape, Type
 
 if TYPE_CHECKING:
     from gradcheck.graph.emitter import Emitter
@@ -20,6 +18,13 @@ if TYPE_CHECKING:
 _SAME_TYPE = {"Identity", "Neg", "Abs", "Exp", "Log", "Sqrt", "Sign", "Tanh", "Sigmoid", "Not", "Reciprocal"}
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Max", "Min", "Sum", "Where"}
 _LOGICAL = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", "Or", "Xor"}
+
+# Where one of these has a setting that only run time knows, onnx gives up on the rank too.
+_SAME_RANK = {"Slice", "Pad", "Tile", "Resize", "Split", "TopK", "CenterCropPad"}
+
+# Separates the parts of a broadcast size's name, of which there are few, so that names stay short.
+_JOINT = "\x1f"
+_MAX_JOINT = 8
 
 
 def broadcast(*shapes: Shape | None) -> Shape | None:
@@ -31,8 +36,17 @@ def broadcast(*shapes: Shape | None) -> Shape | None:
     result: list[Dim] = []
     for axis in range(-rank, 0):
         sizes = {shape[axis] for shape in known if len(shape) >= -axis} - {1} or {1}
-        result.append(sizes.pop() if len(sizes) == 1 else next((s for s in sizes if type(s) is int), None))
+        result.append(sizes.pop() if len(sizes) == 1 else _joint_size(sizes))
     return tuple(result)
+
+
+def _joint_size(sizes: set[Dim]) -> Dim:
+    """A name that lists the sizes broadcast together, so that meeting one of them again changes nothing."""
+    names = [size for size in sizes if isinstance(size, str)]
+    if len(names) < len(sizes):
+        return next((size for size in sizes if type(size) is int), None)
+    parts = {part for name in names for part in name.split(_JOINT)} - {INVENTED}
+    return _JOINT.join([INVENTED, *sorted(parts)]) if len(parts) <= _MAX_JOINT else None
 
 
 def either(first: Type, second: Type) -> Type:
@@ -59,12 +73,63 @@ def output_types(builder: "Emitter", node: Node) -> Sequence[Type]:
         return _repeated_types(node)
     if name == "Expand" and given[1].items is not None:
         return [Type(given[0].type.dtype, broadcast(given[0].shape, given[1].items))]
+    if name == "Reshape" and given[1].items is not None:
+        return [
+            Type(given[0].type.dtype, _reshaped(given[0].shape, given[1].items, node.attrs.get("allowzero")))
+        ]
     types = _ask_onnx(builder, node)
-    if name in ("Reshape", "ConstantOfShape") and (items := given[-1].items) is not None:
-        inferred = types[0].shape or (None,) * len(items)
-        sizes = (old if size in (None, 0, -1) else size for size, old in zip(items, inferred, strict=True))
-        return [types[0]._replace(shape=tuple(sizes))]
+    if name == "ConstantOfShape" and given[0].items is not None:
+        return [types[0]._replace(shape=given[0].items)]
+    if types[0].shape is None and given and (shape := given[0].shape) is not None and name:
+        return [type_._replace(shape=_rank_alone(node, shape)) for type_ in types]
     return types
+
+
+def _reshaped(old: Shape | None, target: Shape, allowzero: int | None) -> Shape:
+    sizes = [
+        size if size != 0 or allowzero else old[axis] if old is not None and axis < len(old) else None
+        for axis, size in enumerate(target)
+    ]
+    if -1 in sizes:
+        axis = sizes.index(-1)
+        sizes[axis] = None if old is None else _quotient(old, sizes[:axis] + sizes[axis + 1 :])
+    return tuple(sizes)
+
+
+def _quotient(dividend: Sequence[Dim], divisor: Sequence[Dim]) -> Dim:
+    """The product of some sizes over that of others, if it is a number or a single name."""
+    top, bottom = (
+        math.prod(size for size in sizes if isinstance(size, int)) for sizes in (dividend, divisor)
+    )
+    above, below = (Counter(size for size in sizes if isinstance(size, str)) for sizes in (dividend, divisor))
+    if None in dividend or None in divisor or below - above or not bottom or top % bottom:
+        return None
+    left = list((above - below).elements())
+    return top // bottom if not left else left[0] if len(left) == 1 and top == bottom else None
+
+
+def _rank_alone(node: Node, shape: Shape) -> Shape | None:
+    """What is known of an output's shape when a setting such as `axes` is computed."""
+    name, reduces = node.op_type, node.op_type.startswith("Reduce")
+    if (
+        name == "Slice"
+        and len(node.inputs) > 3
+        and (axes := node.inputs[3]) is not None
+        and axes.const is not None
+    ):
+        cut = {axis % len(shape) for axis in axes.const.tolist()}
+        return tuple(None if axis in cut else size for axis, size in enumerate(shape))
+    if name in _SAME_RANK or (reduces and node.attrs.get("keepdims", 1)):
+        return (None,) * len(shape)
+    axes = node.inputs[1] if len(node.inputs) > 1 else None
+    if (
+        (reduces or name in ("Squeeze", "Unsqueeze"))
+        and axes is not None
+        and (count := axes.static_shape)
+        and count[0]
+    ):
+        return (None,) * (len(shape) + (count[0] if name == "Unsqueeze" else -count[0]))
+    return None
 
 
 def _repeated_types(node: Node) -> list[Type]:
@@ -110,91 +175,3 @@ def _ask_onnx(builder: "Emitter", node: Node) -> list[Type]:
         found = {}  # The runtime will say what is wrong with the node, if anything is.
     fallback = Type(next((value.type.dtype for value in given.values()), None))
     return [type_from_proto(found[name]) if name in found else fallback for name in proto.output]
-
-
-def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:
-    if x.ndim != 1 or len(starts) != 1 or (steps is not None and steps[0] < 0):
-        return None
-    return x[int(starts[0]) : int(ends[0]) : None if steps is None else int(steps[0])]
-
-
-def _filled(shape: Any, value: Any = None) -> Any:
-    if value is None or math.prod(shape.tolist()) > SMALL_TENSOR:
-        return None
-    value = onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-    return np.full(shape, value.item(), value.dtype)
-
-
-def _reduction(function: Any) -> Callable[..., Any]:
-    def fold(x: Any, axes: Any = None, keepdims: int = 1, noop_with_empty_axes: int = 0) -> Any:
-        if noop_with_empty_axes or x.ndim != 1:
-            return None
-        return function(x, keepdims=bool(keepdims), dtype=x.dtype)
-
-    return fold
-
-
-_FOLDS: dict[str, Callable[..., Any]] = {
-    "Abs": np.abs,
-    "Add": np.add,
-    "And": np.logical_and,
-    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
-    "ConstantOfShape": _filled,
-    "Div": lambda x, y: (x - np.fmod(x, y)) // y if y.all() else None,
-    "Equal": np.equal,
-    "Gather": lambda x, indices, axis=0: np.take(x, indices, axis),
-    "Greater": np.greater,
-    "GreaterOrEqual": np.greater_equal,
-    "Identity": lambda x: x,
-    "Less": np.less,
-    "LessOrEqual": np.less_equal,
-    "Max": lambda *parts: reduce(np.maximum, parts),
-    "Min": lambda *parts: reduce(np.minimum, parts),
-    "Mod": lambda x, y, fmod=0: (np.fmod if fmod else np.mod)(x, y) if y.all() else None,
-    "Mul": np.multiply,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Or": np.logical_or,
-    "Range": lambda a, b, step, **_: np.arange(a, b, step, a.dtype) if abs(b - a) <= SMALL_TENSOR else None,
-    "ReduceProd": _reduction(np.prod),
-    "ReduceSum": _reduction(np.sum),
-    "Reshape": lambda x, shape, allowzero=0: x.reshape(shape) if allowzero or shape.all() else None,
-    "Slice": _slice,
-    "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(axes.reshape(-1))),
-    "Sub": np.subtract,
-    "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(axes.reshape(-1))),
-    "Where": np.where,
-}
-
-
-def fold(op_type: str, inputs: Sequence[Value | None], attrs: dict[str, Any]) -> NDArray[Any] | None:
-    """The node's one output, if it is a small integer computation on what is already known."""
-    if not inputs or (first := inputs[0]) is None:
-        return None
-    if op_type == "Shape" and first.shape is not None:
-        sizes = first.shape[attrs.get("start", 0) : attrs.get("end")]
-        return np.array(sizes, INT64) if all(type(size) is int for size in sizes) else None
-    if op_type == "Size" and (shape := first.static_shape) is not None:
-        return np.array(math.prod(shape), INT64)
-    if first.const is None:
-        return None
-    arrays = [None if value is None else value.const for value in inputs]
-    for value, array in zip(inputs, arrays, strict=True):
-        if value is not None and (array is None or array.dtype.kind not in "ib" or array.size > SMALL_TENSOR):
-            return None
-    if op_type == "Cast":
-        to = attrs["to"]
-        dtype: DType = to if isinstance(to, np.dtype) else onnx.helper.tensor_dtype_to_np_dtype(to)
-        with np.errstate(over="ignore"):
-            return (
-                first.const.astype(dtype)
-                if dtype.kind in "ib" or (dtype.name.startswith("float") and dtype.itemsize > 1)
-                else None
-            )
-    if op_type not in _FOLDS:
-        return None
-    try:
-        result = _FOLDS[op_type](*arrays, **attrs)
-    except (ValueError, IndexError, TypeError, ZeroDivisionError):
-        return None  # An invalid node, which may sit in a branch that never runs.
-    return None if result is None or result.size > SMALL_TENSOR else np.asarray(result)

@@ -1,7 +1,8 @@
-"""Shapes through loops and sequences, where onnx's inference says too little or too much.
+"""Shapes where onnx's inference says too little or too much.
 
-It drops the shape of a value that a Loop carries, believes whatever a body declares for one, and gives one
-name to a size that differs between the elements of a sequence.
+It loses a rank at a computed Slice, and forgets that the result of a broadcast absorbs its operands. It drops
+the shape of a value that a Loop carries, believes whatever a body declares for one, and gives one name to a
+size that differs between the elements of a sequence.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,20 +11,31 @@ from onnx import GraphProto
 
 from gradcheck.graph.convert import INVENTED
 from gradcheck.graph.emitter import Emitter
+from gradcheck.graph.folding import fold_sizes
 from gradcheck.graph.propagate import either, output_types
 from gradcheck.graph.protos import all_graphs
 from gradcheck.graph.values import BOOL, INT64, Node, Type, Value
 
 
-def refine_types(builder: Emitter, nodes: Sequence[Node], loose: set[str]) -> None:
-    """Correct the types of the nodes' outputs. `loose` are size names that do not stand for one size."""
-    for value in _outputs(nodes):
-        if (shape := value.shape) is not None and not loose.isdisjoint(shape):
-            value.known = value.type._replace(shape=tuple(None if size in loose else size for size in shape))
+def refine_types(builder: Emitter, nodes: Sequence[Node], source: GraphProto) -> None:
+    """Correct and complete the types of the nodes' outputs, which were read from `source`."""
+    if any("Sequence" in node.op_type or node.graphs for node in nodes):
+        loose = _sequence_size_names(source)
+        for value in _outputs(nodes):
+            if (shape := value.shape) is not None and not loose.isdisjoint(shape):
+                value.known = value.type._replace(shape=tuple(None if s in loose else s for s in shape))
+    elif all(map(_is_settled, {y.known for node in nodes for y in node.outputs if y is not None})):
+        return
     _Refiner(builder).walk(nodes, trusted=True)
 
 
-def sequence_size_names(graph: GraphProto) -> set[str]:
+def _is_settled(type_: Type | None) -> bool:
+    if type_ is None or type_.shape is None:
+        return False
+    return all(isinstance(size, int) or (size and not size.startswith(INVENTED)) for size in type_.shape)
+
+
+def _sequence_size_names(graph: GraphProto) -> set[str]:
     """The size names in the element types of a graph's sequences."""
     names = set()
     for inner in all_graphs(graph):
@@ -49,17 +61,23 @@ class _Refiner:
     def walk(self, nodes: Sequence[Node], trusted: bool) -> None:
         """Where declared sizes are not `trusted`, they are replaced by inferred ones."""
         for node in nodes:
-            outputs = [value for value in node.outputs if value is not None]
             if node.graphs:
                 node.proto = None  # Its subgraphs are written again, without the annotations that were wrong.
                 self._enter(node, trusted)
-            elif trusted and all(value.known is not None and value.shape is not None for value in outputs):
-                continue
-            for value, inferred in zip(node.outputs, output_types(self._builder, node), strict=False):
-                if value is not None:
-                    self._settle(value, inferred, bool(node.domain) or (trusted and node.op_type != "Loop"))
-            if not trusted or node.op_type == "Constant":
+            if node.graphs or not trusted or not all(y is None or _is_settled(y.known) for y in node.outputs):
+                for value, inferred in zip(node.outputs, output_types(self._builder, node), strict=False):
+                    if value is not None:
+                        self._settle(
+                            value, inferred, bool(node.domain) or (trusted and node.op_type != "Loop")
+                        )
+            if not trusted:
                 self._builder.note_constants(node)
+            if not node.domain and (first := node.outputs[0]) is not None and not first.is_float:
+                self._builder.note_constants(node)
+                if first.const is None:
+                    first.items = fold_sizes(node)
+                elif first.dtype == INT64 and first.const.ndim < 2:
+                    first.items = tuple(first.const.reshape(-1).tolist())
 
     def _settle(self, value: Value, inferred: Type, trusted: bool) -> None:
         declared = self._declared.setdefault(value, value.known or Type())
@@ -70,8 +88,9 @@ class _Refiner:
             trusted and declared.shape is not None and shape is not None and len(shape) == len(declared.shape)
         ):
             pairs = zip(shape, declared.shape, strict=True)
-            shape = tuple(ours if type(ours) is int or theirs is None else theirs for ours, theirs in pairs)
+            shape = tuple(theirs if ours is None or type(theirs) is int else ours for ours, theirs in pairs)
         value.known = (inferred if declared.dtype is None else declared)._replace(shape=shape)
+        self._with_names(value)
 
     def _enter(self, node: Node, trusted: bool) -> None:
         given = [value.type for value in node.inputs if value is not None]

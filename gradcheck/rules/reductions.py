@@ -3,7 +3,7 @@
 import math
 
 from gradcheck.graph import END
-from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 
 
 class Reduction:
@@ -27,6 +27,13 @@ class Reduction:
             self._b.hint(value, (None,) * self.x.rank)
         return value
 
+    def count(self) -> Size:
+        """How many elements each result combines."""
+        b = self._b
+        if self._axes is not None and self._axes.const is not None and self.x.shape is not None:
+            return b.product(b.dim(self.x, int(axis)) for axis in self._axes.const)
+        return b.size(self.x) // b.maximum(b.size(self.y), 1)
+
     def over(self, name: str, value: Value) -> Value:
         """Another reduction over the same axes, which it keeps."""
         if self._axes is None and self._noop:
@@ -49,7 +56,7 @@ def reduce_sum(b: Builder, op: Op) -> Gradients:
 def reduce_mean(b: Builder, op: Op) -> Gradients:
     """dX = dY / n, repeated along the reduced axes, which hold n elements."""
     r = Reduction(b, op)
-    count = b.maximum(b.size(r.x) // b.maximum(b.size(op.output), 1), 1)
+    count = b.maximum(r.count(), 1)
     g = b.widen(r.g)
     return b.expand_like(b.cast(g / b.scalar(count, g), r.x), r.x)
 

@@ -58,7 +58,7 @@ def log1p(b: Builder, op: Op) -> Gradients:
 @slope("Erf")
 def erf(b: Builder, x: Value, y: Value) -> Value:
     """dX = dY * 2 / sqrt(pi) * exp(-X^2)."""
-    return 2 / math.sqrt(math.pi) * b.Exp(-x * x)
+    return b.Exp(math.log(2 / math.sqrt(math.pi)) - x * x)
 
 
 @slope("Sin")
