@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,8 @@ from gradcheck.oracle.values import FLOAT64, FLOATS, Value, each, from_proto, wi
 
 # Subgraphs and function calls recurse. Real models nest a handful deep; this fits Python's default stack.
 MAX_NESTING = 64
+# Functions that each call the next one twice expand exponentially. No real model comes near this many calls.
+MAX_CALLS = 100_000
 
 
 @dataclass(frozen=True)
@@ -86,12 +89,15 @@ class Compiler:
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being compiled
     depth: int = 0
     missing: set[str] = field(default_factory=set)
+    calls: Iterator[int] = field(default_factory=count)
 
     def graph(self, graph: onnx.GraphProto) -> Program:
         inputs, outputs = [info.name for info in graph.input], [info.name for info in graph.output]
         return Program(self._steps(graph.node), inputs, outputs, self.rounded, graph)
 
     def function(self, function: onnx.FunctionProto, given: Iterable[AttributeProto]) -> Program:
+        if next(self.calls) >= MAX_CALLS:
+            raise InputError(f"the model's functions expand to more than {MAX_CALLS:,} calls")
         inner = replace(
             self._nested(),
             opsets={**self.opsets, **_opsets(function)},

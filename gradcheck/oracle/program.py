@@ -88,6 +88,7 @@ class Step:
                 else each(partial(jitter.apply, use=f"{frame.scope}{self.name}:{index}"), x)
                 for index, x in enumerate(arguments)
             ]
+        results: Sequence[Value]
         if kernel.pointwise:
             results = _point_by_point(function, arguments, self.rounded)
         else:

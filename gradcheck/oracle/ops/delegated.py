@@ -15,7 +15,6 @@ _ML = "ai.onnx.ml"
 @kernel(
     "ConvInteger",
     "DequantizePacked",
-    "DynamicQuantizeLinear",
     "ImageDecoder",
     "MatMulInteger",
     "MelWeightMatrix",

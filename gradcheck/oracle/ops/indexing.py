@@ -30,7 +30,7 @@ def _flat(x: Array) -> Array:
 def _element_places(data: Array, indices: Array, axis: int) -> Array:
     """The flat position in `data` that each index of GatherElements or ScatterElements names."""
     axis = axis_of(data, axis)
-    coordinates = list(np.indices(indices.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(indices.shape, sparse=True))
     coordinates[axis - 1] = _from_start(indices, data.shape[axis])
     if not indices.size:
         return coordinates[axis - 1]
@@ -44,7 +44,8 @@ def _slice_places(data: Array, indices: Array, batch_dims: int) -> Array:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {shape}")
     strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(depth)], np.intp)
     first = _from_start(indices, np.array(shape[batch_dims:depth], np.intp)) @ strides[batch_dims:]
-    for coordinate, stride in zip(np.indices(first.shape, sparse=True), strides[:batch_dims], strict=False):
+    coordinates: tuple[Array, ...] = np.indices(first.shape, sparse=True)
+    for coordinate, stride in zip(coordinates, strides[:batch_dims], strict=False):
         first = first + coordinate * stride
     return np.asarray(np.add.outer(first, np.arange(math.prod(shape[depth:])).reshape(shape[depth:])))
 

@@ -7,6 +7,8 @@ import onnx
 from gradcheck.errors import UnsupportedError
 from gradcheck.oracle.compiler import Node
 from gradcheck.oracle.ops.constants import cast
+from gradcheck.oracle.ops.reductions import extreme
+from gradcheck.oracle.ops.shapes import pad_constant
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import FLOAT64, FLOATS, Array, align, axis_of, reshaped
 
@@ -61,10 +63,20 @@ def quantize(
         quotient = quotient.astype(division).astype(FLOAT64)
     shift = _fitted(zero, x, axis, block_size)
     if "int" in dtype.name:
-        limits = ml_dtypes.iinfo(dtype)
+        limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
         return choose((np.rint(quotient) + shift).clip(limits.min, limits.max).astype(np.int64)).astype(dtype)
     to = onnx.helper.np_dtype_to_tensor_dtype(dtype)
     return choose(cast(quotient + shift, to=to, saturate=saturate, node=node, choose=choose))
+
+
+@kernel("DynamicQuantizeLinear", raw=True)
+def dynamic_quantize(x: Array, *, node: Node, choose: Choose) -> tuple[Array, Array, Array]:
+    """The range always includes 0. If it holds nothing else, the scale is 1."""
+    values = pad_constant(reshaped(x, x[0].size).astype(FLOAT64), [(1, 0)], 0)
+    low, high = (extreme(largest, values, choose)[:, 0] for largest in (False, True))
+    scale = np.where(high == low, 1, (high - low) / np.iinfo(np.uint8).max).astype(x.dtype)
+    zero = quantize(-low, scale, node=node, choose=choose)
+    return quantize(x, scale, zero, node=node, choose=choose), scale, zero
 
 
 @kernel("BitShift")

@@ -125,7 +125,7 @@ def resize(
             nearest = _NEAREST[nearest_mode or ("ceil" if scale < 1 else "floor")]
             y = y.take(nearest(at).astype(np.intp), axis, mode="clip")
         else:
-            widening = float(max(1, 1 / scale)) if antialias else 1.0
+            widening = max(1.0, float(1 / scale)) if antialias else 1.0
             taps = zip(*_filter(at, length, mode, cubic_coeff_a, widening, exclude_outside), strict=True)
             terms = (
                 source.take(index, axis) * weight.reshape(column) for source in [y] for index, weight in taps
