@@ -1,0 +1,47 @@
+"""Helpers for operators that move elements: where each came from, and tensors seen along one axis."""
+
+from gradcheck.rules import Builder, Size, Value
+
+
+def positions(b: Builder, x: Value) -> Value:
+    """Each element's index in the flattened `x`. Moved as `x` is, they tell where each result came from."""
+    return b.reshape_like(b.arange(b.size(x)), x)
+
+
+def flatten(b: Builder, x: Value) -> Value:
+    """`x` as a vector."""
+    return b.reshape(x, [b.size(x)])
+
+
+def add_at(b: Builder, g: Value, sources: Value, x: Value) -> Value:
+    """Zeros like `x`, with each element of `g` added at the flat position that `sources` holds for it."""
+    g = flatten(b, b.widen(g))
+    # Not ScatterND, whose additions to one element race in onnxruntime.
+    total = b.ScatterElements(b.full([b.size(x)], 0, g), b.reshape_like(sources, g), g, reduction="add")
+    return b.cast(b.reshape_like(total, x), x)
+
+
+def around(b: Builder, x: Value, axis: int | Value) -> tuple[Size, Size, Size]:
+    """The number of elements before an axis, along it, and after it. The axis may be a run-time value."""
+    if isinstance(axis, Value) and axis.const is not None:
+        axis = axis.const.item()
+    if x.shape is not None and not isinstance(axis, Value):
+        sizes, axis = b.dims(x), axis % x.rank
+        return b.product(sizes[:axis]), sizes[axis], b.product(sizes[axis + 1 :])
+    shape = b.shape(x)
+    index = b.reshape(b.ints([axis]), [1]) % b.Shape(shape)
+    parts = b.slice(shape, 0, 0, index), b.slice(shape, 0, index, index + 1), b.slice(shape, 0, index + 1)
+    before, along, after = (b.hint(b.ReduceProd(b.ints([1, part])), [1]) for part in parts)
+    return before, along, after
+
+
+def fit(b: Builder, x: Value, axis: int, length: Size) -> Value:
+    """`x` cut short, or continued with zeros, to a length along one axis."""
+    sizes = b.dims(x)
+    missing = length - sizes[axis]
+    if isinstance(missing, Value) or missing > 0:
+        x = b.Pad(x, [0, b.maximum(missing, 0)], axes=[axis])
+    if isinstance(missing, Value) or missing < 0:
+        x = b.slice(x, axis, 0, length)
+    sizes[axis] = length
+    return b.hint(x, sizes)
