@@ -42,6 +42,8 @@ def located(where: object) -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(f"{where}: {error}") from None
+    except RecursionError:
+        raise InputError(f"{where}: a value is nested too deeply") from None
 
 
 def read_text(path: Path) -> str:

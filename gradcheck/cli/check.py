@@ -30,7 +30,10 @@ def command(
     seed: Annotated[int, typer.Option(metavar="N", min=0, help="Other inputs and cotangents.")] = 0,
     save_case: Annotated[
         Path | None,
-        typer.Option(metavar="F", help="If one node is at fault, save it as a case file for --cases."),
+        typer.Option(
+            metavar="F",
+            help="The case file in which to save a node at fault. Default: MODEL.failure.toml, here.",
+        ),
     ] = None,
     imports: options.Imports = None,
     backend: options.Backend = None,
@@ -72,7 +75,7 @@ def command(
             order=order,
             seed=seed,
             dims=dims,
-            save_case=save_case,
+            save_case=save_case or f"{model.stem}.failure.toml",
             raise_exception=False,
         )
         show_result(result, BackendInfo(engine.name, engine.version, engine.mode).whose_gradients)

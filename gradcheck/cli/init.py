@@ -24,7 +24,7 @@ def command(
     config: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[CONFIG]", help=f"The file to write. Default: BACKEND{SUFFIX}.", show_default=False
+            metavar="CONFIG", help=f"The file to write. Default: BACKEND{SUFFIX}.", show_default=False
         ),
     ] = None,
     update: Annotated[
@@ -45,7 +45,7 @@ def command(
     seed: options.Seed = None,
     max_opset: options.MaxOpset = None,
 ) -> None:
-    """Run the suite and write a config that expects today's results. The flags are saved in it."""
+    """Run the suite and write a config that saves these flags and expects today's results."""
     flags = {
         "backend": backend,
         "mode": mode,

@@ -18,7 +18,7 @@ def command(
     config: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[CONFIG]", help="A *.gradcheck.toml file. Flags override it.", show_default=False
+            metavar="CONFIG", help="A *.gradcheck.toml file. Flags override it.", show_default=False
         ),
     ] = None,
     backend: options.Backend = None,

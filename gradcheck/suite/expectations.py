@@ -70,6 +70,9 @@ class Expectations:
         for defect in self._known.get(case_id, []):
             if defect.holds(result):
                 return Ruling(True, defect.why, known=True)
+        nothing_to_judge = result.status == "inconclusive" and result.unjudged and not result.judged
+        if nothing_to_judge and self._config.source == "onnx" and "/onnx-" in case_id:
+            return Ruling(True, "the node test's inputs leave no element that can be judged")
         if result.status == "unsupported" and self._config.unsupported == "fail":
             return Ruling(False, 'With unsupported = "fail", only cases under [[expect]] may be unsupported.')
         return Ruling(result.status in ("pass", "unsupported"))

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import groupby
 
 from gradcheck.catalog import FLOAT_TYPES, Entry, bundled_cases, case_id, installed_opset, read_cases
 from gradcheck.catalog.reading import choose
@@ -73,7 +74,7 @@ class Selection:
                 else:
                     tasks.append(task)
         index, count = self.config.shard or (1, 1)
-        return tasks[index - 1 :: count], skipped[index - 1 :: count]
+        return _shard(tasks, index, count), skipped[index - 1 :: count]
 
     def _tasks(self, entry: Entry, native: bool) -> list[Task]:
         if self._ops and entry.op not in self._ops:
@@ -144,6 +145,13 @@ class Selection:
             "dtype": self._dtypes,
         }
         return " with ".join(f"{key} {', '.join(values)}" for key, values in filters.items() if values)
+
+
+def _shard(tasks: list[Task], index: int, count: int) -> list[Task]:
+    """Whole cases are dealt in turn, so that no shard is left with only a dtype that the backend lacks."""
+    cases = [list(group) for _, group in groupby(tasks, lambda task: (task.entry.op, task.entry.name))]
+    hands = cases if len(cases) >= count else [[task] for task in tasks]
+    return [task for hand in hands[index - 1 :: count] for task in hand]
 
 
 def _load(config: Config) -> tuple[list[Entry], list[Skipped]]:

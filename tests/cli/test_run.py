@@ -37,7 +37,7 @@ def test_results_depend_on_neither_jobs_nor_shards(cli, results):
     cli(*TOY, "toy:WrongSin", "--shard", "2/2", "--json", "shard.json")
     serial, shard = results("serial.json"), results("shard.json")
     assert results("parallel.json") == serial
-    assert len(shard) == 6
+    assert len(shard) == 4
     assert all(result in serial for result in shard)
 
 
