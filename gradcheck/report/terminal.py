@@ -123,8 +123,9 @@ def show_baseline(run: Run, refreshed: "Refreshed", path: Path, how_to_run: str)
 
 def show_result(result: Result, whose_gradients: str) -> None:
     """The verdict of `gradcheck check`."""
-    _say(_console(), Text(verdict(result), _STYLES[result.status]), printable(result.message))
-    _say(_console(), printable(whose_gradients))
+    judged = f": {result.judged:,} gradient elements judged" if result else ""
+    lines = filter(None, (result.message, whose_gradients))
+    _say(_console(), Text(verdict(result), _STYLES[result.status]) + Text(judged), *map(printable, lines))
 
 
 def _console() -> Console:

@@ -15,7 +15,7 @@ def model(project):
 
 def test_check_passes_a_right_gradient(cli):
     run = cli("check", "sin.onnx", "--dim", "N=7")
-    assert (run.status, run.out.split()[0]) == (0, "pass")
+    assert (run.status, run.out.splitlines()[0]) == (0, "pass: 7 gradient elements judged")
     assert "run on onnxruntime" in run.out
 
 
