@@ -118,6 +118,6 @@ def _place(error: BaseException) -> str:
         module = frame.f_globals.get("__name__", "")
         if module.startswith("gradcheck.backends"):
             break
-        if not module.startswith(("numpy", "onnxruntime.capi")):
+        if module and not module.startswith(("numpy", "onnxruntime.capi")):
             return f" (in {module}.{frame.f_code.co_name}, line {line})"
     return ""

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from gradcheck.backends import BUILTINS, open_backend
-from gradcheck.errors import UnsupportedError
+from gradcheck.errors import BackendCrashError, UnsupportedError
 
 MODULES = {"opencv": "cv2", "onnx-ad": "onnx_ad"}
 ADAPTERS = [builtin for builtin in BUILTINS.values() if builtin.install != BUILTINS["precise"].install]
@@ -144,3 +144,23 @@ def test_singa_is_not_left_to_narrow_float64(engines, parse):
     model = parse("(double[1] x) => (double[1] y) { y = Neg(x) }")
     with pytest.raises(UnsupportedError, match="float32 only"):
         engines("singa", "native").vjp(model, {"x": np.ones(1)}, {"y": np.ones(1)}, ["x"])
+
+
+def test_ort_training_can_differentiate_a_model_that_uses_its_names(engines, parse):
+    model = parse("(float[1] x, float[1] y_grad) => (float[1] y) { x_grad = Mul(x, y_grad) y = Neg(x_grad) }")
+    inputs = {"x": floats(2), "y_grad": floats(3)}
+    outputs, gradients = engines("ort-training", "native").vjp(model, inputs, {"y": floats(5)}, list(inputs))
+    assert {key: value.item() for key, value in (outputs | gradients).items()} == {
+        "y": -6,
+        "x": -15,
+        "y_grad": -10,
+    }
+
+
+def test_a_rust_panic_is_reported_by_its_cause_not_its_frames(engines, parse):
+    model = parse("(float[3] x) => (float[2] y) <int64[2] pads = {-1, 0}> { y = Pad(x, pads) }")
+    try:
+        assert engines("tract", "lowered").run(model, {"x": floats(1, 2, 3)})["y"].tolist() == [2, 3]
+    except BackendCrashError as error:  # as in tract 0.23
+        assert "panicked at" in str(error)
+        assert "0x" not in str(error)

@@ -101,7 +101,10 @@ def _respell(
     for name in given.keys() - old.attributes.keys():
         if name == "num_outputs":
             size = shape[given.get("axis", 0)] if shape else None
-            harmless = size is not None and size % given[name] == 0
+            harmless = size is not None
+            if size and size % given[name]:
+                step = math.ceil(size / given[name])
+                _set(node, "split", [max(0, min(step, size - step * i)) for i in range(given[name])])
         elif name == "noop_with_empty_axes":
             harmless = "axes" in given or not given[name]
         elif name == "dilations":

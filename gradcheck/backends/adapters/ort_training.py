@@ -8,9 +8,9 @@ from onnxruntime.capi._pybind_state import GradientGraphBuilder, get_optimized_m
 
 from gradcheck.backends.adapters.common import Values, refusals, require_tensors, with_variables
 from gradcheck.backends.adapters.onnxruntime import FATAL, MISSING, OnnxRuntime
-from gradcheck.backends.protos import all_nodes, input_names, namer, output_names
+from gradcheck.backends.protos import all_nodes, input_names, namer, output_names, subgraphs
 
-_MISSING = (*MISSING, "gradient builder has not been registered", "Cannot compute the partial derivative")
+_NO_GRADIENT = ("gradient builder has not been registered", "Cannot compute the partial derivative")
 
 
 class OrtTraining:
@@ -24,27 +24,54 @@ class OrtTraining:
     ) -> tuple[Values, Values]:
         require_tensors(model)
         model, feeds = with_variables(model, inputs, wrt)
-        fresh = namer(model.graph)
-        for index, node in enumerate(all_nodes(model.graph)):  # it derives its own names from these
-            node.name = fresh(f"node{index}")
-        # It names a gradient `<name>_grad` whether or not that is free, as it is not in a second derivative.
-        if taken := [name for name in (*wrt, *cotangents) if fresh(f"{name}_grad") != f"{name}_grad"]:
-            raise NotImplementedError(f"it needs the name '{taken[0]}_grad', which the model uses")
+        renamed = _rename(model.graph)
+        xs, ys = {renamed[x] for x in wrt}, {renamed[y] for y in cotangents}
         options = ort.SessionOptions()
         options.log_severity_level = FATAL
-        with refusals(*_MISSING):
-            optimized = get_optimized_model(model.SerializeToString(), set(wrt), options)
+        with refusals(*MISSING):
+            optimized = get_optimized_model(model.SerializeToString(), xs, options)
+        with refusals(*_NO_GRADIENT):
             # With no value named as the loss, each output's cotangent is left for us to declare.
-            builder = GradientGraphBuilder(optimized, set(cotangents), set(wrt), "", options)
+            builder = GradientGraphBuilder(optimized, ys, xs, "", options)
             builder.build()
             built = onnx.load_from_string(builder.get_model())
         declared = input_names(built)
         built.graph.input.extend(
             onnx.helper.make_value_info(f"{y.name}_grad", y.type)
             for y in model.graph.output
-            if y.name in cotangents and f"{y.name}_grad" not in declared
+            if y.name in ys and f"{y.name}_grad" not in declared
         )
-        feeds |= {f"{name}_grad": value for name, value in cotangents.items()}
+        feeds = {renamed[name]: value for name, value in feeds.items()}
+        feeds |= {f"{renamed[name]}_grad": value for name, value in cotangents.items()}
         results = OnnxRuntime().prepare(built).run([feeds[name] for name in input_names(built)])
         named = dict(zip(output_names(built), results, strict=True))
-        return named, {name: named.get(f"{name}_grad") for name in wrt}
+        return (
+            {name: named[new] for name, new in renamed.items() if new in named},
+            {name: named.get(f"{renamed[name]}_grad") for name in wrt},
+        )
+
+
+def _rename(graph: onnx.GraphProto) -> dict[str, str]:
+    """Name every node, since it derives its own names from theirs, and free the names that end in `_grad`.
+
+    It uses those for gradients without looking, and a gradient graph has them already.
+    """
+    fresh = namer(graph)
+    renamed: dict[str, str] = {}
+
+    def rename(name: str) -> str:
+        if name not in renamed:
+            renamed[name] = fresh(name.replace("_grad", "_cotangent")) if "_grad" in name else name
+        return renamed[name]
+
+    nodes = list(all_nodes(graph))
+    for index, node in enumerate(nodes):
+        node.name = fresh(f"node{index}")
+        node.input[:] = [rename(name) for name in node.input]
+        node.output[:] = [rename(name) for name in node.output]
+    for scope in (graph, *(body for node in nodes for body in subgraphs(node))):
+        for value in (*scope.input, *scope.output, *scope.value_info):
+            value.name = rename(value.name)
+        for tensor in scope.initializer:
+            tensor.name = rename(tensor.name)
+    return renamed

@@ -20,6 +20,7 @@ from gradcheck.backends.adapters.common import (
     quietly,
     refusals,
     require_tensors,
+    with_static_shapes,
     with_variables,
 )
 from gradcheck.backends.protos import input_names, output_names
@@ -46,8 +47,9 @@ class Tinygrad:
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         def run(inputs: Sequence[Value]) -> list[Value]:
             with quietly(), refusals(*_MISSING), Context(DEV=self._device):
-                feeds = dict(zip(input_names(model), map(_to_tensor, inputs), strict=True))
-                return [_from_tensor(output) for output in _forward(model, feeds).values()]
+                arrays = dict(zip(input_names(model), inputs, strict=True))
+                feeds = {name: _to_tensor(value) for name, value in arrays.items()}
+                return [_from_tensor(y) for y in _forward(with_static_shapes(model, arrays), feeds).values()]
 
         return Prepared(run)
 
@@ -55,7 +57,7 @@ class Tinygrad:
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
         require_tensors(model)
-        model, inputs = with_variables(model, inputs, wrt)
+        model, inputs = with_variables(with_static_shapes(model, inputs), inputs, wrt)
         with quietly(), refusals(*_MISSING), Context(DEV=self._device):
             leaves = {name: _leaf(value) for name, value in inputs.items()}
             outputs = _forward(model, {name: leaves[name].reshape(inputs[name].shape) for name in inputs})

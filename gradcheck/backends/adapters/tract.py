@@ -19,6 +19,8 @@ from gradcheck.backends.adapters.common import (
 from gradcheck.backends.protos import input_names
 from gradcheck.backends.values import Value
 
+_MISSING = (r"to be (?:a )?const",)
+
 
 class Tract:
     version = tract.version()
@@ -34,7 +36,7 @@ class Tract:
 
 def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
     names = input_names(model)
-    with refusals(), model_file(model) as path:
+    with refusals(*_MISSING), model_file(model) as path:
         loaded = tract.onnx().load(path)
         order = [names.index(loaded.input_name(index)) for index in range(loaded.input_count())]
         runnable = loaded.into_model().into_runnable()

@@ -22,7 +22,7 @@ MEMORY_VARIABLE = "GRADCHECK_WORKER_MEMORY_MB"
 _MEMORY_SHARE = 4
 _MB = 2**20
 # A message keeps about one screen of the worker's last output.
-_TAIL_BYTES, _TAIL_LINES, _TAIL_COLUMNS = 2**14, 20, 300
+_TAIL_BYTES, _TAIL_LINES, _TAIL_COLUMNS = 2**16, 20, 300
 # What a pipe holds on Linux, so that one read empties it.
 _PIPE_BYTES = 2**16
 # How long a worker may take to end by itself once its channel has closed.
@@ -33,6 +33,7 @@ _KILL_SECONDS = 30.0
 _LONGEST_POLL_SECONDS = 3600.0
 # Where Python's faulthandler is on, its dump would push the cause off that screen. Three frames stay.
 _FAULTHANDLER = re.compile(r"(Current thread .*\n(?:  File .*\n){0,3})(?:  .*\n)*|Extension modules: .*")
+_RUST_FRAMES = re.compile(r"stack backtrace:\n(?: +.*\n)*")  # as would the frames after a Rust panic
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
@@ -208,7 +209,7 @@ class Process:
 
     def _last_output(self) -> str:
         self._drain()
-        text = _FAULTHANDLER.sub(r"\1", self._tail.decode(errors="replace"))
+        text = _RUST_FRAMES.sub("", _FAULTHANDLER.sub(r"\1", self._tail.decode(errors="replace")))
         lines = (_CONTROL.sub("", line).rstrip() for line in text.splitlines())
         kept = [_shortened(line) for line in lines if line][-_TAIL_LINES:]
         return "".join([". Its last output:", *(f"\n  {line}" for line in kept)]) if kept else ""
