@@ -32,6 +32,8 @@ def case_from_model(
     tags: Iterable[str] = (),
 ) -> Case:
     """A case that holds exactly this model at exactly these inputs. `wrt` may name initializers."""
+    if others := [key for key, value in inputs.items() if value is None or isinstance(value, list)]:
+        raise InputError(f"a case's inputs are arrays, and {others[0]} is a sequence or an empty optional")
     copy = onnx.ModelProto()
     copy.CopyFrom(model)
     arrays = {key: np.asarray(value) for key, value in inputs.items()}

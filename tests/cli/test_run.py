@@ -56,6 +56,20 @@ def test_a_case_file_brings_its_own_operator(cli, project):
     assert (run.status, "4 pass in" in run.out) == (0, True), run
 
 
+def test_the_death_of_one_of_our_own_processes_costs_only_its_case(cli, project, results):
+    (project / "cases" / "Fatal.toml").write_text(
+        'imports = ["fatal"]\n[[case]]\nname = "c"\ndtypes = ["float32"]\ninputs.x = []\n'
+        'model = "g (float x) => (float y) { y = suite.test.Fatal(x) }"'
+    )
+    (project / "cases" / "fatal.py").write_text(
+        'import os, gradcheck\ngradcheck.forward("Fatal", domain="suite.test")(lambda x: os._exit(9))'
+    )
+    assert cli(*TOY, "toy:Right", "--jobs", "2", "--json", "out.json").status == 1
+    (lost,) = [result for result in results("out.json") if result["status"] != "pass"]
+    assert (lost["id"], lost["status"], len(results("out.json"))) == ("Fatal/c/float32", "inconclusive", 13)
+    assert "ended with status 9" in lost["message"]
+
+
 CUBES = """
 from gradcheck import forward, rule
 
