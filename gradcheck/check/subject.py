@@ -1,6 +1,5 @@
 """The oracle's side of a check: one model at one point."""
 
-import math
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
@@ -26,7 +25,9 @@ from gradcheck.numeric import (
     is_float,
     output_allowance,
 )
+from gradcheck.numeric.noise import LEAST_JITTER
 from gradcheck.oracle import Evaluator, Jitter, Value
+from gradcheck.oracle.evaluator import BoundFunction
 
 
 @dataclass(frozen=True)
@@ -107,28 +108,28 @@ class Subject:
         return coarsest(dtype for dtype in dtypes if dtype is not None)
 
     @cached_property
-    def _exact(self) -> tuple[Evaluate, dict[str, Value]]:
+    def _exact(self) -> BoundFunction:
         return self._bind(None)
+
+    @property
+    def _unmoved(self) -> dict[str, Value]:
+        return dict(zip(self.of, self._exact([None] * len(self.wrt)), strict=True))
 
     @property
     def outputs(self) -> dict[str, Value]:
         """The outputs in `of`, in float64."""
-        return {name: rebuild(name, like, self.function.outputs) for name, like in self._exact[1].items()}
+        return {name: rebuild(name, like, self.function.outputs) for name, like in self._unmoved.items()}
 
     @cached_property
     def function(self) -> Function:
         """The model as the judge sees it."""
-        evaluate, outputs = self._exact
-        point, graph = leaves(self.variables), self.model.graph
-        sizes = [x.size for x in (*leaves(self.inputs).values(), *leaves(outputs).values())]
-        weights = sum(math.prod(tensor.dims) for tensor in graph.initializer)
         return Function(
-            evaluate,
-            point,
-            list(leaves(outputs)),
-            jitter=lambda seed, size: self._bind(Jitter(seed, size))[0],
+            self._flattened(self._exact),
+            leaves(self.variables),
+            list(leaves(self._unmoved)),
+            jitter=lambda seed, size: self._flattened(self._bind(Jitter(seed, size))),
             crosses_kink=self._crosses_kink if self.is_compound else None,
-            work=weights + (len(graph.node) - 1) * max(sizes, default=0),
+            work=self._exact.work,
         )
 
     @cached_property
@@ -179,14 +180,28 @@ class Subject:
             any(kinks.any() or np.isnan(value).any() for value, _, kinks in tables.values()),
         )
 
-    def _bind(self, jitter: Jitter | None) -> tuple[Evaluate, dict[str, Value]]:
-        bound = self.evaluator.bind(self.inputs, self.wrt, self.of, jitter=jitter, pins=self.pins)
+    def _bind(self, jitter: Jitter | None) -> BoundFunction:
+        pins = self._pins_under(jitter)
+        return self.evaluator.bind(self.inputs, self.wrt, self.of, jitter=jitter, pins=pins)
 
+    def _flattened(self, bound: BoundFunction) -> Evaluate:
         def evaluate(batch: Batch) -> list[Array]:
             outputs = bound(list(self._changes(batch).values()))
             return list(leaves(dict(zip(self.of, outputs, strict=True))).values())
 
-        return evaluate, dict(zip(self.of, bound([None] * len(self.wrt)), strict=True))
+        return evaluate
+
+    def _pins_under(self, jitter: Jitter | None) -> Mapping[str, Array]:
+        """Jitter may flip a branch as rounding would, but not part a value from its own copy.
+
+        Jitter that is coarser than the rounding it stands for may flip none.
+        """
+        if jitter is None:
+            return self.pins
+        if jitter.size <= LEAST_JITTER:
+            return {**self.branches, **self.pins}
+        equal = {node.output[0] for node in self.model.graph.node if node.op_type == "Equal"}
+        return {**{key: self.branches[key] for key in equal if key in self.branches}, **self.pins}
 
     def _changes(self, batch: Batch) -> dict[str, Value]:
         """A batch of the judge's points as the evaluator takes them: offsets, for computed values."""

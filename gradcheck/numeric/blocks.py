@@ -23,7 +23,7 @@ _SHARED_BLOCKS = 8
 _MOST_WEIGHT = 30.0
 # Blocks with a kink or a jump are split and sampled for this many touched elements, counting one
 # evaluation per probe, but for at least and at most so many probes.
-_ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**22, 16, 512
+_ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**20, 16, 256
 # A split makes this many pieces, and a piece this small is judged element by element.
 _PIECES, _SMALL = 4, 8
 
@@ -149,7 +149,7 @@ class Blocks:
 
     def _error(self, block: Block) -> float:
         probe, scale, length = self._probe(block)
-        slopes = self.gauge.glance(probe)[0] if self.function.cost > _BLOCK_BUDGET else None
+        slopes = self.gauge.glance(probe)[0] if self.function.is_costly else None
         if slopes is None or np.isnan(slopes.value[0]):
             slopes = self.gauge.measure(probe)
         excess = slopes.excess(probe.slopes_of(self.tally.gradients)) - slopes.bound

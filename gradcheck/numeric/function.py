@@ -18,6 +18,8 @@ Evaluate = Callable[[Batch], Sequence[Array]]
 
 # Enough elements for a median that only sets a scale.
 _SAMPLE = 1024
+# At this many elements an evaluation takes milliseconds, and a ladder with its noise scan a second.
+_COSTLY = 2**18
 
 
 def batch_size(batch: Batch) -> int:
@@ -45,11 +47,14 @@ class Function:
     eps: float = FLOAT64.eps
     """The rounding of `evaluate` itself."""
     jitter: Callable[[int, float], Evaluate] | None = None
-    """Given a seed and a size, the same function with that relative error in every intermediate value."""
+    """Given a seed and a size, the same function with that relative error in every intermediate value.
+
+    At the least size, it takes the function's own branches throughout.
+    """
     crosses_kink: Callable[[Batch], bool] | None = None
     """Whether a kink inside the function lies between two points. The chain rule need not hold there."""
     work: int = 0
-    """Roughly how many intermediate elements one evaluation computes."""
+    """How many elements one evaluation computes, if that is more than its outputs."""
     _jittered: dict[tuple[int, float], "Function"] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -71,8 +76,13 @@ class Function:
     @cached_property
     def cost(self) -> int:
         """The number of elements that one evaluation touches."""
-        arrays = [*self.point.values(), *self.outputs.values()]
-        return max(1, self.work + sum(array.size for array in arrays))
+        computed = max(self.work, sum(y.size for y in self.outputs.values()))
+        return max(1, computed + sum(x.size for x in self.point.values()))
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether a whole ladder of evaluations is worth avoiding."""
+        return self.cost > _COSTLY
 
     def batch(self, moved: Mapping[str, Array]) -> Batch:
         """Arrange rows of flat variables as the argument of `evaluate`."""

@@ -29,10 +29,14 @@ _LEAST_RUNGS = 8
 # sum of the magnitudes of their weights.
 _ONE_SIDED, _ONE_SIDED_ROUNDING = (1, 2, 3), 5.0
 _CENTRAL, _CENTRAL_ROUNDING = (2, 4), 2.0
+# Noise is only estimated, so short steps overrule long ones only by this many times their rounding.
+_DOUBT = 5
 # A difference is signal when it is this many times the noise.
 _SIGNAL = 100
 # Slopes that grow by this much on each of the last three rungs diverge. That holds for h^p up to p = 0.95.
 _GROWTH = 1.05
+# Over long steps a saturating function does the same, so growth counts only below this relative step.
+_LOCAL = 1e-5
 # Convergence slower than this per rung is bounded as if it were this fast.
 _SLOWEST = 0.95
 # Differences held at once: 16 MB of float64.
@@ -91,7 +95,7 @@ def _climb(
     value = np.where(kinked, (right + left) / 2, estimates[best])
     bound = np.where(kinked, np.maximum(right_bound, left_bound), bounds[best])
     width = np.where(kinked, np.abs(right - left) / 2, 0.0)
-    value[_diverges(changes, floor, rungs[row]).any(axis=0)] = np.nan
+    value[_diverges(changes, floor, rungs[row], step <= _LOCAL * probes.unit[row]).any(axis=0)] = np.nan
 
     def spread(values: Array) -> Array:
         table = np.zeros((len(probes), len(projection.sizes)))
@@ -131,10 +135,11 @@ def _limit(quotients: Array, noise: Array, powers: tuple[int, ...], gain: float)
     bound = 2 * (near / (1 - decay) + far) + rounding[:-2]
 
     count = len(table)
-    low, high = _common(table - bound, table + bound)
+    benefit = bound + _DOUBT * rounding[:-2]
+    low, high = _common(table - benefit, table + benefit)
     # The plain quotients of shorter steps must not stray either. They see through more noise.
     stray = 2 * np.maximum(np.abs(quotients[:count] - table), np.abs(quotients[1 : count + 1] - table))
-    plain_low, plain_high = _common(quotients - 2 * noise, quotients + 2 * noise)
+    plain_low, plain_high = _common(quotients - _DOUBT * noise, quotients + _DOUBT * noise)
     strays = (plain_low[:count] > table + bound + stray) | (plain_high[:count] < table - bound - stray)
 
     bound = np.where((low <= high) & ~strays & np.isfinite(bound), bound, np.inf)
@@ -148,7 +153,7 @@ def _common(low: Array, high: Array) -> tuple[Array, Array]:
     return np.fmax.accumulate(low[::-1], axis=0)[::-1], np.fmin.accumulate(high[::-1], axis=0)[::-1]
 
 
-def _diverges(changes: Array, floor: Array, rungs: Array) -> Array:
+def _diverges(changes: Array, floor: Array, rungs: Array, local: Array) -> Array:
     """Where the quotients still grow as the change sinks into the noise: a jump, or an infinite slope."""
     sizes = np.abs(changes)
     last = len(sizes) - 1 - (sizes > _SIGNAL * floor)[::-1].argmax(axis=0)
@@ -156,4 +161,4 @@ def _diverges(changes: Array, floor: Array, rungs: Array) -> Array:
     grows = (tail[:-1] * _RATIO > _GROWTH * tail[1:]).all(axis=0) & (tail[0] > _SIGNAL * floor)
     # A change that ends abruptly is a jump near the point, and not at it.
     gradual = (last == rungs - 1) | (tail[0] < _SIGNAL**2 * floor)
-    return grows & gradual & (last >= 3)
+    return grows & gradual & (local & (sizes > _SIGNAL * floor)).any(axis=0)

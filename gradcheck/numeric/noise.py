@@ -14,19 +14,29 @@ _DRAWS = 3
 # Relative spacings of the scan, from above float32's rounding down to near float64's.
 _RATIO = 8
 _SPACINGS = 1.1e-3 / _RATIO ** np.arange(12.0)
+# A costly function is scanned at these spacings only.
+_FEW = slice(5, 8)
 # Off the centre and on one side of it, so that a kink at the point is not taken for noise.
 _OFFSETS = np.arange(1.0, 7.0)
 # A third difference of independent errors has 1 + 9 + 9 + 1 times their variance.
 _GAIN = np.sqrt(20)
-# A smooth function's third difference falls by _RATIO³ per spacing, to within this factor.
-_SMOOTH_WITHIN = 4
+# A smooth function's third difference falls by _RATIO³ or more per spacing. Noise drops away at most once.
+_SMOOTH_FALL = _RATIO**3 / 8
 # Noise shows at many spacings and a kink at few, so a level must recur this often, within a factor.
 _RECURRENCES, _SAME_LEVEL = 3, 30
 
 
 def measure_noise(projection: Projection) -> Array:
     """The size of the rounding error in each column."""
-    noise = _by_jitter(projection) if projection.function.jitter else _by_scan(projection)
+    function = projection.function
+    if function.jitter is None:
+        noise = _by_scan(projection, _SPACINGS)
+    else:
+        # Jitter misses what rounds inside a kernel. The scan sees that, and since slight jitter keeps
+        # every branch, it cannot take the steps of a true staircase for noise.
+        smooth = Projection(function.jittered(0, LEAST_JITTER), projection.cotangents, np.inf)
+        spacings = _SPACINGS[_FEW] if function.is_costly else _SPACINGS
+        noise = np.fmax(_by_jitter(projection), _by_scan(smooth, spacings))
     return np.where(np.isfinite(noise), noise, 0.0)
 
 
@@ -38,22 +48,21 @@ def _by_jitter(projection: Projection) -> Array:
     return np.fmax.reduce(np.abs(changes), axis=0) * (function.eps / LEAST_JITTER)
 
 
-def _by_scan(projection: Projection) -> Array:
-    """For a black box, find the level at which third differences stop falling as the spacing shrinks."""
+def _by_scan(projection: Projection, spacings: Array) -> Array:
+    """Find the level at which third differences stop falling as the spacing shrinks."""
     function = projection.function
     rng = np.random.default_rng(0)
     direction = []
     for name, values in function.flat.items():
         sizes = np.where(values == 0, function.scales[name], np.where(np.isfinite(values), values, 0))
         direction.append(Part(name, slice(None), sizes * signed_uniform(rng, values.size)))
-    steps = np.array([1.0, -1.0])[:, None, None] * _SPACINGS[:, None] * _OFFSETS
+    steps = np.array([1.0, -1.0])[:, None, None] * spacings[:, None] * _OFFSETS
     changes = projection.changes(Directions(function, [direction]), steps.reshape(1, -1))
     third = np.diff(changes.reshape(*steps.shape, -1), n=3, axis=2)
     sides = np.abs(third).max(axis=2) / _GAIN  # [side, spacing, column]
 
     # Whatever falls like a smooth function is fine structure and not noise, and so is all above it.
-    fall = sides[:, :-1] / sides[:, 1:] / _RATIO**3
-    smooth = (fall > 1 / _SMOOTH_WITHIN) & (fall < _SMOOTH_WITHIN)
+    smooth = (sides[:, :-1] > _SMOOTH_FALL * sides[:, 1:]) & (sides[:, 1:] > 0)
     steady = (smooth[:, :-1] & smooth[:, 1:]).any(axis=0)
     structure = np.zeros(sides.shape[1:], dtype=bool)
     structure[2:] = steady

@@ -42,7 +42,7 @@ def find_pattern(expected: Array, actual: Array, allowed: Array) -> str | None:
 
 def _describe_factor(factor: float, shape: tuple[int, ...]) -> str:
     if abs(factor - 1) < 1e-3:
-        return f"every element is off by a constant factor of 1 {factor - 1:+.2g}".replace(" +", " + ")
+        return f"every element is off by a constant factor of 1 {'+-'[factor < 1]} {abs(factor - 1):.2g}"
     text = f"every element is off by a constant factor of {factor:.5g}"
     count = round(1 / factor) if factor > 0 else 0
     if count > 1 and abs(count * factor - 1) < 1e-3:

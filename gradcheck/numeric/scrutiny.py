@@ -22,6 +22,8 @@ _SENSITIVITY_MARGIN = 8
 _ZERO = 2
 # A doubt under this share of the resolution cannot hide a fault of the resolution's size.
 _HALF = 0.5
+# An activation's slope times its cotangent stays under this. A steeper function, like exp, has no body.
+_STEEPEST_BODY = 4
 # An interior kink counts as at the point if it is within this many eps of it.
 _KINK_RADIUS = 4
 
@@ -84,18 +86,17 @@ def _doubt_limit(slopes: Slopes, scale: Scale, length: float, precision: Precisi
     return _HALF * precision.resolution * size
 
 
-def _with_cancellation(gauge: Gauge, probes: Probes, slopes: Slopes, scale: Scale) -> Array:
-    """The allowance, plus the rounding of long sums and of cancellations inside a kernel.
-
-    A small slope can be what a cancellation leaves, as in 1 - tanh². It then errs at the size of the
-    slopes nearby, though never by more than the output itself rounds.
-    """
+def _with_cancellation(gauge: Gauge, probes: Probes, slopes: Slopes, scale: Scale, length: float) -> Array:
+    """The allowance, plus the rounding of long sums and of cancellations inside a kernel."""
     precision, moved = gauge.precision, slopes.secant > 0
+    # A small slope can be what a cancellation leaves, as in 1 - tanh². It then errs at the size of the
+    # slopes nearby, or the identity's, though never by more than the output itself rounds.
     natural = np.where(moved, slopes.size, gauge.projection.largest) / probes.unit
-    cancelled = np.where(
-        moved, np.minimum(slopes.secant, np.maximum(natural, scale.usual)), scale.usual or natural
-    )
-    rounding = precision.slack * cancelled + np.sqrt(slopes.terms) * slopes.scale
+    cancelled = np.minimum(np.maximum(slopes.secant, length), np.maximum(natural, scale.usual))
+    cancelled = np.where(moved, cancelled, scale.usual or natural)
+    # In the tail of a function such as the sigmoid, kernels are only as accurate as they are in its body.
+    tail = np.where(slopes.secant <= _STEEPEST_BODY * length, slopes.secant, min(scale.overall, length))
+    rounding = precision.slack * np.maximum(cancelled, tail) + np.sqrt(slopes.terms) * slopes.scale
     return allowance(slopes, precision) + precision.eps * rounding
 
 
@@ -108,7 +109,7 @@ def generous_allowance(gauge: Gauge, probes: Elements, slopes: Slopes) -> Array:
     """All the error that a second look would let pass, worked out before there is any claim."""
     precision, scale = gauge.precision, Scale.measured(slopes)
     shifts = [_conditioning(gauge, probes, slopes, draw) for draw in range(JITTER_DRAWS)]
-    allowed = _with_cancellation(gauge, probes, gauge.climb(probes)[0], scale) + np.max(shifts, axis=0)
+    allowed = _with_cancellation(gauge, probes, gauge.climb(probes)[0], scale, 1.0) + np.max(shifts, axis=0)
     limit = _doubt_limit(slopes, scale, 1.0, precision)
     return np.maximum(allowance(slopes, precision), np.fmin(allowed, limit))
 
@@ -126,10 +127,14 @@ def scrutinise(
     rounding = precision.slack * precision.eps
     slopes = slopes.select(np.arange(len(probes)))
     single = isinstance(probes, Elements)
-    if single or not slopes.scale.all():
+    if single or not gauge.function.is_costly:
         slopes, sides = gauge.climb(probes)
+    else:
+        slopes.secant[:] = np.where(
+            slopes.secant > 0, np.maximum(slopes.secant, min(scale.overall, length)), 0
+        )
 
-    allowed = _with_cancellation(gauge, probes, slopes, scale)
+    allowed = _with_cancellation(gauge, probes, slopes, scale, length)
     if single:
         for row in np.flatnonzero(slopes.excess(claimed) > allowed):
             if hull := widen(gauge, probes, row, sides):
