@@ -2,6 +2,7 @@
 
 import math
 
+from gradcheck.graph import END
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.positions import around, fit
 
@@ -59,8 +60,11 @@ def _discounted_sums(b: Builder, terms: Value, factors: Value, *, exclusive: boo
         total = term + carried
         return [factor * total, total]
 
+    def ordered(x: Value) -> Value:  # onnx.reference cannot scan backwards.
+        return b.hint(b.slice(x, 0, -1, -END, -1), x.shape) if from_end else x
+
     length, *sizes = b.dims(terms)
     # onnxruntime cannot scan an empty axis.
-    scanned = [fit(b, value, 0, b.maximum(length, 1)) for value in (terms, factors)]
-    _, sums = b.scan(step, [b.full(sizes, 0, terms)], scanned, reverse=from_end)
-    return fit(b, sums, 0, length)
+    scanned = [ordered(fit(b, value, 0, b.maximum(length, 1))) for value in (terms, factors)]
+    _, sums = b.scan(step, [b.full(sizes, 0, terms)], scanned)
+    return fit(b, ordered(sums), 0, length)

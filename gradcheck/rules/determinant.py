@@ -3,8 +3,9 @@
 import numpy as np
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.positions import fit
 
-# Up to this static size the cofactors are taken from minors, which needs no Loop. Minors cost n^2 times
+# Up to this static size the cofactors are taken from minors, which needs no Scan. Minors cost n^2 times
 # the forward pass, so larger matrices are eliminated instead.
 LARGEST_BY_MINORS = 4
 
@@ -20,7 +21,8 @@ def det(b: Builder, op: Op) -> Gradients:
     n, count = b.dim(x, -1), b.size(g)
     matrices = b.reshape(b.widen(x), [count, n, n])
     if isinstance(n, Value) or n > LARGEST_BY_MINORS:
-        cofactors = _by_elimination(b, matrices, count, n)
+        steps = b.maximum(n, 1)  # onnxruntime cannot scan an empty axis.
+        cofactors = _resized(b, _by_elimination(b, _resized(b, matrices, steps), count, steps), n)
     else:
         cofactors = _by_minors(b, matrices, n)
     return b.cast(b.reshape_like(b.reshape(g, [count, 1, 1]) * cofactors, x), x)
@@ -57,7 +59,7 @@ def _eliminate(b: Builder, matrices: Value, identity: Value, count: Size, n: Siz
     """
 
     def step(
-        _: Value, rest: Value, left: Value, right: Value, free_rows: Value, free_columns: Value
+        rest: Value, left: Value, right: Value, free_rows: Value, free_columns: Value, _: Value
     ) -> list[Value]:
         candidates = b.Where(free_rows * _flipped(b, free_columns) > 0, abs(rest), -1)
         best = b.ArgMax(b.reshape(candidates, [count, 1, n * n]), axis=2)
@@ -74,11 +76,15 @@ def _eliminate(b: Builder, matrices: Value, identity: Value, count: Size, n: Siz
 
     identities, free = b.Expand(identity, [count, n, n]), b.full([count, n, 1], 1, matrices)
     states = [matrices, b.hint(identities, matrices.shape), identities, free, free]
-    stacked = b.loop(n, step, states)[len(states) :]
+    stacked = b.scan(step, states, [b.arange(n)])[len(states) :]
     return [
         b.transpose(b.reshape(value, [n, count, width]), [1, 0, 2])
         for value, width in zip(stacked, (1, n, n, 1, 1), strict=True)
     ]
+
+
+def _resized(b: Builder, matrices: Value, n: Size) -> Value:
+    return fit(b, fit(b, matrices, 1, n), 2, n)
 
 
 def _flipped(b: Builder, matrices: Value) -> Value:

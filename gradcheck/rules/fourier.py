@@ -1,10 +1,15 @@
 """Fourier transforms. A complex number is a pair of reals on the last axis."""
 
+import numpy as np
+
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.positions import around, fit
 
 # DFT's axis where it is neither an attribute (before opset 20) nor given as an input.
 LAST_SIGNAL_AXIS = -2
+
+# The factors that conjugate a pair of a real and an imaginary part.
+CONJUGATE = np.array([1, -1])
 
 
 @rule("DFT")
@@ -24,15 +29,14 @@ def dft(b: Builder, op: Op) -> Gradients:
         n = given if op.input(1) is None else b.ints([op.inputs[1]])
         n = n.const.item() if isinstance(n, Value) and n.const is not None else n
         g = fit(b, g, 1, n)
-    d_x = b.hint(b.DFT(g, axis=1, inverse=1 - inverse), [before, n, after // parts, 2])
-    if not inverse:
-        d_x = d_x * b.scalar(n, g)
-    elif onesided:
+    shape = [before, n, after // parts, 2]
+    if inverse:
+        d_x = b.hint(b.DFT(g, axis=1), shape) / b.scalar(n, g)
+    else:  # Conjugating twice inverts the transform without a 1 / n, which onnxruntime rounds to float32.
+        d_x = b.hint(b.DFT(b.hint(g * CONJUGATE, shape), axis=1), shape) * CONJUGATE
+    if inverse and onesided:
         twice = b.reshape(b.arange(n), [n, 1, 1]) * 2
-        copies = b.cast(twice < n, g) + b.cast((twice > 0) & (twice <= n), g)
-        d_x = d_x * copies / b.scalar(n, g)
-    else:
-        d_x = d_x / b.scalar(n, g)
+        d_x = d_x * (b.cast(twice < n, g) + b.cast((twice > 0) & (twice <= n), g))
     return b.cast(b.reshape_like(fit(b, fit(b, d_x, 1, given), 3, parts), x), x)
 
 

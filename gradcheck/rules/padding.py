@@ -11,27 +11,36 @@ def pad(b: Builder, op: Op) -> Gradients:
 
     reflect, edge, wrap: each element of dY is added to the element of X that it copies.
     """
-    x, pads, value, axes, g = op.inputs[0], op.inputs[1], op.input(2), op.input(3), op.cotangent
+    x, value, g = op.inputs[0], op.input(2), op.cotangent
+    pads = _for_every_axis(b, x, op.inputs[1], op.input(3))
     if (mode := op.attr("mode")) != "constant":
-        return add_at(b, g, b.Pad(positions(b, x), pads, axes=axes, mode=mode), x)
+        return add_at(b, g, b.Pad(positions(b, x), pads, mode=mode), x)
     d_value = None
-    if value is not None and op.wants(2):
+    if value is not None:
         wide = b.widen(g)
-        border = b.Pad(b.full(b.shape(x), 0, wide), pads, 1, axes)
+        border = b.Pad(b.full(b.shape(x), 0, wide), pads, 1)
         d_value = b.cast(b.reshape_like(b.sum(wide * border), value), value)
-    return _without_border(b, g, pads, axes), None, d_value
-
-
-def _without_border(b: Builder, g: Value, pads: Value, axes: Value | None) -> Value:
-    """Pad by `-pads`, in two steps, since several runtimes cannot crop with Pad."""
+    # This is Pad by `-pads` in two steps, since several runtimes cannot crop with Pad.
     if pads.const is None or (pads.const > 0).any():
-        half, added = b.dim(pads, 0) // 2, b.Max(pads, 0)
-        before, after = b.slice(added, 0, 0, half), b.slice(added, 0, half)
-        inner = b.Slice(g, before, b.Where(after > 0, -after, END), None if axes is None else b.ints([axes]))
-        g = inner if g.shape is None or inner.shape is not None else b.hint(inner, [None] * g.rank)
+        rank, added = b.size(b.shape(x)), b.Max(pads, 0)
+        before, after = b.slice(added, 0, 0, rank), b.slice(added, 0, rank)
+        g = b.Slice(g, before, b.Where(after > 0, -after, END))
     if pads.const is None or (pads.const < 0).any():
-        g = b.Pad(g, b.Max(-pads, 0), axes=axes)
-    return g
+        g = b.Pad(g, b.Max(-pads, 0))
+    return g, None, d_value
+
+
+def _for_every_axis(b: Builder, x: Value, pads: Value, axes: Value | None) -> Value:
+    """The pads that mean the same without `axes`, which onnxruntime mishandles after a Transpose."""
+    if axes is None:
+        return pads
+    rank = b.size(b.shape(x))
+    first = b.ints([axes]) % rank
+    places = b.Concat(first, first + rank, axis=0)
+    if isinstance(rank, Value) or places.const is None or pads.const is None:
+        return b.ScatterElements(b.full([2 * rank], 0, pads), places, pads)
+    given = dict(zip(places.const.tolist(), pads.const.tolist(), strict=True))
+    return b.ints(given.get(place, 0) for place in range(2 * rank))
 
 
 @rule("CenterCropPad")

@@ -40,7 +40,8 @@ def fit(b: Builder, x: Value, axis: int, length: Size) -> Value:
     sizes = b.dims(x)
     missing = length - sizes[axis]
     if isinstance(missing, Value) or missing > 0:
-        x = b.Pad(x, [0, b.maximum(missing, 0)], axes=[axis])
+        after = [b.maximum(missing, 0) if index == axis else 0 for index in range(x.rank)]
+        x = b.Pad(x, [0] * x.rank + after)
     if isinstance(missing, Value) or missing < 0:
         x = b.slice(x, axis, 0, length)
     sizes[axis] = length
