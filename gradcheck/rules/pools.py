@@ -36,11 +36,12 @@ def average_pool(b: Builder, op: Op) -> Gradients:
     x, g, axes = op.inputs[0], b.widen(op.cotangent), _axes(b, op)
     counts = []
     for i, axis in enumerate(axes):
-        first, end = (
-            (-axis.before, axis.size + axis.after) if op.attr("count_include_pad") else (0, axis.size)
-        )
         position = axis.positions(b)
-        counted = b.sum(b.cast((position >= first) & (position < end), position), [1])
+        if op.attr("count_include_pad"):
+            inside = position < axis.size + axis.after
+        else:
+            inside = (position >= 0) & (position < axis.size)
+        counted = b.sum(b.cast(inside, position), [1])
         counts.append(b.reshape(counted, [axis.count] + [1] * (len(axes) - 1 - i)))
     shares = g / b.cast(b.Max(b.product(counts), 1), g)
     planes = b.reshape(shares, [b.dim(x, 0) * b.dim(x, 1), 1, *(axis.count for axis in axes)])

@@ -83,7 +83,7 @@ def roi_align(b: Builder, op: Op) -> Gradients:
         used = _each_pair(b, used_rows, used_columns)
         taps = []
         for position, size in zip(_each_pair(b, rows, columns), sizes, strict=True):
-            taps.append(_roi_taps(b, b.Flatten(position), size))
+            taps.append(_roi_taps(b, b.reshape(position, [boxes, b.product(b.dims(position)[1:])]), size))
         weighted = sample(b, _planes(b, b.widen(x)), taps, sizes, owners)
         shape = [boxes, bins[0] * bins[1], b.dim(rows, 2) * b.dim(columns, 2)]
         weighted = b.reshape(weighted, [*shape, 4, b.dim(x, 1)])

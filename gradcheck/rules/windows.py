@@ -7,6 +7,7 @@ whole, which is several times faster than gathering or scattering single element
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from gradcheck.graph import END
 from gradcheck.rules import Builder, Op, Size, Value
 
 SAME_PADDING = ("SAME_UPPER", "SAME_LOWER")
@@ -117,6 +118,8 @@ def convolve(b: Builder, image: Value, w: Value, axes: Sequence[Axis], group: in
 def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: int) -> Value:
     """The transpose of `convolve`: ConvTranspose with this geometry."""
     before, sizes = [axis.before for axis in axes], [axis.size for axis in axes]
+    if group > 1:  # onnx.reference has no working ConvTranspose with groups.
+        return _crop(b, _spread_by_conv(b, windows, w, axes, group), before, sizes)
     overhang = [axis.reach - axis.before - axis.size for axis in axes]
     static = [size for size in overhang if isinstance(size, int)]
     if len(static) == len(axes):
@@ -125,6 +128,24 @@ def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: in
     most_missed = [axis.stride - 1 for axis in axes]
     padded = b.ConvTranspose(windows, w, output_padding=most_missed, group=group, **_steps(axes))
     return _crop(b, padded, before, sizes)
+
+
+def _spread_by_conv(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: int) -> Value:
+    """ConvTranspose without pads: a full Conv of the flipped kernel with windows spaced out by zeros."""
+    lead, rank = [b.dim(windows, 0), b.dim(windows, 1)], len(axes)
+    if any(axis.stride > 1 for axis in axes):
+        split = b.reshape(windows, [*lead, *(size for axis in axes for size in (axis.count, 1))])
+        gaps = [size for axis in axes for size in (0, axis.stride - 1)]
+        spaced = b.Pad(split, [0] * (split.rank + 2) + gaps)
+        windows = b.reshape(spaced, [*lead, *(axis.count * axis.stride for axis in axes)])
+    filters, channels, kernel = b.dim(w, 0) // group, b.dim(w, 1), [axis.kernel for axis in axes]
+    swapped = b.transpose(b.reshape(w, [group, filters, channels, b.product(kernel)]), [0, 2, 1, 3])
+    flipped = b.reshape(b.slice(swapped, 3, -1, -END, -1), [group * channels, filters, *kernel])
+    full = []
+    for axis, size in zip(axes, spatial_sizes(b, windows, rank), strict=True):
+        pad = (axis.kernel - 1) * axis.dilation
+        full.append(Axis(size, size + pad, axis.kernel, 1, axis.dilation, pad, pad))
+    return convolve(b, windows, flipped, full, group)
 
 
 def _steps(axes: Sequence[Axis]) -> dict[str, list[int]]:
