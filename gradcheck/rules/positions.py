@@ -29,7 +29,7 @@ def around(b: Builder, x: Value, axis: int | Value) -> tuple[Size, Size, Size]:
         sizes, axis = b.dims(x), axis % x.rank
         return b.product(sizes[:axis]), sizes[axis], b.product(sizes[axis + 1 :])
     shape = b.shape(x)
-    index = b.reshape(b.ints([axis]), [1]) % b.Shape(shape)
+    index = b.reshape(b.ints([axis]), [1]) % b.maximum(b.size(shape), 1)
     parts = b.slice(shape, 0, 0, index), b.slice(shape, 0, index, index + 1), b.slice(shape, 0, index + 1)
     before, along, after = (b.hint(b.ReduceProd(b.ints([1, part])), [1]) for part in parts)
     return before, along, after

@@ -1,7 +1,7 @@
 """Quantisation. Only scales vary smoothly: no straight-through estimate is passed off as a gradient."""
 
 from gradcheck.rules import Builder, Gradients, Op, Value, no_gradient, rule
-from gradcheck.rules.positions import around, fit
+from gradcheck.rules.positions import around, fit, flatten
 
 # DynamicQuantizeLinear spreads its input's range over the steps of uint8.
 UINT8_STEPS = 255
@@ -22,10 +22,11 @@ def dequantize_linear(b: Builder, op: Op) -> Gradients:
         blocks = b.dim(scale, axis)
         whole = fit(b, b.reshape(terms, sizes), 1, blocks * block)  # The last block may be short.
         total = b.reshape_like(b.sum(b.reshape(whole, [before, blocks, block, after]), [2]), scale)
-    elif scale.rank == 0 or (x.shape is not None and not -x.rank <= axis < x.rank):
+    elif () in (x.shape, scale.shape):
         total = b.reshape_like(b.sum(terms), scale)
-    else:
-        total = b.collapse_sum_like(b.sum(b.reshape(terms, around(b, x, axis)), [0, 2]), scale)
+    else:  # A single scale serves the whole tensor, and then any axis will do.
+        per_index = b.sum(b.reshape(terms, around(b, x, axis)), [0, 2])
+        total = b.reshape_like(b.collapse_sum_like(per_index, flatten(b, scale)), scale)
     return None, b.cast(total, scale)
 
 

@@ -67,25 +67,8 @@ def repeated_sine(count, going, x):
 
 
 M, CUBE, IMAGE = (2, 3), (2, 3, 4), (2, 4, 5, 6)
-ANYWHERE = [
-    "Abs",
-    "Asinh",
-    "Atan",
-    "Cos",
-    "Cosh",
-    "Erf",
-    "Exp",
-    "Neg",
-    "Relu",
-    "Sigmoid",
-    "Sin",
-    "Sinh",
-    "Tan",
-    "Tanh",
-    "Floor",
-    "Sign",
-]
-ACTIVATIONS = ["Elu", "Gelu", "HardSwish", "Mish", "Softplus", "Softsign"]
+ANYWHERE = ["Abs", "Asinh", "Atan", "Cos", "Cosh", "Erf", "Exp", "Floor", "Neg", "Sign", "Sin", "Sinh", "Tan"]
+ACTIVATIONS = ["Elu", "Gelu", "HardSwish", "Mish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh"]
 REPEATED = ints([0, 2, 0, 0], [1, 1, 2, 0])
 
 ROWS = [
