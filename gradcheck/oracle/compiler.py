@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import count
@@ -75,6 +75,14 @@ class Node:
     def wants(self, index: int) -> bool:
         return index < len(self.proto.output) and bool(self.proto.output[index])
 
+    def declared_dtype(self, index: int) -> np.dtype[Any]:
+        """The ONNX type of an input. This costs shape inference, and reaches the top level only."""
+        name = self.proto.input[index]
+        declared = None if self.compiler.depth else self.compiler.types().get(name)
+        if declared is None or not declared.tensor_type.elem_type:
+            raise UnsupportedError(f"the oracle cannot tell the type of {name!r} for {self.proto.op_type}")
+        return np.dtype(helper.tensor_dtype_to_np_dtype(declared.tensor_type.elem_type))
+
     def dtype(self, elem_type: int) -> np.dtype[Any]:
         """The dtype in which this evaluator holds an ONNX element type."""
         dtype = np.dtype(helper.tensor_dtype_to_np_dtype(elem_type))
@@ -86,6 +94,7 @@ class Compiler:
     opsets: Mapping[str, int]
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     rounded: bool
+    types: Callable[[], Mapping[str, onnx.TypeProto]]  # of the model's top-level values
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being compiled
     depth: int = 0
     missing: set[str] = field(default_factory=set)
@@ -222,9 +231,15 @@ def _call_standard(
 _CALL = Kernel(_call, raw=True)
 
 
+def _value_types(model: onnx.ModelProto) -> Mapping[str, onnx.TypeProto]:
+    from gradcheck.graph import value_types  # loads onnx_ir, which evaluation seldom needs
+
+    return value_types(model)
+
+
 def compile_model(model: onnx.ModelProto, rounded: bool) -> Program:
     functions = {(canonical(it.domain), it.name, it.overload): it for it in model.functions}
-    compiler = Compiler(_opsets(model), functions, rounded)
+    compiler = Compiler(_opsets(model), functions, rounded, cache(partial(_value_types, model)))
     program = compiler.graph(model.graph)
     compiler.refuse_missing()
     if program.captured:

@@ -118,6 +118,28 @@ def test_a_fully_masked_query_gives_zeros(run):
     assert_array_equal(y[0, 0], [[0, 0], [2, 3]])
 
 
+@pytest.mark.parametrize("mask", [[[True]], [True]])
+@pytest.mark.parametrize(("opset", "y"), [(23, 0.5), (24, 1.0)])
+def test_a_mask_for_one_key_is_broadcast_in_opset_23_and_padded_after(run, mask, opset, y):
+    v = np.array([1.0, 0.0]).reshape(1, 1, 2, 1)
+    assert run("y = Attention(q, v, v, mask)", opset, q=np.zeros((1, 1, 1, 1)), v=v, mask=mask).item() == y
+
+
+@pytest.mark.parametrize(
+    ("source", "to", "y"),
+    [("float", 1, 1 + 1e-12), ("float16", 10, 1 + 1e-12), ("float16", 16, 2**-7), ("float", 6, 0x3F800000)],
+)
+def test_a_bit_cast_rounds_only_when_it_changes_the_type(parse, source, to, y):
+    model = parse(f"g({source} x) => (y) {{ y = BitCast<to = {to}>(x) }}", 26)
+    assert Evaluator(model).run({"x": np.array(1 + 1e-12)})["y"] == y
+
+
+def test_col2im_places_dilated_blocks_in_three_dimensions(run):
+    nodes = "y = Col2Im<dilations = [1, 1, 2]>(x, image, block)"
+    y = run(nodes, x=[[[1.0, 2.0], [3.0, 4.0]]], image=[1, 1, 4], block=[1, 1, 2])
+    assert y.ravel().tolist() == [1, 2, 3, 4]
+
+
 def test_group_normalization_18_scales_by_group(run):
     x = np.random.default_rng(0).standard_normal((2, 4, 3))
     nodes = "y = GroupNormalization<num_groups = 2>(x, s, b)"

@@ -68,7 +68,7 @@ def test_outputs_and_their_types_are_those_stored_with_the_node_tests(node_tests
 def test_in_float64_every_float_output_is_float64_and_near_the_stored_one(node_tests):
     wrong = []
     for sample in node_tests:
-        if sample.name.startswith((*NOT_STORED, "test_bitcast")) or "_expanded" in sample.name:
+        if sample.name.startswith(tuple(NOT_STORED)) or "_expanded" in sample.name:
             continue
         ours = leaves(list(Evaluator(sample.model).run(sample.feeds).values()))
         for a, b in zip(ours, leaves(sample.stored), strict=True):

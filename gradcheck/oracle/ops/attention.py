@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from gradcheck.oracle import special
+from gradcheck.oracle.compiler import Node
 from gradcheck.oracle.ops.shapes import concat, pad_constant
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Array, onto, reshaped
@@ -43,8 +44,9 @@ def attention(
     scale: float | None = None,
     softcap: float,
     softmax_precision: int | None = None,
+    node: Node,
 ) -> tuple[Array, Array, Array, Array]:
-    """A query that may attend to no key gives zeros."""
+    """A query that may attend to no key gives zeros. A short mask is padded from opset 24 on."""
     packed = q.ndim == 4
     q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
     offset: Array | int = 0
@@ -68,7 +70,7 @@ def attention(
     bias = np.where(hidden, -np.inf, 0.0)
     if mask is not None:
         mask = np.where(mask, 0.0, -np.inf) if mask.dtype == bool else mask.astype(raw.dtype, copy=False)
-        if mask.ndim > 1:
+        if node.version >= 24 and mask.ndim > 1:
             mask = pad_constant(mask, [(0, len(key) - mask.shape[-1])], -np.inf)
         bias = bias + onto(mask, raw)
     biased = capped + bias

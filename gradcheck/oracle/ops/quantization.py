@@ -4,7 +4,6 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from gradcheck.errors import UnsupportedError
 from gradcheck.oracle.compiler import Node
 from gradcheck.oracle.ops.constants import cast
 from gradcheck.oracle.ops.reductions import extreme
@@ -85,12 +84,14 @@ def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     return {"LEFT": np.left_shift, "RIGHT": np.right_shift}[direction](*align(x, amount))
 
 
-@kernel("BitCast", raw=True, discrete=True, unjittered=(0,))
+@kernel("BitCast", raw=True, unjittered=(0,))
 def bit_cast(x: Array, *, to: int, node: Node) -> Array:
-    """A float that is held as float64 first goes back to the only float type of the target's width."""
-    target = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to))
-    if x.dtype == FLOAT64 and target.itemsize == 4:
-        x = x.astype(np.float32)
-    elif x.dtype.itemsize != target.itemsize:
-        raise UnsupportedError("the oracle cannot tell the bits of a 16-bit float that it holds as float64")
-    return np.ascontiguousarray(x).view(target).astype(node.dtype(to))
+    """To its own type it is the identity. To another, a float held as float64 first goes back to its own."""
+    source, target = x.dtype, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to))
+    if source == FLOAT64 and not node.compiler.rounded:
+        source = node.declared_dtype(0) if target.itemsize == 2 else np.dtype(f"f{target.itemsize}")
+    if source == target:
+        return x
+    if source.itemsize != target.itemsize:
+        raise TypeError(f"{source} and {target} differ in width")
+    return np.ascontiguousarray(x, source).view(target).astype(node.dtype(to))
