@@ -21,7 +21,7 @@ def unpack_heads(b: Builder, x: Value, heads: int) -> Value:
 
 def inverse_root(b: Builder, size: Size, like: Value) -> Value | float:
     """1 / sqrt(size), the default scale of a dot product."""
-    return b.Reciprocal(b.Sqrt(b.scalar(size, like))) if isinstance(size, Value) else 1 / math.sqrt(size)
+    return b.Reciprocal(b.Sqrt(b.scalar(size, like))) if isinstance(size, Value) else (size or 1) ** -0.5
 
 
 def _packed_heads(op: Op, x: Value, attribute: str) -> int:
