@@ -77,6 +77,15 @@ def test_equal_scalars_stay_scalars_and_stay_apart(engines, name, mode, parse):
 
 
 @pytest.mark.parametrize("name", NATIVE)
+def test_an_output_that_is_also_read_gets_both_cotangents(engines, name, parse):
+    model = parse("(float[1] x) => (float[1] y, float[1] z) { y = Neg(x) z = Neg(y) }")
+    _, gradients = engines(name, "native").vjp(
+        model, {"x": floats(1)}, {"y": floats(2), "z": floats(7)}, ["x"]
+    )
+    assert gradients["x"].tolist() == [5]
+
+
+@pytest.mark.parametrize("name", NATIVE)
 def test_a_missing_gradient_rule_is_unsupported(engines, name, parse):
     operator = "Invented" if name == "onnx-ad" else "Det"  # onnx-ad has a rule for nearly everything
     model = parse(f"(float[1, 2, 2] x) => (float[1] y) {{ y = {operator}(x) }}")
@@ -118,7 +127,9 @@ def test_an_old_importer_gets_nodes_in_its_own_spelling_or_not_at_all(engines, n
         engine.vjp(model, {"x": x}, {"y": x}, ["x"])
 
 
-@pytest.mark.parametrize(("name", "training"), [("mxnet", 0), ("tvm", 0), ("tvm", 1), ("singa", 1)])
+@pytest.mark.parametrize(
+    ("name", "training"), [("mxnet", 0), ("mxnet", 1), ("tvm", 0), ("tvm", 1), ("singa", 1)]
+)
 def test_an_engines_global_training_switch_follows_the_node(engines, name, training, parse):
     model = parse(
         f"""(float[2, 2, 1, 1] x) => (float[2, 2, 1, 1] y)

@@ -230,3 +230,10 @@ def test_feeds_may_override_initializers_and_must_fit_the_model(parse):
         session.run({})
     with pytest.raises(InputError, match="no input or initializer 'z'"):
         engine.run(model, X | {"z": X["x"]})
+
+
+@pytest.mark.parametrize("call", ["Invented(x)", "DequantizeLinear(q, x)"])
+def test_an_operator_or_version_that_the_reference_lacks_is_unsupported(call, parse):
+    model = parse(f"(float[2] x) => (float[1, 2] y) <int8[1, 2] q = {{1, 2}}> {{ y = {call} }}")
+    with pytest.raises(UnsupportedError):
+        open_backend("reference").run(model, X)

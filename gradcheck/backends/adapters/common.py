@@ -22,7 +22,7 @@ _ADMISSIONS = (
     r"\bunimplemented\b",
     r"(?:\bnot|n't|\bcannot)(?: yet| currently| be)? (?:support|implemented)",
     r"\bonly (?:\w+ )?(?:support|implemented)",
-    r"\bsupports? only\b",
+    r"\bsupports?\b[^.\n]{0,40}\bonly\b",
     r"\bonly\b[^.\n]*\b(?:is|are)(?: currently)? (?:supported|implemented)",
 )
 _BACKTRACE = re.compile(r"\n\s*Stack (?:back)?trace:.*", re.DOTALL)

@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.backends.adapters.common import Values, with_static_shapes
-from gradcheck.backends.protos import input_names, namer
+from gradcheck.backends.protos import copy_of, input_names, namer, output_names
 
 # The IR version that came with opset 12.
 _IR_VERSION = 7
@@ -60,6 +60,34 @@ def respelled(model: onnx.ModelProto, inputs: Values, opset: int, frozen: Collec
     model.opset_import.append(helper.make_opsetid("", min(current, opset)))
     model.ir_version = min(model.ir_version, _IR_VERSION)
     return model
+
+
+def plain_batch_norms(model: onnx.ModelProto) -> set[str]:
+    """Strip the model's BatchNormalization nodes of their mode, and name the results of those that train.
+
+    These engines take the mode from a global switch, and have no outputs for the running statistics.
+    """
+    used = {*output_names(model), *(name for node in model.graph.node for name in node.input)}
+    training = set()
+    for node in model.graph.node:
+        if node.op_type != "BatchNormalization":
+            continue
+        if any(node.output[1:]) or any(a.name == "training_mode" and a.i for a in node.attribute):
+            training.add(node.output[0])
+        if used.intersection(filter(None, node.output[1:])):
+            raise NotImplementedError("its BatchNormalization does not give the running statistics")
+        _remove(node, "training_mode")
+        del node.output[1:]
+    return training
+
+
+def unused_gradients(model: onnx.ModelProto, inputs: Values, wrt: Collection[str]) -> Values:
+    """Zeros for the inputs that no output depends on, which never get onto these engines' tapes."""
+    used = set(output_names(model))
+    for node in reversed(model.graph.node):
+        if used.intersection(node.output):
+            used.update(filter(None, node.input))
+    return {name: np.zeros_like(inputs[name]) for name in wrt if name not in used}
 
 
 def with_rank(array: np.ndarray, scalar: bool) -> np.ndarray:
@@ -130,12 +158,15 @@ def _hoist_constants(graph: onnx.GraphProto) -> None:
 
 
 def _shapes(model: onnx.ModelProto) -> Shapes:
-    graph = onnx.shape_inference.infer_shapes(model).graph
+    bare = copy_of(model)
+    del bare.graph.output[:]  # an old onnx may infer other shapes than those declared, and then raises
+    del bare.graph.value_info[:]
+    graph = onnx.shape_inference.infer_shapes(bare).graph
     return {
         value.name: [
             dim.dim_value if dim.HasField("dim_value") else None for dim in value.type.tensor_type.shape.dim
         ]
-        for value in (*graph.input, *graph.value_info, *graph.output)
+        for value in (*graph.input, *graph.value_info, *model.graph.output)
         if value.type.tensor_type.HasField("shape")
     }
 

@@ -17,7 +17,13 @@ from gradcheck.backends.adapters.common import (
     require_tensors,
     with_variables,
 )
-from gradcheck.backends.adapters.legacy import respelled, scalar_outputs, with_rank
+from gradcheck.backends.adapters.legacy import (
+    plain_batch_norms,
+    respelled,
+    scalar_outputs,
+    unused_gradients,
+    with_rank,
+)
 from gradcheck.backends.protos import output_names
 
 # The newest opset that its importer distinguishes.
@@ -46,9 +52,10 @@ class MxNet:
             raise NotImplementedError("it has no empty tensors: a size of 0 means unknown there")
         # The importer looks up every operand but the first among the initializers. They stay variables.
         frozen = inputs.keys() - {node.input[0] for node in model.graph.node if node.input}
+        batch_norms = plain_batch_norms(model)
         model = respelled(model, inputs, _OPSET, frozen)
         values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | inputs
-        training = _choose_mode(model)
+        training = _choose_mode(model, batch_norms)
         with quietly(), refusals(*_MISSING):
             with model_file(model) as path:
                 symbol, _, _ = mx.contrib.onnx.import_model(path)
@@ -63,26 +70,28 @@ class MxNet:
             )
             scalars = scalar_outputs(model, cotangents)
             outputs = {name: with_rank(head.asnumpy(), name in scalars) for name, head in heads.items()}
+            gradients = unused_gradients(model, inputs, wrt)
             if not variables or any(outputs[name].shape != value.shape for name, value in cotangents.items()):
-                return outputs, {}
+                return outputs, gradients
             seeds = [self._array(value) for value in cotangents.values()]
             mx.autograd.backward([heads[name] for name in cotangents], seeds, train_mode=training)
-            return outputs, {x: with_rank(arrays[x].grad.asnumpy(), inputs[x].ndim == 0) for x in variables}
+            gradients |= {x: with_rank(arrays[x].grad.asnumpy(), inputs[x].ndim == 0) for x in variables}
+            return outputs, gradients
 
     def _array(self, value: np.ndarray) -> Any:
         return self._mx.nd.array(np.atleast_1d(value), dtype=value.dtype)
 
 
-def _choose_mode(model: onnx.ModelProto) -> bool:
+def _choose_mode(model: onnx.ModelProto, training: set[str]) -> bool:
     """Whether to run in training mode, which is one switch for the whole model.
 
     Only then does MaxPool keep what its gradient needs. But Dropout then drops, and BatchNormalization
     uses the batch's statistics unless it is told otherwise, by an attribute that the importer passes on.
     """
     for node in model.graph.node:
-        if node.op_type == "BatchNormalization":
+        if node.op_type == "BatchNormalization" and node.output[0] not in training:
             node.attribute.append(onnx.helper.make_attribute("use_global_stats", 1))
     operators = {node.op_type for node in model.graph.node}
-    if "Dropout" in operators and operators & {"MaxPool", "GlobalMaxPool"}:
-        raise NotImplementedError("it cannot differentiate MaxPool while Dropout is in inference mode")
+    if "Dropout" in operators and (training or operators & {"MaxPool", "GlobalMaxPool"}):
+        raise NotImplementedError("it needs training mode for this model, and inference mode for its Dropout")
     return "Dropout" not in operators

@@ -35,20 +35,34 @@ class OrtTraining:
             builder = GradientGraphBuilder(optimized, ys, xs, "", options)
             builder.build()
             built = onnx.load_from_string(builder.get_model())
-        declared = input_names(built)
-        built.graph.input.extend(
-            onnx.helper.make_value_info(f"{y.name}_grad", y.type)
-            for y in model.graph.output
-            if y.name in ys and f"{y.name}_grad" not in declared
-        )
         feeds = {renamed[name]: value for name, value in feeds.items()}
-        feeds |= {f"{renamed[name]}_grad": value for name, value in cotangents.items()}
+        declared, types = input_names(built), {y.name: y.type for y in model.graph.output}
+        for name, cotangent in cotangents.items():
+            seed = _seed(built.graph, f"{renamed[name]}_grad")
+            feeds[seed] = cotangent
+            if seed not in declared:
+                built.graph.input.append(onnx.helper.make_value_info(seed, types[renamed[name]]))
         results = OnnxRuntime().prepare(built).run([feeds[name] for name in input_names(built)])
         named = dict(zip(output_names(built), results, strict=True))
         return (
             {name: named[new] for name, new in renamed.items() if new in named},
             {name: named.get(f"{renamed[name]}_grad") for name in wrt},
         )
+
+
+def _seed(graph: onnx.GraphProto, gradient: str) -> str:
+    """The name under which to feed an output's cotangent.
+
+    If other nodes read that output too, the builder computes their share and leaves the sum to its caller.
+    """
+    for node in graph.node:
+        if gradient in node.output:
+            fresh = namer(graph)
+            inner, outer = fresh(f"{gradient}_inner"), fresh(f"{gradient}_outer")
+            node.output[list(node.output).index(gradient)] = inner
+            graph.node.append(onnx.helper.make_node("Add", [inner, outer], [gradient], fresh("seed")))
+            return outer
+    return gradient
 
 
 def _rename(graph: onnx.GraphProto) -> dict[str, str]:

@@ -29,9 +29,15 @@ class Reference:
 
 @contextmanager
 def _calling() -> Iterator[None]:
-    with quietly(), refusals():
+    with quietly(), refusals("No implementation for operator"):
         try:
             yield
+        except TypeError as error:
+            # It wraps what an operator raises in a TypeError that lists only the operands' types.
+            cause: BaseException = error
+            while str(cause).startswith("Issues with types") and cause.__cause__:
+                cause = cause.__cause__
+            raise cause from None
         except RuntimeImplementationError as error:
             # Its message goes on to list every operator that it does have.
             raise NotImplementedError(str(error).partition(", found")[0].partition("\n")[0]) from error

@@ -13,13 +13,19 @@ import onnx
 import onnx.utils
 
 from gradcheck.backends.adapters.common import Values, quietly, refusals, require_tensors, with_variables
-from gradcheck.backends.adapters.legacy import respelled, scalar_outputs, with_rank
+from gradcheck.backends.adapters.legacy import (
+    plain_batch_norms,
+    respelled,
+    scalar_outputs,
+    unused_gradients,
+    with_rank,
+)
 from gradcheck.backends.protos import input_names, output_names
 
 # It uses three names that Python and onnx have since removed. polish_model only tidied a model.
 vars(collections).setdefault("Iterable", collections.abc.Iterable)
 vars(onnx).setdefault("optimizer", sys.modules.setdefault("onnx.optimizer", ModuleType("onnx.optimizer")))
-vars(onnx.utils).setdefault("polish_model", onnx.shape_inference.infer_shapes)
+vars(onnx.utils).setdefault("polish_model", lambda model: model)
 
 with quietly():
     from singa import autograd, singa_wrap, sonnx, tensor
@@ -54,7 +60,7 @@ class Singa:
         _require_training(model)
         frozen = [name for name, value in inputs.items() if value.dtype != np.float32]
         model = respelled(model, inputs, sonnx.SingaBackend._opset_version, frozen)
-        with quietly(), refusals():
+        with quietly(), refusals("no gradient for backward"):
             prepared = sonnx.prepare(model, device="CPU")
             prepared.is_graph = True  # take and give tensors, not arrays
             autograd.training = True
@@ -79,7 +85,7 @@ class Singa:
             (loss,) = _Seed([_tensor(value) for value in cotangents.values()])(
                 *(values[y] for y in cotangents)
             )
-            gradients: Values = {}
+            gradients = unused_gradients(model, inputs, wrt)
             for variable, gradient in autograd.backward(loss):
                 if (name := owners.get(id(variable), "")) in wrt:
                     share = with_rank(tensor.to_numpy(gradient), inputs[name].ndim == 0)
@@ -107,16 +113,10 @@ def _require_float32(model: onnx.ModelProto, arrays: Sequence[np.ndarray]) -> No
 
 def _require_training(model: onnx.ModelProto) -> None:
     """It records gradients only in training mode, which one switch sets for the whole model."""
-    used = {*output_names(model), *(name for node in model.graph.node for name in node.input)}
+    training = plain_batch_norms(model)
     for node in model.graph.node:
-        modes = [a for a in node.attribute if a.name == "training_mode" and a.i]
-        if node.op_type == "Dropout" or (node.op_type == "BatchNormalization" and not modes):
+        if node.op_type in ("Dropout", "BatchNormalization") and node.output[0] not in training:
             raise NotImplementedError(f"it cannot differentiate {node.op_type} in inference mode")
-        for mode in modes:
-            node.attribute.remove(mode)
-            if used.intersection(filter(None, node.output[1:])):
-                raise NotImplementedError("its BatchNormalization does not give the running statistics")
-            del node.output[1:]
 
 
 def _tensor(array: np.ndarray, *, variable: bool = False) -> Any:

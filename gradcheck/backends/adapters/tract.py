@@ -19,7 +19,7 @@ from gradcheck.backends.adapters.common import (
 from gradcheck.backends.protos import input_names
 from gradcheck.backends.values import Value
 
-_MISSING = (r"to be (?:a )?const",)
+_MISSING = (r"(?:to be|must be|are not|is not) (?:a )?const",)
 
 
 class Tract:

@@ -73,7 +73,7 @@ def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
 def _import(model: onnx.ModelProto, *, for_gradient: bool = False) -> Any:
     """Import and decompose. The choice of pass, not the node, decides which statistics a batch norm uses."""
     modes = {
-        any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute)
+        any(node.output[1:]) or any(a.name == "training_mode" and a.i for a in node.attribute)
         for node in all_nodes(model.graph)
         if node.op_type == "BatchNormalization"
     }
