@@ -84,7 +84,7 @@ def single_node_model(
 
 def set_attributes(node: onnx.NodeProto, opset: int, attributes: Mapping[str, Any]) -> None:
     """Give a node these attributes, in place of any of the same names."""
-    schema = find_schema(node.op_type, opset, node.domain)
+    schema: Any = find_schema(node.op_type, opset, node.domain)
     for key, value in attributes.items():
         if schema and key not in schema.attributes:
             known = ", ".join(sorted(schema.attributes)) or "none"

@@ -141,5 +141,5 @@ def _in_order(nodes: Sequence[Node], scope: dict[str, Value]) -> list[Node]:
                 raise InputError("a Gradient node's `y` depends on that node's own outputs")
             else:
                 opened.add(node)
-                path += waits  # type: ignore[arg-type]
+                path += waits
     return list(done)

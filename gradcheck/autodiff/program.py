@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import onnx
 from onnx import ModelProto
 
-from gradcheck.autodiff.sweep import Sweep
+from gradcheck.autodiff.sweep import MALFORMED, Sweep
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Value, all_names, opsets_of, without_weights
 from gradcheck.graph.convert import read_graph, type_to_proto, write_nodes
@@ -38,12 +38,17 @@ class Program:
         opset = opsets.get("", BASE_OPSET)
         self.builder = b = Sweep(opsets | {"": max(opset, BASE_OPSET)}, all_names(light.graph))
         self.values: dict[str, Value] = {}
-        nodes = read_graph(b, light.graph, self.values).nodes
-        if opset < BASE_OPSET:
-            upgrade(b, nodes, opset)
-        else:
-            b.nodes.extend(nodes)
-        refine_types(b, b.nodes, light.graph)
+        try:
+            nodes = read_graph(b, light.graph, self.values).nodes
+            if opset < BASE_OPSET:
+                upgrade(b, nodes, opset)
+            else:
+                b.nodes.extend(nodes)
+            refine_types(b, b.nodes, light.graph)
+        except InputError:
+            raise
+        except MALFORMED as error:
+            raise InputError(f"the model has a malformed node or constant ({error!r})") from error
         self.nodes = list(b.nodes)
 
     def find(self, names: str | Iterable[str], role: str) -> list[Value]:

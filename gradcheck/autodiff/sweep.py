@@ -7,6 +7,9 @@ from gradcheck.errors import InputError, MissingRuleError
 from gradcheck.graph import Node, Value
 from gradcheck.rules import Builder, Op, Rule, find_rule
 
+# onnx's checker lets through nodes with, say, an axis out of range. These are what reading one then raises.
+MALFORMED = (LookupError, ValueError, ZeroDivisionError)
+
 
 class Sweep(Builder):
     """The builder that rules are given."""
@@ -110,8 +113,19 @@ class Sweep(Builder):
             if output is None or str(error).startswith("cannot differentiate"):
                 raise
             raise type(error)(f"cannot differentiate the {name} that computes {output}: {error}") from None
+        except MALFORMED as error:
+            if node.domain:
+                raise  # The author of a user's rule wants its traceback.
+            raise InputError(
+                f"cannot differentiate the {name} that computes {node.outputs[0]}: "
+                f"its rule raised {error!r}; check that the node's attributes fit its inputs"
+            ) from error
         if isinstance(gradients, Value):
             return (gradients,)
-        if gradients is not None and not all(g is None or isinstance(g, Value) for g in gradients):
+        if gradients is None:
+            return ()
+        if not isinstance(gradients, Sequence) or not all(
+            g is None or isinstance(g, Value) for g in gradients
+        ):
             raise InputError(f"the rule for {name} must return a builder value or None for each input")
-        return gradients or ()
+        return gradients

@@ -1,12 +1,12 @@
 """The node builder: shapes, broadcasting and control flow on top of the emitter."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from gradcheck.errors import InputError
 from gradcheck.graph.convert import forget_names
 from gradcheck.graph.emitter import Emitter
 from gradcheck.graph.values import BOOL, FLOAT32, INT64, Dim, Type, Value
@@ -48,8 +48,7 @@ class GraphBuilder(Emitter):
 
     def size(self, x: Value) -> Size:
         """The number of elements."""
-        shape = x.static_shape
-        return self.Reshape(self.Size(x), [1]) if shape is None else math.prod(shape)
+        return self.Reshape(self.Size(x), [1]) if x.shape is None else self.product(self.dims(x))
 
     def product(self, sizes: Iterable[Size]) -> Size:
         """The product of some sizes."""
@@ -104,7 +103,10 @@ class GraphBuilder(Emitter):
 
     def full(self, shape: Sizes, value: float, like: Value | DTypeLike) -> Value:
         """A tensor that holds one value throughout."""
-        return self.Expand(self.constant(value, like), self.ints(shape))
+        element = self.constant(value, like)
+        if element.dtype.name == "bfloat16":  # onnxruntime moves bfloat16 about, but cannot expand it.
+            return self.cast(self.full(shape, value, FLOAT32), element)
+        return self.Expand(element, self.ints(shape))
 
     def zeros_like(self, x: Value) -> Value:
         """Zeros with the type and the run-time shape of a tensor, a sequence or an optional."""
@@ -121,6 +123,8 @@ class GraphBuilder(Emitter):
     def add(self, first: Value, second: Value) -> Value:
         """The sum of two tensors, sequences or optionals of one structure."""
         if not (containers := first.type.containers):
+            if first.dtype.name == "bfloat16":  # onnxruntime runs some bfloat16 graphs, but has no such Add.
+                return self.cast(self.widen(first) + self.widen(second), first)
             return first + second
         return (self.map_sequences if containers[0] == "sequence" else self.map_optionals)(
             self.add, first, second
@@ -188,7 +192,7 @@ class GraphBuilder(Emitter):
         if extra < 0 or any(
             type(n) is int and m not in (1, n) for m, n in zip(shape, tail_sizes, strict=True)
         ):
-            raise ValueError(f"the shape {shape} does not broadcast to {g.shape}")
+            raise InputError(f"the shape {shape} does not broadcast to {g.shape}")
         inner = [extra + i for i, size in enumerate(shape) if size == 1 and tail_sizes[i] != 1]
         if not inner and not extra:
             return g
@@ -207,21 +211,19 @@ class GraphBuilder(Emitter):
         if g.shape is None or x.shape is None:
             return self._collapse_any_rank(g, x)
         extra = g.rank - x.rank
-        axes = list(range(extra))
-        split: list[Callable[[], Size]] = [lambda axis=axis: self.dim(g, axis) for axis in axes]  # type: ignore[misc]
+        axes, split = list(range(extra)), [self.dim(g, axis) for axis in range(extra)]
         for axis, (size, spread) in enumerate(zip(x.shape, g.shape[extra:], strict=True)):
-            if size == 1 and spread != 1:
-                axes.append(len(split))
-            elif type(size) is not int and spread != 1 and (size is None or size != spread):
+            full = self.dim(g, extra + axis)
+            if type(size) is not int and spread != 1 and (size is None or size != spread):
                 # Only run time knows if this size is 1. Split the axis in (copies, size) and sum the first.
                 own = self.dim(x, axis)
-                copies = self.Where(self.Equal(own, 1), self.ints([self.dim(g, extra + axis)]), 1)
                 axes.append(len(split))
-                split += [lambda copies=copies: copies, lambda own=own: own]  # type: ignore[misc]
-                continue
-            split.append(lambda axis=axis: self.dim(g, extra + axis))  # type: ignore[misc]
+                split += [self.Where(self.Equal(own, 1), self.ints([full]), 1), own]
+            else:
+                axes += [len(split)] if size == 1 and spread != 1 else []
+                split.append(full)
         if len(split) > g.rank:
-            g = self.reshape(g, [size() for size in split])
+            g = self.reshape(g, split)
         if len(split) - len(axes) == x.rank or len(split) == x.rank:
             total = self.sum(g, axes, keepdims=len(split) == x.rank)
         else:

@@ -167,12 +167,12 @@ def write_nodes(builder: "Emitter", nodes: Iterable[Node], add: Callable[..., No
 def write_attributes(builder: "Emitter", node: Node, proto: NodeProto) -> None:
     """Add a node's attributes to its proto, each as the type that the schema gives it."""
     schema = find_schema(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
-    declared = schema.attributes if schema else {}
+    declared: dict[str, Any] = schema.attributes if schema else {}
     for name, value in node.attrs.items():
         if type(value) is Graph:
             _write_subgraph(builder, value, proto.attribute.add(name=name, type=AttributeProto.GRAPH).g, name)
             continue
-        kind = int(declared[name].type) if name in declared else None
+        kind: Any = int(declared[name].type) if name in declared else None
         if isinstance(value, np.dtype):
             value = helper.np_dtype_to_tensor_dtype(value)
         elif isinstance(value, Type):
@@ -185,7 +185,7 @@ def write_attributes(builder: "Emitter", node: Node, proto: NodeProto) -> None:
             value = float(value)
         elif kind == AttributeProto.INT:
             value = int(value)
-        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))  # type: ignore[arg-type]
+        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
 
 
 def _write_subgraph(builder: "Emitter", graph: Graph, proto: GraphProto, name: str) -> None:

@@ -50,7 +50,13 @@ def load_model(source: ModelSource) -> ModelProto:
 
 def load_annotated(source: ModelSource) -> tuple[ModelProto, ModelProto]:
     """What `load_model` returns, and a weightless copy of it with inferred types."""
-    model = _read(source)
+    try:
+        return _validate(_read(source))
+    except UnicodeDecodeError:
+        raise InputError("the model is damaged: one of its names is not UTF-8") from None
+
+
+def _validate(model: ModelProto) -> tuple[ModelProto, ModelProto]:
     if not model.HasField("graph") or not model.graph.output:
         raise InputError("the model has no graph, or its graph has no outputs")
     _check_weights(model)
@@ -148,9 +154,12 @@ def _check_weights(model: ModelProto) -> None:
                     raise InputError(f"the data of {tensor.name!r} does not fit its shape {tensor.dims}")
                 if not whole_bytes:
                     onnx.checker.check_tensor(tensor)
+                    onnx.numpy_helper.to_array(tensor)
         except KeyError:
             raise InputError(f"the initializer {tensor.name!r} has an unknown element type") from None
-        except onnx.checker.ValidationError as error:
+        except InputError:
+            raise
+        except (onnx.checker.ValidationError, ValueError, TypeError) as error:
             raise InputError(f"the initializer {tensor.name!r} is not valid: {error}") from None
 
 

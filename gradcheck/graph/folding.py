@@ -56,7 +56,9 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     "Neg": np.negative,
     "Not": np.logical_not,
     "Or": np.logical_or,
-    "Range": lambda a, b, step, **_: np.arange(a, b, step, a.dtype) if abs(b - a) <= SMALL_TENSOR else None,
+    "Range": lambda a, b, step, **_: (
+        np.arange(a, b, step, dtype=a.dtype) if abs(b - a) <= SMALL_TENSOR else None
+    ),
     "ReduceProd": _reduction(np.prod),
     "ReduceSum": _reduction(np.sum),
     "Reshape": lambda x, shape, allowzero=0: x.reshape(shape) if allowzero or shape.all() else None,

@@ -62,6 +62,8 @@ def _infer(model: ModelProto, strict: bool) -> ModelProto:
     try:
         return onnx.shape_inference.infer_shapes(model, strict, strict)
     except errors as error:
+        if strict and "expected to have type" in str(error):
+            return _infer(model, False)  # An operator before that one has no inference, which is no fault.
         raise InputError(f"the model's types or shapes do not agree: {str(error).strip()}") from None
 
 

@@ -69,6 +69,8 @@ def output_types(builder: "Emitter", node: Node) -> Sequence[Type]:
         return [Type(dtype, broadcast(*(value.shape for value in given)))]
     if name == "If":
         return [either(a.type, b.type) for a, b in zip(*(g.outputs for g in node.graphs), strict=True)]
+    if node.op_type == "Gradient":
+        return [value.type for value in given]
     if node.graphs:
         return _repeated_types(node)
     if name == "Expand" and given[1].items is not None:
@@ -80,7 +82,8 @@ def output_types(builder: "Emitter", node: Node) -> Sequence[Type]:
     types = _ask_onnx(builder, node)
     if name == "ConstantOfShape" and given[0].items is not None:
         return [types[0]._replace(shape=given[0].items)]
-    if types[0].shape is None and given and (shape := given[0].shape) is not None and name:
+    vague = types[0].shape is None or (name == "Slice" and not any(types[0].shape))
+    if vague and given and (shape := given[0].shape) is not None and name:
         return [type_._replace(shape=_rank_alone(node, shape)) for type_ in types]
     return types
 
@@ -157,7 +160,12 @@ def _repeated_types(node: Node) -> list[Type]:
 def _ask_onnx(builder: "Emitter", node: Node) -> list[Type]:
     schema = find_schema(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
     given = {f"in{index}": value for index, value in enumerate(node.inputs) if value is not None}
-    if schema is None or any(value.type.dtype is None for value in given.values()):
+    fallback = Type(next((value.type.dtype for value in given.values()), None))
+    if (
+        schema is None
+    ):  # Unless the model declares otherwise, a user's operator keeps its first input's dtype.
+        return [fallback] * len(node.outputs)
+    if any(value.type.dtype is None for value in given.values()):
         return [Type()] * len(node.outputs)
     proto = onnx.NodeProto(
         op_type=node.op_type,
@@ -173,5 +181,4 @@ def _ask_onnx(builder: "Emitter", node: Node) -> list[Type]:
         found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         found = {}  # The runtime will say what is wrong with the node, if anything is.
-    fallback = Type(next((value.type.dtype for value in given.values()), None))
     return [type_from_proto(found[name]) if name in found else fallback for name in proto.output]

@@ -37,7 +37,7 @@ def _is_settled(type_: Type | None) -> bool:
 
 def _sequence_size_names(graph: GraphProto) -> set[str]:
     """The size names in the element types of a graph's sequences."""
-    names = set()
+    names: set[str] = set()
     for inner in all_graphs(graph):
         for value in (*inner.input, *inner.value_info, *inner.output):
             type_ = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type

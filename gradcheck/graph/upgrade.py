@@ -177,9 +177,10 @@ def _batch_normalization(b: GraphBuilder, node: Node, opset: int) -> list[Value]
 def _resize(b: GraphBuilder, node: Node, opset: int) -> Value:
     inputs: list[Any] = node.inputs
     if opset < 11:
-        scales = inputs[1] if len(inputs) > 1 else b.constant(node.attrs["scales"], FLOAT32)
+        scales: Any = inputs[1] if len(inputs) > 1 else b.constant(node.attrs["scales"], FLOAT32)
         return _first_resize(b, inputs[0], scales, node.attrs.get("mode", "nearest"))
-    x, roi, scales, sizes = (*inputs, None)[:4]
+    inputs = [*inputs, None]
+    x, roi, scales, sizes = inputs[:4]
     if sizes is not None and sizes.shape == (0,):
         sizes = None
     scales = scales if sizes is None else None  # Opset 11 wanted empty tensors for what is now omitted.
@@ -225,10 +226,19 @@ def _scan(b: GraphBuilder, node: Node, opset: int) -> list[Value]:
     """Scan-8 has a batch axis on everything, which becomes an outer Scan."""
     inputs: list[Any] = node.inputs
     lengths, *batched = inputs
-    if lengths is not None:
-        raise InputError("Scan with `sequence_lens`, which only opset 8 had, cannot be upgraded")
     node.attrs["scan_input_directions"] = node.attrs.pop("directions", None)
-    return b.scan(lambda *rows: b.multi("Scan", len(node.outputs), *rows, **node.attrs), [], batched)
+    states = len(batched) - node.attrs["num_scan_inputs"]
+
+    def whole(*rows: Value) -> list[Value]:
+        return b.multi("Scan", len(node.outputs), *rows, **node.attrs)
+
+    def shortened(length: Value, *rows: Value) -> list[Value]:
+        """The outputs past the length are undefined, and get zeros."""
+        results = whole(*rows[:states], *(b.slice(row, 0, 0, length) for row in rows[states:]))
+        missing = b.dim(rows[-1], 0) - length
+        return [*results[:states], *(b.Pad(y, [0, missing], axes=[0]) for y in results[states:])]
+
+    return b.scan(whole, [], batched) if lengths is None else b.scan(shortened, [], [lengths, *batched])
 
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")

@@ -157,16 +157,16 @@ class Value:
     def __abs__(self) -> Value:
         return self.builder.op("Abs", self)
 
-    def __lt__(self, other: Operand) -> Value:
+    def __lt__(self, other: Value | float) -> Value:
         return self.builder.op("Less", self, other)
 
-    def __le__(self, other: Operand) -> Value:
+    def __le__(self, other: Value | float) -> Value:
         return self.builder.op("LessOrEqual", self, other)
 
-    def __gt__(self, other: Operand) -> Value:
+    def __gt__(self, other: Value | float) -> Value:
         return self.builder.op("Greater", self, other)
 
-    def __ge__(self, other: Operand) -> Value:
+    def __ge__(self, other: Value | float) -> Value:
         return self.builder.op("GreaterOrEqual", self, other)
 
     def __and__(self, other: Operand) -> Value:
@@ -231,7 +231,7 @@ class Graph:
 def live_nodes(nodes: Sequence[Node], outputs: Iterable[Value], given: Iterable[Value] = ()) -> list[Node]:
     """The nodes needed to compute `outputs` when the values in `given` are at hand."""
     have = {None, *given}
-    needed: set[Value | None] = set(outputs) - have
+    needed: set[Value | None] = {value for value in outputs if value not in have}
     live = []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.outputs):

@@ -26,6 +26,11 @@ def _exp_below_zero(b: Builder, x: Value, scale: float = 1) -> Value:
     return b.Exp(b.Where(x > 0, 0, x) / scale)
 
 
+def _exp_of_minus_abs(b: Builder, x: Value) -> Value:
+    """Abs would give slope 0 at x = 0, and so a wrong higher derivative. Where takes one smooth side."""
+    return b.Exp(b.Where(x < 0, x, -x))
+
+
 @rule("Relu")
 def relu(b: Builder, op: Op) -> Gradients:
     """dX = dY where X > 0, and 0 elsewhere, the kink included."""
@@ -105,8 +110,9 @@ def clip(b: Builder, op: Op) -> Gradients:
 
 @slope("Sigmoid")
 def sigmoid(b: Builder, x: Value, y: Value) -> Value:
-    """dX = dY * Y (1 - Y)."""
-    return y * (1 - y)
+    """dX = dY * Y (1 - Y), computed as E / (1 + E)^2 with E = exp(-|X|), which is accurate in both tails."""
+    e = _exp_of_minus_abs(b, x)
+    return e / (1 + e) ** 2
 
 
 @rule("HardSigmoid")
@@ -125,7 +131,8 @@ def hard_swish(b: Builder, x: Value, y: Value) -> Value:
 @slope("Softplus")
 def softplus(b: Builder, x: Value, y: Value) -> Value:
     """dX = dY * sigmoid X."""
-    return b.Sigmoid(x)
+    e = _exp_of_minus_abs(b, x)  # Runtimes' Sigmoid is accurate only to the rounding of 1.
+    return b.Where(x < 0, e, 1) / (1 + e)
 
 
 @rule("Softsign")
@@ -167,7 +174,7 @@ def gelu(b: Builder, x: Value, y: Value | None, approximate: str) -> Value:
 def swiglu(b: Builder, op: Op) -> Gradients:
     """dA = dY * B * Swish'(A) and dB = dY * Swish(A)."""
     (gate, linear), g = op.inputs, op.cotangent
-    return g * (linear * swish(b, gate, None, **op.attrs)), g * b.Swish(gate, **op.attrs)
+    return g * (linear * swish(b, gate, None, **op.attrs)), g * (gate * b.Sigmoid(gate * op.attr("alpha")))
 
 
 @rule("GeGLU")

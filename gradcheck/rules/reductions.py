@@ -101,10 +101,11 @@ def reduce_log_sum(b: Builder, op: Op) -> Gradients:
 def reduce_log_sum_exp(b: Builder, op: Op) -> Gradients:
     """dX = dY * softmax(X) over the reduced axes, and 0 where all of X is minus infinity."""
     r = Reduction(b, op)
-    masked = b.Equal(r.y, -math.inf)
+    x, y, g = b.widen(r.x), b.widen(r.y), b.widen(r.g)
+    masked = b.Equal(y, -math.inf)
     # Y has been rounded, so exp(X - Y) is only proportional to the softmax.
-    weights = b.Exp(b.widen(r.x) - b.widen(b.Where(masked, 0, r.y)))
-    return r.g * b.cast(weights / b.Where(masked, 1, r.sum(weights)), r.x)
+    weights = b.Exp(x - b.Where(masked, 0, y))
+    return b.cast(g / b.Where(masked, 1, r.sum(weights)) * weights, r.x)
 
 
 @rule("ReduceProd")
