@@ -5,6 +5,11 @@ from onnx import GraphProto, ModelProto, TypeProto
 
 from gradcheck.errors import InputError
 from gradcheck.graph.protos import without_weights
+from gradcheck.graph.stand_ins import infer_with_stand_ins
+
+# Runtimes accept both: a value after an operator that has no inference, and the integer Constant nodes
+# that exporters wrote before opset 9 allowed them.
+_TOLERATED = ("expected to have type", "(op_type:Constant): output has unsupported type")
 
 
 def value_types(model: ModelProto) -> dict[str, TypeProto]:
@@ -54,6 +59,10 @@ def annotate(light: ModelProto, *, strict: bool = False) -> ModelProto:
 
 
 def _infer(model: ModelProto, strict: bool) -> ModelProto:
+    return infer_with_stand_ins(model, lambda repaired: _ask_onnx(repaired, strict))
+
+
+def _ask_onnx(model: ModelProto, strict: bool) -> ModelProto:
     errors = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
     try:
         return onnx.shape_inference.infer_shapes(model, strict, strict, data_prop=True)
@@ -62,8 +71,8 @@ def _infer(model: ModelProto, strict: bool) -> ModelProto:
     try:
         return onnx.shape_inference.infer_shapes(model, strict, strict)
     except errors as error:
-        if strict and "expected to have type" in str(error):
-            return _infer(model, False)  # An operator before that one has no inference, which is no fault.
+        if strict and any(complaint in str(error) for complaint in _TOLERATED):
+            return _ask_onnx(model, False)
         raise InputError(f"the model's types or shapes do not agree: {str(error).strip()}") from None
 
 

@@ -9,6 +9,7 @@ import onnx
 
 from gradcheck.graph.convert import INVENTED, forget_names, type_from_proto, type_to_proto, write_attributes
 from gradcheck.graph.protos import find_schema
+from gradcheck.graph.stand_ins import without_false_sizes
 from gradcheck.graph.values import BOOL, Dim, Node, Shape, Type
 
 if TYPE_CHECKING:
@@ -79,7 +80,7 @@ def output_types(builder: "Emitter", node: Node) -> Sequence[Type]:
         return [
             Type(given[0].type.dtype, _reshaped(given[0].shape, given[1].items, node.attrs.get("allowzero")))
         ]
-    types = _ask_onnx(builder, node)
+    types = without_false_sizes(node, _ask_onnx(builder, node))
     if name == "ConstantOfShape" and given[0].items is not None:
         return [types[0]._replace(shape=given[0].items)]
     vague = types[0].shape is None or (name == "Slice" and not any(types[0].shape))

@@ -1,0 +1,101 @@
+"""Shape inference around the operators for which onnx's own is wrong."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import onnx
+from onnx import GraphProto, ModelProto, NodeProto, helper
+
+from gradcheck.graph.protos import all_graphs, canonical_domain, subgraphs
+from gradcheck.graph.values import Dim, Node, Type
+
+# Prefix of the values that exist only during inference.
+_TEMPORARY = "stand-in:"
+# The inputs and axes from which an Attention output takes its last size. onnx reads a symbolic one as 0.
+_ATTENTION_SOURCES = {0: [(2, -1)], 3: [(1, -2), (4, -2)]}
+
+
+def infer_with_stand_ins(model: ModelProto, infer: Callable[[ModelProto], ModelProto]) -> ModelProto:
+    """`infer(model)`, without false sizes from Attention and false errors from MeanVarianceNormalization.
+
+    Before opset 29 the latter is inferred from a function body that needs float32 and explicit axes.
+    """
+    if not any(
+        _is(node, "Attention") or _is(node, "MeanVarianceNormalization") for node in _nodes(model.graph)
+    ):
+        return infer(model)
+    copy = ModelProto()
+    copy.CopyFrom(model)
+    for node in _nodes(copy.graph):
+        if _is(node, "MeanVarianceNormalization"):
+            node.op_type = "Identity"
+            del node.attribute[:]
+    # A false size can look static to the next Attention, so this goes on until none is left.
+    while _forget_false_sizes(copy, onnx.shape_inference.infer_shapes(copy, data_prop=True)):
+        pass
+    result = infer(copy)
+    _restore(result.graph, model.graph)
+    return result
+
+
+def without_false_sizes(node: Node, types: list[Type]) -> list[Type]:
+    """The same repair, for the types that onnx inferred for the outputs of a single node."""
+    for index, sources in (
+        _ATTENTION_SOURCES.items() if node.op_type == "Attention" and not node.domain else ()
+    ):
+        shapes = [(x.shape, axis) for i, axis in sources for x in node.inputs[i : i + 1] if x is not None]
+        if index < len(types) and (shape := types[index].shape) and not _static(shapes):
+            types[index] = types[index]._replace(shape=(*shape[:-1], None))
+    return types
+
+
+def _static(sizes: Iterable[tuple[Sequence[Dim] | None, int]]) -> bool:
+    return all(shape is not None and len(shape) > 2 and type(shape[axis]) is int for shape, axis in sizes)
+
+
+def _is(node: NodeProto, op_type: str) -> bool:
+    return node.op_type == op_type and not canonical_domain(node.domain)
+
+
+def _nodes(graph: GraphProto) -> Iterator[NodeProto]:
+    return (node for inner in all_graphs(graph) for node in inner.node)
+
+
+def _forget_false_sizes(model: ModelProto, inferred: ModelProto) -> bool:
+    """Pass each output with a false last size through a Compress, which makes that size unknown."""
+    sizes: dict[str, list[int | None]] = {}
+    for graph in all_graphs(inferred.graph):
+        sizes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
+        for value in (*graph.input, *graph.value_info, *graph.output):
+            dims = value.type.tensor_type.shape.dim
+            sizes[value.name] = [dim.dim_value if dim.HasField("dim_value") else None for dim in dims]
+    changed = False
+    for graph in list(all_graphs(model.graph)):
+        for position, node in reversed(list(enumerate(graph.node))):
+            for index, sources in _ATTENTION_SOURCES.items() if _is(node, "Attention") else ():
+                name = node.output[index] if index < len(node.output) else ""
+                shapes = [(sizes.get(x, []), axis) for i, axis in sources for x in node.input[i : i + 1] if x]
+                if _static(shapes) or name.startswith(_TEMPORARY) or (sizes.get(name) or [None])[-1] is None:
+                    continue
+                raw, keep = f"{_TEMPORARY}{name}", f"{_TEMPORARY}keep:{name}"
+                node.output[index] = raw
+                flag = helper.make_tensor("", onnx.TensorProto.BOOL, [1], [True])
+                graph.node.insert(position + 1, helper.make_node("Compress", [raw, keep], [name], axis=-1))
+                graph.node.insert(position + 1, helper.make_node("Constant", [], [keep], value=flag))
+                changed = True
+    return changed
+
+
+def _restore(graph: GraphProto, original: GraphProto) -> None:
+    """Put the original nodes back, keeping the inferred types."""
+    for index in reversed(range(len(graph.node))):
+        node = graph.node[index]
+        if not _is(node, "Attention") and any(x.startswith(_TEMPORARY) for x in (*node.input, *node.output)):
+            del graph.node[index]
+    for index in reversed(range(len(graph.value_info))):
+        if graph.value_info[index].name.startswith(_TEMPORARY):
+            del graph.value_info[index]
+    for node, source in zip(graph.node, original.node, strict=True):
+        if _is(source, "Attention") or _is(source, "MeanVarianceNormalization"):
+            node.CopyFrom(source)
+        for inner, inner_source in zip(subgraphs(node), subgraphs(source), strict=True):
+            _restore(inner, inner_source)
