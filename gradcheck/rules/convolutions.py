@@ -86,7 +86,7 @@ def deform_conv(b: Builder, op: Op) -> Gradients:
     images, points = batch * offset_group, taps * count
 
     def taps_along(i: int, offsets: Value) -> Taps:
-        layout: list[Size] = [1] * 2 * rank
+        layout: list[Size] = [1] * (2 * rank)
         layout[i], layout[rank + i] = axes[i].kernel, axes[i].count
         whole = [axis.kernel for axis in axes] + [axis.count for axis in axes]
         regular = b.Expand(b.reshape(b.Transpose(axes[i].positions(b)), layout), whole)

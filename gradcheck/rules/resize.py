@@ -1,6 +1,6 @@
 """Resize, which Upsample also becomes."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from gradcheck.rules.interpolation import Taps, cubic_weight, taps_around
 POSITION = np.dtype(np.float64)
 
 
-class _Stretch(NamedTuple):
+@dataclass(frozen=True)
+class _Stretch:
     """One resized axis: `size` pixels become `count`. `crop` is its part of the roi."""
 
     axis: int

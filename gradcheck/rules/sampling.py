@@ -58,11 +58,11 @@ def affine_grid(b: Builder, op: Op) -> Gradients:
     """dTheta = the sum over points of dGrid [p, 1]^T, where p is the point before the transformation."""
     (theta, size), g = op.inputs, b.widen(op.cotangent)
     rank = size.static_shape[0] - 2 if size.static_shape else g.rank - 2
-    count = b.product(b.dim(g, 1 + axis) for axis in range(rank))
-    identity = b.constant(np.eye(rank, rank + 1)[None], g)
-    points = b.AffineGrid(identity, [1, b.slice(size, 0, 1)], align_corners=op.attr("align_corners"))
-    homogeneous = b.Pad(b.reshape(points, [count, rank]), [0, 0, 0, 1], 1)
-    return b.cast(b.transpose(b.reshape(g, [b.dim(g, 0), count, rank]), [0, 2, 1]) @ homogeneous, theta)
+    flat = [b.dim(g, 0), b.product(b.dim(g, 1 + axis) for axis in range(rank)), rank]
+    identity = b.expand_like(b.constant(np.eye(rank, rank + 1), g), theta)
+    points = b.AffineGrid(identity, size, align_corners=op.attr("align_corners"))
+    homogeneous = b.Pad(b.reshape(points, flat), [0, 0, 0, 0, 0, 1], 1)
+    return b.cast(b.transpose(b.reshape(g, flat), [0, 2, 1]) @ homogeneous, theta)
 
 
 @rule("RoiAlign")
