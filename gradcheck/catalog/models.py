@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from gradcheck.catalog.values import Array, numpy_type
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import load_model
 from gradcheck.graph.files import MAX_NESTING
+from gradcheck.graph.stand_ins import infer_with_stand_ins
 
 OLDEST_IR_VERSION = 4
 """Before it, every initializer had to be an input too."""
@@ -137,7 +139,8 @@ def _fill(text: str, dtype: str, opset: int) -> str:
 
 
 def _infer_outputs(model: onnx.ModelProto) -> None:
-    inferred = onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True, data_prop=True)
+    strictly = partial(onnx.shape_inference.infer_shapes, check_type=True, strict_mode=True, data_prop=True)
+    inferred = infer_with_stand_ins(model, strictly)
     types = {info.name: info.type for info in (*inferred.graph.value_info, *inferred.graph.input)}
     for info, found in zip(model.graph.output, inferred.graph.output, strict=True):
         info.type.CopyFrom(found.type if found.type.WhichOneof("value") else types.get(info.name, found.type))
