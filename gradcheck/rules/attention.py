@@ -21,15 +21,15 @@ def unpack_heads(b: Builder, x: Value, heads: int) -> Value:
 
 def inverse_root(b: Builder, size: Size, like: Value) -> Value | float:
     """1 / sqrt(size), the default scale of a dot product."""
-    return b.Reciprocal(b.Sqrt(b.scalar(size, like))) if isinstance(size, Value) else (size or 1) ** -0.5
+    return b.Reciprocal(b.Sqrt(b.scalar(size, like))) if isinstance(size, Value) else max(size, 1) ** -0.5
 
 
-def _packed_heads(op: Op, x: Value, attribute: str) -> int:
-    """How many heads share the last axis of a 3-D input. It is 0 for a 4-D input."""
-    heads: int = op.attr(attribute, 0)
-    if x.shape is not None and x.rank == 3 and heads <= 0:
-        raise InputError(f"its input has three axes, so {attribute} must be positive")
-    return heads if x.shape is None or x.rank == 3 else 0
+def _packed_heads(op: Op, x: Value, attribute: str) -> int | None:
+    """How many heads share the last axis of a 3-D input. It is None for a 4-D input."""
+    heads: int | None = op.attr(attribute)
+    if x.shape is not None and x.rank == 3 and not heads:
+        raise InputError(f"its input has three axes, so it needs {attribute}")
+    return heads if x.shape is None or x.rank == 3 else None
 
 
 @rule("Attention")
@@ -82,7 +82,7 @@ def attention(b: Builder, op: Op) -> Gradients:
         biased, weights = _masked_softmax(b, biased, allowed)
         y = b.reshape(b.reshape(weights, [*grouped, keys]) @ v, [batch, heads, queries, b.dim(v, 3)])
         if _packed_heads(op, query, "q_num_heads"):
-            y = b.reshape(b.Transpose(y, perm=[0, 2, 1, 3]), [batch, queries, heads * b.dim(v, 3)])
+            y = b.reshape_like(b.Transpose(y, perm=[0, 2, 1, 3]), op.output)
         stages = dict(enumerate((raw, capped, biased, weights)))
         if (mode := op.attr("qk_matmul_output_mode")) not in stages:
             raise InputError(f"qk_matmul_output_mode is {mode}, and only 0 to 3 are defined")
@@ -121,11 +121,11 @@ def _full_mask(b: Builder, op: Op, mask: Value, keys: Size) -> Value:
 def _masked_softmax(b: Builder, scores: Value, conditions: list[Value]) -> tuple[Value, Value]:
     """The scores with -inf where a condition fails, and their softmax, which is 0 for a row of -inf."""
     if not conditions:
-        return scores, b.Softmax(scores, axis=-1)
+        return scores, b.Softmax(scores)
     allowed = b.Expand(reduce(and_, conditions), [1, 1, 1, 1])
     alive = b.sum(b.cast(allowed, scores), [3], keepdims=True) > 0
     masked = b.hint(b.Where(allowed, scores, -math.inf), scores.shape)
-    weights = b.Softmax(b.hint(b.Where(alive, masked, 0), scores.shape), axis=-1)
+    weights = b.Softmax(b.hint(b.Where(alive, masked, 0), scores.shape))
     return masked, b.hint(b.Where(alive, weights, 0), scores.shape)
 
 

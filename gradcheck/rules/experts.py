@@ -20,7 +20,7 @@ def grouped_matmul(b: Builder, op: Op) -> Gradients:
     every = b.arange(count)
 
     def step(dx: Value, matrix: Value, group: Value) -> list[Value]:
-        places = b.hint(b.Compress(every, b.Equal(chosen, group), axis=0), [None])
+        places = b.hint(b.Compress(every, b.Equal(chosen, group)), [None])
         tokens = b.Div(places, b.ints([selections]))
         rows, g_rows = b.Gather(x, tokens), b.Gather(g, places)
         d_rows = b.Gemm(g_rows, matrix, transB=not flipped)

@@ -173,7 +173,7 @@ def _through_time(
         ys, *lasts = zip(*(run(index, reverse) for index, reverse in enumerate(directions)), strict=True)
         y = _stack(b, ys, 1)
         if batch_first:
-            return [b.Transpose(y, perm=[2, 0, 1, 3]), *(_stack(b, last, 1) for last in lasts)]
+            return [b.move_axis(y, 2, 0), *(_stack(b, last, 1) for last in lasts)]
         return [y, *(_stack(b, last, 0) for last in lasts)]
 
     return op.through(forward)
@@ -190,8 +190,7 @@ def _step(b: Builder, cell: Cell, count: int, *values: Value) -> list[Value]:
 
 
 def _stack(b: Builder, parts: Sequence[Value], axis: int) -> Value:
-    slices = [b.Unsqueeze(part, [axis]) for part in parts]
-    return b.Concat(*slices, axis=axis) if len(slices) > 1 else slices[0]
+    return b.Concat(*(b.Unsqueeze(part, [axis]) for part in parts), axis=axis)
 
 
 def _activations(b: Builder, op: Op, defaults: list[str]) -> list[Activation]:

@@ -73,8 +73,7 @@ def linear_attention(b: Builder, op: Op) -> Gradients:
         scale = op.attr("scale") or inverse_root(b, shape[2], q)
         last, y, states = b.scan(step, [start], [q * scale, k, v, *gates.values()])
         y, states = (b.Transpose(stacked, perm=[1, 0, 2, 3, 4]) for stacked in (y, states))
-        width = max(heads, query_heads) * shape[3]
-        return [b.reshape(y, [b.dim(query, 0), b.dim(query, 1), width]), last, states]
+        return [b.reshape_like(y, op.output), last, states]
 
     return op.through(forward)
 

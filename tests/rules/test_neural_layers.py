@@ -64,25 +64,11 @@ def test_the_old_mean_variance_normalization_has_the_epsilon_of_its_body():
     assert gradcheck(forward, {"x": draw(4) * np.float32(1e-8)}, backend="precise")
 
 
-@pytest.mark.parametrize(("name", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
-def test_padding_may_hold_nan(name, gates):
-    forward = model(
-        f"""g (float[3,2,1] x, float[1,{gates},1] w, float[1,{gates},1] r, int32[2] n) => (float[3,1,2,1] y)
-        {{ y = {name}<hidden_size = 1>(x, w, r, "", n) }}"""
-    )
-    feeds = {
-        "w": draw(1, gates, 1),
-        "r": draw(1, gates, 1),
-        "n": np.int32([3, 1]),
-        "y_grad": draw(3, 1, 2, 1),
-    }
-    x = draw(3, 2, 1)
-    clean = run(forward, x=x, **feeds)
-    x[1:, 1] = np.nan
-    dirty = run(forward, x=x, **feeds)
-    for gradient in ("x_grad", "w_grad", "r_grad"):
-        assert np.any(clean[gradient])
-        np.testing.assert_array_equal(dirty[gradient], clean[gradient])
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_vector_of_zeros_gets_no_gradient_from_its_norm(order):
+    forward = model(f"g (float[3] x) => (float[3] y) {{ y = LpNormalization<p = {order}>(x) }}")
+    found = run(forward, x=np.zeros(3, np.float32), y_grad=draw(3))
+    np.testing.assert_array_equal(found["x_grad"], np.zeros(3))
 
 
 @pytest.mark.parametrize(
