@@ -101,7 +101,7 @@ class _Call:
         if wrt is None:
             return self.floats
         names = list(self.given)
-        items = [*wrt] if isinstance(wrt, list | tuple) else [wrt]
+        items: list[Any] = [*wrt] if isinstance(wrt, list | tuple) else [wrt]
         chosen = [names[it] if isinstance(it, int) and 0 <= it < len(names) else it for it in items]
         if not chosen or any(name not in self.floats for name in chosen):
             raise InputError(
@@ -141,8 +141,8 @@ class _Call:
                     return self({})
             except Exception as error:
                 errors.append(error)
-        error = errors[0]
-        raise InputError(f"the function raised {type(error).__name__} at its inputs: {error}") from error
+        first = errors[0]
+        raise InputError(f"the function raised {type(first).__name__} at its inputs: {first}") from first
 
     def as_function(self, variables: list[str], outputs: list[Array]) -> Function:
         """The function in float64, or in its own types if it takes no others."""
@@ -182,7 +182,7 @@ class _Call:
     def _in_float64(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(_quietly())
-            if enable := getattr(sys.modules.get("jax"), "enable_x64", None):
+            if (enable := getattr(sys.modules.get("jax"), "enable_x64", None)) is not None:
                 stack.enter_context(enable(True))
             yield
 

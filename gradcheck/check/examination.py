@@ -16,10 +16,14 @@ from gradcheck.check.nodes import Culprit, Nodes
 from gradcheck.check.pieces import describe, exposing, label
 from gradcheck.check.subject import Subject
 from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.numeric import Judge
+from gradcheck.numeric.precision import FLOAT64, KINK_RADIUS
+from gradcheck.oracle import near_kink
 from gradcheck.result import Result
 
-# Flipped branches move a right float32 gradient of a deep network by under 1 %. This leaves a margin.
-_FLIPPED = 0.02
+# Flipped branches move a right float32 gradient of a deep network by up to 0.8 % of its norm.
+# A judge that allows for that can rule out only gross faults.
+_FLIPPED, _LOOSE = 0.01, 0.25
 
 
 def examine(
@@ -70,7 +74,7 @@ class _Examination:
         self.subject, self.engine, self.wrt, self.on_culprit = subject, engine, wrt, on_culprit
         self.model, self.masks = pinning.with_masks(subject, model)
         self.deep = pinning.is_deep(subject)
-        self.observed = False
+        self.pinned, self.observed = subject, False
         self.gradients: Values = {}
 
     def run(self, locate: bool) -> Result:
@@ -101,7 +105,8 @@ class _Examination:
             branches = pinning.observed_branches(subject, outputs)
             self.observed = branches is not None
             pins |= pinning.own_branches(subject) if branches is None else branches
-        return verdict(subject.pinned(pins) if pins else subject, outputs, self.gradients, self.wrt)
+        self.pinned = subject.pinned(pins) if pins else subject
+        return verdict(self.pinned, outputs, self.gradients, self.wrt)
 
     def _ask(self, model: onnx.ModelProto) -> tuple[Values, Values]:
         if self.deep:
@@ -132,12 +137,15 @@ class _Examination:
             detail = "  " + culprit.result.message.replace("\n", "\n  ")
             result = result if result.status == "fail" else replace(culprit.result, message=result.message)
             return replace(_adding(result, f"{lines}\n{detail}"), node=label(culprit.node))
-        if self.deep and wrong_value and survey.complete and (watched or self._flips_explain(result)):
-            count = sum(x.size for x in leaves({x: self.subject.variables[x] for x in self.wrt}).values())
-            return Result(
-                "pass", None, "judged node by node: ties or rounding decide some branches", None, count
-            )
-        return result
+        if not (self.deep and wrong_value and survey.complete):
+            return result
+        return self._passed_by_node() if watched else self._allowing_for_branches(result)
+
+    def _passed_by_node(self) -> Result:
+        count = sum(
+            x.size for x in leaves({name: self.subject.variables[name] for name in self.wrt}).values()
+        )
+        return Result("pass", None, "judged node by node: ties or rounding decide some branches", None, count)
 
     def _same_gradients(self, others: Values) -> bool:
         """Whether watching the nodes left the gradients under test as they were."""
@@ -149,13 +157,20 @@ class _Examination:
         limit = precision.slack * precision.eps
         return all(np.linalg.norm(a - b) <= limit * np.linalg.norm(a) for a, b in pairs)
 
-    def _flips_explain(self, result: Result) -> bool:
-        """Whether branches that could not be seen are enough to explain a mismatch."""
-        if self.observed or self.subject.precision.name == "float64" or result.mismatch is None:
-            return False
-        gradient = leaves(self.gradients)[result.mismatch.name].astype(np.float64)
-        error = abs(result.mismatch.actual - result.mismatch.expected)
-        return bool(error <= _FLIPPED * np.linalg.norm(gradient))
+    def _allowing_for_branches(self, result: Result) -> Result:
+        """The verdict when the whole is off, each node passes alone, and the backend shows no interior."""
+        subject, precision = self.pinned, self.subject.precision
+        if not near_kink(subject.evaluator, subject.inputs, KINK_RADIUS * precision.eps):
+            return result
+        loose = replace(precision, slack=max(precision.slack, _FLIPPED / precision.eps), resolution=_LOOSE)
+        judge = Judge(subject.function, leaves(subject.cotangents), loose, subject.seed)
+        close = judge.verdict(leaves({name: self.gradients[name] for name in self.wrt}))
+        if close and not self.observed:
+            return self._passed_by_node()
+        if not close and not near_kink(subject.evaluator, subject.inputs, KINK_RADIUS * FLOAT64.eps):
+            return result
+        line = "each node passes alone, and ties inside the graph may explain this; try other inputs"
+        return replace(_adding(result, line), status="inconclusive", reason=None)
 
 
 def _adding(result: Result, line: str) -> Result:

@@ -15,6 +15,7 @@ from gradcheck.check.leaves import leaves
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import required_inputs
 from gradcheck.numeric import Array, coarsest, is_float
+from gradcheck.numeric.precision import KINK_RADIUS
 from gradcheck.oracle import Evaluator, Value, near_kink
 
 Values = dict[str, Value]
@@ -31,7 +32,7 @@ _DOMAINS: tuple[Callable[[np.random.Generator, tuple[int, ...]], Array], ...] = 
     lambda rng, shape: rng.uniform(1.2, 3.0, shape),
 )
 # Small inputs are drawn again while they are within a few eps of a kink. Large ones always are.
-_DRAWS, _SMALL, _KINK_RADIUS = 8, 2048, 4
+_DRAWS, _SMALL = 8, 2048
 # Items in a generated sequence.
 _ITEMS = 2
 
@@ -160,7 +161,7 @@ def _first_sound(evaluator: Evaluator, candidates: Iterator[Values]) -> Values:
         if (
             not flaws
             and small
-            and near_kink(evaluator, inputs, _KINK_RADIUS * coarsest(x.dtype for x in tensors).eps)
+            and near_kink(evaluator, inputs, KINK_RADIUS * coarsest(x.dtype for x in tensors).eps)
         ):
             flaws = 0.5
         best = min(best, (flaws, inputs), key=lambda pair: pair[0])

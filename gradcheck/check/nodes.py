@@ -88,13 +88,7 @@ class Nodes:
                 survey.complete = False
                 continue
             if result.status == "fail":
-                culprits = (self._alone(node) for node in readers)
-                alone = [(node, *found) for node, found in zip(readers, culprits, strict=True) if found]
-                for node, subject, own in alone:
-                    if own.status == "fail":
-                        return Survey(Culprit(node, own, subject, True))
-                node, subject, _ = alone[0] if alone else (readers[0], None, None)
-                return Survey(Culprit(node, result, subject, False))
+                return Survey(self._among(readers, result))
             survey.complete &= bool(result)
         return survey
 
@@ -107,6 +101,17 @@ class Nodes:
                 return Survey(Culprit(node, found[1], found[0], True))
             survey.complete &= bool(found and found[1])
         return survey
+
+    def _among(self, readers: list[onnx.NodeProto], result: Result) -> Culprit:
+        """The reader of a value that fails alone, or else the last one."""
+        culprit = None
+        for node in readers:
+            subject, own = self._alone(node) or (None, None)
+            if own is not None and own.status == "fail":
+                return Culprit(node, own, subject, True)
+            culprit = culprit or Culprit(node, result, subject, False)
+        assert culprit is not None
+        return culprit
 
     def _readers(self) -> Iterator[tuple[str, list[onnx.NodeProto]]]:
         """Each value with the nodes that read it, as soon as the backward pass has been through them all."""

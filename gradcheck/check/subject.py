@@ -137,7 +137,7 @@ class Subject:
         """One random cotangent for each output in `of`, in that output's dtype."""
         outputs = self.outputs
         dtypes = {
-            leaf: self.precision.name if self.types[name] is None else self.types[name]
+            leaf: self.types[name] or np.dtype(self.precision.name)
             for name in outputs
             for leaf in leaves({name: outputs[name]})
         }

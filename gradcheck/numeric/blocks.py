@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from gradcheck.numeric.elements import judge_elements
-from gradcheck.numeric.function import Array, signed_uniform
+from gradcheck.numeric.function import Array, signed_uniform, typical
 from gradcheck.numeric.gauge import Gauge
 from gradcheck.numeric.probes import Directions, Elements, Part, step_scales
 from gradcheck.numeric.projection import root_sum_square
@@ -54,12 +54,15 @@ class Blocks:
     def __init__(self, gauge: Gauge, tally: Tally, seed: int) -> None:
         self.gauge, self.function, self.tally = gauge, gauge.function, tally
         self.rng = np.random.default_rng([seed, 0, 1])
+        self._typical = 0.0
+        """The typical size of a gradient. One far below it may be all rounding, and misleads a search."""
         self.budget = int(np.clip(_ROUGH_BUDGET // self.function.cost, _LEAST_PROBES, _MOST_PROBES))
 
     def judge(self, names: Sequence[str]) -> None:
         """Add these variables to the tally."""
         for name in names:
             self.tally.scales[name] = Scale.of(self.tally.gradients[name])
+        self._typical = typical(np.array([self.tally.scales[name].overall for name in names]))
         spans = [span for name in names if (span := self._judgeable(name)).size]
         blocks = self._deal(spans) if spans else []
         while blocks and not self.tally.fault:
@@ -140,12 +143,21 @@ class Blocks:
 
     def _narrow(self, block: Block, finding: Finding) -> Finding:
         """Follow the largest error down to one element. If that is not at fault, the block still is."""
-        while len(block) > 1 or block[0].size > 1:
+        while len(block) > 1:
             block = max(_split(block), key=self._error)
-        probe = Elements(self.function, block[0].name, block[0].at)
-        scale = self.tally.scales[probe.name]
-        (element,) = scrutinise(self.gauge, probe, Slopes.unknown(1), self.tally.gradients, scale)
+        (span,) = block
+        # Most faults touch every element, and then the largest one saves the search.
+        largest = span.take(np.abs(self.tally.gradients[span.name][span.at]).argmax(keepdims=True))
+        if self.function.is_costly and (element := self._element(largest)).kind == "wrong":
+            return element
+        while block[0].size > 1:
+            block = max(_split(block), key=self._error)
+        element = self._element(block[0])
         return element if element.kind in ("wrong", finding.kind) else finding
+
+    def _element(self, span: Span) -> Finding:
+        probe, scale = Elements(self.function, span.name, span.at), self.tally.scales[span.name]
+        return scrutinise(self.gauge, probe, self.gauge.measure(probe), self.tally.gradients, scale)[0]
 
     def _error(self, block: Block) -> float:
         probe, scale, length = self._probe(block)
@@ -153,7 +165,8 @@ class Blocks:
         if slopes is None or np.isnan(slopes.value[0]):
             slopes = self.gauge.measure(probe)
         excess = slopes.excess(probe.slopes_of(self.tally.gradients)) - slopes.bound
-        return float(np.nan_to_num(excess[0] / (max(scale.overall, slopes.scale[0]) or length)))
+        size = max(scale.overall, slopes.scale[0], self.gauge.precision.resolution * self._typical * length)
+        return float(np.nan_to_num(excess[0] / (size or length)))
 
     def _refine(self, block: Block, share: int) -> list[Block]:
         """Split a block that holds a kink or a jump, or sample it once splitting cannot help."""

@@ -70,8 +70,9 @@ class Gauge:
         """How far slopes move when values are off by one eps of the dtype, for one draw of such errors."""
         size = max(self.precision.eps, LEAST_JITTER)
         jittered = Gauge(self.function.jittered(draw, size), self.projection.cotangents, self.precision)
-        jittered.noise = self.noise
-        moved = jittered.measure(probes)
+        moved, rest = jittered.glance(probes)
+        if rest.size:
+            moved.fill(rest, climb(jittered.projection, probes.select(rest), self.noise)[0])
         shift = np.maximum(slopes.excess(moved.value) + moved.width - slopes.bound - moved.bound, 0)
         shift = np.where((slopes.width > 0) & (moved.width > 0), slopes.excess(moved.value), shift)
         return np.where(np.isnan(shift), np.inf, shift) * (self.precision.eps / size)

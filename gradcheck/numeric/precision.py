@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -35,22 +36,25 @@ FLOAT32 = Precision("float32", 2.0**-23, 2.0**-126, 3.4028234663852886e38, 64, 0
 FLOAT16 = Precision("float16", 2.0**-10, 2.0**-22, 65504.0, 16, 0.25, 0.0)
 BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-126, 3.3895313892515355e38, 4, 0.25, 0.0)
 
+# A point within this many eps of a kink may take either branch.
+KINK_RADIUS = 4
+
 _BY_NAME = {precision.name: precision for precision in (FLOAT64, FLOAT32, FLOAT16, BFLOAT16)}
 
 
 @cache
-def _name(dtype: DTypeLike) -> str:
-    return np.dtype(dtype).name
+def _name(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # NumPy spells the name anew on each call.
 
 
 def is_float(dtype: DTypeLike) -> bool:
     """Whether gradients can be judged at this dtype."""
-    return _name(dtype) in _BY_NAME
+    return _name(np.dtype(dtype)) in _BY_NAME
 
 
 def precision_of(dtype: DTypeLike) -> Precision:
     """The precision of a dtype for which `is_float` holds."""
-    return _BY_NAME[_name(dtype)]
+    return _BY_NAME[_name(np.dtype(dtype))]
 
 
 def coarsest(dtypes: Iterable[DTypeLike]) -> Precision:

@@ -10,7 +10,7 @@ from gradcheck.numeric.function import Array, typical
 from gradcheck.numeric.gauge import JITTER_DRAWS, Gauge
 from gradcheck.numeric.hull import HULL_ACCURACY, widen
 from gradcheck.numeric.noise import LEAST_JITTER
-from gradcheck.numeric.precision import Precision
+from gradcheck.numeric.precision import KINK_RADIUS, Precision
 from gradcheck.numeric.probes import Direction, Elements, Probes
 from gradcheck.numeric.projection import root_sum_square
 from gradcheck.numeric.slopes import Slopes
@@ -18,14 +18,14 @@ from gradcheck.numeric.slopes import Slopes
 # A right gradient may show this many times the largest shift that jitter caused, or the dtype's slack if
 # that is less. Rounding errs by a fifth of an eps on average, so this is forty standard deviations.
 _SENSITIVITY_MARGIN = 8
+# An error this many times what half the draws allow is beyond what the others might.
+_GROSS = 50
 # A slope under this many error bounds cannot be told from zero.
 _ZERO = 2
 # A doubt under this share of the resolution cannot hide a fault of the resolution's size.
 _HALF = 0.5
 # An activation's slope times its cotangent stays under this. A steeper function, like exp, has no body.
 _STEEPEST_BODY = 4
-# An interior kink counts as at the point if it is within this many eps of it.
-_KINK_RADIUS = 4
 
 Kind = Literal["right", "wrong", "vague", "interior-kink", "rough", "singular"]
 
@@ -126,17 +126,15 @@ def scrutinise(
     precision, claimed = gauge.precision, probes.slopes_of(gradients)
     rounding = precision.slack * precision.eps
     slopes = slopes.select(np.arange(len(probes)))
-    single = isinstance(probes, Elements)
-    if single or not gauge.function.is_costly:
-        slopes, sides = gauge.climb(probes)
+    sides = None
+    if gauge.function.is_costly and (slopes.scale > 0).all() and not slopes.width.any():
+        slopes.secant[:] = np.maximum(slopes.secant, min(scale.overall, length))
     else:
-        slopes.secant[:] = np.where(
-            slopes.secant > 0, np.maximum(slopes.secant, min(scale.overall, length)), 0
-        )
+        slopes, sides = gauge.climb(probes)
 
     allowed = _with_cancellation(gauge, probes, slopes, scale, length)
-    if single:
-        for row in np.flatnonzero(slopes.excess(claimed) > allowed):
+    if sides and isinstance(probes, Elements):
+        for row in np.flatnonzero(slopes.excess(claimed) > allowed).tolist():
             if hull := widen(gauge, probes, row, sides):
                 low, high = hull
                 slopes.value[row], slopes.width[row] = (high + low) / 2, (high - low) / 2
@@ -150,7 +148,8 @@ def scrutinise(
 
     excess, plain = slopes.excess(claimed), allowed.copy()
     for draw in range(JITTER_DRAWS):
-        rows = np.flatnonzero(excess > allowed)
+        hopeless = excess > _GROSS * allowed if draw >= JITTER_DRAWS // 2 else False
+        rows = np.flatnonzero((excess > allowed) & np.logical_not(hopeless))
         if rows.size:
             shift = _conditioning(gauge, probes.select(rows), slopes.select(rows), draw)
             allowed[rows] = np.maximum(allowed[rows], plain[rows] + shift)
@@ -179,5 +178,5 @@ def at_interior_kink(gauge: Gauge, probes: Probes, row: int) -> bool:
     function = gauge.function
     if function.crosses_kink is None:
         return False
-    step = max(_KINK_RADIUS * gauge.precision.eps, LEAST_JITTER) * probes.unit[row]
+    step = max(KINK_RADIUS * gauge.precision.eps, LEAST_JITTER) * probes.unit[row]
     return function.crosses_kink(function.batch(probes.move(np.array([row, row]), np.array([step, -step]))))

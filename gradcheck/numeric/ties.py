@@ -43,11 +43,11 @@ def judge_ties(gauge: Gauge, tally: Tally) -> None:
             continue
         # Report the slope for a step of 1 in the element that moves most.
         unit = max(np.abs(part.weights).max() for part in directions[row])
-        numbers = np.array([claimed[row], slope.value[0], slope.width[0], allowed]) / unit
         error = excess / max(float(slope.scale[0]), abs(claimed[row]))
+        numbers = [float(x / unit) for x in (claimed[row], slope.value[0], slope.width[0], allowed)] + [error]
         direction = [Part(part.name, part.indices, part.weights / unit) for part in directions[row]]
         inside = any(_at_interior_kink(gauge, part) for part in direction)
-        tally.note(Finding("interior-kink" if inside else "wrong", direction, *numbers.tolist(), error), 0)
+        tally.note(Finding("interior-kink" if inside else "wrong", direction, *numbers), 0)
         if tally.fault:
             return
 
@@ -74,7 +74,7 @@ def _inherited(gauge: Gauge, direction: Direction, tally: Tally) -> float:
 def _equal_values(function: Function, tally: Tally) -> Iterator[Direction]:
     """For each value that occurs twice, the direction that moves all its occurrences alike."""
     flat = {name: function.flat[name] for name in tally.gradients}
-    values = np.unique(np.concatenate([flat[name][at] for name, at in tally.kinks.items()] or [[]]))
+    values = np.unique(np.concatenate([flat[name][at] for name, at in tally.kinks.items()] or [np.empty(0)]))
     if sum(map(len, flat.values())) <= _SEARCHED:
         ordered = np.sort(np.concatenate(list(flat.values())))
         repeated = ordered[1:][ordered[1:] == ordered[:-1]]

@@ -44,7 +44,7 @@ HARD = {
     "log at 1e-30": (np.log, lambda g, x: g / x, [1e-30]),
     "acos near 1": (np.arccos, lambda g, x: -g / np.sqrt((1 - x) * (1 + x)), [0.9999, -0.9999]),
     "huge inputs": (np.square, lambda g, x: 2 * g * x, 1e15 * draw(4)),
-    "sine of huge inputs": (np.sin, sine_vjp, 1e5 * draw(4)),
+    "sine of huge inputs": (np.sin, sine_vjp, 1e3 * draw(4)),
     "tiny inputs": (np.exp, lambda g, x: g * np.exp(x), 1e-20 * draw(4)),
     "huge offset": (lambda x: 1e8 + np.sin(x), sine_vjp, draw(4)),
     "fast oscillation": (lambda x: np.sin(8192 * x), lambda g, x: 8192 * g * np.cos(8192 * x), draw(4)),
@@ -67,6 +67,14 @@ def test_a_hard_point_passes_and_its_wrong_twin_fails(name, dtype):
     assert result, result
     assert (result.judged, result.unjudged) == (x.size, 0)
     assert check(fn, lambda g, x: 1.03 * vjp(g, x), x).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", BOTH)
+@pytest.mark.parametrize("seed", range(5))
+def test_an_ill_conditioned_point_passes_when_the_gradient_is_exact(dtype, seed):
+    x = (1e5 * draw(4, seed=seed)).astype(dtype)
+    assert check(np.sin, sine_vjp, x)
+    assert not check(np.sin, lambda g, x: 1.01 * sine_vjp(g, x), x)
 
 
 @pytest.mark.parametrize("size", [1, 12, 1000, 100_000])
