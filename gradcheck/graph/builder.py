@@ -170,6 +170,10 @@ class GraphBuilder(Emitter):
         """`x[start:stop:step]` along one axis."""
         return self.Slice(x, [start], [stop], [axis], None if step == 1 else [step])
 
+    def split(self, x: Value, axis: int, count: int) -> list[Value]:
+        """`x` cut into equal parts along one axis."""
+        return self.multi("Split", count, x, axis=axis, num_outputs=count)
+
     def sum(self, x: Value, axes: Iterable[int] | Value | None = None, *, keepdims: bool = False) -> Value:
         """The sum over some axes. None means all of them, and an empty list means none."""
         if isinstance(axes, Value):

@@ -153,7 +153,7 @@ def rotary_embedding(b: Builder, op: Op) -> Gradients:
             pairs, pair_axis = b.reshape(turned, [*lead, rotated // 2, 2]), 4
         else:
             pairs = b.reshape(turned, [*lead, 2, rotated // 2])
-        first, second = b.multi("Split", 2, pairs, axis=pair_axis, num_outputs=2)
+        first, second = b.split(pairs, pair_axis, 2)
         pairs = b.Concat(cos * first - sin * second, sin * first + cos * second, axis=pair_axis)
         y = b.reshape(pairs, [*lead, rotated])
         if rotated is not size:

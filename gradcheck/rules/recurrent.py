@@ -84,7 +84,7 @@ def gru(b: Builder, op: Op) -> Gradients:
 
         def step(x: Value, h: Value) -> list[Value]:
             both = d.activate(0, d.gates(x, 0, 2, axis=1) + b.Gemm(h, *for_gates, transB=1))
-            update, reset = b.multi("Split", 2, both, axis=1, num_outputs=2)
+            update, reset = b.split(both, 1, 2)
             if op.attr("linear_before_reset"):
                 carried = reset * b.Gemm(h, *for_candidate, transB=1)
             else:
@@ -106,10 +106,10 @@ def lstm(b: Builder, op: Op) -> Gradients:
     """
 
     def cell(d: _Direction) -> Cell:
-        peepholes = None if d.peepholes is None else [d.gates(d.peepholes, gate) for gate in range(3)]
+        peepholes = None if d.peepholes is None else b.split(d.peepholes, 0, 3)
 
         def step(x: Value, h: Value, c: Value) -> list[Value]:
-            sums = b.multi("Split", 4, x + b.Gemm(h, d.recurrence, d.bias, transB=1), axis=1, num_outputs=4)
+            sums = b.split(x + b.Gemm(h, d.recurrence, d.bias, transB=1), 1, 4)
 
             def gate(index: int, seen: Value) -> Value:
                 return d.activate(0, sums[index] + (0 if peepholes is None else peepholes[index] * seen))
@@ -135,7 +135,9 @@ def _through_time(
 
     def forward(*inputs: Value) -> list[Value]:
         x, weights, recurrence = inputs[:3]
-        bias, lengths, *initial, peepholes = [*inputs[3:], *[None] * (8 - len(inputs))]
+        optional = dict(enumerate(inputs)).get
+        bias, lengths, peepholes = optional(3), optional(4), optional(7)
+        initial = [optional(5 + state) for state in range(states)]
         x = b.Transpose(x, perm=[1, 0, 2]) if batch_first else x
         steps, batch, features = (b.dim(x, axis) for axis in range(3))
         hidden, width = b.dim(recurrence, 2), b.dim(recurrence, 1)
@@ -150,7 +152,7 @@ def _through_time(
                 return b.hint(b.reshape(b.slice(stacked, axis, index, index + 1), shape), shape)
 
             biases = b.full([2 * width], 0, x) if bias is None else own(bias, 2 * width)
-            input_bias, recurrent_bias = b.multi("Split", 2, biases, num_outputs=2)
+            input_bias, recurrent_bias = b.split(biases, 0, 2)
             direction = _Direction(
                 own(recurrence, width, hidden),
                 recurrent_bias,
@@ -163,7 +165,7 @@ def _through_time(
                 b.hint(b.full([batch, hidden], 0, x), [batch, hidden])
                 if state is None
                 else own(state, batch, hidden, axis=1 if batch_first else 0)
-                for state in initial[:states]
+                for state in initial
             ]
             products = b.Gemm(rows, own(weights, width, features), input_bias, transB=1)
             scanned = [b.reshape(products, [steps, batch, width]), *running]
@@ -205,11 +207,11 @@ def _activations(b: Builder, op: Op, defaults: list[str]) -> list[Activation]:
         if (name := spelling.get(written.lower())) is None:
             raise InputError(f"the activation {written!r} is not one of {', '.join(ACTIVATIONS)}")
         parameters = {key: next(given[key], default) for key, default in ACTIVATIONS[name].items()}
-        found.append(partial(_activate, b, name, **parameters))
+        found.append(partial(_activate, b, name, parameters))
     return found
 
 
-def _activate(b: Builder, name: str, x: Value, **parameters: float) -> Value:
+def _activate(b: Builder, name: str, parameters: dict[str, float], x: Value) -> Value:
     if name == "Affine":
         return x * parameters["alpha"] + parameters["beta"]
     if name == "ScaledTanh":
