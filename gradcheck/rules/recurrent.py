@@ -106,18 +106,17 @@ def lstm(b: Builder, op: Op) -> Gradients:
     """
 
     def cell(d: _Direction) -> Cell:
-        peepholes = None if d.peepholes is None else b.split(d.peepholes, 0, 3)
+        p_i, p_o, p_f = (None, None, None) if d.peepholes is None else b.split(d.peepholes, 0, 3)
+
+        def gate(total: Value, peephole: Value | None, c: Value) -> Value:
+            return d.activate(0, total if peephole is None else total + peephole * c)
 
         def step(x: Value, h: Value, c: Value) -> list[Value]:
-            sums = b.split(x + b.Gemm(h, d.recurrence, d.bias, transB=1), 1, 4)
-
-            def gate(index: int, seen: Value) -> Value:
-                return d.activate(0, sums[index] + (0 if peepholes is None else peepholes[index] * seen))
-
-            admit = gate(0, c)
-            keep = 1 - admit if op.attr("input_forget") else gate(2, c)
-            c = keep * c + admit * d.activate(1, sums[3])
-            return [gate(1, c) * d.activations[2](c), c]
+            i, o, f, candidate = b.split(x + b.Gemm(h, d.recurrence, d.bias, transB=1), 1, 4)
+            admit = gate(i, p_i, c)
+            keep = 1 - admit if op.attr("input_forget") else gate(f, p_f, c)
+            c = keep * c + admit * d.activate(1, candidate)
+            return [gate(o, p_o, c) * d.activations[2](c), c]
 
         return step
 

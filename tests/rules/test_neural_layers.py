@@ -69,6 +69,9 @@ def test_a_vector_of_zeros_gets_no_gradient_from_its_norm(order):
     forward = model(f"g (float[3] x) => (float[3] y) {{ y = LpNormalization<p = {order}>(x) }}")
     found = run(forward, x=np.zeros(3, np.float32), y_grad=draw(3))
     np.testing.assert_array_equal(found["x_grad"], np.zeros(3))
+    first = differentiate(forward, suffix="_first")
+    found = run(first, "x", x=np.zeros(3, np.float32), y_first=draw(3), y_grad=draw(3), x_first_grad=draw(3))
+    np.testing.assert_array_equal(found["x_grad"], np.zeros(3))
 
 
 @pytest.mark.parametrize(
