@@ -14,9 +14,9 @@ def slice_(b: Builder, op: Op) -> Gradients:
         before: list[Size] = [0] * x.rank
         after = list(before)
         for index, axis in enumerate(range(count[0]) if axes is None else axes.const):  # type: ignore[arg-type]
-            size, start = b.ints([b.dim(x, axis)]), b.ints([b.Gather(starts, [index])])
-            before[axis] = b.Min(b.Max(b.Where(start < 0, start + size, start), 0), size)
-            after[axis] = size - before[axis] - b.dim(g, axis)
+            length, start = b.ints([b.dim(x, axis)]), b.ints([b.Gather(starts, [index])])
+            before[axis] = b.Min(b.Max(b.Where(start < 0, start + length, start), 0), length)
+            after[axis] = length - before[axis] - b.dim(g, axis)
         return b.cast(b.Pad(g, [*before, *after]), x)
     size, flat = b.size(x), [b.size(g)]
     taken = b.Slice(b.reshape_like(b.arange(size), x), *op.inputs[1:])
