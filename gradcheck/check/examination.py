@@ -135,7 +135,9 @@ class _Examination:
             what = "output" if culprit.result.reason == "forward" else "gradient"
             lines = f"the first wrong {what} is that of the {describe(culprit.node)}, which fails {where}:"
             detail = "  " + culprit.result.message.replace("\n", "\n  ")
-            result = result if result.status == "fail" else replace(culprit.result, message=result.message)
+            # A fault in one branch is diluted in the whole, where it can look like mere imprecision.
+            if result.status != "fail" or result.reason == "imprecise":
+                result = replace(result, status="fail", reason=culprit.result.reason)
             return replace(_adding(result, f"{lines}\n{detail}"), node=label(culprit.node))
         if not (self.deep and wrong_value and survey.complete):
             return result

@@ -11,7 +11,6 @@ from gradcheck.numeric.gauge import Gauge
 from gradcheck.numeric.probes import Directions, Elements, Part, step_scales
 from gradcheck.numeric.projection import root_sum_square
 from gradcheck.numeric.scrutiny import Finding, Scale, allowance, is_vague, scrutinise
-from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.tally import Tally
 
 # A block hides a lone fault in the rounding of its other elements, so a variable is cut into as many as

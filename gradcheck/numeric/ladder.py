@@ -11,6 +11,7 @@ import numpy as np
 
 from gradcheck.numeric.central import HIDDEN_SLOPE
 from gradcheck.numeric.function import Array
+from gradcheck.numeric.noise import staircase
 from gradcheck.numeric.precision import FLOAT64
 from gradcheck.numeric.probes import Probes
 from gradcheck.numeric.projection import Projection, root_sum_square
@@ -85,6 +86,8 @@ def _climb(
     step = steps[row].T[:, None]
     quotients = changes / step * np.array([[1.0], [-1.0]])
     floor = eps * projection.sizes[column] + measured[column]
+    if projection.function.jitter is None:
+        floor = np.maximum(floor, staircase(changes, step / probes.unit[row], projection.sizes[column]))
     noise = (floor + eps * (np.abs(changes) + probes.reach[row] * np.abs(quotients))) / step
 
     (right, left), (right_bound, left_bound) = _limit(quotients, noise, _ONE_SIDED, _ONE_SIDED_ROUNDING)

@@ -7,7 +7,8 @@ from gradcheck import GradcheckError, gradcheck
 
 DENSE = """
 <ir_version: 9, opset_import: ["" : 18]>
-dense (float[N, 4] x) => (float[N, 3] y) <float[3, 4] w = {1, -2, 3, 4, -1, 2, 1, 0, 1, 1, -2, 3}, float s = {0.1}> {
+dense (float[N, 4] x) => (float[N, 3] y)
+<float[3, 4] w = {1, -2, 3, 4, -1, 2, 1, 0, 1, 1, -2, 3}, float s = {0.1}> {
   h = Gemm<transB = 1>(x, w)
   scaled = Mul(h, s)
   y = Tanh(scaled)

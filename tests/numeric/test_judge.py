@@ -213,10 +213,18 @@ def test_doubt_does_not_widen_into_a_pass(vjp, offset):
         lambda x: np.sin(x) + 1e-9 * np.random.default_rng(abs(hash(x.tobytes()))).standard_normal(x.shape),
     ],
 )
-def test_a_function_noisier_than_its_dtype_is_still_judged(fn):
-    result = check(fn, sine_vjp, draw(8))
+@pytest.mark.parametrize("seed", range(5))
+def test_a_function_noisier_than_its_dtype_is_still_judged(fn, seed):
+    result = check(fn, sine_vjp, draw(8, seed=seed))
     assert result, result
-    assert check(fn, lambda g, x: 1.01 * sine_vjp(g, x), draw(8)).status == "fail"
+    assert check(fn, lambda g, x: 1.01 * sine_vjp(g, x), draw(8, seed=seed)).status == "fail"
+
+
+def test_stairs_from_rounding_have_a_slope_and_those_of_floor_have_none():
+    assert check(lambda x: np.log(1 + np.exp(x)), lambda g, x: g / (1 + np.exp(-x)), draw(6) - 21)
+    assert check(lambda x: np.log(1 + np.exp(x)), lambda g, x: 0 * g, draw(6) - 21).status == "fail"
+    assert check(np.floor, lambda g, x: 0 * g, 1e5 * draw(6))
+    assert check(np.floor, lambda g, x: g, 1e5 * draw(6)).status == "fail"
 
 
 def test_a_fine_ripple_is_not_taken_for_noise():
