@@ -12,11 +12,14 @@ if TYPE_CHECKING:
     from gradcheck.autodiff import differentiate as differentiate
     from gradcheck.autodiff import lower as lower
     from gradcheck.check import gradcheck as gradcheck
+    from gradcheck.check.partition import check_partition as check_partition
     from gradcheck.errors import GradcheckError as GradcheckError
     from gradcheck.errors import InputError as InputError
     from gradcheck.oracle import forward as forward
     from gradcheck.result import Result as Result
     from gradcheck.rules import rule as rule
+    from gradcheck.training import Trainer as Trainer
+    from gradcheck.training import training_model as training_model
 
 __version__ = "0.1.0"
 
@@ -28,11 +31,14 @@ _HOMES = {
     "GradcheckError": "errors",
     "InputError": "errors",
     "Result": "result",
+    "Trainer": "training",
+    "check_partition": "check.partition",
     "differentiate": "autodiff",
     "forward": "oracle",
     "gradcheck": "check",
     "lower": "autodiff",
     "rule": "rules",
+    "training_model": "training",
 }
 __all__ = list(_HOMES)
 

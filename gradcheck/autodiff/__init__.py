@@ -1,5 +1,6 @@
 """Reverse-mode differentiation of ONNX models, into standard operators."""
 
+from gradcheck.autodiff import optimizers  # noqa: F401 - registers their lowerings
 from gradcheck.autodiff.accounting import Account, operator_accounts
 from gradcheck.autodiff.export import gradient_function
 from gradcheck.autodiff.gradients import (

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from gradcheck.graph.editing import OWN_DOMAIN
 from gradcheck.rules import find_rule
 from gradcheck.rules.registry import Kind, own_operators
 
@@ -49,5 +50,7 @@ def operator_accounts(opset: int | None = None) -> list[Account]:
         text = f"Upgraded to {_SUCCESSORS[name]}. {found.text}" if name in _SUCCESSORS else found.text
         accounts.append(Account(name, found.kind, text))
     return accounts + [
-        Account(name, found.kind, found.text, domain) for domain, name, found in own_operators()
+        Account(name, found.kind, found.text, domain)
+        for domain, name, found in own_operators()
+        if domain != OWN_DOMAIN
     ]

@@ -5,12 +5,12 @@ from collections.abc import Callable, Sequence
 from onnx import ModelProto
 
 from gradcheck.autodiff.program import Program
+from gradcheck.autodiff.stages import lower_stages
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Node, Value, all_graphs, load_model, same_shape
+from gradcheck.graph.editing import TRAINING_DOMAIN
 from gradcheck.graph.values import live_nodes
 from gradcheck.rules import Builder
-
-TRAINING_DOMAIN = "ai.onnx.preview.training"
 
 # Operators of the training domain other than Gradient: each function returns one value per output.
 Lowering = Callable[[Builder, Node], Sequence[Value | None]]
@@ -18,17 +18,25 @@ LOWERINGS: dict[str, Lowering] = {}
 
 
 def lower(model: ModelSource) -> ModelProto:
-    """The model with standard operators in place of each Gradient and optimizer node."""
+    """The model with standard operators in place of each Gradient and optimizer node.
+
+    Those in its `training_info` are replaced too.
+    """
     model = load_model(model)
-    bodies = [graph.node for graph in all_graphs(model.graph)] + [f.node for f in model.functions]
+    roots = [model.graph, *(g for info in model.training_info for g in (info.algorithm, info.initialization))]
+    bodies = [graph.node for root in roots for graph in all_graphs(root)] + [f.node for f in model.functions]
     if not any(node.domain == TRAINING_DOMAIN for nodes in bodies for node in nodes):
         result = ModelProto()
         result.CopyFrom(model)
         kept = [entry for entry in model.opset_import if entry.domain != TRAINING_DOMAIN]
-        if kept and not model.training_info:
+        if kept:
             del result.opset_import[:]
             result.opset_import.extend(kept)
         return result
+    return lower_stages(model, _lower_graph) if model.training_info else _lower_graph(model)
+
+
+def _lower_graph(model: ModelProto) -> ModelProto:
     program = Program(model)
     program.builder.nodes.clear()
     _Lowerer(program).lower(program.nodes, program.values)

@@ -10,9 +10,11 @@ import onnx
 
 from gradcheck.backends import Engine
 from gradcheck.catalog import Case, instantiate
+from gradcheck.catalog.training import TrainingCase
 from gradcheck.errors import InputError
 from gradcheck.result import Result
 from gradcheck.suite.selection import Task
+from gradcheck.suite.training import TrainingExaminer
 
 MAX_GRAPH_TEXT = 20_000
 """Characters: a few hundred nodes. It keeps a real model's weights out of the reports."""
@@ -57,6 +59,7 @@ class CaseExaminer:
 
 
 examiner_for.register(Case, CaseExaminer)
+examiner_for.register(TrainingCase, TrainingExaminer)
 
 
 class Bench:

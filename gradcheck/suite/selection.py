@@ -8,6 +8,7 @@ from itertools import groupby
 from gradcheck.catalog import FLOAT_TYPES, Entry, bundled_cases, case_id, installed_opset, read_cases
 from gradcheck.catalog.reading import choose
 from gradcheck.catalog.schemas import standard_operators
+from gradcheck.catalog.training import training_cases
 from gradcheck.errors import InputError
 from gradcheck.suite.config import DEFAULT_DTYPES, Config
 from gradcheck.suite.patterns import IdIndex, matches
@@ -32,7 +33,7 @@ class Task:
 
 def bundled_entries() -> list[Entry]:
     """Everything that a default run draws on. Another kind of case joins the suite here."""
-    return [*bundled_cases()]
+    return [*bundled_cases(), *training_cases()]
 
 
 class Selection:

@@ -1,0 +1,90 @@
+"""The conformance check for partitioned gradients."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from gradcheck.backends import Engine, open_backend
+from gradcheck.check import pinning
+from gradcheck.check.answers import REFUSALS, refusal, verdict
+from gradcheck.check.pieces import exposing
+from gradcheck.check.subject import Subject
+from gradcheck.check.training import loss_subject
+from gradcheck.errors import GradcheckError
+from gradcheck.graph import ModelSource
+from gradcheck.graph.protos import copy_except
+from gradcheck.graph.training_info import with_graph
+from gradcheck.result import Result
+from gradcheck.training.coupling import CouplingError
+from gradcheck.training.feeds import Signature
+from gradcheck.training.groups import Group, open_group
+from gradcheck.training.modes import stop_dropout
+from gradcheck.training.ranks import Partitioned
+from gradcheck.training.steps import steps_of
+from gradcheck.training.trainer import initialize, load_training_model, variables_of
+
+
+def check_partition(
+    training_model: ModelSource,
+    feeds: Mapping[str, Any],
+    *,
+    ranks: int | Group | None = None,
+    backend: object = "onnxruntime",
+    seed: int = 0,
+    raise_exception: bool = True,
+) -> Result:
+    """Check that the owners' gradients together are the finite-difference gradient of the whole batch.
+
+    `ranks` is as for `Trainer`, and may be a group with a reduction of your own. Dropout is turned off.
+    A model that couples the samples of a batch is `inconclusive`, and `Result.node` is the node that does.
+    """
+    group = open_group(ranks)
+    with open_backend(backend, "lowered") as engine:
+        try:
+            result = _examine(training_model, feeds, group, engine, seed)
+        except CouplingError as error:
+            result = Result("inconclusive", None, str(error), node=error.node)
+        except REFUSALS as error:
+            result = refusal(error)
+    if raise_exception and not result:
+        raise GradcheckError(result)
+    return result
+
+
+def _examine(
+    source: ModelSource, feeds: Mapping[str, Any], group: Group, engine: Engine, seed: int
+) -> Result:
+    with group.together():
+        model = copy_except(load_training_model(source))
+    initialize(model, engine, group)
+    with group.together():
+        stop_dropout(model)
+        for info in model.training_info:
+            stop_dropout(holder := with_graph(model, info.algorithm))
+            info.algorithm.CopyFrom(holder.graph)
+        steps, state = steps_of(model), variables_of(model)
+        checked = Signature(model, steps).check(feeds)
+    runner = Partitioned(steps, state, engine, group)
+    loss, own = runner.gradients(checked)
+    owners, step = runner.plan.owners, steps[0]
+    gradients = {}
+    for name, owner in owners.items():  # No rank sums a gradient that is zero by construction.
+        mine = np.asarray(own.get(name, np.zeros_like(state[name])))
+        gradients[name] = group.broadcast(mine, owner)
+
+    subject = _pinned(loss_subject(step, step.loss_model(), state | checked, seed), engine)
+    result = verdict(subject, {str(step.loss): np.asarray(loss)}, gradients, subject.wrt)
+    if result.mismatch and result.mismatch.name in owners:
+        where = f"rank {owners[result.mismatch.name]} of {group.size} owns this gradient"
+        return replace(result, message=f"{result.message}\n{where}")
+    return result
+
+
+def _pinned(subject: Subject, engine: Engine) -> Subject:
+    """A deep network follows the backend's branches."""
+    if not pinning.is_deep(subject):
+        return subject
+    seen = engine.run(exposing(subject.model, pinning.deciding_values(subject)), subject.inputs)
+    return subject.pinned(pinning.observed_branches(subject, seen) or pinning.own_branches(subject))

@@ -1,0 +1,134 @@
+"""`gradcheck train`."""
+
+import math
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from gradcheck.cli import _options as options
+from gradcheck.errors import BackendError, InputError, UnsupportedError
+
+if TYPE_CHECKING:
+    from gradcheck.training import Trainer
+    from gradcheck.training.batches import Batches
+
+_MODEL = "For a model that has no training_info yet"
+
+
+def _setting(metavar: str | None, text: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=_MODEL, show_default=False)
+
+
+def command(
+    model: options.Model,
+    data: Annotated[
+        Path, typer.Option(metavar="F", help="An .npz with an array for each input, and `target`.")
+    ],
+    output: options.Output,
+    epochs: Annotated[int, typer.Option(min=1, metavar="N", help="Passes over the data.")] = 10,
+    batch_size: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Default: the model's own if fixed, else 32.")
+    ] = None,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Shuffles the samples.")] = 0,
+    checkpoint: Annotated[
+        Path | None,
+        typer.Option(metavar="F", help="Save the training model after each epoch. Resume with it as MODEL."),
+    ] = None,
+    ranks: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Partition the gradients. Default: mpiexec's, or 1."),
+    ] = None,
+    backend: options.Backend = None,
+    imports: options.Imports = None,
+    loss: Annotated[str | None, _setting("NAME", "cross-entropy (the default), mse or an output.")] = None,
+    optimizer: Annotated[
+        str | None, _setting("NAME", "sgd, momentum, adagrad or adam (the default).")
+    ] = None,
+    learning_rate: Annotated[float | None, _setting("X", "Default: 0.001.")] = None,
+    train: Annotated[list[str] | None, _setting("GLOB", "Train only these weights. Repeatable.")] = None,
+    freeze: Annotated[list[str] | None, _setting("GLOB", "Do not train these. Repeatable.")] = None,
+    class_axis: Annotated[int | None, _setting("N", "The axis of the classes. Default: 1.")] = None,
+    batch_statistics: Annotated[
+        bool, _setting(None, "Run BatchNormalization in training mode.", "--batch-statistics")
+    ] = False,
+) -> None:
+    """Train a model on the arrays of an .npz file, and write the trained inference model."""
+    options.check_writable(output, checkpoint, keep=data)
+    from gradcheck.catalog.feeds import read_arrays
+    from gradcheck.graph import load_model
+    from gradcheck.training import Trainer, training_model
+    from gradcheck.training.batches import Batches
+    from gradcheck.training.trainer import check_checkpoint_path
+
+    if checkpoint:
+        check_checkpoint_path(checkpoint)
+    options.import_all(imports)
+    given: dict[str, Any] = {"loss": loss, "optimizer": optimizer, "learning_rate": learning_rate}
+    given |= {"train": train or None, "freeze": freeze or None, "class_axis": class_axis}
+    given |= {"batch_statistics": batch_statistics or None}
+    settings = {name: value for name, value in given.items() if value is not None}
+    source, arrays = load_model(model), read_arrays(data)
+    if source.training_info and settings:
+        flag = "--" + next(iter(settings)).replace("_", "-")
+        raise InputError(f"{flag} does not apply: {model} has its own training_info")
+    source = source if source.training_info else training_model(source, **settings)
+    try:
+        trainer = Trainer(source, backend or "onnxruntime", ranks=ranks)
+        del source
+        try:
+            batches = Batches(arrays, trainer.inputs, batch_size, seed)
+            for batch in batches.in_order():
+                trainer.check(batch)
+        except InputError as error:
+            raise InputError(f"{data}: {error}") from None
+        _fit(trainer, batches, epochs, checkpoint)
+    except (BackendError, UnsupportedError) as error:
+        from gradcheck.report.text import printable
+
+        print(f"error: the backend cannot train this model: {printable(str(error))}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    trainer.export(output)
+    if trainer.rank == 0:
+        print(f"Wrote {output}, after {trainer.steps} steps.")
+
+
+def _fit(trainer: "Trainer", batches: "Batches", epochs: int, checkpoint: Path | None) -> None:
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    console, leader = Console(stderr=True), trainer.rank == 0
+    if leader and batches.left_out:
+        print(f"The batch size is fixed, so each epoch leaves out {batches.left_out} samples at random.")
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),
+        disable=not (leader and console.is_terminal),
+    ) as progress:
+        task = progress.add_task("", total=epochs * batches.per_epoch)
+        for epoch in range(1, epochs + 1):
+            total = samples = 0.0
+            for _ in range(batches.per_epoch):
+                count, batch = batches.at(trainer.steps)
+                loss = _step(trainer, batch)
+                total, samples = total + loss * count, samples + count
+                progress.update(task, advance=1, description=f"epoch {epoch}, loss {loss:<9.4g}")
+            if checkpoint:
+                trainer.save(checkpoint)
+            if leader:
+                print(f"epoch {epoch}/{epochs}: loss {total / samples:.6g}", flush=True)
+
+
+def _step(trainer: "Trainer", batch: Mapping[str, Any]) -> float:
+    loss = trainer.step(batch)
+    if trainer.has_loss and not math.isfinite(loss):
+        if trainer.rank == 0:
+            advice = "try a lower learning rate, or scale the data"
+            print(f"error: the loss is {loss} at step {trainer.steps}; {advice}", file=sys.stderr)
+        raise typer.Exit(1)
+    return loss

@@ -1,0 +1,120 @@
+"""Checking a batch before it can touch the weights."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto
+
+from gradcheck.backends import Value
+from gradcheck.errors import InputError
+from gradcheck.graph import Type, is_float, required_inputs, value_types
+from gradcheck.graph.convert import INVENTED, type_from_proto
+from gradcheck.graph.training_info import tensor_type
+from gradcheck.training.steps import Step
+
+_CLASSIFIERS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+
+
+class Signature:
+    """What the steps of a training model may be fed."""
+
+    def __init__(self, model: ModelProto, steps: Sequence[Step]) -> None:
+        self._variables = {name for step in steps for name in step.variables}
+        self.required: dict[str, Type] = {}
+        self._labels: dict[str, tuple[int | None, int | None]] = {}
+        for step in steps:
+            needed = set(required_inputs(step.model)) - self._variables
+            self.required |= {
+                v.name: type_from_proto(v.type) for v in step.model.graph.input if v.name in needed
+            }
+            self._labels |= _labels(step.model, needed)
+        graphs = [model.graph, *(info.algorithm for info in model.training_info)]
+        settings = [t for graph in graphs[1:] for t in graph.initializer if is_float(t.data_type)]
+        self._optional = {tensor.name: type_from_proto(tensor_type(tensor)) for tensor in settings}
+        fixed = {t.name for graph in graphs for t in graph.initializer if not is_float(t.data_type)}
+        declared = (value for graph in graphs for value in graph.input if value.name not in fixed)
+        self._optional |= {value.name: type_from_proto(value.type) for value in declared}
+
+    def check(self, feeds: Mapping[str, Any]) -> dict[str, Value]:
+        """The feeds in the model's dtypes."""
+        takes = f"A step takes: {', '.join(self.required) or 'nothing'}"
+        if not isinstance(feeds, Mapping):
+            raise InputError(f"the feeds must map names to arrays, not be a {type(feeds).__name__}. {takes}")
+        for name in feeds:
+            if name in self._variables:
+                raise InputError(f"{name!r} cannot be fed: training updates it")
+            if name not in self.required and name not in self._optional:
+                raise InputError(f"the model has no input {name!r}. {takes}")
+        if missing := [name for name in self.required if name not in feeds]:
+            raise InputError(f"no value for {', '.join(map(repr, missing))}. {takes}")
+        checked, sizes = dict(feeds), dict[str, tuple[int, str]]()
+        for name, type_ in (self.required | self._optional).items():
+            if name in feeds and not type_.containers and type_.dtype is not None:
+                checked[name] = _converted(name, feeds[name], type_.dtype)
+                self._check_shape(name, checked[name].shape, type_, sizes)
+        for name, (classes, ignored) in self._labels.items():
+            _check_labels(name, checked[name], classes, ignored)
+        lengths = [len(x) for name in self.required if isinstance(x := checked[name], np.ndarray) and x.ndim]
+        if lengths and not any(lengths):
+            raise InputError("the batch is empty")
+        return checked
+
+    def _check_shape(
+        self, name: str, shape: tuple[int, ...], type_: Type, sizes: dict[str, tuple[int, str]]
+    ) -> None:
+        if (wanted := type_.shape) is None:
+            return
+        pairs = list(zip(wanted, shape, strict=False))
+        if len(shape) != len(wanted) or any(isinstance(want, int) and want != size for want, size in pairs):
+            text = ", ".join("?" if size is None else str(size) for size in wanted)
+            hint = "; it holds one class index for each sample" if name in self._labels else ""
+            hint += " (see `class_axis`)" if hint and len(wanted) > 1 else ""
+            raise InputError(f"{name!r} must have the shape [{text}], not {list(shape)}{hint}")
+        for symbol, size in pairs:
+            if isinstance(symbol, str) and not symbol.startswith(INVENTED):
+                first, origin = sizes.setdefault(symbol, (size, name))
+                if size != first:
+                    raise InputError(f"the size {symbol} is {first} in {origin!r} but {size} in {name!r}")
+
+
+def _converted(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    try:
+        given = np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise InputError(f"{name!r} is not an array: {error}") from None
+    if dtype.kind == "O":
+        return given.astype(object)
+    if given.dtype.kind not in "biuf" and given.dtype != dtype:
+        raise InputError(f"{name!r} must hold {dtype}, not {given.dtype}")
+    if (given != given).any():
+        raise InputError(f"{name!r} holds NaN, which would spread to every weight")
+    if given.dtype == dtype:
+        return given
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+    kept = array == given if dtype.kind in "biu" else np.isfinite(array) == np.isfinite(given)
+    if not kept.all():
+        raise InputError(f"{name!r} must hold {dtype}, and {given[~kept].flat[0]} is no such value")
+    return array
+
+
+def _labels(model: ModelProto, fed: set[str]) -> dict[str, tuple[int | None, int | None]]:
+    """The inputs that hold class indices, with the number of classes and the index to ignore."""
+    nodes = [node for node in model.graph.node if node.op_type in _CLASSIFIERS and node.input[1] in fed]
+    types, found = value_types(model) if nodes else {}, {}
+    for node in nodes:
+        shape = type_from_proto(types[node.input[0]]).shape if node.input[0] in types else None
+        classes = shape[1] if shape and len(shape) > 1 else None
+        ignored = next((it.i for it in node.attribute if it.name == "ignore_index"), None)
+        found[node.input[1]] = classes if isinstance(classes, int) else None, ignored
+    return found
+
+
+def _check_labels(name: str, labels: NDArray[Any], classes: int | None, ignored: int | None) -> None:
+    """Runtimes count a negative label from the end, and so train on the wrong class without a word."""
+    wrong = labels[((labels < 0) | (labels >= (classes or np.inf))) & (labels != ignored)]
+    if wrong.size:
+        valid = f"from 0 to {classes - 1}" if classes else "from 0 up"
+        raise InputError(f"{name!r} holds the label {wrong.flat[0]}, but the classes run {valid}")

@@ -1,0 +1,83 @@
+"""`training_model`: an inference model with a `TrainingInfoProto` that trains it."""
+
+from onnx import ModelProto, helper
+
+from gradcheck.autodiff.program import Program
+from gradcheck.errors import InputError
+from gradcheck.graph import ModelSource, all_names, load_model, opsets_of
+from gradcheck.graph.editing import TRAINING_DOMAIN, upstream
+from gradcheck.graph.protos import copy_except
+from gradcheck.graph.training_info import TRAINING_IR, combined, tensor_type
+from gradcheck.training import modes
+from gradcheck.training.algorithm import Algorithm
+from gradcheck.training.losses import add_loss, plan_loss
+from gradcheck.training.optimizers import Options, add_optimizer, plan_optimizer
+from gradcheck.training.weights import Names, choose_weights
+
+# From this opset on, BatchNormalization has `training_mode`. An older model is upgraded.
+_OLDEST_KEPT_OPSET = 14
+
+
+def training_model(
+    model: ModelSource,
+    *,
+    loss: str = "cross-entropy",
+    optimizer: str = "adam",
+    learning_rate: float = 1e-3,
+    train: Names | None = None,
+    freeze: Names = (),
+    optimizer_options: Options | None = None,
+    output: str | None = None,
+    class_axis: int | None = None,
+    batch_statistics: bool = False,
+) -> ModelProto:
+    """The model with a loss, a `Gradient` node and an optimizer, as its `training_info`.
+
+    `loss` is "cross-entropy" (on logits, bypassing a final Softmax), "mse", or the name of an output, which
+    is summed. The first two read the input "target" and the float output `output`, by default the first.
+    `optimizer` is "sgd", "momentum", "adagrad" or "adam", and `optimizer_options` are its ONNX attributes.
+    `train` and `freeze` hold names or glob patterns; by default all weights are trained but running
+    statistics and scalars. With `batch_statistics`, BatchNormalization runs in training mode even if the
+    model has it in inference mode.
+    """
+    method = plan_optimizer(optimizer, learning_rate, optimizer_options)
+    model = load_model(model)
+    if model.training_info:
+        raise InputError("the model already has training_info; to train it anew, start from Trainer.export()")
+    objective = plan_loss(model, loss, output, class_axis)
+    current = opsets_of(model).get("", 0) >= _OLDEST_KEPT_OPSET and not model.functions
+    result = copy_except(model) if current else Program(model).write()
+    graph = result.graph
+
+    algorithm = Algorithm(all_names(graph))
+    modes.separate_statistics(graph, algorithm.taken)
+    source = objective.source
+    if batch_statistics:
+        copies, source = modes.in_training_mode(graph, source, algorithm.taken)
+        algorithm.graph.node.extend(copies)
+    loss_name = add_loss(algorithm, objective, source)
+    nodes = [*graph.node, *algorithm.graph.node]
+    needed = upstream(nodes, [loss_name])
+    updates = modes.statistics_updates((it for it in nodes if it.output[0] in needed), algorithm.taken)
+    weights = choose_weights(combined(result, [algorithm.graph]), loss_name, train, freeze)
+
+    gradients = {weight.name: algorithm.name(f"{weight.name}_grad") for weight in weights}
+    leaves = dict.fromkeys(it.name for it in (*graph.input, *algorithm.graph.input, *graph.initializer))
+    xs, zs = list(gradients), [name for name in leaves if name in needed and name not in gradients]
+    node = helper.make_node(
+        "Gradient", xs + zs, gradients.values(), domain=TRAINING_DOMAIN, xs=xs, y=loss_name
+    )
+    if zs:
+        node.attribute.append(helper.make_attribute("zs", zs))
+    algorithm.graph.node.append(node)
+    add_optimizer(algorithm, method, learning_rate, weights, gradients)
+    for tensor in graph.initializer:
+        if tensor.name in updates:
+            new = algorithm.node("Identity", [updates[tensor.name]], f"{tensor.name}_next")
+            algorithm.assign(tensor.name, new, tensor_type(tensor))
+
+    result.training_info.append(algorithm.info)
+    result.ir_version = max(result.ir_version, TRAINING_IR)
+    if TRAINING_DOMAIN not in opsets_of(result):
+        result.opset_import.append(helper.make_opsetid(TRAINING_DOMAIN, 1))
+    return result

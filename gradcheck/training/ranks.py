@@ -1,0 +1,131 @@
+"""Training with partitioned gradients: the ranks of this process, and their exchanges with the others."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from onnx import helper
+
+from gradcheck.backends import Engine, Value
+from gradcheck.errors import InputError
+from gradcheck.graph import required_inputs
+from gradcheck.training.coupling import Reduction, find_reduction
+from gradcheck.training.groups import Array, Group
+from gradcheck.training.partitioning import Partition
+from gradcheck.training.running import Prepared, State, assigned
+from gradcheck.training.steps import Step
+
+
+class Partitioned:
+    """Every process is given the whole batch, and each rank takes its shard of it."""
+
+    def __init__(self, steps: Sequence[Step], state: State, engine: Engine, group: Group) -> None:
+        self._group = group
+        self._reduction: Reduction | None = None
+        with group.together():
+            if len(steps) != 1:
+                raise InputError(f"partitioning needs one stage of training, and the model has {len(steps)}")
+            (step,) = steps
+            self.plan = plan = Partition(step, group.size)
+            self._forward = step.loss_model()
+            self._dtype = helper.tensor_dtype_to_np_dtype(
+                self._forward.graph.output[0].type.tensor_type.elem_type
+            )
+            self._sharded = _batched_inputs(step)
+            self._backward = Prepared(engine, plan.backward_model(group.local[0]))
+            self._updates = {
+                rank: Prepared(engine, plan.update_model(rank))
+                for rank in group.local
+                if plan.updates_of(rank)
+            }
+        self._forms = {name: (value.shape, value.dtype) for name, value in state.items()}
+        self._common = {name: value for name, value in state.items() if name not in plan.private}
+        self.private = {
+            rank: {name: state[name] for name in plan.private if plan.updaters[name] == rank}
+            for rank in group.local
+        }
+        """The optimizer state of each local rank."""
+
+    def gradients(self, feeds: Mapping[str, Value]) -> tuple[float, State]:
+        """The loss of the whole batch, and the gradients of the weights that local ranks own."""
+        group, plan = self._group, self.plan
+        with group.together():
+            count = self._count(feeds)
+            if self._reduction is None and count > 1:
+                values = {**self._common, **feeds}
+                self._reduction = find_reduction(self._forward, values, self._sharded, plan.owners)
+            results = {rank: self._contribution(feeds, count, rank) for rank in group.local}
+        first = int(group.broadcast(np.array(count), 0))
+        with group.together():
+            if count != first:
+                raise InputError(
+                    f"rank 0 was given {first} samples and this rank {count}; each takes the whole batch"
+                )
+        gradients = {}
+        for weight, name in plan.parts.items():
+            whole = group.reduce({rank: it[name] for rank, it in results.items()}, plan.owners[weight])
+            if whole is not None:
+                gradients[weight] = whole
+        # Broadcasts alone, so that a faulty `reduce` shows as what it is: a wrong gradient.
+        losses = (
+            np.array(results[r][plan.loss] if r in results else 0, np.float64) for r in range(group.size)
+        )
+        return float(sum(group.broadcast(loss, rank) for rank, loss in enumerate(losses))), gradients
+
+    def step(self, feeds: Mapping[str, Value]) -> float:
+        group, plan = self._group, self.plan
+        loss, gradients = self.gradients(feeds)
+        common, private = dict(self._common), {rank: dict(it) for rank, it in self.private.items()}
+        with group.together():
+            for rank, prepared in self._updates.items():
+                own = {plan.sums[name]: it for name, it in gradients.items() if plan.owners[name] == rank}
+                results = prepared.run({**feeds, **self._common, **self.private[rank], **own})
+                for key, value in plan.updates_of(rank).items():
+                    store = private[rank] if key in plan.private else common
+                    store[key] = assigned(key, store[key], results.get(value))
+        for key, updater in plan.updaters.items():
+            if updater is not None and key not in plan.private:
+                common[key] = group.broadcast(common[key], updater)
+        self._common, self.private = common, private
+        return loss
+
+    def state(self) -> State:
+        """All variables, gathered from their owners."""
+        state = {}
+        for name, form in self._forms.items():
+            if (rank := self.plan.updaters[name]) is None or name in self._common:
+                state[name] = self._common[name]
+            else:
+                mine = self.private[rank][name] if rank in self.private else np.empty(*form)
+                state[name] = self._group.broadcast(mine, rank)
+        return state
+
+    def _count(self, feeds: Mapping[str, Value]) -> int:
+        lengths = {name: len(feeds[name]) for name in self._sharded}
+        if len(set(lengths.values())) > 1:
+            listed = ", ".join(f"{length} in {name!r}" for name, length in lengths.items())
+            raise InputError(f"cannot shard the batch along axis 0, which has the size {listed}")
+        return lengths[self._sharded[0]]
+
+    def _contribution(self, feeds: Mapping[str, Value], count: int, rank: int) -> Mapping[str, Array]:
+        """One rank's share of the loss and of each gradient."""
+        plan, size = self.plan, self._group.size
+        start, stop = count * rank // size, count * (rank + 1) // size
+        if start == stop:
+            zeros = {name: np.zeros(*self._forms[weight]) for weight, name in plan.parts.items()}
+            return {plan.loss: np.zeros(()), **zeros}
+        shard = {name: feeds[name][start:stop] for name in self._sharded}
+        share = np.array(1 if self._reduction == "sum" else (stop - start) / count, self._dtype)
+        results = self._backward.run({**feeds, **shard, **self._common, plan.share: share})
+        for weight, name in plan.parts.items():  # MPI would read past a buffer of another size.
+            assigned(f"the gradient of {weight}", self._common[weight], results.get(name))
+        return results
+
+
+def _batched_inputs(step: Step) -> list[str]:
+    """The inputs whose first size is symbolic. The others go whole to every rank."""
+    fed = set(required_inputs(step.model)) - step.variables.keys()
+    shapes = {it.name: it.type.tensor_type.shape.dim for it in step.model.graph.input if it.name in fed}
+    names = [name for name, shape in shapes.items() if shape and shape[0].dim_value <= 0]
+    if not names:
+        raise InputError("cannot partition: no input has a symbolic size on axis 0, so a shard would not fit")
+    return names

@@ -1,0 +1,71 @@
+"""Running models of a step on a backend, and the whole of training in one rank."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from onnx import ModelProto
+
+from gradcheck.autodiff import lower
+from gradcheck.backends import Engine, Value
+from gradcheck.errors import InputError
+from gradcheck.training.steps import Step
+
+State = dict[str, NDArray[Any]]
+
+
+class Runner(Protocol):
+    """Holds the variables, and takes steps. A step that raises changes nothing."""
+
+    def step(self, feeds: Mapping[str, Value]) -> float: ...
+
+    def state(self) -> State: ...
+
+
+class Prepared:
+    """A model on a backend, which picks what it reads from the values that it is offered."""
+
+    def __init__(self, engine: Engine, model: ModelProto) -> None:
+        self._session = engine.prepare(model)
+        self._names = {it.name for it in (*model.graph.input, *model.graph.initializer)}
+
+    def run(self, values: Mapping[str, Value]) -> dict[str, Value]:
+        return self._session.run({name: value for name, value in values.items() if name in self._names})
+
+
+def assigned(key: str, old: NDArray[Any], new: Value) -> NDArray[Any]:
+    """`new`, if the variable `key` can take it."""
+    if not isinstance(new, np.ndarray) or (new.dtype, new.shape) != (old.dtype, old.shape):
+        got = f"{new.dtype}{list(new.shape)}" if isinstance(new, np.ndarray) else type(new).__name__
+        raise InputError(
+            f"{key!r} is {old.dtype}{list(old.shape)}, but the backend computed {got} for the value bound to it"
+        )
+    return new
+
+
+def total(loss: Value) -> float:
+    return float(np.sum(np.asarray(loss, np.float64)))
+
+
+class Unpartitioned:
+    """Runs the stages in order. Each sees what those before it assigned."""
+
+    def __init__(self, steps: Sequence[Step], state: State, engine: Engine) -> None:
+        self._state = state
+        self._stages = [
+            (Prepared(engine, lower(step.model)), step.variables, step.updates, step.loss) for step in steps
+        ]
+
+    def step(self, feeds: Mapping[str, Value]) -> float:
+        state, losses = dict(self._state), []
+        for prepared, variables, updates, loss in self._stages:
+            results = prepared.run({**feeds, **{name: state[name] for name in variables}})
+            state |= {key: assigned(key, state[key], results.get(value)) for key, value in updates.items()}
+            losses += [total(results[loss])] if loss else []
+        self._state = state
+        return losses[0] if losses else math.nan
+
+    def state(self) -> State:
+        return dict(self._state)
