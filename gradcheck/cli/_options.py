@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 _BACKEND = "Backend"
 _SELECTION = "Selection"
+_REPORTS = "Reports"
 
 
 def _flag(name: str, metavar: str | None, panel: str | None, text: str, **more: Any) -> Any:
@@ -85,6 +86,11 @@ Shard = Annotated[str | None, _flag("--shard", "I/N", _SELECTION, "Part I of N, 
 Seed = Annotated[int | None, _flag("--seed", "N", _SELECTION, "Other inputs and cotangents. Default: 0.")]
 MaxOpset = Annotated[int | None, _flag("--max-opset", "N", _SELECTION, "Skip cases that need a newer opset.")]
 
+Json = Annotated[Path | None, _flag("--json", "F", _REPORTS, "Write every result as JSON.")]
+Junit = Annotated[Path | None, _flag("--junit", "F", _REPORTS, "Write JUnit XML.")]
+Markdown = Annotated[Path | None, _flag("--markdown", "F", _REPORTS, "Write a summary in Markdown.")]
+Html = Annotated[Path | None, _flag("--html", "F", _REPORTS, "Write a self-contained page.")]
+
 
 def configure(path: Path | None, **flags: Any) -> "Config":
     """The config file's settings, if there is one, with the flags that were given in their place."""
@@ -119,9 +125,9 @@ def run_with_progress(suite: "Suite", jobs: int | None) -> "Run":
         return suite.run(jobs, advance)
 
 
-def check_writable(*paths: Path | None, keep: Path | None = None) -> None:
+def check_writable(*paths: Path | None, keep: Path | list[Path] | None = None) -> None:
     """Find out before the work, not after it, that its result cannot be saved or would overwrite `keep`."""
-    taken = {os.path.realpath(keep)} if keep else set()
+    taken = {os.path.realpath(path) for path in (keep if isinstance(keep, list) else [keep]) if path}
     for path in filter(None, paths):
         real = Path(os.path.realpath(path))
         try:

@@ -1,17 +1,12 @@
 """`gradcheck run`."""
 
-from importlib import import_module
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from gradcheck.cli import INTERRUPTED
 from gradcheck.cli import _options as options
-
-
-def _report(name: str, text: str) -> Any:
-    return typer.Option(name, metavar="F", help=text, rich_help_panel="Reports", show_default=False)
 
 
 def command(
@@ -36,10 +31,10 @@ def command(
     shard: options.Shard = None,
     seed: options.Seed = None,
     max_opset: options.MaxOpset = None,
-    json: Annotated[Path | None, _report("--json", "Write every result as JSON.")] = None,
-    junit: Annotated[Path | None, _report("--junit", "Write JUnit XML.")] = None,
-    markdown: Annotated[Path | None, _report("--markdown", "Write a summary in Markdown.")] = None,
-    html: Annotated[Path | None, _report("--html", "Write a self-contained page.")] = None,
+    json: options.Json = None,
+    junit: options.Junit = None,
+    markdown: options.Markdown = None,
+    html: options.Html = None,
     only_list: Annotated[
         bool, typer.Option("--list", help="Print the selected ids and run nothing.")
     ] = False,
@@ -67,20 +62,17 @@ def command(
         seed=seed,
         max_opset=max_opset,
     )
-    from gradcheck.graph import write_atomically
+    from gradcheck.report.files import write_reports
     from gradcheck.report.terminal import show_run
     from gradcheck.suite import Suite
 
-    renderers = {name: import_module(f"gradcheck.report.{name}").render for name in reports if reports[name]}
     with Suite(settings) as suite:
         if only_list:
             print(*(name for task in suite.tasks for name in task.ids), sep="\n")
             return
         run = options.run_with_progress(suite, jobs)
         try:
-            for name, path in reports.items():
-                if path:
-                    write_atomically(path, renderers[name](run if name in ("json", "junit") else [run]))
+            write_reports([run], **reports)
         finally:
             show_run(run, verbose=verbose)
     raise typer.Exit(INTERRUPTED if run.unfinished else 0 if run.ok else 1)

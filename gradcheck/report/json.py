@@ -29,6 +29,7 @@ def render(run: Run) -> str:
         "shard": run.shard,
         "unfinished": run.unfinished,
         "seconds": run.seconds,
+        **({"missing_shards": run.missing_shards} if run.missing_shards else {}),
     }
     lists = {"results": map(_entry, run.records), "skipped": map(asdict, run.skipped)}
     parts = [f' "{key}": {json.dumps(value)}' for key, value in head.items()]
@@ -48,7 +49,7 @@ def load(path: Path | str) -> Run:
             raise
         except KeyError as error:
             raise InputError(f"the key {error} is missing") from None
-        except (ValueError, TypeError, OverflowError, RecursionError) as error:
+        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
             raise InputError(str(error)) from None
 
 
@@ -109,6 +110,7 @@ def _run(document: dict[str, Any]) -> Run:
         shard=(int(shard[0]), int(shard[-1])) if shard else None,
         unfinished=int(document.get("unfinished", 0)),
         seconds=float(document.get("seconds", 0)),
+        missing_shards=tuple(expect(item, str, "a shard") for item in document.get("missing_shards", ())),
     )
 
 

@@ -14,6 +14,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
+from gradcheck.report.changes import Comparison
+from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels
 from gradcheck.report.text import details, printable, verdict
 from gradcheck.result import Result
 from gradcheck.suite import Record, Run
@@ -38,16 +40,6 @@ _STYLES = {
     "expected": "yellow",
     "unsupported": "dim",
 }
-
-
-def category(record: Record) -> str:
-    """The word under which a record is counted."""
-    status = record.result.status
-    if not record.expected:
-        return {"pass": "unexpected pass", "unsupported": "newly unsupported"}.get(status, status)
-    if status in ("pass", "unsupported"):
-        return status
-    return "known" if record.known else "expected"
 
 
 @contextmanager
@@ -86,7 +78,7 @@ def show_run(run: Run, *, verbose: bool = False) -> None:
         console.print(_table(run.records))
     everything = verbose or len(run.records) <= FEW_RECORDS
     detailed = [r for r in run.records if not r.expected or (everything and not r.result)]
-    for group in _grouped(detailed):
+    for group in grouped(detailed):
         _say(console, _failure(group), "")
     if not everything:
         _show_notes(console, run)
@@ -95,6 +87,28 @@ def show_run(run: Run, *, verbose: bool = False) -> None:
     for why, count in Counter(item.why for item in run.skipped).most_common():
         _say(console, Text(printable(f"{count} skipped: {why}"), "dim"))
     _say(console, printable(run.backend.whose_gradients), _summary(run))
+
+
+def show_runs(runs: Sequence[Run]) -> None:
+    """Operators by backends, and a summary of each backend."""
+    console, names = _console(), labels(runs)
+    table = Table("Operator", *(Text(printable(name)) for name in names), box=box.SIMPLE_HEAD, pad_edge=False)
+    for op, row in by_operator(runs).items():
+        table.add_row(Text(printable(op)), *(_counts(cell) or Text("-", "dim") for cell in row))
+    console.print(table)
+    for run in runs:
+        _say(console, printable(run.backend.whose_gradients), Text("  ") + _summary(run))
+
+
+def show_changes(comparison: Comparison) -> None:
+    """Each verdict that changed. Ids that only one of the runs has are counted."""
+    console = _console()
+    _say(console, "", Text(printable(comparison.title), "bold"))
+    for change in comparison.changes:
+        if style := {"regressed": "bold red", "fixed": "green", "changed": "yellow"}.get(change.kind):
+            line = printable(f" {change.id}: {change.before} -> {change.after}")
+            _say(console, Text.assemble((f"  {change.kind:9}", style), line))
+    _say(console, comparison.summary)
 
 
 def show_baseline(run: Run, refreshed: "Refreshed", path: Path, how_to_run: str) -> None:
@@ -154,16 +168,6 @@ def _counts(records: Sequence[Record]) -> Text:
     return Text(", ").join(Text(f"{counts[word]} {word}", _STYLES[word]) for word in _STYLES if counts[word])
 
 
-def _grouped(records: Sequence[Record]) -> list[list[Record]]:
-    """The dtypes and poses of a case that went wrong in the same way are one failure to a reader."""
-    groups = defaultdict(list)
-    for record in records:
-        result = record.result
-        blamed = result.mismatch and result.mismatch.name
-        groups[*record.id.split("/")[:2], result.status, result.reason, blamed, record.note].append(record)
-    return list(groups.values())
-
-
 def _failure(group: Sequence[Record]) -> Text:
     first, *others = group
     also = f"\nThe same verdict: {', '.join(record.id for record in others)}" if others else ""
@@ -190,8 +194,4 @@ def _show_notes(console: Console, run: Run) -> None:
 def _summary(run: Run) -> Text:
     counts = _counts(run.records) or Text("no results")
     line = counts + (f", {len(run.skipped)} skipped" if run.skipped else "") + f" in {run.seconds:.1f} s. "
-    if run.unfinished:
-        return line + Text(f"Interrupted, with {run.unfinished} not run.", "bold red")
-    if run.unexpected:
-        return line + Text(f"{len(run.unexpected)} not as expected.", "bold red")
-    return line + (Text("All as expected.", "bold green") if run.ok else Text("Nothing passed.", "bold red"))
+    return line + Text(printable(conclusion(run)), "bold green" if run.ok else "bold red")

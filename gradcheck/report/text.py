@@ -9,7 +9,8 @@ if TYPE_CHECKING:
     from gradcheck.result import Result
     from gradcheck.suite import Record
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+"""Controls, line separators, marks that reverse the direction of text, and what XML forbids."""
 
 
 def printable(text: str) -> str:

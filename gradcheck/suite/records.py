@@ -64,6 +64,8 @@ class Run:
     unfinished: int = 0
     """How many selected ids have no record because the run was interrupted."""
     seconds: float = 0.0
+    missing_shards: tuple[str, ...] = ()
+    """For a run merged from shards: those, as `I/N`, that were not among them."""
 
     @property
     def unexpected(self) -> tuple[Record, ...]:
@@ -72,4 +74,5 @@ class Run:
     @property
     def ok(self) -> bool:
         """Whether it finished, everything was as expected, and something passed."""
-        return not self.unfinished and not self.unexpected and any(record.result for record in self.records)
+        finished = not self.unfinished and not self.missing_shards
+        return finished and not self.unexpected and any(record.result for record in self.records)

@@ -1,0 +1,51 @@
+"""`gradcheck report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradcheck.cli import _options as options
+from gradcheck.errors import InputError
+
+
+def command(
+    reports: Annotated[
+        list[Path],
+        typer.Argument(metavar="JSON...", help="Reports from `gradcheck run --json`.", show_default=False),
+    ],
+    baselines: Annotated[
+        list[Path] | None,
+        typer.Option(
+            "--baseline",
+            metavar="JSON",
+            help="An earlier report to compare with. Repeatable, for shards and backends.",
+            show_default=False,
+        ),
+    ] = None,
+    json: options.Json = None,
+    junit: options.Junit = None,
+    markdown: options.Markdown = None,
+    html: options.Html = None,
+) -> None:
+    """Merge shards, put backends side by side, and show what changed between two runs."""
+    options.check_writable(json, junit, markdown, html, keep=[*reports, *(baselines or ())])
+    from gradcheck.report import changes, terminal
+    from gradcheck.report.files import write_reports
+    from gradcheck.report.merge import load_runs
+    from gradcheck.report.summary import labels
+
+    runs = load_runs(reports)
+    if json and len(runs) > 1:
+        raise InputError(f"--json holds one run, and these are {len(runs)}: {'; '.join(labels(runs))}")
+    comparisons = changes.comparisons(runs, load_runs(baselines or ()))
+    write_reports(runs, comparisons, json=json, junit=junit, markdown=markdown, html=html)
+    if len(runs) == 1:
+        terminal.show_run(runs[0])
+    else:
+        terminal.show_runs(runs)
+    for comparison in comparisons:
+        terminal.show_changes(comparison)
+    superseded = {id(comparison.before) for comparison in comparisons}
+    ok = all(run.ok for run in runs if id(run) not in superseded)
+    raise typer.Exit(0 if ok and not any(comparison.regressed for comparison in comparisons) else 1)

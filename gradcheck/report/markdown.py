@@ -1,0 +1,132 @@
+"""A summary in Markdown, for a CI job's page."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from gradcheck.report.changes import Comparison
+from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels, tally
+from gradcheck.report.text import printable, verdict
+from gradcheck.suite import Record, Run
+
+MAX_BYTES = 60_000
+"""GitHub takes 1 MiB in a job summary but only 65,536 characters in a comment. This fits both."""
+
+MAX_MESSAGE = 1_500
+"""Characters of one message, about a screenful, so that one flood of output does not fill the summary."""
+
+MAX_PHRASE = 300
+"""Characters of a name or a note, which belongs on one line."""
+
+_RESERVE = 100
+"""Bytes kept back in each section for the line that counts what did not fit."""
+
+# Markup of CommonMark and GitHub's tables and maths, and the marks that make bare addresses into links.
+_MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)|(?<=www)\.|@", re.IGNORECASE)
+
+
+def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
+    """At most `MAX_BYTES`. What does not fit is counted."""
+    names = labels(runs)
+    sections = [("# gradcheck\n\n", [_overview(run) for run in runs])]
+    sections += map(_changes, comparisons)
+    sections.append(_operators(runs, names))
+    for run, name in zip(runs, names, strict=True):
+        if groups := grouped(run.unexpected):
+            sections.append((f"## Not as expected on {_text(name)}\n\n", list(map(_failure, groups))))
+    for run, name in zip(runs, names, strict=True):
+        if notes := list(_notes(run)):
+            sections.append((f"## Known, expected and skipped on {_text(name)}\n\n", notes))
+    # Short sections take what they need, and the long ones share the rest evenly.
+    room, fitted = MAX_BYTES, {}
+    by_size = sorted(range(len(sections)), key=lambda index: sum(map(_size, sections[index][1])))
+    for done, index in enumerate(by_size):
+        fitted[index] = _fit(*sections[index], room // (len(sections) - done))
+        room -= _size(fitted[index])
+    return "".join(fitted[index] for index in range(len(sections))).rstrip() + "\n"
+
+
+def _fit(head: str, items: Sequence[str], room: int) -> str:
+    room -= _size(head) + _RESERVE
+    if room < 0:
+        return ""
+    for count, item in enumerate(items):
+        room -= _size(item)
+        if room < 0:
+            rest = f"\n{len(items) - count:,} more did not fit. The HTML and JSON reports have them all.\n\n"
+            return head + "".join(items[:count]) + rest
+    return head + "".join(items) + "\n"
+
+
+def _overview(run: Run) -> str:
+    mark = "✅" if run.ok else "❌"
+    shard = f"Shard {run.shard[0]}/{run.shard[1]}: " if run.shard else ""
+    counts = (tally(run.records) or "no results") + (f", {len(run.skipped):,} skipped" if run.skipped else "")
+    return f"- {mark} {_text(run.backend.whose_gradients)} {shard}{counts}. **{_text(conclusion(run))}**\n"
+
+
+def _changes(comparison: Comparison) -> tuple[str, list[str]]:
+    head = f"## {_text(comparison.title)}\n\n{comparison.summary}\n\n"
+    rows = [_row([c.kind, _text(c.id), c.before, c.after]) for c in comparison.changes]
+    return head + (_header(["Change", "Case", "Before", "After"]) if rows else ""), rows
+
+
+def _operators(runs: Sequence[Run], names: Sequence[str]) -> tuple[str, list[str]]:
+    """Only those with something to say, the unexpected first."""
+    table = by_operator(runs)
+    notable = [op for op, row in table.items() if any(category(r) != "pass" for cell in row for r in cell)]
+    notable.sort(key=lambda op: all(record.expected for cell in table[op] for record in cell))
+    head = f"## Operators\n\n{len(table) - len(notable)} of {len(table)} pass every case that was run.\n\n"
+    rows = [_row([_text(op), *map(_cell, table[op])]) for op in notable]
+    return head + (_header(["Operator", *map(_text, names)]) if rows else ""), rows
+
+
+def _cell(records: Sequence[Record]) -> str:
+    return (tally(records) or "-") if all(record.expected for record in records) else f"**{tally(records)}**"
+
+
+def _failure(group: Sequence[Record]) -> str:
+    first, *others = group
+    lines = (
+        _shortened(first.note, MAX_MESSAGE),
+        _shortened(first.result.message, MAX_MESSAGE),
+        first.rerun and f"Rerun: {_shortened(first.rerun, MAX_MESSAGE)}",
+    )
+    body = printable("\n".join(filter(None, lines)))
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", body))])
+    also = f", and {len(others)} more of its dtypes and poses" if others else ""
+    block = f"{fence}text\n{body}\n{fence}\n\n" if body else ""
+    return f"### {_text(first.id)}: {verdict(first.result)}{also}\n\n{block}"
+
+
+def _notes(run: Run) -> Iterator[str]:
+    notes = Counter((category(record), record.op, record.note.partition("\n")[0]) for record in run.records)
+    for (word, op, note), count in notes.items():
+        if word in ("known", "expected"):
+            yield f"- {count:,} {word} in {_text(f'{op}: {note}' if note else op)}\n"
+    for why, count in Counter(item.why for item in run.skipped).most_common():
+        yield f"- {count:,} skipped: {_text(why)}\n"
+
+
+def _header(cells: Sequence[str]) -> str:
+    return _row(cells) + _row(["---"] * len(cells))
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |\n"
+
+
+def _text(text: str) -> str:
+    """Text from outside, to go inside a line."""
+    line = _shortened(" ".join(printable(text).split()), MAX_PHRASE)
+    entities = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
+    return _MARKUP.sub(lambda mark: entities.get(mark[0], f"\\{mark[0]}"), line)
+
+
+def _shortened(text: str, limit: int) -> str:
+    """Without its middle: a crash's cause and the operator blamed come last."""
+    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-(limit // 2) :]}"
+
+
+def _size(text: str) -> int:
+    return len(text.encode())

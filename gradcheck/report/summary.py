@@ -1,0 +1,73 @@
+"""The counts, groups and sentences that every format shares."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+
+from gradcheck.report.text import printable
+from gradcheck.suite import Record, Run
+
+CATEGORIES = (
+    *("pass", "fail", "error", "inconclusive", "unexpected pass", "newly unsupported"),
+    *("known", "expected", "unsupported"),
+)
+
+
+def category(record: Record) -> str:
+    """The word under which a record is counted."""
+    status = record.result.status
+    if not record.expected:
+        return {"pass": "unexpected pass", "unsupported": "newly unsupported"}.get(status, status)
+    if status in ("pass", "unsupported"):
+        return status
+    return "known" if record.known else "expected"
+
+
+def tally(records: Iterable[Record]) -> str:
+    """`3 pass, 1 fail`."""
+    counts = Counter(map(category, records))
+    return ", ".join(f"{counts[word]:,} {word}" for word in CATEGORIES if counts[word])
+
+
+def conclusion(run: Run) -> str:
+    """The last word on a run."""
+    gaps = []
+    if run.missing_shards:
+        gaps.append(f"Incomplete: no report for shard {', '.join(run.missing_shards)}.")
+    if run.unfinished:
+        gaps.append(f"Interrupted, with {run.unfinished} not run.")
+    if run.unexpected:
+        gaps.append(f"{len(run.unexpected)} not as expected.")
+    return " ".join(gaps) or ("All as expected." if run.ok else "Nothing passed.")
+
+
+def labels(runs: Sequence[Run]) -> list[str]:
+    """A distinct heading for each run."""
+    seen: Counter[str] = Counter()
+    names = []
+    for run in runs:
+        shard = f", shard {run.shard[0]}/{run.shard[1]}" if run.shard else ""
+        seed = f", seed {run.seed}" if run.seed else ""
+        engine = f"{run.backend.name} {run.backend.version}".removesuffix(" unknown")
+        name = printable(f"{engine} ({run.backend.mode}{seed}{shard})")
+        seen[name] += 1
+        names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
+    return names
+
+
+def by_operator(runs: Sequence[Run]) -> dict[str, list[list[Record]]]:
+    """For each operator, in alphabetical order, its records in each run."""
+    rows: dict[str, list[list[Record]]] = defaultdict(lambda: [[] for _ in runs])
+    for column, run in enumerate(runs):
+        for record in run.records:
+            rows[record.op][column].append(record)
+    return {op: rows[op] for op in sorted(rows, key=str.casefold)}
+
+
+def grouped(records: Sequence[Record]) -> list[list[Record]]:
+    """The dtypes and poses of a case that went wrong in the same way are one failure to a reader."""
+    groups = defaultdict(list)
+    for record in records:
+        result = record.result
+        blamed = result.mismatch and result.mismatch.name
+        groups[*record.id.split("/")[:2], result.status, result.reason, blamed, record.note].append(record)
+    return list(groups.values())
