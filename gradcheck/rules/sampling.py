@@ -90,7 +90,6 @@ def roi_align(b: Builder, op: Op) -> Gradients:
         valid = b.reshape(used[0] & used[1], [boxes, 1, shape[2], 1, 1])
         if op.attr("mode") == "max":
             pooled = b.ReduceMax(b.Where(valid, weighted, -math.inf), [2, 3], keepdims=0)
-            pooled = b.Where(pooled > -math.inf, pooled, 0)
         else:
             count = b.sum(b.cast(valid, weighted), [2, 3])
             pooled = b.sum(b.Where(valid, weighted, 0), [2, 3]) / b.Max(count, 1)

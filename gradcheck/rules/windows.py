@@ -124,9 +124,9 @@ def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: in
     static = [size for size in overhang if isinstance(size, int)]
     if len(static) == len(axes):
         pads, missed = before + [max(size, 0) for size in static], [max(-size, 0) for size in static]
-        return b.ConvTranspose(windows, w, pads=pads, output_padding=missed, group=group, **_steps(axes))
+        return b.ConvTranspose(windows, w, pads=pads, output_padding=missed, **_steps(axes))
     most_missed = [axis.stride - 1 for axis in axes]
-    padded = b.ConvTranspose(windows, w, output_padding=most_missed, group=group, **_steps(axes))
+    padded = b.ConvTranspose(windows, w, output_padding=most_missed, **_steps(axes))
     return _crop(b, padded, before, sizes)
 
 
