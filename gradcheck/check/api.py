@@ -4,9 +4,10 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -23,7 +24,8 @@ from gradcheck.check.nodes import Culprit
 from gradcheck.check.pieces import label
 from gradcheck.check.subject import Subject
 from gradcheck.errors import GradcheckError, InputError
-from gradcheck.graph import ModelSource, load_model, opsets_of, required_inputs
+from gradcheck.graph import ModelSource, opsets_of, required_inputs
+from gradcheck.graph.files import holding_model
 from gradcheck.graph.protos import initializer_names
 from gradcheck.numeric import is_float
 from gradcheck.oracle import Value
@@ -74,9 +76,13 @@ def gradcheck(
     else:
         if vjp is not None:
             raise InputError("`vjp` goes with a function; for a model, pass a backend that has a vjp method")
-        subject = _subject(load_model(model), inputs, wrt, weights, dims or {}, int(seed))
         culprits: list[Culprit] = []
-        with nullcontext(backend) if isinstance(backend, Engine) else open_backend(backend, mode) as engine:
+        with ExitStack() as stack:
+            loaded = stack.enter_context(holding_model(model))
+            engine = (
+                backend if isinstance(backend, Engine) else stack.enter_context(open_backend(backend, mode))
+            )
+            subject = _subject(loaded, inputs, wrt, weights, dims or {}, int(seed))
             result = examine(subject, engine, order=order, on_culprit=culprits.append)
         if save_case is not None and culprits and (line := _save(culprits[0], save_case)):
             result = replace(result, message=f"{result.message}\n{line}")
@@ -130,8 +136,6 @@ def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
 
 def _save(culprit: Culprit, path: str | os.PathLike[str]) -> str | None:
     """Write the node at fault as a case file, and say so. A failure to write does not cost the verdict."""
-    from pathlib import Path
-
     from gradcheck.catalog import case_from_model, write_cases
 
     if (alone := culprit.alone) is None:

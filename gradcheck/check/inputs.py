@@ -87,8 +87,8 @@ def as_array(what: str, value: Any) -> Array:
         raise InputError(f"{what} is not an array, but {type(value).__name__}")
     if array.dtype.kind == "c":
         raise InputError(f"{what} is complex; pass its real and imaginary parts as floats")
-    if is_float(array.dtype) and (nans := np.argwhere(np.isnan(array))).shape[0]:
-        raise InputError(f"{what} is NaN at {nans[0].tolist()}, where no gradient is defined")
+    if is_float(array.dtype) and (nans := np.isnan(array)).any():
+        raise InputError(f"{what} is NaN at {np.argwhere(nans)[0].tolist()}, where no gradient is defined")
     return array
 
 

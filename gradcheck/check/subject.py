@@ -111,7 +111,7 @@ class Subject:
     def _exact(self) -> BoundFunction:
         return self._bind(None)
 
-    @property
+    @cached_property
     def _unmoved(self) -> dict[str, Value]:
         return dict(zip(self.of, self._exact([None] * len(self.wrt)), strict=True))
 
@@ -152,7 +152,7 @@ class Subject:
         """This subject, with the same cotangents, following given branches."""
         other = copy(self)
         other.pins, other.cotangents = pins, self.cotangents
-        for name in ("_exact", "function", "judge"):
+        for name in ("_exact", "_unmoved", "function", "judge"):
             vars(other).pop(name, None)
         return other
 
@@ -203,8 +203,15 @@ class Subject:
         equal = {node.output[0] for node in self.model.graph.node if node.op_type == "Equal"}
         return {**{key: self.branches[key] for key in equal if key in self.branches}, **self.pins}
 
+    @cached_property
+    def _plain(self) -> bool:
+        """Whether every variable is a tensor that is fed or stored."""
+        return self.computed.isdisjoint(self.wrt) and list(leaves(self.variables)) == self.wrt
+
     def _changes(self, batch: Batch) -> dict[str, Value]:
         """A batch of the judge's points as the evaluator takes them: offsets, for computed values."""
+        if self._plain:
+            return dict(zip(self.wrt, batch, strict=True))
         moved, count = dict(zip(leaves(self.variables), batch, strict=True)), batch_size(batch)
         changes: dict[str, Value] = {}
         for name, value in self.variables.items():

@@ -7,6 +7,7 @@ import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Union
 
@@ -37,6 +38,8 @@ MAX_INLINE_BYTES = 2**31 - 2**26
 # Tensors below this size stay in the model file when weights are written beside it, as in `onnx.save`.
 MIN_EXTERNAL_BYTES = 1024
 
+_HELD: ContextVar[tuple[ModelProto, ModelProto] | None] = ContextVar("held model", default=None)
+
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
 
 
@@ -48,8 +51,21 @@ def load_model(source: ModelSource) -> ModelProto:
     return load_annotated(source)[0]
 
 
+@contextmanager
+def holding_model(source: ModelSource) -> Iterator[ModelProto]:
+    """`load_model` for a block that does not modify the model, within which loading it again is free."""
+    loaded = load_annotated(source)
+    token = _HELD.set(loaded)
+    try:
+        yield loaded[0]
+    finally:
+        _HELD.reset(token)
+
+
 def load_annotated(source: ModelSource) -> tuple[ModelProto, ModelProto]:
     """What `load_model` returns, and a weightless copy of it with inferred types."""
+    if (held := _HELD.get()) is not None and held[0] is source:
+        return held
     try:
         return _validate(_read(source))
     except UnicodeDecodeError:

@@ -1,6 +1,6 @@
 """Judging large gradients along random directions, narrowing to the element on failure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,9 +8,10 @@ import numpy as np
 from gradcheck.numeric.elements import judge_elements
 from gradcheck.numeric.function import Array, signed_uniform, typical
 from gradcheck.numeric.gauge import Gauge
-from gradcheck.numeric.probes import Directions, Elements, Part, step_scales
+from gradcheck.numeric.probes import Direction, Directions, Elements, Part, Probes, step_scales
 from gradcheck.numeric.projection import root_sum_square
-from gradcheck.numeric.scrutiny import Finding, Scale, allowance, is_vague, scrutinise
+from gradcheck.numeric.scrutiny import Finding, Scale, allowance, doubt_limit, scrutinise
+from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.tally import Tally
 
 # A block hides a lone fault in the rounding of its other elements, so a variable is cut into as many as
@@ -65,7 +66,9 @@ class Blocks:
         spans = [span for name in names if (span := self._judgeable(name)).size]
         blocks = self._deal(spans) if spans else []
         while blocks and not self.tally.fault:
-            rough = [block for block in blocks if not self.tally.fault and not self._judge(block)]
+            # Cheap blocks are measured together, and costly ones in turn, so that a fault ends the work.
+            batches = [[block] for block in blocks] if self.function.is_costly else [blocks]
+            rough = [block for batch in batches if not self.tally.fault for block in self._judge(batch)]
             share = max(1, self.budget // max(1, len(rough)))
             blocks = [piece for block in rough for piece in self._refine(block, share)]
 
@@ -94,11 +97,11 @@ class Blocks:
     def _norm(self, span: Span) -> float:
         return self.tally.scales[span.name].overall * self.function.scales[span.name] * span.size**0.5
 
-    def _probe(self, block: Block) -> tuple[Directions, Scale, float]:
+    def _direction(self, block: Block) -> tuple[Direction, Scale, float]:
         """A random direction through a block, with the gradient's scale along it and its length."""
-        norms = np.array([self._norm(span) for span in block])
-        middle = np.sort(norms)[len(norms) // 2]
-        weights = np.clip(np.where(norms > 0, middle / norms, 1), 1 / _MOST_WEIGHT, _MOST_WEIGHT)
+        norms = [self._norm(span) for span in block]
+        middle = sorted(norms)[len(norms) // 2]
+        weights = [min(max(middle / norm, 1 / _MOST_WEIGHT), _MOST_WEIGHT) if norm else 1 for norm in norms]
         parts = []
         for span, weight in zip(block, weights, strict=True):
             at = slice(None) if span.indices is None else span.indices
@@ -115,20 +118,34 @@ class Blocks:
         lengths = [float(root_sum_square(part.weights)) for part in parts]
         scales = [self.tally.scales[p.name].times(length) for p, length in zip(parts, lengths, strict=True)]
         scale = Scale(max(s.usual for s in scales), max(s.overall for s in scales))
-        return Directions(self.function, [parts]), scale, max(lengths)
+        return parts, scale, max(lengths)
 
-    def _judge(self, block: Block) -> bool:
-        """Judge a block as a whole, unless it holds a kink or a point without a slope."""
-        precision, count = self.gauge.precision, sum(span.size for span in block)
-        probe, scale, length = self._probe(block)
-        slopes = self.gauge.measure(probe)
-        if np.isnan(slopes.value[0]) or slopes.width[0] > 0:
-            return False
+    def _judge(self, blocks: Sequence[Block]) -> Iterator[Block]:
+        """Judge blocks as wholes, and yield those that hold a kink or a point without a slope."""
+        precision = self.gauge.precision
+        directions, scales, lengths = zip(*map(self._direction, blocks), strict=True)
+        probes = Directions(self.function, directions)
+        slopes = self.gauge.measure(probes)
         allowed = allowance(slopes, precision)
-        close = slopes.excess(probe.slopes_of(self.tally.gradients)) <= allowed
-        if close[0] and not is_vague(allowed, slopes, scale, length, precision)[0]:
-            self.tally.judged += count
-            return True
+        close = slopes.excess(probes.slopes_of(self.tally.gradients)) <= allowed
+        overall = np.array([scale.overall for scale in scales])
+        clear = close & (allowed <= doubt_limit(slopes, overall, np.array(lengths), precision))
+        for row, block in enumerate(blocks):
+            if self.tally.fault:
+                return
+            if np.isnan(slopes.value[row]) or slopes.width[row] > 0:
+                yield block
+            elif clear[row]:
+                self.tally.judged += sum(span.size for span in block)
+            else:
+                rows = np.array([row])
+                if not self._look_again(
+                    block, probes.select(rows), slopes.select(rows), scales[row], lengths[row]
+                ):
+                    yield block
+
+    def _look_again(self, block: Block, probe: Probes, slopes: Slopes, scale: Scale, length: float) -> bool:
+        """Give a suspect block its second look, and say whether that settled it."""
         if not Scale.measured(slopes).overall:
             # The gradient is zero here, so a claim of rounding noise is no measure of its scale.
             scale = Scale(scale.usual, 0.0)
@@ -137,7 +154,7 @@ class Blocks:
             return False
         if finding.kind != "right":
             finding = self._narrow(block, finding)
-        self.tally.note(finding, count)
+        self.tally.note(finding, sum(span.size for span in block))
         return True
 
     def _narrow(self, block: Block, finding: Finding) -> Finding:
@@ -159,7 +176,8 @@ class Blocks:
         return scrutinise(self.gauge, probe, self.gauge.measure(probe), self.tally.gradients, scale)[0]
 
     def _error(self, block: Block) -> float:
-        probe, scale, length = self._probe(block)
+        direction, scale, length = self._direction(block)
+        probe = Directions(self.function, [direction])
         slopes = self.gauge.glance(probe)[0] if self.function.is_costly else None
         if slopes is None or np.isnan(slopes.value[0]):
             slopes = self.gauge.measure(probe)

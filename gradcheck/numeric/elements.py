@@ -4,7 +4,7 @@ import numpy as np
 
 from gradcheck.numeric.gauge import Gauge
 from gradcheck.numeric.probes import Elements
-from gradcheck.numeric.scrutiny import Finding, allowance, is_vague, scrutinise
+from gradcheck.numeric.scrutiny import Finding, allowance, doubt_limit, scrutinise
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.tally import Tally
 
@@ -22,7 +22,7 @@ def judge_elements(gauge: Gauge, probes: Elements, slopes: Slopes, tally: Tally)
         known &= finite & (slopes.scale > 0)
     allowed = allowance(slopes, precision)
     excess = np.where(finite, slopes.excess(claimed), np.inf)
-    clear = known & (excess <= allowed) & ~is_vague(allowed, slopes, scale, 1.0, precision)
+    clear = known & (excess <= allowed) & (allowed <= doubt_limit(slopes, scale.overall, 1.0, precision))
     tally.unjudged += int((~known).sum())
     tally.judged += int(clear.sum())
     kinks = tally.kinks.setdefault(probes.name, [])

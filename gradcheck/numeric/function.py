@@ -18,6 +18,7 @@ Evaluate = Callable[[Batch], Sequence[Array]]
 
 # Enough elements for a median that only sets a scale.
 _SAMPLE = 1024
+_POSITIVE = np.array([np.nextafter(0.0, 1.0), np.inf])
 # At this many elements an evaluation takes milliseconds, and a ladder with its noise scan a second.
 _COSTLY = 2**18
 
@@ -31,9 +32,11 @@ def typical(values: Array) -> float:
     """The median magnitude of the finite, non-zero values, or 0 if there are none."""
     flat = values.reshape(-1)
     for part in (flat[:: flat.size // _SAMPLE | 1], flat):
-        sizes = np.abs(part[np.isfinite(part) & (part != 0)])
-        if sizes.size:
-            return float(np.partition(sizes, sizes.size // 2)[sizes.size // 2])
+        sizes = np.abs(part)
+        sizes.sort()
+        first, last = sizes.searchsorted(_POSITIVE).tolist()
+        if first < last:
+            return float(sizes[(first + last) // 2])
     return 0.0
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from gradcheck.numeric import wording
-from gradcheck.numeric.function import Array, Function
+from gradcheck.numeric.function import Array, Function, typical
 from gradcheck.numeric.gauge import JITTER_DRAWS
 from gradcheck.numeric.noise import LEAST_JITTER
 from gradcheck.numeric.precision import Precision
@@ -62,7 +62,7 @@ def _compare(function: Function, name: str, actual: Array, precision: Precision)
 def _allowances(function: Function, name: str, precision: Precision) -> Iterator[Array]:
     """Ever larger allowed errors, each at the cost of another evaluation."""
     expected, rounding = function.outputs[name], precision.slack * precision.eps
-    plain = rounding * (np.abs(expected) + Scale.of(expected.reshape(-1)).usual) + precision.smallest
+    plain = rounding * (np.abs(expected) + typical(expected)) + precision.smallest
     yield plain
 
     size, extra = max(precision.eps, LEAST_JITTER), np.zeros(expected.shape)

@@ -58,7 +58,7 @@ class Projection:
         terms = np.abs(weights * self._centre)
         terms[self._ignored] = 0
         self.largest = float(terms.max(initial=0.0))
-        self.least = float(np.delete(terms, self._ignored).min(initial=self.largest))
+        self.least = float(terms.min(where=weights != 0, initial=self.largest))
         if self.bin == 1:
             self._weights, self.sizes = weights, terms
         else:
@@ -115,7 +115,9 @@ def root_sum_square(values: Array) -> Array:
     """The Euclidean norm along the last axis, safe from overflow and underflow."""
     norms = np.sqrt(np.einsum("...i,...i", values, values))
     # Squares of numbers between these bounds, and sums of them, stay well inside float64.
-    if np.all((norms > 1e-100) & (norms < 1e100)):
+    if norms.max(initial=0.0) < 1e100 and (
+        norms.min(initial=1.0) > 1e-100 or not values[norms <= 1e-100].any()
+    ):
         return norms
     largest = np.abs(values).max(axis=-1, initial=0.0)
     scaled = values / np.where(largest > 0, largest, 1.0)[..., None]

@@ -75,15 +75,12 @@ def allowance(slopes: Slopes, precision: Precision) -> Array:
     return slopes.bound + precision.slack * precision.eps * slopes.scale + precision.smallest
 
 
-def is_vague(allowed: Array, slopes: Slopes, scale: Scale, length: float, precision: Precision) -> Array:
-    """Whether an allowed error could hide a fault of the size that a pass has to rule out."""
-    return allowed > _doubt_limit(slopes, scale, length, precision)
+def doubt_limit(slopes: Slopes, overall: Array | float, length: Array | float, precision: Precision) -> Array:
+    """The largest allowed error that still rules out a fault of the size that a pass must.
 
-
-def _doubt_limit(slopes: Slopes, scale: Scale, length: float, precision: Precision) -> Array:
-    # A gradient that is zero has no scale of its own, and is held against the identity's, `length`.
-    size = np.maximum(slopes.scale, scale.overall) if scale.overall else np.full_like(slopes.scale, length)
-    return _HALF * precision.resolution * size
+    A gradient that is zero has no `overall` scale of its own, and is held against the identity's, `length`.
+    """
+    return _HALF * precision.resolution * np.where(overall > 0, np.maximum(slopes.scale, overall), length)
 
 
 def _with_cancellation(gauge: Gauge, probes: Probes, slopes: Slopes, scale: Scale, length: float) -> Array:
@@ -110,7 +107,7 @@ def generous_allowance(gauge: Gauge, probes: Elements, slopes: Slopes) -> Array:
     precision, scale = gauge.precision, Scale.measured(slopes)
     shifts = [_conditioning(gauge, probes, slopes, draw) for draw in range(JITTER_DRAWS)]
     allowed = _with_cancellation(gauge, probes, gauge.climb(probes)[0], scale, 1.0) + np.max(shifts, axis=0)
-    limit = _doubt_limit(slopes, scale, 1.0, precision)
+    limit = doubt_limit(slopes, scale.overall, 1.0, precision)
     return np.maximum(allowance(slopes, precision), np.fmin(allowed, limit))
 
 
@@ -155,7 +152,8 @@ def scrutinise(
             allowed[rows] = np.maximum(allowed[rows], plain[rows] + shift)
 
     # However much rounding could explain, only an error too small to be the fault in question passes.
-    vague = is_vague(np.maximum(excess, allowance(slopes, precision)), slopes, scale, length, precision)
+    doubt = np.maximum(excess, allowance(slopes, precision))
+    vague = doubt > doubt_limit(slopes, scale.overall, length, precision)
     error = excess / np.maximum(slopes.scale, scale.usual or precision.smallest)
     findings = []
     for row in range(len(probes)):

@@ -4,6 +4,7 @@ Each share of a tie can be valid on its own while their sum is not. A step that 
 together stays on the kink, where the function is smooth and the shares have to add up.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -74,12 +75,12 @@ def _inherited(gauge: Gauge, direction: Direction, tally: Tally) -> float:
 def _equal_values(function: Function, tally: Tally) -> Iterator[Direction]:
     """For each value that occurs twice, the direction that moves all its occurrences alike."""
     flat = {name: function.flat[name] for name in tally.gradients}
-    values = np.unique(np.concatenate([flat[name][at] for name, at in tally.kinks.items()] or [np.empty(0)]))
+    kinked = {value for name, at in tally.kinks.items() if at for value in flat[name][at].tolist()}
+    repeated: set[float] = set()
     if sum(map(len, flat.values())) <= _SEARCHED:
         ordered = np.sort(np.concatenate(list(flat.values())))
-        repeated = ordered[1:][ordered[1:] == ordered[:-1]]
-        values = np.concatenate([values, np.setdiff1d(repeated, values)]) if repeated.size else values
-    for value in values[np.isfinite(values)]:
+        repeated.update(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
+    for value in filter(math.isfinite, [*sorted(kinked), *sorted(repeated - kinked)]):
         members = {name: np.flatnonzero(vector == value) for name, vector in flat.items()}
         if sum(map(len, members.values())) > 1:
             yield _scaled(function, [(name, at, np.ones(len(at))) for name, at in members.items()])

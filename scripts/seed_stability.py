@@ -1,0 +1,61 @@
+"""Whether the bundled suite gives the same verdicts for every seed, on `precise` and on onnxruntime.
+
+Usage: python scripts/seed_stability.py [--seeds N] [--first N] [--jobs N] [--op OP]...
+
+It gives what `gradcheck run --seed S` gives, but shares the oracle between the two backends.
+"""
+
+import argparse
+from collections import Counter, defaultdict
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+
+from gradcheck.backends import open_backend
+from gradcheck.suite import Config, Selection, examiner_for
+
+BACKENDS = ("precise", "onnxruntime")
+
+
+@cache
+def tasks(ops: tuple[str, ...]) -> list:
+    return Selection(Config(backend="precise", ops=ops)).plan("lowered")[0]
+
+
+def verdicts(index: int, ops: tuple[str, ...], seeds: range) -> dict[tuple[str, str], list]:
+    """The (status, reason) of one case and dtype under each seed, by backend and id."""
+    task, found = tasks(ops)[index], defaultdict(list)
+    engines = {name: open_backend(name) for name in BACKENDS}
+    for seed in seeds:
+        examiner = examiner_for(task.entry, task.dtype, seed)
+        for name, engine in engines.items():
+            for pose, case_id in zip(task.poses, task.ids, strict=True):
+                result = examiner.examine(pose, engine)
+                found[name, case_id].append((result.status, result.reason))
+    return found
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, default=20)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--jobs", type=int)
+    parser.add_argument("--op", action="append", default=[])
+    options = parser.parse_args()
+    seeds, ops = range(options.first, options.first + options.seeds), tuple(options.op)
+    counts, unstable = {name: Counter() for name in BACKENDS}, 0
+    with ProcessPoolExecutor(options.jobs) as pool:
+        for found in pool.map(partial(verdicts, ops=ops, seeds=seeds), range(len(tasks(ops))), chunksize=8):
+            for (name, case_id), results in found.items():
+                counts[name][results[0][0]] += 1
+                ((usual, _),) = Counter(results).most_common(1)
+                if odd := {seed: it for seed, it in zip(seeds, results, strict=True) if it != usual}:
+                    print(f"{name} {case_id}: mostly {usual}, but by seed {odd}", flush=True)
+                    unstable += 1
+    for name, count in counts.items():
+        print(f"{name}: {count.total():,} ids, {dict(count)}")
+    print(f"{unstable} verdicts depend on the seed, over {len(seeds)} seeds")
+    return int(unstable > 0)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())
