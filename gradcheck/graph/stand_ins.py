@@ -61,7 +61,7 @@ def _nodes(graph: GraphProto) -> Iterator[NodeProto]:
 
 
 def _forget_false_sizes(model: ModelProto, inferred: ModelProto) -> bool:
-    """Pass each output with a false last size through a Compress, which makes that size unknown."""
+    """Pass each output with a false last size through nodes that make that size unknown."""
     sizes: dict[str, list[int | None]] = {}
     for graph in all_graphs(inferred.graph):
         sizes |= {tensor.name: list(tensor.dims) for tensor in graph.initializer}
@@ -76,13 +76,23 @@ def _forget_false_sizes(model: ModelProto, inferred: ModelProto) -> bool:
                 shapes = [(sizes.get(x, []), axis) for i, axis in sources for x in node.input[i : i + 1] if x]
                 if _static(shapes) or name.startswith(_TEMPORARY) or (sizes.get(name) or [None])[-1] is None:
                     continue
-                raw, keep = f"{_TEMPORARY}{name}", f"{_TEMPORARY}keep:{name}"
-                node.output[index] = raw
-                flag = helper.make_tensor("", onnx.TensorProto.BOOL, [1], [True])
-                graph.node.insert(position + 1, helper.make_node("Compress", [raw, keep], [name], axis=-1))
-                graph.node.insert(position + 1, helper.make_node("Constant", [], [keep], value=flag))
+                node.output[index] = raw = f"{_TEMPORARY}{name}"
+                for added in reversed(_forgetting(raw, name)):
+                    graph.node.insert(position + 1, added)
                 changed = True
     return changed
+
+
+def _forgetting(source: str, target: str) -> list[NodeProto]:
+    """A Gather of an unknown number of elements along the last axis. Compress itself takes no bfloat16."""
+    every, keep, some = (f"{source}:{part}" for part in ("every", "keep", "some"))
+    flag = helper.make_tensor("", onnx.TensorProto.BOOL, [1], [True])
+    return [
+        helper.make_node("Constant", [], [every], value_ints=[0]),
+        helper.make_node("Constant", [], [keep], value=flag),
+        helper.make_node("Compress", [every, keep], [some], axis=0),
+        helper.make_node("Gather", [source, some], [target], axis=-1),
+    ]
 
 
 def _restore(graph: GraphProto, original: GraphProto) -> None:
