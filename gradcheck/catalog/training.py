@@ -45,7 +45,7 @@ _NETWORKS = {
     "cnn": Network(
         "(T[4,2,4,5] x) => (T[4,3] y)",
         """c = Conv<pads = [1, 0, 0, 1]>(x, kernel, bias)
-        n, new_mean, new_var = BatchNormalization<training_mode = 1, momentum = 0.75>(c, scale, shift, mean, var)
+        n, mean2, var2 = BatchNormalization<training_mode = 1, momentum = 0.75>(c, scale, shift, mean, var)
         a = Relu(n)
         p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(a)
         f = Flatten(p)
@@ -109,8 +109,13 @@ _OPTIONS: dict[str, dict[str, dict[str, float | str]]] = {
     },
     "adagrad": {"transformer": {"decay_factor": 0.25, "epsilon": 0.01, "norm_coefficient": 0.125}},
     "adam": {
-        "transformer": {"alpha": 0.75, "beta": 0.875, "epsilon": 0.01}
-        | {"norm_coefficient": 0.125, "norm_coefficient_post": 0.0625}
+        "transformer": {
+            "alpha": 0.75,
+            "beta": 0.875,
+            "epsilon": 0.01,
+            "norm_coefficient": 0.125,
+            "norm_coefficient_post": 0.0625,
+        }
     },
 }
 

@@ -17,7 +17,7 @@ DEFAULT_BATCH_SIZE = 32
 
 
 class Batches:
-    """The batch for each step. It depends only on the seed and the step's number, so a run resumes exactly."""
+    """The batch for each step. It depends only on the seed and the step, so a run resumes exactly."""
 
     def __init__(self, arrays: Arrays, inputs: Mapping[str, Type], size: int | None, seed: int) -> None:
         if missing := [name for name in inputs if name not in arrays]:
@@ -26,7 +26,7 @@ class Batches:
         self._arrays = {name: arrays[name] for name in inputs}
         lengths = {name: len(array) for name, array in self._arrays.items() if array.ndim}
         firsts = {name: (inputs[name].shape or (None,))[0] for name in lengths}
-        # An array that fits its input as it is, beside others that have to be cut, goes whole into each batch.
+        # An array that fits its input as it is, beside others that have to be cut, goes whole into a batch.
         cut = [name for name in lengths if firsts[name] != lengths[name]] or list(lengths)
         if len({lengths[name] for name in cut}) > 1:
             listed = ", ".join(f"{lengths[name]} in {name!r}" for name in cut)

@@ -8,7 +8,7 @@ from onnx import ModelProto, NodeProto
 
 from gradcheck.backends import Value
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.graph import all_graphs
+from gradcheck.graph import all_graphs, used_names
 from gradcheck.graph.protos import copy_except
 from gradcheck.oracle import Evaluator
 from gradcheck.training.modes import stop_dropout, uses_batch_statistics
@@ -71,12 +71,28 @@ def find_reduction(
     if not np.isfinite([whole, first, rest]).all():
         raise InputError("cannot partition: the loss of the first samples is not finite")
     allowed = _AGREEMENT * (abs(first) + abs(rest))
-    if abs((first + rest * (count - 1)) / count - whole) <= allowed:
-        return "mean"
-    if abs(first + rest - whole) <= allowed:
-        return "sum"
-    node = _first_coupling(model, evaluator, batches)
-    raise CouplingError(node, "the loss of a batch is neither the mean nor the sum of its shards' losses")
+    mean = abs((first + rest * (count - 1)) / count - whole) <= allowed
+    if not mean and abs(first + rest - whole) > allowed:
+        node = _first_coupling(model, evaluator, batches)
+        raise CouplingError(node, "the loss of a batch is neither the mean nor the sum of its shards' losses")
+    # A mean over a mask passes for a plain one as long as the probed samples have equally long masks.
+    if divisors := _divisors_from_data(model, sharded):
+        runs = [evaluator.run(batch, list(divisors)) for batch in batches]
+        for name, node in divisors.items():
+            if not _divides(*(run[name] for run in runs)):
+                raise CouplingError(node, "it divides by a total that depends on all the samples' values")
+    return "mean" if mean else "sum"
+
+
+def _divisors_from_data(model: ModelProto, sharded: Collection[str]) -> dict[str, NodeProto]:
+    """The divisors that depend on the samples' values, and not just on their number."""
+    varying, found = set(sharded), {}
+    for node in model.graph.node:
+        if node.op_type not in ("Shape", "Size") and not varying.isdisjoint(used_names(node)):
+            varying.update(node.output)
+        if node.op_type in ("Div", "Reciprocal") and node.input[-1] in varying:
+            found[node.input[-1]] = node
+    return found
 
 
 def _first_coupling(

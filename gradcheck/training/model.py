@@ -65,7 +65,7 @@ def training_model(
     leaves = dict.fromkeys(it.name for it in (*graph.input, *algorithm.graph.input, *graph.initializer))
     xs, zs = list(gradients), [name for name in leaves if name in needed and name not in gradients]
     node = helper.make_node(
-        "Gradient", xs + zs, gradients.values(), domain=TRAINING_DOMAIN, xs=xs, y=loss_name
+        "Gradient", xs + zs, list(gradients.values()), domain=TRAINING_DOMAIN, xs=xs, y=loss_name
     )
     if zs:
         node.attribute.append(helper.make_attribute("zs", zs))

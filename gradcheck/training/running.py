@@ -39,9 +39,7 @@ def assigned(key: str, old: NDArray[Any], new: Value) -> NDArray[Any]:
     """`new`, if the variable `key` can take it."""
     if not isinstance(new, np.ndarray) or (new.dtype, new.shape) != (old.dtype, old.shape):
         got = f"{new.dtype}{list(new.shape)}" if isinstance(new, np.ndarray) else type(new).__name__
-        raise InputError(
-            f"{key!r} is {old.dtype}{list(old.shape)}, but the backend computed {got} for the value bound to it"
-        )
+        raise InputError(f"{key!r} is {old.dtype}{list(old.shape)}, but the backend computed {got} for it")
     return new
 
 

@@ -1,4 +1,4 @@
-"""One stage of a training model as a plain model, from the state and a batch to the loss and the new state."""
+"""One stage of a training model as a plain model, from state and batch to loss and new state."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ def _step(model: ModelProto, info: TrainingInfoProto, shared: set[str]) -> Step 
 
 
 def _find_loss(whole: ModelProto, info: TrainingInfoProto, types: Mapping[str, TypeProto]) -> str | None:
-    """ONNX does not mark the loss. It is the output so named, a Gradient's `y`, or an unbound float output."""
+    """ONNX does not mark the loss. It is the output so named, a Gradient's `y`, or an unbound output."""
     bound = {entry.value for entry in info.update_binding}
     outputs = [value.name for value in info.algorithm.output]
     candidates = [name for name in outputs if name == "loss"]
