@@ -1,7 +1,8 @@
 """One face for every backend, in either mode."""
 
+import os
+import warnings
 from collections.abc import Mapping, Sequence
-from os import PathLike
 from typing import cast, get_args
 
 import numpy as np
@@ -54,6 +55,8 @@ class Engine:
         self.mode = mode
         self.can_run = driver.can_prepare
         """Whether `run` and `prepare` are available: a backend may have only a `vjp`."""
+        self.has_vjp = driver.can_vjp
+        """Whether native mode calls the backend's `vjp`, as opposed to giving it a Gradient node."""
 
     def run(self, model: onnx.ModelProto, feeds: Mapping[str, Value]) -> Values:
         """The outputs by name. Feeds may override initializers."""
@@ -125,7 +128,7 @@ def open_backend(
     mode: str | None = None,
     *,
     isolated: bool = False,
-    python: str | PathLike[str] | None = None,
+    python: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
     imports: Sequence[str] = (),
 ) -> Engine:
@@ -139,6 +142,13 @@ def open_backend(
         raise InputError(f"unknown mode {mode!r}: choose 'lowered' or 'native'")
     if timeout is not None and not timeout > 0:
         raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
+    if isolated and python is None and not hasattr(os, "fork"):
+        isolated = False
+        warnings.warn(
+            "this system has no fork, so the backend runs in gradcheck's own process: "
+            "there is no timeout or memory limit, and a crash may end the run",
+            stacklevel=2,
+        )
     driver: Driver
     if isolated or python is not None:
         from gradcheck.backends.isolation.remote import RemoteDriver

@@ -90,6 +90,10 @@ Json = Annotated[Path | None, _flag("--json", "F", _REPORTS, "Write every result
 Junit = Annotated[Path | None, _flag("--junit", "F", _REPORTS, "Write JUnit XML.")]
 Markdown = Annotated[Path | None, _flag("--markdown", "F", _REPORTS, "Write a summary in Markdown.")]
 Html = Annotated[Path | None, _flag("--html", "F", _REPORTS, "Write a self-contained page.")]
+Reproducers = Annotated[
+    Path | None,
+    _flag("--reproducers", "DIR", _REPORTS, "Save each failure as a script that needs no gradcheck."),
+]
 
 
 def configure(path: Path | None, **flags: Any) -> "Config":
@@ -143,6 +147,16 @@ def check_writable(*paths: Path | None, keep: Path | list[Path] | None = None) -
                 _probe(real.parent)
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def make_folder(path: Path) -> None:
+    """Make sure, before the work, that there is a folder here that can be written to."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        _probe(path)
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(f"cannot write to {path}: {cause}") from None
 
 
 def _probe(folder: Path) -> None:

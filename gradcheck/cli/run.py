@@ -35,6 +35,7 @@ def command(
     junit: options.Junit = None,
     markdown: options.Markdown = None,
     html: options.Html = None,
+    reproducers: options.Reproducers = None,
     only_list: Annotated[
         bool, typer.Option("--list", help="Print the selected ids and run nothing.")
     ] = False,
@@ -63,16 +64,22 @@ def command(
         max_opset=max_opset,
     )
     from gradcheck.report.files import write_reports
-    from gradcheck.report.terminal import show_run
+    from gradcheck.report.terminal import show_reproducers, show_run
     from gradcheck.suite import Suite
 
     with Suite(settings) as suite:
         if only_list:
             print(*(name for task in suite.tasks for name in task.ids), sep="\n")
             return
+        if reproducers:
+            options.make_folder(reproducers)
         run = options.run_with_progress(suite, jobs)
         try:
             write_reports([run], **reports)
         finally:
             show_run(run, verbose=verbose)
+        if reproducers:
+            from gradcheck.report.reproducer import save_reproducers
+
+            show_reproducers(*save_reproducers(suite, run, reproducers), reproducers)
     raise typer.Exit(INTERRUPTED if run.unfinished else 0 if run.ok else 1)

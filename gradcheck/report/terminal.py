@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from gradcheck.report.changes import Comparison
 from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels
 from gradcheck.report.text import details, printable, verdict
 from gradcheck.result import Result
-from gradcheck.suite import Record, Run
+from gradcheck.suite import Record, Run, Skipped
 
 if TYPE_CHECKING:
     from gradcheck.suite.config_writer import Refreshed
+    from gradcheck.suite.export import Export
 
 PROGRESS_LINES = 10
 """Where a bar cannot be redrawn, as in a CI log, progress is this many lines."""
@@ -72,6 +73,32 @@ def progress(total: int, label: str) -> Iterator[Callable[[Record], None]]:
         yield advance
 
 
+@contextmanager
+def counting(label: str) -> Iterator[Callable[[int, int], None]]:
+    """Yields the function to call with how much is done, and of how much. Only a terminal shows it."""
+    console = Console(stderr=True)
+    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(label, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def show_export(export: "Export", folder: Path, mode: str) -> None:
+    kind = "gradcheck's gradient graphs in standard operators" if mode == "lowered" else "with Gradient nodes"
+    _say(_console(), printable(f"Wrote {len(export.tests):,} tests to {folder}: {kind} ({mode} mode)."))
+    _show_reasons(export.left_out, "left out")
+
+
+def show_reproducers(saved: Sequence[Path], left_out: Sequence[Skipped], folder: Path) -> None:
+    _say(_console(), printable(f"Wrote {len(saved):,} reproducer{'s' * (len(saved) != 1)} to {folder}."))
+    _show_reasons(left_out, "without one")
+
+
+def _show_reasons(items: Sequence[Skipped], word: str) -> None:
+    for why, count in Counter(item.why for item in items).most_common():
+        _say(_console(), Text(printable(f"{count} {word}: {why}"), "dim"))
+
+
 def show_run(run: Run, *, verbose: bool = False) -> None:
     console = _console()
     if run.records:
@@ -84,15 +111,14 @@ def show_run(run: Run, *, verbose: bool = False) -> None:
         _show_notes(console, run)
     if verbose:
         _say(console, *(f"skipped {item.id}: {item.why}" for item in run.skipped))
-    for why, count in Counter(item.why for item in run.skipped).most_common():
-        _say(console, Text(printable(f"{count} skipped: {why}"), "dim"))
+    _show_reasons(run.skipped, "skipped")
     _say(console, printable(run.backend.whose_gradients), _summary(run))
 
 
 def show_runs(runs: Sequence[Run]) -> None:
     """Operators by backends, and a summary of each backend."""
     console, names = _console(), labels(runs)
-    table = Table("Operator", *(Text(printable(name)) for name in names), box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table("Operator", *(Column(Text(name)) for name in names), box=box.SIMPLE_HEAD, pad_edge=False)
     for op, row in by_operator(runs).items():
         table.add_row(Text(printable(op)), *(_counts(cell) or Text("-", "dim") for cell in row))
     console.print(table)

@@ -44,6 +44,10 @@ class Suite:
             raise
 
     @property
+    def engine(self) -> Engine:
+        return self._ready_bench().engine
+
+    @property
     def size(self) -> int:
         return sum(len(task.poses) for task in self.tasks)
 
@@ -101,7 +105,7 @@ class Suite:
         return self._bench
 
     def _records(self, jobs: int | None) -> Generator[Record, None, None]:
-        jobs = min(jobs, len(self.tasks)) if jobs else min(_cores(), len(self.tasks) // TASKS_PER_PROCESS)
+        jobs = process_count(jobs, len(self.tasks))
         if jobs <= 1:
             yield from (self.examine(task, pose) for task in self.tasks for pose in task.poses)
             return
@@ -150,6 +154,11 @@ class Suite:
                 instance = instantiate(task.entry, task.dtype, avoid_kinks=False)
                 if "symbolic" in task.poses:
                     instance.posed("symbolic")
+
+
+def process_count(jobs: int | None, tasks: int) -> int:
+    """How many processes to use for this many tasks. `jobs=None` means up to one per core."""
+    return min(jobs, tasks) if jobs else min(_cores(), tasks // TASKS_PER_PROCESS)
 
 
 def _open_engine(config: Config, imports: Sequence[str]) -> Engine:

@@ -1,0 +1,49 @@
+"""`gradcheck export`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradcheck.cli import _options as options
+
+
+def command(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.", show_default=False)],
+    mode: Annotated[
+        str,
+        typer.Option("--mode", metavar="M", help="lowered: standard operators only. native: Gradient nodes."),
+    ] = "lowered",
+    jobs: options.Jobs = None,
+    ops: options.Ops = None,
+    include: options.Include = None,
+    exclude: options.Exclude = None,
+    dtypes: options.Dtypes = None,
+    quick: options.Quick = False,
+    source: options.Source = None,
+    cases: options.Cases = None,
+    shard: options.Shard = None,
+    seed: options.Seed = None,
+    max_opset: options.MaxOpset = None,
+) -> None:
+    """Write the cases as ONNX backend tests, for a runner in any language."""
+    config = options.configure(
+        None,
+        mode=mode,
+        ops=ops,
+        include=include,
+        exclude=exclude,
+        dtypes=dtypes,
+        quick=quick,
+        source=source,
+        cases=cases,
+        shard=shard,
+        seed=seed,
+        max_opset=max_opset,
+    )
+    from gradcheck.report.terminal import counting, show_export
+    from gradcheck.suite.export import export
+
+    with counting("Exporting") as advance:
+        written = export(config, folder, jobs, advance)
+    show_export(written, folder, mode)

@@ -1,0 +1,90 @@
+"""Putting an export in place whole, without touching anything in the folder that an export did not write."""
+
+import json
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from gradcheck.errors import InputError
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+DATA_SET = "test_data_set_0"
+
+_TEST_NAME = re.compile(r"test_\w+")
+_TEST_PART = re.compile(rf"model\.onnx|data\.json|{DATA_SET}(/(in|out)put_\d+\.pb)?")
+
+
+@contextmanager
+def staged(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder. If the block ends well, its contents replace the earlier export in `folder`."""
+    try:
+        is_new = not folder.exists()
+        if is_new:
+            folder.mkdir(parents=True)
+        elif not folder.is_dir():
+            raise InputError(f"cannot export to {folder}: it is not a folder")
+        _earlier_export(folder)  # to refuse before the work, not after it
+        # Inside the folder, which may be a mount point, since a rename cannot cross file systems.
+        scratch = Path(tempfile.mkdtemp(prefix=".gradcheck-", dir=folder))
+        try:
+            for part in ("new", "old"):
+                (scratch / part).mkdir()
+            yield scratch / "new"
+            _swap(folder, scratch / "new", scratch / "old")
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+            if is_new:
+                with suppress(OSError):
+                    folder.rmdir()  # only if nothing was put in it
+    except OSError as error:
+        raise InputError(f"cannot export to {folder}: {error.strerror}") from None
+
+
+def _swap(folder: Path, new: Path, old: Path) -> None:
+    """The manifest leaves first and arrives last, so a folder that has one is complete."""
+    leaving = _earlier_export(folder)
+    arriving = sorted(os.listdir(new), key=lambda name: name == MANIFEST)
+    for name in set(arriving).difference(leaving):
+        if os.path.lexists(folder / name):
+            raise InputError(f"cannot export to {folder}: it has a {name} that no export wrote")
+    moves = [(folder / name, old / name) for name in leaving]
+    moves += [(new / name, folder / name) for name in arriving]
+    begun = []
+    try:
+        for source, target in moves:
+            begun.append((source, target))
+            source.rename(target)
+    except BaseException:
+        for source, target in reversed(begun):
+            if not source.exists():
+                target.rename(source)
+        raise
+
+
+def _earlier_export(folder: Path) -> list[str]:
+    """The names in `folder` that an earlier export wrote, the manifest first."""
+    if not os.path.lexists(folder / MANIFEST):
+        return []
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        names = list(manifest["tests"])
+        ours = (
+            "gradcheck" in manifest and manifest["format"] == FORMAT and all(map(_TEST_NAME.fullmatch, names))
+        )
+    except (ValueError, LookupError, TypeError):
+        ours = False
+    if not ours:
+        raise InputError(
+            f"cannot export to {folder}: its {MANIFEST} is not that of an export in format {FORMAT}"
+        )
+    names = [name for name in names if (folder / name).is_dir()]
+    for name in names:
+        for path in (folder / name).rglob("*"):
+            if not _TEST_PART.fullmatch(path.relative_to(folder / name).as_posix()):
+                raise InputError(f"cannot export to {folder}: replacing the earlier export would lose {path}")
+    return [MANIFEST, *names]
