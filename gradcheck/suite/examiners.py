@@ -24,6 +24,8 @@ MAX_GRAPH_TEXT = 20_000
 class Outcome:
     result: Result
     graph: str = ""
+    own_fault: bool = False
+    """Whether gradcheck failed to pose or to judge the case."""
 
 
 class Examiner(Protocol):
@@ -85,12 +87,13 @@ class Bench:
                 return Outcome(result)
             return Outcome(result, _text(examiner.model(pose)))
         except InputError as error:
-            return Outcome(Result("inconclusive", message=f"The case cannot be posed: {error}"))
+            return Outcome(
+                Result("inconclusive", message=f"The case cannot be posed: {error}"), own_fault=True
+            )
         except Exception:
             trace = traceback.format_exc(limit=-4).rstrip()
-            return Outcome(
-                Result("inconclusive", message=f"gradcheck itself failed. Please report this.\n{trace}")
-            )
+            message = f"gradcheck itself failed. Please report this.\n{trace}"
+            return Outcome(Result("inconclusive", message=message), own_fault=True)
 
 
 def _text(model: onnx.ModelProto) -> str:

@@ -1,0 +1,103 @@
+"""`gradcheck fuzz`."""
+
+import math
+import os
+import shlex
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from gradcheck.cli import INTERRUPTED
+from gradcheck.cli import _options as options
+from gradcheck.errors import InputError
+
+if TYPE_CHECKING:
+    from gradcheck.suite import Config
+    from gradcheck.suite.fuzz import Example
+
+DEFAULT_SECONDS = 60.0
+
+
+def command(
+    backend: options.Backend = None,
+    mode: options.Mode = None,
+    python: options.Python = None,
+    timeout: options.Timeout = None,
+    ops: options.Ops = None,
+    dtypes: options.Dtypes = None,
+    seed: options.Seed = None,
+    max_opset: options.MaxOpset = None,
+    seconds: Annotated[
+        float | None,
+        typer.Option(metavar="N", help="Stop after this long. Default: 60, unless --examples is given."),
+    ] = None,
+    examples: Annotated[int | None, typer.Option(metavar="N", min=1, help="Stop after this many.")] = None,
+    output: Annotated[
+        Path | None,
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="A new file for a failure. Default: OP.fuzz.toml."
+        ),
+    ] = None,
+) -> None:
+    """Try random cases on a backend, and save the smallest that fails."""
+    if seconds is not None and not 0 < seconds < math.inf:
+        raise InputError(f"--seconds must be a positive number, not {seconds:g}")
+    options.check_writable(output or _unused(Path("failure.fuzz.toml")))
+    if output and os.path.lexists(output):
+        raise InputError(f"{output} exists already, and fuzzing never overwrites a file")
+    config = options.configure(
+        None,
+        backend=backend,
+        mode=mode,
+        python=python,
+        timeout=timeout,
+        ops=ops,
+        dtypes=dtypes,
+        seed=seed,
+        max_opset=max_opset,
+    )
+    from gradcheck.report.fuzz import progress, show_campaign, show_saved
+    from gradcheck.suite.fuzz import fuzz
+
+    with progress() as advance:
+        seconds = seconds or (None if examples else DEFAULT_SECONDS)
+        campaign = fuzz(config, seconds=seconds, examples=examples, on_example=advance)
+    show_campaign(campaign)
+    if failure := campaign.failure:
+        path = _save(failure, output or Path(f"{failure.case.op}.fuzz.toml"), campaign.backend.name)
+        show_saved(path, _rerun(config, failure, path))
+    raise typer.Exit(INTERRUPTED if campaign.interrupted else 0 if campaign.ok else 1)
+
+
+def _save(failure: "Example", wanted: Path, backend: str) -> Path:
+    from gradcheck.catalog import write_cases
+    from gradcheck.report.text import verdict
+
+    path = _unused(wanted)
+    write_cases(path, [replace(failure.case, why=f"Found by fuzzing {backend}: {verdict(failure.result)}.")])
+    return path
+
+
+def _unused(path: Path) -> Path:
+    """The path, or if that is taken the first of `stem-2`, `stem-3`, ... that is not."""
+    numbered = (path if n == 1 else path.with_stem(f"{path.stem}-{n}") for n in count(1))
+    return next(candidate for candidate in numbered if not os.path.lexists(candidate))
+
+
+def _rerun(config: "Config", failure: "Example", path: Path) -> str:
+    from gradcheck.suite.config import DEFAULT_DTYPES, DEFAULT_TIMEOUT
+
+    (dtype,) = failure.case.dtypes
+    flags = {
+        "--backend": config.backend,
+        "--mode": config.mode,
+        "--python": config.python,
+        "--timeout": config.timeout != DEFAULT_TIMEOUT and f"{config.timeout:g}",
+        "--dtype": dtype not in DEFAULT_DTYPES and dtype,
+        "--cases": path,
+    }
+    words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+    return shlex.join(["gradcheck", "run", *words])
