@@ -66,6 +66,13 @@ def weight_count(model: onnx.ModelProto) -> int:
     return sum(math.prod(tensor.dims) for tensor in model.graph.initializer)
 
 
+def weight_bytes(model: onnx.ModelProto) -> int:
+    """From the shapes alone: asking protobuf for a tensor's size copies its data."""
+    types = onnx.TensorProto
+    sizes = {types.DOUBLE: 8, types.INT64: 8, types.FLOAT16: 2, types.BFLOAT16: 2}
+    return sum(math.prod(t.dims) * sizes.get(t.data_type, 4) for t in model.graph.initializer)
+
+
 def with_initializers(model: onnx.ModelProto, values: Mapping[str, Value]) -> onnx.ModelProto:
     """A copy in which the named initializers have other values."""
     model = copy_of(model)

@@ -22,7 +22,8 @@ def to_value(value: Any, *, copy: bool = True) -> Value:
         return [to_value(item, copy=copy) for item in value]
     array = np.asarray(_unwrap(value), order="C")
     if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
-        raise TypeError(f"expected a tensor, got {type(value).__name__}")
+        within = " with items that are no numbers, such as None" if array.ndim else ""
+        raise TypeError(f"expected a tensor, got {type(value).__name__}{within}")
     return array.copy() if copy else array
 
 

@@ -2,6 +2,7 @@
 
 import json
 import re
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,12 @@ from onnx import numpy_helper
 from gradcheck.catalog.reading import located, read_text, suggestion
 from gradcheck.errors import InputError
 from gradcheck.graph import required_inputs
+from gradcheck.graph.reading import read_bytes, refuse_lfs_pointer
 
 _POSITIONAL = re.compile(r"(?:input|arr)_(\d+)")
 _FORMATS = ".npz, .npy, .pb, .json or a test_data_set folder"
+# An archive is refused if it unpacks past both. Deflate shrinks real data 2-20 times, and zeros 1,000 times.
+MAX_UNPACKED_BYTES, MAX_COMPRESSION = 2**30, 100
 
 
 def read_feeds(sources: Sequence[str], model: onnx.ModelProto) -> dict[str, Any]:
@@ -44,10 +48,11 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     """The arrays of an `.npz` file by name, or an `.npy` file's under "". Nothing is unpickled."""
     try:
         with path.open("rb") as stream:
-            if (start := stream.read(24)).startswith(b"version https://git-lfs"):
-                raise InputError(f"{path} is a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
+            refuse_lfs_pointer(path, start := stream.read(24))
             if not start.startswith((b"\x93NUMPY", b"PK")):
                 raise InputError(f"{path} is {'not a NumPy file' if start else 'empty'}")
+            if start.startswith(b"PK"):
+                _check_unpacked_size(path)
             stream.seek(0)
             stored = np.load(stream, allow_pickle=False)
             arrays = {"": stored} if isinstance(stored, np.ndarray) else dict(stored)
@@ -62,6 +67,16 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
         if not isinstance(array, np.ndarray) or array.dtype.kind not in "biuf":
             raise InputError(f"{path}: {name or 'it'} is not an array of real numbers")
     return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
+
+
+def _check_unpacked_size(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:  # It never gives more bytes than a member declares.
+        size = sum(member.file_size for member in archive.infolist())
+    if size > max(MAX_UNPACKED_BYTES, MAX_COMPRESSION * path.stat().st_size):
+        raise InputError(
+            f"{path} unpacks to {size >> 20:,} MiB, beyond the limit of {MAX_COMPRESSION} times its size. "
+            "If that is meant, save it with numpy.savez, which does not compress."
+        )
 
 
 def _split(source: str, known: Sequence[str]) -> tuple[str | None, Path]:
@@ -140,15 +155,13 @@ def _json(path: Path) -> Any:
 
 
 def _protobuf(path: Path, is_sequence: bool) -> tuple[str, Any]:
+    data = read_bytes(path)
     try:
-        data = path.read_bytes()
         proto: Any = (onnx.SequenceProto if is_sequence else onnx.TensorProto).FromString(data)
         tensors = proto.tensor_values if is_sequence else [proto]
         if any(tensor.data_location == onnx.TensorProto.EXTERNAL for tensor in tensors):
             raise ValueError("its data is in another file")
         arrays = [numpy_helper.to_array(tensor) for tensor in tensors]
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except (DecodeError, ValueError, TypeError, KeyError, MemoryError) as error:
         raise InputError(f"{path} is not a whole ONNX tensor: {error}") from None
     return proto.name, arrays if is_sequence else arrays[0]

@@ -1,6 +1,5 @@
 """What every reader of a file written by a person needs: decoding, type checks and suggestions."""
 
-import codecs
 import difflib
 import re
 import tomllib
@@ -11,6 +10,7 @@ from typing import Any, TypeVar
 
 from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES
 from gradcheck.errors import InputError
+from gradcheck.graph.reading import read_text as read_text
 
 T = TypeVar("T")
 
@@ -44,23 +44,6 @@ def located(where: object) -> Iterator[None]:
         raise InputError(f"{where}: {error}") from None
     except RecursionError:
         raise InputError(f"{where}: a value is nested too deeply") from None
-
-
-def read_text(path: Path) -> str:
-    """A text file as editors save it: UTF-8 with or without a BOM, or UTF-16 with one; any line ending."""
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.") from None
-    if text.startswith("version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_toml(path: Path) -> dict[str, Any]:

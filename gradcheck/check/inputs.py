@@ -16,12 +16,14 @@ from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import required_inputs
 from gradcheck.numeric import Array, coarsest, is_float
 from gradcheck.numeric.precision import KINK_RADIUS
-from gradcheck.oracle import Evaluator, Value, near_kink
+from gradcheck.oracle import Evaluator, LimitError, Value, near_kink
 
 Values = dict[str, Value]
 
 # 1 GiB of float64. Inputs of real models are a few hundred times smaller.
 MOST_ELEMENTS = 2**27
+# NumPy broadcasts 32 axes, and the oracle adds one of its own.
+MOST_AXES = 31
 # Sizes for unnamed and unset dimensions, tried until the model runs: distinct ones, which expose more
 # faults; equal ones; and two that fit image networks. A first axis is a batch, and stays small.
 _FIRST_SIZE, _EQUAL_SIZE, _IMAGE_SIZES = 2, 3, (32, 224)
@@ -85,6 +87,7 @@ def as_array(what: str, value: Any) -> Array:
         raise InputError(f"{what} is not an array: {error}") from None
     if value is None or isinstance(value, Mapping):
         raise InputError(f"{what} is not an array, but {type(value).__name__}")
+    _check_size(what, array.shape)
     if array.dtype.kind == "c":
         raise InputError(f"{what} is complex; pass its real and imaginary parts as floats")
     if is_float(array.dtype) and (nans := np.isnan(array)).any():
@@ -92,12 +95,20 @@ def as_array(what: str, value: Any) -> Array:
     return array
 
 
+def _check_size(what: str, shape: tuple[int, ...]) -> None:
+    if len(shape) > MOST_AXES:
+        raise InputError(f"{what} has {len(shape)} axes, more than the limit of {MOST_AXES}")
+    if math.prod(shape) > MOST_ELEMENTS:
+        raise InputError(f"{what} of shape {list(shape)} has more than {MOST_ELEMENTS:,} elements")
+
+
 def _as_dtype(name: str, array: Array, dtype: np.dtype[Any] | None) -> Array:
     if dtype is None or array.dtype == dtype:
         return array
     if dtype.kind == "O" or array.dtype.kind in "OUS":
         if dtype.kind != "O" or array.dtype.kind not in "OUS":
-            raise InputError(f"input {name!r} holds {array.dtype}, but the model takes {dtype}")
+            held = {"O": "text or None", "U": "text", "S": "text"}.get(array.dtype.kind, array.dtype)
+            raise InputError(f"input {name!r} holds {held}, but the model takes {dtype}")
         return array.astype(object)
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
@@ -153,6 +164,8 @@ def _first_sound(evaluator: Evaluator, candidates: Iterator[Values]) -> Values:
     for attempt, inputs in enumerate(candidates):
         try:
             outputs = [y for y in leaves(evaluator.run(inputs)).values() if is_float(y.dtype)]
+        except LimitError:
+            raise
         except InputError as error:
             raise _CannotRunError(error) from None
         flaws: float = sum(int((~np.isfinite(y)).sum()) for y in outputs)
@@ -224,10 +237,7 @@ class _Generator:
         if dtype is None or dtype.kind in "Oc":
             raise InputError(f"values of the type of input {name!r} cannot be generated; pass it as an input")
         shape = self._shape(info)
-        if math.prod(shape) > MOST_ELEMENTS:
-            raise InputError(
-                f"input {name!r} of shape {list(shape)} has more than {MOST_ELEMENTS:,} elements"
-            )
+        _check_size(f"input {name!r}", shape)
         if "mask" in name.lower() and not is_float(dtype) and len(shape) == 2:
             return np.ones(shape, dtype)  # A padding mask: a random one could hide a whole row.
         if is_float(dtype):

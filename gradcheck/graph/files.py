@@ -19,6 +19,7 @@ from onnx import ModelProto, TensorProto
 from gradcheck.errors import InputError
 from gradcheck.graph.inference import annotate
 from gradcheck.graph.protos import all_graphs, copy_except, sort_nodes, without_weights
+from gradcheck.graph.reading import read_bytes, read_text
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -75,6 +76,7 @@ def load_annotated(source: ModelSource) -> tuple[ModelProto, ModelProto]:
 def _validate(model: ModelProto) -> tuple[ModelProto, ModelProto]:
     if not model.HasField("graph") or not model.graph.output:
         raise InputError("the model has no graph, or its graph has no outputs")
+    _check_opset(model)
     _check_weights(model)
     try:
         _check(model)
@@ -128,19 +130,11 @@ def _parse(text: str, origin: str) -> ModelProto:
 
 
 def _read_file(path: Path) -> ModelProto:
-    try:
-        data = path.read_bytes()
-    except (OSError, ValueError) as error:
-        raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
+    data = read_text(path) if path.suffix.lower() in _TEXT_SUFFIXES else read_bytes(path)
     if not data:
         raise InputError(f"{path} is empty")
-    if data.startswith(b"version https://git-lfs"):
-        raise InputError(f"{path} is a Git LFS pointer, not the model itself; run `git lfs pull`")
-    if path.suffix.lower() in _TEXT_SUFFIXES:
-        try:
-            model = _parse(data.decode(), str(path))
-        except UnicodeDecodeError:
-            raise InputError(f"{path} is not ONNX text: it is not UTF-8") from None
+    if isinstance(data, str):
+        model = _parse(data, str(path))
     else:
         try:
             model = ModelProto.FromString(data)
@@ -153,6 +147,17 @@ def _read_file(path: Path) -> ModelProto:
     except (onnx.checker.ValidationError, OSError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"cannot load the external data of {path}: {error}") from None
     return model
+
+
+def _check_opset(model: ModelProto) -> None:
+    """onnx would read a newer model by the schemas that it has, whatever has changed since."""
+    known = onnx.defs.onnx_opset_version()
+    for entry in model.opset_import:
+        if entry.domain in ("", "ai.onnx") and entry.version > known:
+            raise InputError(
+                f"the model uses opset {entry.version}, and onnx {onnx.__version__} knows those up to "
+                f"{known}; upgrade onnx"
+            )
 
 
 def _check_weights(model: ModelProto) -> None:
@@ -197,12 +202,20 @@ def _check(model: ModelProto) -> None:
 def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
     """Write a model atomically: as text for `.onnxtxt`, and past 2 GB with its weights in `<path>.data`."""
     path = Path(path)
+    if model.training_info:
+        check_training_path(path)
     if path.suffix.lower() in _TEXT_SUFFIXES:
         write_atomically(path, onnx.printer.to_text(model))
     elif sum(len(tensor.raw_data) for tensor in model.graph.initializer) <= MAX_INLINE_BYTES:
         write_atomically(path, model.SerializeToString())
     else:
         _save_with_external_data(model, path)
+
+
+def check_training_path(path: str | os.PathLike[str]) -> None:
+    """Refuse a path whose format would lose a model's `training_info`."""
+    if Path(path).suffix.lower() in _TEXT_SUFFIXES:
+        raise InputError(f"cannot write {path}: ONNX text cannot hold training_info; use .onnx")
 
 
 def _save_with_external_data(model: ModelProto, path: Path) -> None:

@@ -7,6 +7,6 @@ from gradcheck.oracle import ops as ops
 from gradcheck.oracle.evaluator import Evaluator, near_kink
 from gradcheck.oracle.jitter import Jitter
 from gradcheck.oracle.registry import forward
-from gradcheck.oracle.values import Value
+from gradcheck.oracle.values import LimitError, Value
 
-__all__ = ["Evaluator", "Jitter", "Value", "forward", "near_kink"]
+__all__ = ["Evaluator", "Jitter", "LimitError", "Value", "forward", "near_kink"]

@@ -17,14 +17,18 @@ from gradcheck.oracle.registry import Kernel
 from gradcheck.oracle.rounding import Signature, round_outputs
 from gradcheck.oracle.values import (
     FLOATS,
+    MAX_ELEMENTS,
     Array,
     DivergedError,
+    LimitError,
+    TooMuchError,
     Value,
     each,
     from_proto,
     lift,
     shared,
     widen,
+    within_limit,
 )
 
 # What a value is made from, for jitter. A node takes the highest kind among its inputs.
@@ -41,6 +45,7 @@ class Frame:
     pins: Mapping[str, Array] = field(default_factory=dict)
     taken: dict[str, Array] | None = None  # where to record branches
     scope: str = ""  # makes names unique inside subgraphs
+    trips: Iterator[int] | None = None  # counts those of the outermost loop, and of all inside it
 
     def call(self, program: Program, inputs: Sequence[Value], label: str) -> list[Value]:
         """Run a subgraph or a function body."""
@@ -244,10 +249,14 @@ class Program:
         for step, dead in schedule.steps:
             try:
                 results = step.run(frame, None if step in exact else frame.jitter)
+                for value in results:  # Kernels that can grow their inputs manyfold check beforehand.
+                    if isinstance(value, np.ndarray) and value.size > MAX_ELEMENTS:
+                        within_limit(value.shape[1:])
             except (DivergedError, InputError, UnsupportedError):
                 raise
             except Exception as error:
-                raise InputError(f"cannot evaluate {step.op_type} for {step.name!r}: {error}") from error
+                kind = LimitError if isinstance(error, TooMuchError | MemoryError) else InputError
+                raise kind(f"cannot evaluate {step.op_type} for {step.name!r}: {error}") from error
             for name, value in zip(step.outputs, results, strict=False):
                 values[name] = amend(name, value) if amend else value
             for name in dead:

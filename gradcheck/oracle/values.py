@@ -14,6 +14,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from gradcheck.errors import InputError
+
 Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Any  # Array | list[Array] | None
 Ints: TypeAlias = Sequence[int] | Array  # an attribute in old opsets, an input in new ones
@@ -23,8 +25,16 @@ FLOAT64 = np.dtype(np.float64)
 NARROW_FLOATS = frozenset(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)))
 FLOATS = NARROW_FLOATS | {FLOAT64}
 
-# 16 GiB in float64: more than any tensor of a model that the oracle could check, and refused at once.
-MAX_ELEMENTS = 2**31
+# 2 GiB in float64. Among the largest real tensors is XLM-RoBERTa's embedding, with 192 million elements.
+MAX_ELEMENTS = 2**28
+
+
+class LimitError(InputError):
+    """A model is beyond what the oracle will compute, so other inputs of the same kind are no remedy."""
+
+
+class TooMuchError(Exception):
+    """A kernel's way to ask for a LimitError that names its node."""
 
 
 class DivergedError(Exception):
@@ -69,7 +79,11 @@ def from_proto(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
     if isinstance(tensor, onnx.TensorProto):
         return onnx.numpy_helper.to_array(tensor)
     values, indices = from_proto(tensor.values), from_proto(tensor.indices)
-    dense = np.zeros(within_limit(tensor.dims), values.dtype)
+    if math.prod(tensor.dims) > MAX_ELEMENTS:
+        raise LimitError(
+            f"a sparse tensor of shape {tensor.dims} is beyond the limit of {MAX_ELEMENTS:,} elements"
+        )
+    dense = np.zeros(tensor.dims, values.dtype)
     if indices.ndim == 1:
         dense.reshape(-1)[indices] = values
     else:
@@ -81,7 +95,7 @@ def within_limit(shape: Ints) -> list[int]:
     """`shape`, unless a tensor of that shape would be too large to hold."""
     sizes = ints(shape)
     if math.prod(sizes) > MAX_ELEMENTS:
-        raise ValueError(f"a tensor of shape {sizes} is beyond the limit of {MAX_ELEMENTS:,} elements")
+        raise TooMuchError(f"a tensor of shape {sizes} is beyond the limit of {MAX_ELEMENTS:,} elements")
     return sizes
 
 
@@ -112,7 +126,10 @@ def with_ndim(x: Array, ndim: int) -> Array:
 def align(*tensors: Array) -> list[Array]:
     """The tensors at one rank, so that they broadcast against each other point by point."""
     ndim = max([x.ndim for x in tensors])
-    return [with_ndim(x, ndim) for x in tensors]
+    aligned = [with_ndim(x, ndim) for x in tensors]
+    if math.prod([x.size for x in tensors]) > MAX_ELEMENTS:
+        within_limit([max(sizes) for sizes in zip(*(x.shape[1:] for x in aligned), strict=True)])
+    return aligned
 
 
 def onto(x: Array, target: Array) -> Array:

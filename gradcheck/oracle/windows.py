@@ -81,6 +81,7 @@ class Windows:
             raise ValueError(f"expected {places.shape} taps and windows, not {rows.shape[:2]}")
         if len(places) > places.shape[1]:
             places, rows = places.T, rows.swapaxes(0, 1)
+        within_limit(self.sizes)
         total = np.zeros((math.prod(self.sizes) + 1, *rows.shape[2:]), columns.dtype)
         for where, row in zip(places, rows, strict=True):  # one tap, or one window, never repeats a place
             total[where] += row

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection, wait
+from typing import cast
 
 from gradcheck.backends import Engine
 from gradcheck.errors import InputError
@@ -38,8 +39,8 @@ def run_in_pool(
             for worker in workers.values():
                 if waiting and not worker.poses:
                     worker.assign(waiting.popleft())
-            for ready in wait([worker.connection for worker in workers.values() if worker.poses]):
-                assert isinstance(ready, Connection)
+            busy = [worker.connection for worker in workers.values() if worker.poses]
+            for ready in cast(list[Connection], wait(busy)):
                 worker = workers[ready]
                 task, pose = worker.task, worker.poses.popleft()
                 try:

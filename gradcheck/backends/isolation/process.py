@@ -20,6 +20,8 @@ from gradcheck.errors import BackendCrashError, BackendTimeoutError, InputError
 MEMORY_VARIABLE = "GRADCHECK_WORKER_MEMORY_MB"
 # By default, three workers can run away at once and leave the machine standing.
 _MEMORY_SHARE = 4
+# A large model is there several times over: as sent, as parsed, as the engine lays it out, and as gradients.
+_MODEL_COPIES = 8
 _MB = 2**20
 # A message keeps about one screen of the worker's last output.
 _TAIL_BYTES, _TAIL_LINES, _TAIL_COLUMNS = 2**16, 20, 300
@@ -109,7 +111,7 @@ class Process:
             for buffer in request:
                 self._write(memoryview(buffer))
             self._wait(select.POLLIN)
-            return wire.decode(self._read)
+            return wire.decode(self._read, self._memory)
         except BaseException as error:
             try:
                 if isinstance(error, TimeoutError):
@@ -215,8 +217,8 @@ class Process:
         return "".join([". Its last output:", *(f"\n  {line}" for line in kept)]) if kept else ""
 
 
-def memory_limit() -> int:
-    """How many bytes a worker and its children may keep in memory."""
+def memory_limit(model_bytes: int = 0) -> int:
+    """How many bytes a worker and its children may keep in memory, for a model of the given size."""
     if setting := os.environ.get(MEMORY_VARIABLE):
         if not setting.isdecimal() or not int(setting):
             raise InputError(f"{MEMORY_VARIABLE} must be a positive number of megabytes, not {setting!r}")
@@ -225,7 +227,7 @@ def memory_limit() -> int:
     for container in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int(Path(container).read_text()))
-    return total // _MEMORY_SHARE
+    return min(total, max(total // _MEMORY_SHARE, _MODEL_COPIES * model_bytes))
 
 
 def _shortened(line: str) -> str:

@@ -7,6 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -14,11 +15,14 @@ import onnx
 from gradcheck.backends.driver import Runner, Values
 from gradcheck.backends.isolation import wire
 from gradcheck.backends.isolation.process import Launch, Process, memory_limit
+from gradcheck.backends.protos import weight_bytes
 from gradcheck.backends.values import Value, to_value
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 
 # Importing an engine is no part of any case, and takes the largest ones most of a minute on a cold disk.
 _START_SECONDS = 120.0
+# Smaller models fit the default memory limit of any machine, so it is not looked up again for them.
+_LARGE_MODEL_BYTES = 2**25
 _ERRORS = {error.__name__: error for error in (UnsupportedError, BackendError, InputError)}
 
 
@@ -27,7 +31,7 @@ class RemoteDriver:
         self, spec: str, python: str | os.PathLike[str] | None, timeout: float | None, imports: Sequence[str]
     ) -> None:
         if not hasattr(os, "fork"):
-            raise InputError("worker processes need Linux or macOS. On Windows, use WSL")
+            raise InputError("a backend in another interpreter needs Linux or macOS. On Windows, use WSL")
         self._launch = Launch(
             python=sys.executable if python is None else _interpreter(os.fspath(python)),
             path=[os.path.abspath(entry) for entry in sys.path] if python is None else None,
@@ -67,12 +71,14 @@ class RemoteDriver:
                 return self._call(["rerun", key, _plain(inputs)], self._timeout)
 
         with self._lock:
+            self._make_room(model)
             load()
         weakref.finalize(run, self._released.append, key)
         return run
 
     def run(self, model: onnx.ModelProto, inputs: Sequence[Value]) -> Values:
         with self._lock:
+            self._make_room(model)
             self._revive()
             return self._call(["run", model, _plain(inputs)], self._timeout)
 
@@ -80,6 +86,7 @@ class RemoteDriver:
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
         with self._lock:
+            self._make_room(model)
             self._revive()
             request = ["vjp", model, to_value(inputs, copy=False), cotangents, list(wrt)]
             outputs, gradients = self._call(request, self._timeout)
@@ -107,6 +114,14 @@ class RemoteDriver:
         except BaseException:
             self._process.kill()
             raise
+
+    def _make_room(self, model: onnx.ModelProto) -> None:
+        """End a worker whose memory limit is too low for this model. The next one gets a higher limit."""
+        assert self._process
+        size = weight_bytes(model)
+        if size > _LARGE_MODEL_BYTES and (limit := memory_limit(size)) > self._launch.memory:
+            self._launch = replace(self._launch, memory=limit)
+            self._process.close()
 
     def _revive(self) -> None:
         if self._closed:

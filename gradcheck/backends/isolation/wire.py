@@ -5,12 +5,14 @@ under any numpy, onnx and Python: a pickle does neither.
 """
 
 import json
+import math
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import DecodeError
 
 from gradcheck.backends.protos import HUGE_ELEMENTS, weight_count, without_weights
 from gradcheck.errors import UnsupportedError
@@ -37,18 +39,28 @@ def encode(message: Any) -> list[Buffer]:
     return [b"".join(parts)] if sum(sizes) < _JOIN_BYTES else parts
 
 
-def decode(read: Callable[[int], bytearray]) -> Any:
-    """The next message. `read(n)` gives exactly n bytes.
+def decode(read: Callable[[int], bytearray], limit: float = math.inf) -> Any:
+    """The next message. `read(n)` gives exactly n bytes, and is never asked for more than `limit`.
 
     UnsupportedError means a dtype that this interpreter lacks. The message has then been consumed.
     """
     magic, length = _PREFIX.unpack(read(_PREFIX.size))
-    if magic != _MAGIC:
+    if magic != _MAGIC or length > limit:
         raise WireError("stray bytes on the channel")
     try:
         sizes, tree = json.loads(read(length))
+        if min(sizes, default=0) < 0 or max(sizes, default=0) > limit:
+            raise ValueError("a size that no sender could hold")
         return _rebuild(tree, [read(size) for size in sizes])
-    except (ValueError, TypeError, LookupError) as error:
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        OverflowError,
+        RecursionError,
+        SyntaxError,
+        DecodeError,
+    ) as error:
         raise WireError(f"a damaged message ({error})") from error
 
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import count
 
 import numpy as np
 import onnx
@@ -9,7 +11,17 @@ import onnx
 from gradcheck.oracle.compiler import Node
 from gradcheck.oracle.program import Frame, Program
 from gradcheck.oracle.registry import kernel
-from gradcheck.oracle.values import Array, Ints, Value, axis_of, position, shared, spread_all
+from gradcheck.oracle.values import (
+    MAX_ELEMENTS,
+    Array,
+    Ints,
+    TooMuchError,
+    Value,
+    axis_of,
+    position,
+    shared,
+    spread_all,
+)
 
 # Far above the length of any sequence that is worth checking, and reached within seconds by an endless loop.
 MAX_TRIPS = 100_000
@@ -21,6 +33,24 @@ def if_(
 ) -> tuple[Value, ...]:
     body, label = (then_branch, "then") if condition.item() else (else_branch, "else")
     return tuple(frame.call(body, [], f"{node.name}/{label}"))
+
+
+class _Trips:
+    """Runs a loop's body within the limits. An inner loop's trips count towards the outermost loop's."""
+
+    def __init__(self, frame: Frame, body: Program, carried: int, planned: float = 0) -> None:
+        self._counter = frame.trips or count()
+        self._frame, self._body, self._carried = replace(frame, trips=self._counter), body, carried
+        self._planned, self._collected = planned, 0
+
+    def run(self, inputs: Sequence[Value], label: str) -> list[Value]:
+        if next(self._counter) >= MAX_TRIPS or self._planned > MAX_TRIPS:
+            raise TooMuchError(f"the loop is beyond the limit of {MAX_TRIPS:,} trips, nested loops included")
+        results = self._frame.call(self._body, inputs, label)
+        self._collected += sum(math.prod(y.shape[1:]) for y in results[self._carried :])
+        if self._collected > MAX_ELEMENTS:
+            raise TooMuchError(f"its scan outputs are beyond the limit of {MAX_ELEMENTS:,} elements")
+        return results
 
 
 def _stacked(rows: Sequence[Array], body: Program, index: int, node: Node, axis: int = 0) -> Array:
@@ -47,11 +77,10 @@ def loop(
     limit = math.inf if trips is None else trips.item()
     going = np.ones(1, bool) if condition is None else condition
     state, rows = list(initial), []
+    runner = _Trips(frame, body, 1 + len(state), planned=limit if condition is None else 0)
     trip = 0
     while trip < limit and (condition is None or shared(going).item()):
-        if trip == MAX_TRIPS or (condition is None and limit > MAX_TRIPS):
-            raise ValueError(f"the loop is beyond the limit of {MAX_TRIPS:,} trips")
-        going, *results = frame.call(body, [np.array([trip], np.int64), going, *state], f"{node.name}/{trip}")
+        going, *results = runner.run([np.array([trip], np.int64), going, *state], f"{node.name}/{trip}")
         state = results[: len(state)]
         rows.append(results[len(state) :])
         trip += 1
@@ -84,11 +113,11 @@ def scan(
                 scanned, scan_input_axes or zeros, scan_input_directions or directions or zeros, strict=True
             )
         ]
-        rows = []
+        runner, rows = _Trips(frame, body, len(state), planned=len(tapes[0])), []
         for trip, items in enumerate(zip(*tapes, strict=True)):
-            results = frame.call(body, [*state, *items], f"{label}/{trip}")
+            results = runner.run([*state, *items], f"{label}/{trip}")
             state = results[: len(state)]
-            rows.append(results)
+            rows.append([None] * len(state) + results[len(state) :])  # Past states are not kept.
         zeros = [0] * (len(body.outputs) - len(state))
         layouts = zip(scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
         return state + [

@@ -18,7 +18,7 @@ def _unary(function: Unary, /, x: Array) -> Array:
 
 
 def _binary(function: Binary, /, a: Array, b: Array) -> Array:
-    return function(a, b) if a.ndim == b.ndim else function(*align(a, b))
+    return function(a, b) if a.shape[1:] == b.shape[1:] else function(*align(a, b))
 
 
 def _staircase(function: Unary, /, x: Array, *, choose: Choose) -> Array:

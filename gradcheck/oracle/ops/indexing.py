@@ -42,6 +42,7 @@ def _slice_places(data: Array, indices: Array, batch_dims: int) -> Array:
     shape, depth = data.shape[1:], batch_dims + indices.shape[-1]
     if depth > len(shape) or indices.shape[:batch_dims] != shape[:batch_dims]:
         raise ValueError(f"indices of shape {indices.shape} do not fit data of shape {shape}")
+    within_limit([*indices.shape[:-1], *shape[depth:]])
     strides = np.array([math.prod(shape[axis + 1 :]) for axis in range(depth)], np.intp)
     first = _from_start(indices, np.array(shape[batch_dims:depth], np.intp)) @ strides[batch_dims:]
     coordinates: tuple[Array, ...] = np.indices(first.shape, sparse=True)
@@ -52,7 +53,9 @@ def _slice_places(data: Array, indices: Array, batch_dims: int) -> Array:
 
 @kernel("Gather", fixed=(1,), raw=True)
 def gather(data: Array, indices: Array, *, axis: int) -> Array:
-    return data.take(indices, axis_of(data, axis))
+    axis = axis_of(data, axis)
+    within_limit([*data.shape[1:axis], *indices.shape, *data.shape[axis + 1 :]])
+    return data.take(indices, axis)
 
 
 @kernel("GatherElements", fixed=(1,), raw=True)

@@ -6,7 +6,7 @@ import string
 import numpy as np
 
 from gradcheck.oracle.registry import kernel
-from gradcheck.oracle.values import Array, align, onto
+from gradcheck.oracle.values import Array, onto, with_ndim, within_limit
 
 # Below this many elements in all, searching for a contraction order costs more than it saves.
 _EINSUM_PLANNING_SIZE = 20_000
@@ -14,11 +14,13 @@ _EINSUM_PLANNING_SIZE = 20_000
 
 def product(a: Array, b: Array) -> Array:
     """`a @ b` for tensors of two axes or more. One matrix `b` for everything makes one call to BLAS."""
+    ndim = max(a.ndim, b.ndim)
+    left, right = with_ndim(a, ndim), with_ndim(b, ndim)
+    within_limit([*map(max, left.shape[1:-2], right.shape[1:-2]), a.shape[-2], b.shape[-1]])
     if math.prod(b.shape[:-2]) == 1 and b.ndim <= a.ndim:
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
         return (rows @ b.reshape(b.shape[-2:])).reshape(*a.shape[:-1], b.shape[-1])
-    a, b = align(a, b)
-    return a @ b
+    return left @ right
 
 
 @kernel("MatMul")
@@ -70,8 +72,11 @@ def einsum(*inputs: Array, equation: str) -> Array:
     terms, result = _labels(equation, [x.ndim - 1 for x in inputs])
     points = [0] if max(map(len, inputs)) > 1 else []
     operands: list[object] = []
+    sizes: dict[int, int] = {}
     for x, term in zip(inputs, terms, strict=True):
+        sizes.update((label, n) for label, n in zip(term, x.shape[1:], strict=False) if n != 1)
         operands += (x, [0, *term]) if len(x) > 1 else (x[0, ...], term)
+    within_limit([sizes.get(label, 1) for label in result])
     plan = len(inputs) > 1 and sum(x.size for x in inputs) > _EINSUM_PLANNING_SIZE
     y = np.asarray(np.einsum(*operands, points + result, optimize=plan))  # type: ignore[call-overload]
     return y if points else y[None]

@@ -9,7 +9,7 @@ from gradcheck.oracle.compiler import Node
 from gradcheck.oracle.ops.indexing import scatter
 from gradcheck.oracle.ops.reductions import extreme, p_norm
 from gradcheck.oracle.registry import Choose, kernel
-from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped
+from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped, within_limit
 from gradcheck.oracle.windows import Windows, per_axis, sliding
 
 
@@ -67,7 +67,7 @@ def max_unpool(
         (n - 1) * strides[i] + kernel_shape[i] - pads[i] - pads[rank + i] for i, n in enumerate(x.shape[3:])
     ]
     shape = [*x.shape[1:3], *sizes] if output_shape is None else ints(output_shape)
-    return scatter(np.zeros((1, *shape)), indices, x, "none", choose)
+    return scatter(np.zeros((1, *within_limit(shape))), indices, x, "none", choose)
 
 
 def _planes(x: Array) -> Array:

@@ -88,6 +88,7 @@ def tile(x: Array, repeats: Array) -> Array:
 
 @kernel("Concat", raw=True)
 def concat(*inputs: Array, axis: int) -> Array:
+    within_limit([sum(math.prod(x.shape[1:]) for x in inputs)])
     return np.concatenate(spread_all(inputs), axis_of(inputs[0], axis))
 
 

@@ -1,0 +1,49 @@
+"""What a worker does about the machine that it finds."""
+
+import os
+
+import numpy as np
+import pytest
+from onnx import numpy_helper
+
+from gradcheck.backends import open_backend
+from gradcheck.backends.isolation import process, remote
+from gradcheck.errors import InputError
+from gradcheck.graph import load_model
+
+NEG = "g (float[2] x) => (float[2] y) { y = Neg(x) }"
+X = np.float32([1, 2])
+
+
+def test_without_fork_the_backend_runs_in_process_with_a_warning(monkeypatch):
+    monkeypatch.delattr(os, "fork", raising=False)
+    with pytest.warns(UserWarning, match="no timeout"), open_backend("reference", isolated=True) as engine:
+        assert engine.run(load_model(NEG), {"x": X})["y"].tolist() == [-1, -2]
+    with pytest.raises(InputError, match="another interpreter needs Linux or macOS"):
+        open_backend("reference", python="python3")
+
+
+def test_the_memory_limit_follows_the_model_unless_it_is_set(monkeypatch):
+    monkeypatch.delenv(process.MEMORY_VARIABLE, raising=False)
+    default = process.memory_limit()
+    assert process.memory_limit(2**20) == default
+    assert process.memory_limit(default // 4) > 1.9 * default
+    assert process.memory_limit(2**60) < 4.1 * default
+    monkeypatch.setenv(process.MEMORY_VARIABLE, "100")
+    assert process.memory_limit(2**30) == 100 * 2**20
+
+
+def test_a_large_model_gets_a_new_worker_and_sessions_survive_it(monkeypatch):
+    monkeypatch.setattr(remote, "_LARGE_MODEL_BYTES", 100)
+    monkeypatch.setattr(remote, "memory_limit", lambda size=0: 2**32 + size)
+    limits = []
+    monkeypatch.setattr(
+        remote, "Process", lambda launch: limits.append(launch.memory) or process.Process(launch)
+    )
+    large = load_model(NEG)
+    large.graph.initializer.append(numpy_helper.from_array(np.zeros(100, np.float32), "weights"))
+    with open_backend("onnxruntime", isolated=True) as engine:
+        session = engine.prepare(load_model(NEG))
+        for results in (engine.run(large, {"x": X}), engine.run(large, {"x": X}), session.run({"x": X})):
+            assert results["y"].tolist() == [-1, -2]
+    assert limits == [2**32, 2**32 + 400]
