@@ -104,6 +104,8 @@ class Case:
     tags: frozenset[str] = frozenset()
     why: str = ""
     added: int = 1
+    min_onnx: str | None = None
+    """The first release of onnx that accepts the graph, where its opset does not tell."""
     imports: tuple[str, ...] = ()
     """Modules that register the case's own operators: names, or paths of files beside the case file."""
     path: Path | None = field(default=None, compare=False)

@@ -31,7 +31,7 @@ FORMAT = 1
 _FILE_KEYS = ("case", "op", "imports", "format")
 _CASE_KEYS = (
     *("name", "why", "graph", "model", "inputs", "constants", "outputs", "wrt"),
-    *("opset", "dtypes", "poses", "tags", "added", "each"),
+    *("opset", "dtypes", "poses", "tags", "added", "min_onnx", "each"),
 )
 _NAME = re.compile(r"\w[\w.+-]*")
 _HEADER_OPSET = re.compile(r'opset_import\s*:\s*\[[^\]]*?"(?:ai\.onnx)?"\s*:\s*(\d+)')
@@ -121,6 +121,7 @@ def _case(table: dict[str, Any], op: str, imports: tuple[str, ...], path: Path, 
         tags=frozenset(_choices(table.get("tags", []), TAGS, "tag")),
         why=expect(table.get("why", ""), str, "why"),
         added=expect(table.get("added", 1), int, "added"),
+        min_onnx=_release(table["min_onnx"]) if "min_onnx" in table else None,
         imports=imports,
         path=path,
     )
@@ -141,6 +142,12 @@ def _opset(stated: object, operators: frozenset[str], trusted: bool) -> int:
                 f"unknown operator {operator!r}.{suggestion(operator, schemas.standard_operators())}"
             )
     return opset or max(filter(None, firsts.values()), default=DEFAULT_OPSET)
+
+
+def _release(value: object) -> str:
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", text := expect(value, str, "min_onnx")):
+        raise InputError(f'min_onnx must be a version such as "1.21", not {text!r}')
+    return text
 
 
 def _outline(model: onnx.ModelProto) -> str:

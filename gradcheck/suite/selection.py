@@ -5,7 +5,10 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import groupby
 
-from gradcheck.catalog import FLOAT_TYPES, Entry, bundled_cases, case_id, installed_opset, read_cases
+import onnx
+from packaging.version import Version
+
+from gradcheck.catalog import FLOAT_TYPES, Case, Entry, bundled_cases, case_id, installed_opset, read_cases
 from gradcheck.catalog.reading import choose
 from gradcheck.catalog.schemas import standard_operators
 from gradcheck.catalog.training import training_cases
@@ -96,6 +99,8 @@ class Selection:
         limit = self.config.max_opset
         if entry.opset > installed_opset():
             return f"needs an opset above {installed_opset()}, the newest in the installed onnx"
+        if isinstance(entry, Case) and entry.min_onnx and Version(onnx.__version__) < Version(entry.min_onnx):
+            return f"needs onnx {entry.min_onnx} or later"
         if limit is not None and entry.opset > limit:
             return f"needs an opset above max_opset = {limit}"
         if limit is not None and mode == "lowered" and limit < LOWERED_OPSET:

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +12,12 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from gradcheck.backends.adapters.common import refusals
-from gradcheck.backends.protos import HUGE_ELEMENTS, input_names, weight_count, without_weights
+from gradcheck.backends.protos import HUGE_ELEMENTS, input_names, weight_bytes, weight_count, without_weights
 from gradcheck.backends.values import Value
 
 # Below this many weights and input elements, starting a thread pool costs more than it saves.
 _TINY_ELEMENTS = 2**16
+_PROTOBUF_BYTES = 2**31  # the most that protobuf serialises
 # Its log level at which only fatal errors are printed. The others reach us as exceptions anyway.
 FATAL = 4
 # Element types that numpy has by itself are numbered below bfloat16.
@@ -64,8 +66,10 @@ class Session:
             options.intra_op_num_threads = 1
         else:  # idle threads would spin against the oracle and the other workers
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        if weights >= HUGE_ELEMENTS:
+        if weights >= HUGE_ELEMENTS and hasattr(options, "add_external_initializers_from_files_in_memory"):
             model, self._weights = _externalize(model, options)
+        elif weights >= HUGE_ELEMENTS and weight_bytes(model) >= _PROTOBUF_BYTES:
+            raise NotImplementedError("this release cannot load a model of more than 2 GB from memory")
         with refusals(*MISSING):
             self._session = ort.InferenceSession(
                 model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
@@ -108,16 +112,18 @@ def _is_exotic(value: Value) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.type.__module__ != "numpy"
 
 
+def _require_whole_bytes(dtype: np.dtype[Any]) -> None:
+    if re.match(r"(float|u?int)[1-7](_|$)", dtype.name):
+        raise NotImplementedError(f"its Python API cannot exchange {dtype}, which it packs into fewer bits")
+
+
 def _to_ort(value: Value) -> Any:
     if not isinstance(value, np.ndarray):
         raise NotImplementedError("its Python API cannot take a sequence or an optional beside bfloat16")
     if not _is_exotic(value):
         return ort.OrtValue.ortvalue_from_numpy(value)
     elem_type = helper.np_dtype_to_tensor_dtype(value.dtype)
-    if "4" in value.dtype.name.partition("_")[0] or value.dtype.name.endswith("int2"):
-        raise NotImplementedError(
-            f"its Python API cannot take {value.dtype}, which it packs several to a byte"
-        )
+    _require_whole_bytes(value.dtype)
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(value.view(f"u{value.itemsize}"), elem_type)
 
 
@@ -127,10 +133,7 @@ def _from_ort(value: Any) -> Value:
     if value.element_type() < _FIRST_EXOTIC_TYPE:
         return value.numpy().copy()
     array = np.empty(value.shape(), helper.tensor_dtype_to_np_dtype(value.element_type()))
-    if value.tensor_size_in_bytes() != array.nbytes:
-        raise NotImplementedError(
-            f"its Python API cannot return {array.dtype}, which it packs several to a byte"
-        )
+    _require_whole_bytes(array.dtype)
     if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array
