@@ -90,6 +90,11 @@ def require_numpy_types(model: onnx.ModelProto) -> None:
             raise NotImplementedError(f"its Python API cannot exchange {name}")
 
 
+def is_training(batch_norm: onnx.NodeProto) -> bool:
+    """Before opset 14, only its further outputs say that a BatchNormalization is in training mode."""
+    return any(batch_norm.output[1:]) or any(a.name == "training_mode" and a.i for a in batch_norm.attribute)
+
+
 def with_variables(
     model: onnx.ModelProto, inputs: Values, wrt: Iterable[str]
 ) -> tuple[onnx.ModelProto, Values]:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from gradcheck.backends.adapters.common import Values, with_static_shapes
+from gradcheck.backends.adapters.common import Values, is_training, with_static_shapes
 from gradcheck.backends.protos import copy_of, input_names, namer, output_names
 
 # The IR version that came with opset 12.
@@ -26,8 +26,13 @@ _CONSTANT_TYPES = {"value_float": "f4", "value_floats": "f4", "value_int": "i8",
 Shapes = dict[str, list[int | None]]
 
 
-def respelled(model: onnx.ModelProto, inputs: Values, opset: int, frozen: Collection[str]) -> onnx.ModelProto:
-    """A copy for that opset, with static shapes, named nodes, and initializers for constants and `frozen`."""
+def respelled(
+    model: onnx.ModelProto, inputs: Values, opset: int, frozen: Collection[str], operators: Collection[str]
+) -> onnx.ModelProto:
+    """A copy for that opset, with static shapes, named nodes, and initializers for constants and `frozen`.
+
+    `operators` are those that the importer has. It could trip over another's inputs before it says so.
+    """
     model = with_static_shapes(model, inputs)
     graph = model.graph
     if foreign := [node for node in graph.node if node.domain not in ("", "ai.onnx")]:
@@ -46,6 +51,9 @@ def respelled(model: onnx.ModelProto, inputs: Values, opset: int, frozen: Collec
     current = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
     fresh = namer(graph)
     for index, node in enumerate(graph.node):
+        if node.op_type not in operators:
+            raise NotImplementedError(f"its importer has no {node.op_type}")
+        _require_ranks(node, shapes)
         node.name = fresh(f"node{index}")
         for names in (node.input, node.output):
             while names and not names[-1]:
@@ -72,7 +80,7 @@ def plain_batch_norms(model: onnx.ModelProto) -> set[str]:
     for node in model.graph.node:
         if node.op_type != "BatchNormalization":
             continue
-        if any(node.output[1:]) or any(a.name == "training_mode" and a.i for a in node.attribute):
+        if is_training(node):
             training.add(node.output[0])
         if used.intersection(filter(None, node.output[1:])):
             raise NotImplementedError("its BatchNormalization does not give the running statistics")
@@ -91,14 +99,21 @@ def unused_gradients(model: onnx.ModelProto, inputs: Values, wrt: Collection[str
 
 
 def with_rank(array: np.ndarray, scalar: bool) -> np.ndarray:
-    """These engines have no rank 0, and hold a scalar in shape [1]."""
-    return array.reshape(()) if scalar and array.shape == (1,) else array
+    """These engines have no rank 0, and hold a scalar in a shape of ones."""
+    return array.reshape(()) if scalar and array.size == 1 else array
 
 
 def scalar_outputs(model: onnx.ModelProto, cotangents: Values) -> set[str]:
     tensors = {value.name: value.type.tensor_type for value in model.graph.output}
     declared = {name for name, tensor in tensors.items() if tensor.HasField("shape") and not tensor.shape.dim}
     return declared | {name for name, value in cotangents.items() if value.ndim == 0}
+
+
+def _require_ranks(node: onnx.NodeProto, shapes: Shapes) -> None:
+    """Shape [1] can stand for a scalar, except where the rank is the point of the operator."""
+    names = {"Unsqueeze": node.input[:1], "Gather": node.input[1:], "Reshape": node.output}
+    if any(shapes.get(name) == [] for name in names.get(node.op_type, ())):
+        raise NotImplementedError(f"it has no rank 0, on which this {node.op_type} depends")
 
 
 def _respell(
@@ -121,6 +136,8 @@ def _respell(
             _set(node, formal, value.tolist())
     given = {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
+    if node.op_type == "Pad" and given.get("mode") == b"wrap":
+        raise refuse("Pad that wraps")
     if node.op_type in _SOFTMAXES and current >= _ONE_AXIS_SINCE:
         axis = given.get("axis", -1)
         if shape is None or any(size != 1 for size in shape[axis:][1:]):

@@ -37,7 +37,9 @@ class MxNet:
         os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
         with quietly():
             import mxnet
+            from mxnet.contrib.onnx.onnx2mx._import_helper import _convert_map
 
+        self._operators = set(_convert_map)
         self._mx = mxnet
         self.version = mxnet.__version__
 
@@ -53,13 +55,16 @@ class MxNet:
         # The importer looks up every operand but the first among the initializers. They stay variables.
         frozen = inputs.keys() - {node.input[0] for node in model.graph.node if node.input}
         batch_norms = plain_batch_norms(model)
-        model = respelled(model, inputs, _OPSET, frozen)
+        model = respelled(model, inputs, _OPSET, frozen, self._operators)
         values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | inputs
+        _require_one_output(model)
         training = _choose_mode(model, batch_norms)
         with quietly(), refusals(*_MISSING):
             with model_file(model) as path:
                 symbol, _, _ = mx.contrib.onnx.import_model(path)
             arrays = {name: self._array(values[name]) for name in symbol.list_inputs()}
+            if statistics := [name for name in wrt if name in symbol.list_auxiliary_states()]:
+                raise NotImplementedError(f"it keeps {statistics[0]!r} as a state, which has no gradient")
             variables = [name for name in wrt if name in symbol.list_arguments()]
             for name in variables:
                 arrays[name].attach_grad()
@@ -80,6 +85,13 @@ class MxNet:
 
     def _array(self, value: np.ndarray) -> Any:
         return self._mx.nd.array(np.atleast_1d(value), dtype=value.dtype)
+
+
+def _require_one_output(model: onnx.ModelProto) -> None:
+    used = {*output_names(model), *(name for node in model.graph.node for name in node.input)}
+    for node in model.graph.node:
+        if node.op_type in ("Dropout", "MaxPool") and used.intersection(node.output[1:]):
+            raise NotImplementedError(f"its {node.op_type} has no second output")
 
 
 def _choose_mode(model: onnx.ModelProto, training: set[str]) -> bool:

@@ -6,11 +6,14 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi._pybind_state import GradientGraphBuilder, get_optimized_model
 
-from gradcheck.backends.adapters.common import Values, refusals, require_tensors, with_variables
+from gradcheck.backends.adapters.common import Values, is_training, refusals, require_tensors, with_variables
 from gradcheck.backends.adapters.onnxruntime import FATAL, MISSING, OnnxRuntime
 from gradcheck.backends.protos import all_nodes, input_names, namer, output_names, subgraphs
 
 _NO_GRADIENT = ("gradient builder has not been registered", "Cannot compute the partial derivative")
+# Its rules address these operators' optional inputs and outputs by position, whether they are there or not.
+_INPUTS = {"GRU": 6, "LSTM": 8}
+_OUTPUTS = {"Dropout": 2, "LayerNormalization": 3, "SoftmaxCrossEntropyLoss": 2}
 
 
 class OrtTraining:
@@ -24,6 +27,8 @@ class OrtTraining:
     ) -> tuple[Values, Values]:
         require_tensors(model)
         model, feeds = with_variables(model, inputs, wrt)
+        _require_trainable(model.graph)
+        _spell_out(model.graph)
         renamed = _rename(model.graph)
         xs, ys = {renamed[x] for x in wrt}, {renamed[y] for y in cotangents}
         options = ort.SessionOptions()
@@ -48,6 +53,23 @@ class OrtTraining:
             {name: named[new] for name, new in renamed.items() if new in named},
             {name: named.get(f"{renamed[name]}_grad") for name in wrt},
         )
+
+
+def _require_trainable(graph: onnx.GraphProto) -> None:
+    for node in graph.node:
+        if any(subgraphs(node)):  # it would raise on a captured value before it looked for the rule
+            raise NotImplementedError(f"it has no gradient for {node.op_type}")
+        if node.op_type == "BatchNormalization" and not is_training(node):
+            raise NotImplementedError("it turns every BatchNormalization into one in training mode")
+
+
+def _spell_out(graph: onnx.GraphProto) -> None:
+    """Give nodes the optional inputs and outputs that its rules take for granted."""
+    fresh = namer(graph)
+    for node in graph.node:
+        node.input.extend([""] * (_INPUTS.get(node.op_type, 0) - len(node.input)))
+        if count := _OUTPUTS.get(node.op_type):
+            node.output[:] = [name or fresh("optional") for name in [*node.output, *[""] * count][:count]]
 
 
 def _seed(graph: onnx.GraphProto, gradient: str) -> str:

@@ -59,10 +59,15 @@ class Singa:
         _require_float32(model, [*inputs.values(), *cotangents.values()])
         _require_training(model)
         frozen = [name for name, value in inputs.items() if value.dtype != np.float32]
-        model = respelled(model, inputs, sonnx.SingaBackend._opset_version, frozen)
+        frozen += [
+            x for node in model.graph.node if node.op_type == "Pad" for x in node.input[2:] if x not in wrt
+        ]
+        importer = sonnx.SingaBackend
+        model = respelled(model, inputs, importer._opset_version, frozen, importer._rename_operators)
         with quietly(), refusals("no gradient for backward"):
             prepared = sonnx.prepare(model, device="CPU")
             prepared.is_graph = True  # take and give tensors, not arrays
+            _plain_numbers(prepared)
             autograd.training = True
             leaves = {name: _tensor(inputs[name], variable=name in wrt) for name in input_names(model)}
             # Its tape knows tensors by id(), so every one is kept alive until the end.
@@ -91,6 +96,15 @@ class Singa:
                     share = with_rank(tensor.to_numpy(gradient), inputs[name].ndim == 0)
                     gradients[name] = gradients[name] + share if name in gradients else share
         return outputs, gradients
+
+
+def _plain_numbers(prepared: Any) -> None:
+    """Pad and Tile pass their operands on to C++, through bindings that may not take numpy's numbers."""
+    for node, _ in prepared.layers:
+        for name, role in node.attr_inputs.items():
+            value = prepared.states.get(name)
+            if role in ("pads", "repeats", "constant") and isinstance(value, np.ndarray):
+                prepared.states[name] = value.item() if role == "constant" else value.tolist()
 
 
 def _parameters(prepared: Any) -> dict[int, str]:

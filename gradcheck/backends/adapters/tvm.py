@@ -14,6 +14,7 @@ from tvm.relax.frontend.onnx import from_onnx
 from gradcheck.backends.adapters.common import (
     Prepared,
     Values,
+    is_training,
     per_shape,
     quietly,
     refusals,
@@ -30,6 +31,11 @@ _MISSING = (
     "cannot handle ShapeExpr",
     r"\bOnly constant\b",
     "Only Tensors of floating point dtype",
+    "target must be a float scalar",
+    r"must be (?:a constant|\w+ for Relax frontend)",
+    "requires the input new shape to be Shape",
+    "Missing outputs during conversion",
+    "CodeGenVM cannot emit this Relax operator",
 )
 
 
@@ -72,11 +78,9 @@ def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
 
 def _import(model: onnx.ModelProto, *, for_gradient: bool = False) -> Any:
     """Import and decompose. The choice of pass, not the node, decides which statistics a batch norm uses."""
-    modes = {
-        any(node.output[1:]) or any(a.name == "training_mode" and a.i for a in node.attribute)
-        for node in all_nodes(model.graph)
-        if node.op_type == "BatchNormalization"
-    }
+    if any(node.op_type == "Attention" and not node.domain for node in all_nodes(model.graph)):
+        raise NotImplementedError("the Attention that it imports is com.microsoft's, not the standard's")
+    modes = {is_training(node) for node in all_nodes(model.graph) if node.op_type == "BatchNormalization"}
     if len(modes) > 1:
         raise NotImplementedError("it cannot mix training and inference BatchNormalization in one model")
     if modes.pop() if modes else for_gradient:
@@ -89,6 +93,8 @@ def _returning_each(function: Any) -> Any:
     if not all(isinstance(block, relax.DataflowBlock) for block in function.body.blocks):
         raise NotImplementedError("its Gradient pass takes one dataflow block, so no control flow")
     *bindings, last = (binding for block in function.body.blocks for binding in block.bindings)
+    if any(isinstance(binding, relax.MatchCast) for binding in bindings):
+        raise NotImplementedError("its Gradient pass takes no shapes that are known only at run time")
     builder = relax.BlockBuilder()
     with builder.function("main", list(function.params)):
         with builder.dataflow():
