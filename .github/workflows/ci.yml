@@ -22,3 +22,20 @@ jobs:
         with:
           python-version: "3.11"  # MXNet and onnxruntime-training run on nothing later
       - run: bash .ci/run
+
+  packaging:
+    runs-on: ubuntu-latest
+    timeout-minutes: 15
+    strategy:
+      fail-fast: false
+      matrix:
+        python: ["3.11", "3.12", "3.13"]
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # pip installs from a clone of this checkout
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: pip install build
+      - run: python scripts/check_packaging.py

@@ -11,7 +11,7 @@ from onnx import FunctionProto, ModelProto, helper
 from gradcheck.autodiff.gradients import default_of, default_wrt, gradient_graph
 from gradcheck.autodiff.program import Program
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Type, find_schema, required_inputs
+from gradcheck.graph import ModelSource, Type, allowed_types, find_schema, required_inputs
 from gradcheck.graph.convert import type_to_proto, write_nodes
 from gradcheck.graph.protos import FREE_INITIALIZERS_IR
 from gradcheck.graph.values import BOOL, INT64, DType, live_nodes
@@ -61,7 +61,7 @@ def single_node_model(
     graph = onnx.GraphProto(name=name)
     node = graph.node.add(op_type=name)
     for index, argument in enumerate(arguments):
-        label, allowed = _formal(schema.inputs, index)
+        label, allowed = _formal(schema, schema.inputs, index)
         node.input.append("" if argument is None else label)
         if isinstance(argument, Type):
             own = _allowed_dtype(allowed, dtype) if argument.dtype is None else argument.dtype
@@ -70,7 +70,7 @@ def single_node_model(
             constant = argument.astype(_allowed_dtype(allowed, dtype))
             graph.initializer.append(onnx.numpy_helper.from_array(constant, label))
     for index in range(max(outputs, schema.min_output)):
-        label = _formal(schema.outputs, index)[0]
+        label = _formal(schema, schema.outputs, index)[0]
         node.output.append(f"{label}_out" if label in node.input else label)
         graph.output.add(name=node.output[-1])
     set_attributes(node, opset, attributes)
@@ -100,10 +100,10 @@ def set_attributes(node: onnx.NodeProto, opset: int, attributes: Mapping[str, An
         node.attribute.append(attribute)
 
 
-def _formal(formals: Sequence[Any], index: int) -> tuple[str, set[str]]:
+def _formal(schema: onnx.defs.OpSchema, formals: Sequence[Any], index: int) -> tuple[str, set[str]]:
     formal = formals[min(index, len(formals) - 1)]
     repeats = index >= len(formals) or formal.option == onnx.defs.OpSchema.FormalParameterOption.Variadic
-    return f"{formal.name}{index}" if repeats else formal.name, set(formal.types)
+    return f"{formal.name}{index}" if repeats else formal.name, allowed_types(schema, formal)
 
 
 def _allowed_dtype(allowed: set[str], preferred: DType) -> DType:

@@ -8,6 +8,7 @@ from itertools import accumulate
 from onnx import defs
 
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES
+from gradcheck.graph import allowed_types
 
 ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "float16", "bfloat16": "bfloat16"}
 
@@ -56,7 +57,7 @@ def _takes(operator: str, opset: int) -> tuple[str, ...]:
         return FLOAT_TYPES
     # The first parameter that can be a float carries the data; later ones may be scales of a fixed type.
     for parameter in (*schema.inputs, *schema.outputs):
-        types = "".join(parameter.types)
+        types = "".join(allowed_types(schema, parameter))
         if taken := tuple(dtype for dtype in FLOAT_TYPES if f"({ONNX_TYPE_NAMES[dtype]})" in types):
             return taken
     return FLOAT_TYPES

@@ -96,6 +96,7 @@ def _table(case: Case, stem: Path) -> dict[str, Any]:
         "poses": [*case.pose_kinds] or ["static"] if case.pose_kinds != POSE_KINDS else None,
         "tags": [tag for tag in TAGS if tag in case.tags],
         "added": case.added if case.added != 1 else None,
+        "min_onnx": case.min_onnx,
     }
     for key, tensors in (("inputs", case.inputs), ("constants", case.constants)):
         table[key] = {

@@ -6,6 +6,7 @@ from gradcheck.graph.inference import value_types
 from gradcheck.graph.protos import (
     all_graphs,
     all_names,
+    allowed_types,
     find_schema,
     is_float,
     opsets_of,
@@ -27,6 +28,7 @@ __all__ = [
     "Value",
     "all_graphs",
     "all_names",
+    "allowed_types",
     "find_schema",
     "is_float",
     "load_model",

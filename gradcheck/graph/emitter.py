@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from gradcheck.graph.convert import constant_of
 from gradcheck.graph.folding import fold
 from gradcheck.graph.propagate import output_types
-from gradcheck.graph.protos import SMALL_TENSOR, find_schema
+from gradcheck.graph.protos import SMALL_TENSOR, allowed_types, find_schema
 from gradcheck.graph.values import BOOL, INT64, Dim, DType, Graph, Node, Type, Value, live_nodes
 
 # GridSample's modes were renamed in this opset.
@@ -42,7 +42,7 @@ def _signature(op_type: str, opset: int, domain: str) -> _Signature:
         return _Signature({}, ["T"], [None])
     fixed: list[DType | None] = []
     for formal in schema.inputs:
-        names = {name.removeprefix("tensor(").removesuffix(")") for name in formal.types}
+        names = {name.removeprefix("tensor(").removesuffix(")") for name in allowed_types(schema, formal)}
         only = {"float": "float32"}.get(min(names), min(names)) if len(names) == 1 else None
         fixed.append(np.dtype(only) if only in ("float32", "int32", "int64", "bool") else None)
     positions = {f.name: index for index, f in enumerate(schema.inputs) if f.name not in schema.attributes}

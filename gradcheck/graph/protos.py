@@ -46,6 +46,14 @@ def find_schema(name: str, opset: int, domain: str = "") -> onnx.defs.OpSchema |
         return None
 
 
+def allowed_types(schema: onnx.defs.OpSchema, formal: onnx.defs.OpSchema.FormalParameter) -> set[str]:
+    """What an input or output may be, such as "tensor(float)". In onnx 1.20, `formal.types` raises."""
+    for constraint in schema.type_constraints:
+        if constraint.type_param_str == formal.type_str:
+            return set(constraint.allowed_type_strs)
+    return {formal.type_str}
+
+
 def required_inputs(model: ModelProto) -> list[str]:
     """The names of the inputs that have no initializer."""
     given = initializer_names(model.graph)

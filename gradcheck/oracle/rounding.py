@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 from onnx.defs import OpSchema
 
+from gradcheck.graph import allowed_types
 from gradcheck.oracle.values import FLOATS, Value
 
 
@@ -23,7 +24,7 @@ class Signature:
     """The type variables of one version of an operator."""
 
     def __init__(self, schema: OpSchema) -> None:
-        self._inputs = [(formal.type_str, formal.is_homogeneous, formal.types) for formal in schema.inputs]
+        self._inputs = [(it.type_str, it.is_homogeneous, allowed_types(schema, it)) for it in schema.inputs]
         self._outputs = [formal.type_str if formal.is_homogeneous else "" for formal in schema.outputs]
 
     def output_types(self, inputs: Sequence[Value], count: int) -> list[np.dtype[Any] | None]:

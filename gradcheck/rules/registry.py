@@ -11,7 +11,7 @@ from typing import Literal, TypeVar
 
 import onnx
 
-from gradcheck.graph import Value, find_schema
+from gradcheck.graph import Value, allowed_types, find_schema
 from gradcheck.graph.protos import canonical_domain
 from gradcheck.rules.context import Builder, Gradients, Op
 
@@ -146,7 +146,7 @@ def differentiable_inputs(node: onnx.NodeProto, opset: int) -> list[int]:
     if schema is None:
         return indices
     formal = [schema.inputs[min(index, len(schema.inputs) - 1)] for index in indices]
-    return [i for i, f in zip(indices, formal, strict=True) if any("float" in name for name in f.types)]
+    return [i for i, f in zip(indices, formal, strict=True) if "float" in "".join(allowed_types(schema, f))]
 
 
 def own_operators() -> list[tuple[str, str, Rule]]:

@@ -80,3 +80,11 @@ def test_an_expectation_may_concern_cases_that_this_run_leaves_out(plan):
 def test_a_name_or_pattern_that_selects_nothing_is_an_error(plan, settings, message):
     with pytest.raises(InputError, match=message):
         plan(**settings)
+
+
+def test_a_case_that_needs_a_newer_onnx_is_skipped_and_counted(plan, tmp_path):
+    text = CASES.replace('name = "extra"', 'name = "extra"\nmin_onnx = "99.0"')
+    (tmp_path / "Mul.toml").write_text(text.replace('name = "plain"', 'name = "plain"\nmin_onnx = "1.9"'))
+    ids, skipped = plan(quick=True)
+    assert ids == ["Mul/plain-opset13/float32", "Mul/plain-opset20/float32"]
+    assert skipped["needs onnx 99.0 or later"] == 1
