@@ -75,7 +75,7 @@ def command(
             options.make_folder(reproducers)
         run = options.run_with_progress(suite, jobs)
         try:
-            write_reports([run], **reports)
+            write_reports([run], (), **reports)
         finally:
             show_run(run, verbose=verbose)
         if reproducers:

@@ -169,6 +169,7 @@ def _drawing(text: str) -> str:
         sizes = ", ".join(str(d.dim_value) if d.HasField("dim_value") else d.dim_param or "?" for d in dims)
         return f"{value.name} [{sizes}]" if dims else value.name
 
+    boxes: list[tuple[str, str, list[str], list[str]]]
     boxes = [("input", shape(value), [], [value.name]) for value in graph.input]
     boxes += [("constant", f"{t.name} {list(t.dims)}", [], [t.name]) for t in graph.initializer]
     boxes += [("node", node.op_type, list(node.input), list(node.output)) for node in graph.node]

@@ -165,8 +165,9 @@ def _fails_at_once(suite: Suite, trial: Trial) -> bool:
     except BackendError:
         return True
     return not all(
-        np.shape(results.get(name)) == np.shape(trial.expected[name])
-        and np.all(np.abs(results.get(name, np.nan) - trial.expected[name]) <= trial.allowed[name])
+        name in results
+        and np.shape(results[name]) == np.shape(trial.expected[name])
+        and np.all(np.abs(results[name] - trial.expected[name]) <= trial.allowed[name])
         for name in output_names(trial.model)
     )
 

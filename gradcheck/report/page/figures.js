@@ -50,10 +50,12 @@ function mismatchFigures(mismatch, texts) {
   }
   const table = (kind, values) => el("table", { class: `tensor ${kind}` }, rows.map((row) =>
     el("tr", {}, rows.length > 1 && el("th", {}, indexOf(row[0]).join(",")), row.map((flat) => cell(flat, values)))));
+  const figures = [figure("Error", table("heat")), figure("Expected", table("wanted", expected)), figure("Actual", table("got", actual))];
+  const panes = figures.map((item) => item.lastChild);
+  for (const pane of panes) pane.addEventListener("scroll", () => panes.forEach((other) => { other.scrollTop = pane.scrollTop; }));
   return [
     heading,
-    el("div", { class: "panels" },
-      figure("Error", table("heat")), figure("Expected", table("wanted", expected)), figure("Actual", table("got", actual))),
+    el("div", { class: "panels" }, figures),
     el("p", { class: "dim" }, "Green is within the allowed error. Deeper red is further beyond it, on a log scale. Grey was not judged."),
   ];
 }

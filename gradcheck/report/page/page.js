@@ -166,6 +166,7 @@ function explanation(run, place) {
 const option = (value, text = value) => el("option", { value }, text);
 const used = categories.filter((_, mark) => runs.some((run) => run.marks.includes(mark)));
 byId("runs").append(...runs.map(card));
+byId("runs").classList.toggle("many", runs.length > FEW_RUNS); // one row, so that the matrix stays in view
 byId("changes").append(...comparisons.map(changesCard));
 byId("legend").append(...used.map((word) => badge(word)));
 byId("status").append(...used.map((word) => option(word)));
