@@ -259,6 +259,8 @@ def _children(node: ast.AST) -> list[ast.AST]:
 def _difference(line: ast.AST, old: ast.AST, new: ast.AST) -> str:
     """`text [old => new] text`. Where a node is edited rather than replaced, only the words that differ."""
     head, tail = _text(_replaced(line, old, ast.Name("\0"))).split("\0")
+    if head + _text(old) + tail != _text(line):
+        head, tail = f"{head}(", f"){tail}"
     before, after = (re.findall(r"\w+|[<>=!]=|//|\*\*|.", _text(node)) for node in (old, new))
     if _position(old) == _position(new):
         while before and after and before[0] == after[0]:

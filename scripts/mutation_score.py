@@ -1,6 +1,6 @@
 """Break the gradient rules in many small ways, and count how many breaks the bundled cases catch.
 
-    python scripts/mutation_score.py [MODULE ...] [--op OP]... [--resume]
+    python scripts/mutation_score.py [MODULE ...] [--op OP]... [--resume] [--recheck]
 
 docs/mutation.md gives the method and the figures. The limits on time and memory need a POSIX system.
 """
@@ -25,6 +25,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import onnx
 from mutants import Mutant, Source, applied
 
 import gradcheck.rules
@@ -76,18 +77,22 @@ class Probe:
         with traced(paths) as self.lines:
             self.original = self.fingerprint()
 
-    def fingerprint(self) -> bytes:
-        """A digest of the gradient graphs that the rules now build."""
+    def graph(self) -> onnx.ModelProto:
+        """The gradient graph that the rules now build, to the case's order."""
         graph = gradient_graph(self.model, self.wrt, self.subject.of)
-        model = graph.model
-        if self.order == 2:
-            wrt = [*(x for x in self.wrt if x not in self.subject.computed), *graph.cotangents.values()]
-            model = gradient_graph(model, wrt, [*self.subject.of, *graph.gradients.values()]).model
-        return hashlib.sha256(model.SerializeToString()).digest()
+        if self.order == 1:
+            return graph.model
+        wrt = [*(x for x in self.wrt if x not in self.subject.computed), *graph.cotangents.values()]
+        return gradient_graph(graph.model, wrt, [*self.subject.of, *graph.gradients.values()]).model
+
+    def fingerprint(self) -> bytes:
+        return hashlib.sha256(self.graph().SerializeToString()).digest()
 
     def verdict(self) -> str | None:
-        """How the case turns a run red, if it does."""
+        """How the case turns a run red, if it does. An invalid graph raises."""
         result = self._examine()
+        if result:  # `precise` runs some graphs that a runtime would refuse to load.
+            onnx.checker.check_model(self.graph(), full_check=True)
         if result.status == "fail":
             wrong = result.reason in ("wrong-value", "imprecise", "nan")
             return "wrong value" if wrong else "wrong shape or type"
@@ -96,9 +101,9 @@ class Probe:
     @cached_property
     def is_sound(self) -> bool:
         """Whether the case passes with the rules as they are. This also fills the oracle's caches."""
-        if not (result := self._examine()):
-            print(f"left out, because it does not pass without a mutant: {self.id}", file=sys.stderr)
-        return bool(result)
+        if outcome := attempt([], self.verdict):
+            print(f"left out: {self.id} gives {outcome} without a mutant", file=sys.stderr)
+        return not outcome
 
     def _examine(self) -> Any:
         self.subject._second.clear()  # The rules build the second order's subject.
@@ -182,25 +187,26 @@ def attempt(swaps: Any, action: Any) -> Any:
         return "exception"
 
 
-def equivalent_mutants() -> set[str]:
-    entries = tomllib.loads(EQUIVALENT.read_text(encoding="utf-8")).get("equivalent", [])
+def explained(table: str) -> set[str]:
+    entries = tomllib.loads(EQUIVALENT.read_text(encoding="utf-8")).get(table, [])
     return {name for entry in entries if entry["why"] for name in entry["mutants"]}
 
 
 def report(mutants: Sequence[Mutant], fates: dict[str, Fate], modules: Sequence[str]) -> bool:
     """Print the survivors and the table. Returns whether the target is met and the list is true."""
-    listed = {name for name in equivalent_mutants() if name.partition(".")[0] in modules}
+    equivalent = explained("equivalent")
+    listed = {name for name in equivalent | explained("uncaught") if name.partition(".")[0] in modules}
     rows: dict[str, Counter[str]] = defaultdict(Counter)
     for mutant in mutants:
         outcome = fates[mutant.name].outcome
         if outcome in SURVIVED and mutant.name not in listed:
             print(f"survived ({outcome}, line {mutant.lines.start}) {mutant.name}")
-        column = outcome if outcome in CAUGHT else "equivalent" if mutant.name in listed else "survived"
+        column = outcome if outcome in CAUGHT else "equivalent" if mutant.name in equivalent else "survived"
         rows[mutant.kind].update(["mutants", column])
     untrue = sorted(name for name in listed if name not in fates or fates[name].outcome in CAUGHT)
     for name in untrue:
         truth = f"caught by {fates[name].case}" if name in fates else "gone"
-        print(f"listed as equivalent, but {truth}: {name}")
+        print(f"listed as a survivor, but {truth}: {name}")
     total = sum(rows.values(), Counter[str]())
     columns = ("mutants", *CAUGHT, "equivalent", "survived")
     print("\n| Fault |", " | ".join(map(str.capitalize, columns)), "|\n|---|" + "--:|" * len(columns))
@@ -221,6 +227,7 @@ def main() -> int:
     parser.add_argument(
         "--resume", action="store_true", help="skip the mutants that the journal has as caught"
     )
+    parser.add_argument("--recheck", action="store_true", help="run the mutants listed as equivalent too")
     parser.add_argument("--journal", type=Path, default=JOURNAL, help="where each mutant's fate is written")
     options = parser.parse_args()
     modules = options.modules or known
@@ -236,6 +243,9 @@ def main() -> int:
         complete_lines = options.journal.read_text(encoding="utf-8").split("\n")[:-1]
         journal = {name: Fate(*rest) for name, *rest in map(json.loads, complete_lines)}
         fates = {m.name: fate for m in mutants if (fate := journal.get(m.name)) and fate.outcome in CAUGHT}
+    if not options.recheck:
+        equivalent = explained("equivalent")
+        fates = {m.name: Fate("not run") for m in mutants if m.name in equivalent} | fates
     cases = [case for case in bundled_cases() if not options.op or case.op in options.op]
     hunt = Hunt(cases, {source.path for source in sources})
     gc.freeze()
