@@ -8,7 +8,7 @@ from gradcheck.autodiff.program import Program
 from gradcheck.autodiff.stages import lower_stages
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Node, Value, all_graphs, load_model, same_shape
-from gradcheck.graph.editing import TRAINING_DOMAIN
+from gradcheck.graph.editing import TRAINING_DOMAIN as TRAINING_DOMAIN
 from gradcheck.graph.values import live_nodes
 from gradcheck.rules import Builder
 

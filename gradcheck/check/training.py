@@ -16,12 +16,17 @@ from gradcheck.backends import Engine, Session
 from gradcheck.check.answers import REFUSALS, ask, refusal, verdict
 from gradcheck.check.subject import Subject
 from gradcheck.check.updates import Arrays, Updates, wrong_form
+from gradcheck.errors import BackendCrashError, BackendTimeoutError
 from gradcheck.graph import required_inputs
 from gradcheck.graph.editing import extract
 from gradcheck.numeric import Array, compare_outputs, output_allowance
 from gradcheck.result import Result
 from gradcheck.training.steps import Step, steps_of
 from gradcheck.training.trainer import variables_of
+
+# Fixed expected values cannot follow the backend's own gradient, so they need a well-conditioned update.
+# With these added to the state, no step divides by rounding noise, and 1 - beta^T loses only two digits.
+_EARLIER_SQUARES, _EARLIER_STEPS = 2.0**-5, 8
 
 
 @dataclass(frozen=True)
@@ -85,10 +90,13 @@ class Course:
         return Result("pass", None, note, None, judged, unjudged)
 
     def one_step(self) -> OneStep:
-        """The second step, whose state is no longer empty, for a runner that has no judge."""
-        first = self._expected(self._start, self._batches[0])
-        state = self._rounded(first.expected, self.step.updates)
-        return self._expected({key: state[name] for key, name in self.step.updates.items()}, self._batches[1])
+        """One step from a state like that of a run in progress, for a runner that has no judge."""
+        first = self._rounded(self._expected(self._start, self._batches[0]).expected, self.step.updates)
+        state = {key: first[name] for key, name in self.step.updates.items()}
+        for key in self._updates.squares:
+            state[key] = state[key] + _EARLIER_SQUARES
+        state |= {key: np.asarray(it + _EARLIER_STEPS) for key, it in state.items() if it.dtype.kind == "i"}
+        return self._expected(state, self._batches[1])
 
     def _feeds(self, state: Arrays, batch: Arrays) -> Arrays:
         return {name: (state | batch)[name] for name in required_inputs(self.model)}
@@ -124,7 +132,9 @@ class Course:
             results |= self._rounded(self._running(state, batch).outputs, self._statistics)
         try:
             return results | engine.run(self._updates.model, self._updates.feeds(state, gradients)), ""
-        except REFUSALS as error:
+        except (BackendCrashError, BackendTimeoutError):
+            raise
+        except REFUSALS as error:  # Engines say in many ways that they do not know an operator.
             results |= self._rounded(self._updates.expected(state, gradients)[0], self._updates.bound)
             cause = str(error).partition("\n")[0]
             return results, f"only the gradients were judged, since the optimizer did not run: {cause}"

@@ -42,6 +42,12 @@ class Updates:
         self._rates = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self._optimizer = next((node for node in graph.node if node.domain == TRAINING_DOMAIN), None)
 
+    @property
+    def squares(self) -> list[str]:
+        """The variables that accumulate squared gradients, by whose root a step is divided."""
+        adaptive = self._optimizer is not None and self._optimizer.op_type in ("Adagrad", "Adam")
+        return self._roles()[-1] if adaptive else []
+
     def feeds(self, state: Mapping[str, Array], gradients: Mapping[str, Array]) -> Arrays:
         values = {**state, **{self._step.gradients[name]: value for name, value in gradients.items()}}
         return {value.name: values[value.name] for value in self.model.graph.input}

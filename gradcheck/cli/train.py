@@ -59,12 +59,12 @@ def command(
     options.check_writable(output, checkpoint, keep=data)
     from gradcheck.catalog.feeds import read_arrays
     from gradcheck.graph import load_model
+    from gradcheck.graph.files import check_training_path
     from gradcheck.training import Trainer, training_model
     from gradcheck.training.batches import Batches
-    from gradcheck.training.trainer import check_checkpoint_path
 
     if checkpoint:
-        check_checkpoint_path(checkpoint)
+        check_training_path(checkpoint)
     options.import_all(imports)
     given: dict[str, Any] = {"loss": loss, "optimizer": optimizer, "learning_rate": learning_rate}
     given |= {"train": train or None, "freeze": freeze or None, "class_axis": class_axis}

@@ -29,7 +29,15 @@ def reads(node: NodeProto) -> list[str]:
 
 def upstream(nodes: Sequence[NodeProto], names: Iterable[str], stop: Collection[str] = ()) -> set[str]:
     """`names` and all that they are computed from, looking no further than the values in `stop`."""
-    producers = {name: node for node in nodes for name in node.output if name}
+    return trace(producers_of(nodes), names, stop)
+
+
+def producers_of(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
+    return {name: node for node in nodes for name in node.output if name}
+
+
+def trace(producers: Mapping[str, NodeProto], names: Iterable[str], stop: Collection[str] = ()) -> set[str]:
+    """`upstream`, for many questions about one graph."""
     found, pending = set(), list(names)
     while pending:
         if (name := pending.pop()) not in found:

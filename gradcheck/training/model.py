@@ -12,7 +12,7 @@ from gradcheck.training import modes
 from gradcheck.training.algorithm import Algorithm
 from gradcheck.training.losses import add_loss, plan_loss
 from gradcheck.training.optimizers import Options, add_optimizer, plan_optimizer
-from gradcheck.training.weights import Names, choose_weights
+from gradcheck.training.weights import Names, choose_weights, separate_merged_weights
 
 # From this opset on, BatchNormalization has `training_mode`. An older model is upgraded.
 _OLDEST_KEPT_OPSET = 14
@@ -50,6 +50,7 @@ def training_model(
     graph = result.graph
 
     algorithm = Algorithm(all_names(graph))
+    separate_merged_weights(result)
     modes.separate_statistics(graph, algorithm.taken)
     source = objective.source
     if batch_statistics:

@@ -13,7 +13,16 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 from gradcheck.autodiff import lower
 from gradcheck.errors import InputError
 from gradcheck.graph import all_names, required_inputs
-from gradcheck.graph.editing import OWN_DOMAIN, claim, extract, named_by, rename, upstream
+from gradcheck.graph.editing import (
+    OWN_DOMAIN,
+    claim,
+    extract,
+    named_by,
+    producers_of,
+    rename,
+    trace,
+    upstream,
+)
 from gradcheck.graph.protos import copy_except, replace_nodes
 from gradcheck.rules import Builder, Gradients, Op, rule
 from gradcheck.training.coupling import refuse_coupling_operators
@@ -60,10 +69,8 @@ class Partition:
         """One rank's contribution to each gradient."""
         self.sums = {weight: node.output[0] for weight, node in self._sums.items()}
         """Each whole gradient, which only its owner has."""
-        self._reads = {
-            key: upstream(self._lowered.graph.node, [value], set(self.sums.values()))
-            for key, value in step.updates.items()
-        }
+        producers, self._summed = producers_of(self._lowered.graph.node), {y: x for x, y in self.sums.items()}
+        self._reads = {key: trace(producers, [value], self._summed) for key, value in step.updates.items()}
         self.updaters = {key: self._updater(key) for key in step.updates}
         """The rank that computes each variable's new value, or None if all do, as for the step count."""
 
@@ -143,12 +150,10 @@ class Partition:
         return model
 
     def _updater(self, key: str) -> int | None:
-        reads, step = self._reads[key], self._step
-        for value in step.model.graph.input:
-            per_sample = bool(value.type.tensor_type.shape.dim)
-            if value.name in reads and per_sample and value.name in self._fed:
-                raise InputError(f"cannot partition: the update of {key!r} reads the batch ({value.name!r})")
-        weights = [name for name, value in self.sums.items() if value in reads]
+        reads = self._reads[key]
+        if samples := reads & self._batch:
+            raise InputError(f"cannot partition: the update of {key!r} reads the batch ({min(samples)!r})")
+        weights = sorted(self._summed[name] for name in reads if name in self._summed)
         if len({self.owners[name] for name in weights}) > 1:
             raise InputError(
                 f"cannot partition: the update of {key!r} reads gradients that different ranks own "
@@ -157,8 +162,11 @@ class Partition:
         return self.owners[weights[0]] if weights else None
 
     @cached_property
-    def _fed(self) -> set[str]:
-        return set(required_inputs(self._step.model)) - self._step.variables.keys()
+    def _batch(self) -> set[str]:
+        """What is fed to a step, except scalars such as a learning rate."""
+        model = self._step.model
+        fed = set(required_inputs(model)) - self._step.variables.keys()
+        return {it.name for it in model.graph.input if it.name in fed and it.type.tensor_type.shape.dim}
 
 
 def _check_divisible(step: Step) -> None:

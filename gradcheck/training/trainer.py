@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from onnx import ModelProto, TensorProto, helper, numpy_helper
@@ -102,7 +101,6 @@ class Trainer:
 
     def save(self, path: FilePath) -> None:
         """Write `checkpoint()` atomically. Under `mpiexec`, rank 0 writes."""
-        check_checkpoint_path(path)
         model = self.checkpoint()
         graphs = [model.graph, *(info.algorithm for info in model.training_info)]
         if sum(_size(tensor) for graph in graphs for tensor in graph.initializer) > MAX_INLINE_BYTES:
@@ -136,11 +134,6 @@ def load_training_model(source: ModelSource) -> ModelProto:
         raise InputError("the model has no training_info; add it with gradcheck.training_model(model)")
     check_training_info(model)
     return model
-
-
-def check_checkpoint_path(path: FilePath) -> None:
-    if Path(path).suffix.lower() in (".onnxtxt", ".onnxtext", ".txt"):
-        raise InputError(f"cannot write {path}: ONNX text cannot hold training_info; use .onnx")
 
 
 def initialize(model: ModelProto, engine: Engine, group: Group) -> None:

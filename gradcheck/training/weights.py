@@ -14,6 +14,24 @@ from gradcheck.training.modes import running_statistics
 Names = str | Iterable[str]
 
 
+def separate_merged_weights(model: ModelProto) -> None:
+    """Undo, in place, the merging of equal parameters by PyTorch's exporter.
+
+    It writes an Identity of the first for each of the others, so the scales of all new normalisation layers
+    would train as one. A parameter that layers truly share is written once, and read directly by each.
+    """
+    graph = model.graph
+    tensors = {tensor.name: tensor for tensor in graph.initializer if is_float(tensor.data_type)}
+    outputs = {value.name for value in graph.output}
+    for index in reversed(range(len(graph.node))) if model.producer_name == "pytorch" else ():
+        node = graph.node[index]
+        if node.op_type == "Identity" and node.input[0] in tensors and node.output[0] not in outputs:
+            own = graph.initializer.add()
+            own.CopyFrom(tensors[node.input[0]])
+            own.name = node.output[0]
+            del graph.node[index]
+
+
 def choose_weights(model: ModelProto, loss: str, train: Names | None, freeze: Names) -> list[TensorProto]:
     """The initializers to train, in the model's order. `loss` names a value of the model."""
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}

@@ -54,3 +54,18 @@ def test_momentum_follows_the_loss_curve_of_pytorch(name, seed):
     print(f"{name}, seed {seed}: loss {theirs[0]:.3f} to {theirs[-1]:.3f}, largest gap {gap:.1e}")
     assert gap < 1e-3
     assert theirs[-1] < theirs[0] / 2
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_parameters_that_are_merely_equal_train_apart_and_tied_ones_together():
+    torch.manual_seed(0)
+    first, second = nn.Linear(4, 4), nn.Linear(4, 4)
+    second.weight = first.weight
+    network = nn.Sequential(nn.LayerNorm(4), first, nn.LayerNorm(4), second)
+    x, target = torch.randn(8, 4), torch.randint(4, (8,))
+    trainer = Trainer(training_model(export(network, x), optimizer="sgd", learning_rate=0.5))
+    trainer.step({"x": x, "target": target})
+    nn.functional.cross_entropy(network(x), target).backward()
+    for name, it in network.named_parameters():
+        (key,) = {name, name.replace("1.weight", "3.weight")} & trainer.state().keys()
+        np.testing.assert_allclose(trainer.state()[key], (it - 0.5 * it.grad).detach(), atol=1e-6)

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 
@@ -10,6 +11,8 @@ from gradcheck import lower
 from gradcheck.backends import open_backend
 from gradcheck.catalog.training import TrainingCase, training_cases
 from gradcheck.suite import examiner_for
+from gradcheck.suite.config import Config
+from gradcheck.suite.export import export
 from gradcheck.suite.selection import bundled_entries
 
 
@@ -139,8 +142,17 @@ def test_the_plain_step_holds_a_right_runtime_and_would_show_one_percent(name):
     session = onnxruntime.InferenceSession(lower(step.model).SerializeToString())
     for (output, expected), actual in zip(step.expected.items(), session.run(None, step.inputs), strict=True):
         assert (abs(actual - expected) <= step.allowed[output]).all(), output
+        assert step.allowed[output].max() < 1e-3, output
     for weight, gradient in step.gradients.items():
         if weight != "bias":  # Its gradient is zero.
             assert (0.01 * abs(step.expected[gradient]) > step.allowed[gradient]).any(), weight
             moved = step.expected[f"{weight}_new"] - step.inputs[weight]
             assert (0.01 * abs(moved) > step.allowed[f"{weight}_new"]).any(), weight
+
+
+def test_exported_tests_keep_the_optimizers_outputs(tmp_path):
+    tests = export(Config(include=("Training/*-ada*/float32",)), tmp_path / "out").tests
+    assert len(tests) == 6
+    for name in tests:
+        outputs = onnx.load(tmp_path / "out" / name / "model.onnx").graph.output
+        assert any(value.name.endswith("_squares_new") for value in outputs), name
