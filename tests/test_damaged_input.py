@@ -24,6 +24,7 @@ from gradcheck.catalog.feeds import read_feeds
 from gradcheck.check.inputs import complete_inputs, take_inputs
 from gradcheck.errors import UnsupportedError
 from gradcheck.graph import load_model
+from gradcheck.report import html, junit, markdown
 from gradcheck.report import json as report
 from gradcheck.report.terminal import show_run
 from gradcheck.result import Mismatch
@@ -151,6 +152,9 @@ def use_cases(path):
 def use_report(path):
     run = report.load(path)
     report.render(run)
+    junit.render(run)
+    markdown.render([run])
+    html.render([run])
     show_run(run)
 
 

@@ -105,13 +105,19 @@ def _run(document: dict[str, Any]) -> Run:
             Skipped(expect(item["id"], str, "id"), expect(item["why"], str, "why"))
             for item in document.get("skipped", [])
         ),
-        seed=int(document.get("seed", 0)),
-        edition=int(document.get("suite", 1)),
+        seed=expect(document.get("seed", 0), int, "seed"),
+        edition=expect(document.get("suite", 1), int, "suite"),
         shard=(int(shard[0]), int(shard[-1])) if shard else None,
-        unfinished=int(document.get("unfinished", 0)),
-        seconds=float(document.get("seconds", 0)),
+        unfinished=expect(document.get("unfinished", 0), int, "unfinished"),
+        seconds=_seconds(document.get("seconds", 0)),
         missing_shards=tuple(expect(item, str, "a shard") for item in document.get("missing_shards", ())),
     )
+
+
+def _seconds(value: object) -> float:
+    if not isinstance(value, int | float) or not 0 <= value < math.inf:
+        raise InputError(f"seconds must be a number from 0 up, not {value!r}")
+    return float(value)
 
 
 def _record(item: object) -> Record:
@@ -128,8 +134,8 @@ def _record(item: object) -> Record:
         reason,
         message.removesuffix(f"Rerun: {rerun}").removesuffix("\n") if rerun else message,
         _mismatch(expect(entry["mismatch"], dict, "mismatch")) if entry.get("mismatch") else None,
-        judged=int(entry.get("judged", 0)),
-        unjudged=int(entry.get("unjudged", 0)),
+        judged=expect(entry.get("judged", 0), int, "judged"),
+        unjudged=expect(entry.get("unjudged", 0), int, "unjudged"),
         node=text("node") or None,
     )
     return Record(
