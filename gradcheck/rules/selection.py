@@ -7,20 +7,35 @@ from gradcheck.rules.positions import add_at, around, flatten, positions
 @rule("GatherElements")
 def gather_elements(b: Builder, op: Op) -> Gradients:
     """dX = zeros with dY added at the indices, so a repeated index accumulates."""
-    return _added_along(b, op, op.inputs[1])
+    x, indices = op.inputs
+    return b.cast(_added_at(b, b.widen(op.cotangent), indices, x, op.attr("axis")), x)
 
 
 @rule("TopK")
 def top_k(b: Builder, op: Op) -> Gradients:
-    """dX = dY at the returned indices, and 0 elsewhere. In a tie the lower index ranks first."""
-    return _added_along(b, op, op.require_output(1))
-
-
-def _added_along(b: Builder, op: Op, indices: Value) -> Value:
-    x, g = op.inputs[0], b.widen(op.cotangent)
-    return b.cast(
-        b.ScatterElements(b.full(b.shape(x), 0, g), indices, g, axis=op.attr("axis"), reduction="add"), x
+    """dX = dY at the returned indices, and 0 elsewhere. Elements that tie share evenly, returned or not."""
+    axis, largest = op.attr("axis"), op.attr("largest")
+    x, y, g, indices = (
+        b.reshape(value, around(b, value, axis))
+        for value in (*map(b.widen, (op.inputs[0], op.output, op.cotangent)), op.require_output(1))
     )
+    if not op.attr("sorted"):
+        y, order = b.multi("TopK", 2, y, b.ints([b.dim(y, 1)]), axis=1, largest=largest)
+        g, indices = (b.GatherElements(value, order, axis=1) for value in (g, indices))
+    # Sorted, equal results are neighbours. Each run of them is numbered, and evens out its cotangents.
+    before = b.Gather(y, b.Max(b.arange(b.dim(y, 1)) - 1, 0), axis=1)
+    runs = b.CumSum(b.cast((y < before) | (y > before), "int64"), 1)
+    means = _added_at(b, g, runs, g, 1) / b.Max(_added_at(b, b.full(b.shape(g), 1, g), runs, g, 1), 1)
+    dx = _added_at(b, b.GatherElements(means, runs, axis=1), indices, x, 1)
+    # Only the last result can tie with elements that were left out. The pad stands in for it if k is 0.
+    last = b.slice(b.Pad(y, [0, 1, 0, 0, 0, 0]), 1, -1)
+    tied = b.Equal(x, last)
+    total, count = (b.sum(value, [1], keepdims=True) for value in (b.Where(tied, dx, 0), b.cast(tied, dx)))
+    return b.cast(b.reshape_like(b.Where(tied, total / b.Max(count, 1), dx), op.inputs[0]), op.inputs[0])
+
+
+def _added_at(b: Builder, values: Value, indices: Value, shaped: Value, axis: int) -> Value:
+    return b.ScatterElements(b.full(b.shape(shaped), 0, values), indices, values, axis=axis, reduction="add")
 
 
 @rule("GatherND")

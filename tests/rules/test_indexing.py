@@ -104,9 +104,11 @@ def test_duplicates_share_the_cotangent_of_their_unique_value_evenly():
     assert gradient(graph, np.array([1.0, 6]), x=np.array([5.0, 5, 2, 5])).tolist() == [2, 2, 1, 2]
 
 
-def test_top_k_gives_a_tie_to_the_index_that_it_returns():
-    graph = "g (double[3] x) => (double[1] y) <int64[1] k = {1}> { y, i = TopK(x, k) }"
-    assert gradient(graph, np.array([3.0]), x=np.array([1.0, 2, 2])).tolist() == [0, 3, 0]
+@pytest.mark.parametrize("attributes", ["", "<sorted = 0>", "<largest = 0>"])
+def test_top_k_shares_ties_evenly_among_returned_and_other_elements(attributes):
+    graph = f"g (double[7] x) => (double[4] y) <int64[1] k = {{4}}> {{ y, i = TopK{attributes}(x, k) }}"
+    x = np.array([2.0, 5, 1, 2, 5, 3, 2]) * (-1 if "largest" in attributes else 1)
+    assert gradient(graph, np.array([1.0, 7, 5, 9]), x=x).tolist() == [3, 4, 0, 3, 4, 5, 3]
 
 
 @pytest.mark.parametrize("node", ["GatherElements(x, i)", "GatherND(x, i)"])
