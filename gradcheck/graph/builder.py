@@ -150,6 +150,8 @@ class GraphBuilder(Emitter):
         """`x` broadcast to the run-time shape of `like`."""
         if same_shape(x, like):
             return x
+        if 0 in (like.shape or ()):  # onnxruntime's optimiser drops an Expand from size 1 to size 0.
+            return self.full(self.shape(like), 0, x)
         result = self.Expand(x, self.shape(like))
         result.known = Type(x.type.dtype, like.shape)
         return result

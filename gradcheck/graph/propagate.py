@@ -9,7 +9,7 @@ import onnx
 
 from gradcheck.graph.convert import INVENTED, forget_names, type_from_proto, type_to_proto, write_attributes
 from gradcheck.graph.protos import find_schema
-from gradcheck.graph.stand_ins import without_false_sizes
+from gradcheck.graph.stand_ins import stand_in, without_false_sizes
 from gradcheck.graph.values import BOOL, Dim, Node, Shape, Type
 
 if TYPE_CHECKING:
@@ -175,6 +175,8 @@ def _ask_onnx(builder: "Emitter", node: Node) -> list[Type]:
         output=[f"out{index}" for index in range(len(node.outputs))],
     )
     write_attributes(builder, node, proto)
+    if (other := stand_in(proto)).op_type == proto.op_type:
+        proto = other
     types = {name: type_to_proto(value.type, invented=True) for name, value in given.items()}
     data = {k: onnx.numpy_helper.from_array(v.stored) for k, v in given.items() if v.stored is not None}
     opsets = [onnx.helper.make_opsetid(*entry) for entry in builder.opsets.items()]

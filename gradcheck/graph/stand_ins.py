@@ -15,26 +15,39 @@ _ATTENTION_SOURCES = {0: [(2, -1)], 3: [(1, -2), (4, -2)]}
 
 
 def infer_with_stand_ins(model: ModelProto, infer: Callable[[ModelProto], ModelProto]) -> ModelProto:
-    """`infer(model)`, without false sizes from Attention and false errors from MeanVarianceNormalization.
-
-    Before opset 29 the latter is inferred from a function body that needs float32 and explicit axes.
-    """
-    if not any(
-        _is(node, "Attention") or _is(node, "MeanVarianceNormalization") for node in _nodes(model.graph)
-    ):
+    """`infer(model)`, without false sizes from Attention and the false answers that `stand_in` avoids."""
+    if not any(_is(node, "Attention") or stand_in(node) is not node for node in _nodes(model.graph)):
         return infer(model)
     copy = ModelProto()
     copy.CopyFrom(model)
     for node in _nodes(copy.graph):
-        if _is(node, "MeanVarianceNormalization"):
-            node.op_type = "Identity"
-            del node.attribute[:]
+        if (other := stand_in(node)) is not node:
+            node.CopyFrom(other)
     # A false size can look static to the next Attention, so this goes on until none is left.
     while _forget_false_sizes(copy, onnx.shape_inference.infer_shapes(copy, data_prop=True)):
         pass
     result = infer(copy)
     _restore(result.graph, model.graph)
     return result
+
+
+def stand_in(node: NodeProto) -> NodeProto:
+    """A node with the same output types, which onnx infers rightly. For most nodes, the node itself."""
+    if _is(node, "MeanVarianceNormalization"):
+        # Before opset 29 it is inferred from a function body that needs float32 and explicit axes.
+        return helper.make_node("Identity", node.input, node.output, node.name)
+    if not (_is(node, "Squeeze") or _is(node, "ConvTranspose")):
+        return node
+    given = {it.name: helper.get_attribute_value(it) for it in node.attribute if not it.ref_attr_name}
+    if node.op_type == "Squeeze" and given.get("axes", []) != sorted(given.get("axes", [])):
+        # Before opset 11, onnx overlooks the axes that are out of order.
+        return helper.make_node("Squeeze", node.input, node.output, node.name, axes=sorted(given["axes"]))
+    same = given.get("auto_pad") in (b"SAME_UPPER", b"SAME_LOWER") and "output_shape" not in given
+    if same and any(given.get("output_padding", ())) and (strides := given.get("strides")):
+        # SAME multiplies each size by its stride, as this kernel does. onnx adds output_padding to that.
+        attributes = {"group": given.get("group"), "strides": strides, "kernel_shape": strides}
+        return helper.make_node("ConvTranspose", node.input, node.output, node.name, **attributes)
+    return node
 
 
 def without_false_sizes(node: Node, types: list[Type]) -> list[Type]:
@@ -105,7 +118,7 @@ def _restore(graph: GraphProto, original: GraphProto) -> None:
         if graph.value_info[index].name.startswith(_TEMPORARY):
             del graph.value_info[index]
     for node, source in zip(graph.node, original.node, strict=True):
-        if _is(source, "Attention") or _is(source, "MeanVarianceNormalization"):
+        if _is(source, "Attention") or stand_in(source) is not source:
             node.CopyFrom(source)
         for inner, inner_source in zip(subgraphs(node), subgraphs(source), strict=True):
             _restore(inner, inner_source)

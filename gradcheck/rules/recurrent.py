@@ -215,4 +215,6 @@ def _activate(b: Builder, name: str, parameters: dict[str, float], x: Value) -> 
         return x * parameters["alpha"] + parameters["beta"]
     if name == "ScaledTanh":
         return b.Tanh(x * parameters["beta"]) * parameters["alpha"]
+    if name == "ThresholdedRelu":  # Unlike the operator of that name, it keeps x at the threshold.
+        return b.Where(x >= parameters["alpha"], x, 0)
     return b.op(name, x, domain="", **parameters)

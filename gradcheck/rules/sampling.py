@@ -81,15 +81,26 @@ def roi_align(b: Builder, op: Op) -> Gradients:
             _bin_samples(b, op, corners, i, bins[i]) for i in (0, 1)
         )
         used = _each_pair(b, used_rows, used_columns)
-        taps = []
-        for position, size in zip(_each_pair(b, rows, columns), sizes, strict=True):
-            taps.append(_roi_taps(b, b.reshape(position, [boxes, b.product(b.dims(position)[1:])]), size))
-        weighted = sample(b, _planes(b, b.widen(x)), taps, sizes, owners)
+        (down, down_slopes), (across, across_slopes) = (
+            _roi_taps(b, b.reshape(position, [boxes, b.product(b.dims(position)[1:])]), size)
+            for position, size in zip(_each_pair(b, rows, columns), sizes, strict=True)
+        )
         shape = [boxes, bins[0] * bins[1], b.dim(rows, 2) * b.dim(columns, 2)]
-        weighted = b.reshape(weighted, [*shape, 4, b.dim(x, 1)])
+        planes = _planes(b, b.widen(x))
+
+        def terms(*taps: Taps) -> Value:
+            return b.reshape(sample(b, planes, taps, sizes, owners), [*shape, 4, b.dim(x, 1)])
+
+        weighted = terms(down, across)
         valid = b.reshape(used[0] & used[1], [boxes, 1, shape[2], 1, 1])
         if op.attr("mode") == "max":
-            pooled = b.ReduceMax(b.Where(valid, weighted, -math.inf), [2, 3], keepdims=0)
+            weighted = b.Where(valid, weighted, -math.inf)
+            if op.wants(1):
+                # Pixels without weight tie at 0. The slope towards the higher cell is the fastest riser's.
+                tied = b.Equal(weighted, 0)
+                rise = b.Where(tied, terms(down_slopes, across) + terms(down, across_slopes), -math.inf)
+                weighted = b.Where(tied & (rise < b.ReduceMax(rise, [2, 3])), -math.inf, weighted)
+            pooled = b.ReduceMax(weighted, [2, 3], keepdims=0)
         else:
             count = b.sum(b.cast(valid, weighted), [2, 3])
             pooled = b.sum(b.Where(valid, weighted, 0), [2, 3]) / b.Max(count, 1)
@@ -105,7 +116,7 @@ def _bin_samples(b: Builder, op: Op, corners: Value, axis: int, bins: int) -> tu
     if op.attr("coordinate_transformation_mode") == "half_pixel":
         start = start - 0.5
     else:
-        length = b.Max(length, 1)
+        length = b.Where(length > 1, length, 1)  # Just above 1 the number of samples may jump.
     if (most := op.attr("sampling_ratio")) > 0:
         samples = b.full([b.dim(corners, 0), 1, 1], most, "int64")
     else:
@@ -116,13 +127,18 @@ def _bin_samples(b: Builder, op: Op, corners: Value, axis: int, bins: int) -> tu
     return start + steps * (length / bins), b.arange(most) < samples
 
 
-def _roi_taps(b: Builder, position: Value, size: Size) -> Taps:
-    """A sample within one pixel of the image moves onto it, and one further out counts as 0."""
+def _roi_taps(b: Builder, position: Value, size: Size) -> tuple[Taps, Taps]:
+    """The taps of each sample, and the same with the weights' slopes in place of the weights.
+
+    A sample within one pixel of the image moves onto it, and one further out counts as 0.
+    """
     end = b.scalar(size, position)
     inside = b.Where(position < 0, 0, b.Where(position >= end - 1, end - 1, position))
     taps = taps_around(b, inside).clamped(b, size)
     near = b.Unsqueeze((position >= -1) & (position <= end), [2])
-    return Taps(taps.pixel, b.Where(near, taps.weight, 0))
+    moves = b.Unsqueeze((position >= 0) & (position < end - 1), [2])
+    slopes = b.cast(moves, position) * b.constant([-1, 1], position)
+    return Taps(taps.pixel, b.Where(near, taps.weight, 0)), Taps(taps.pixel, slopes)
 
 
 @rule("MaxRoiPool", inputs=(0,))

@@ -57,3 +57,19 @@ def test_attention_in_a_subgraph_keeps_its_nodes():
 def test_mean_variance_normalization_is_accepted_with_default_axes(dtype):
     forward = model(f"g ({dtype}[2,3,2,2] x) => ({dtype}[2,3,2,2] y) {{ y = MeanVarianceNormalization(x) }}")
     assert gradcheck(forward, backend="precise")
+
+
+@pytest.mark.parametrize(
+    ("opset", "node", "expected"),
+    [
+        (18, 'ConvTranspose<auto_pad = "SAME_UPPER", strides = [2], output_padding = [1]>(x, w)', [1, 1, 6]),
+        (18, 'ConvTranspose<auto_pad = "SAME_LOWER", strides = [4], output_padding = [2]>(x, w)', [1, 1, 12]),
+        (10, "Squeeze<axes = [1, 0]>(x)", [3]),
+    ],
+)
+def test_same_pads_absorb_output_padding_and_old_axes_need_no_order(opset, node, expected):
+    forward = onnx.parser.parse_model(
+        f"""<ir_version: 8, opset_import: ["" : {opset}]>
+        g (float[1,1,3] x, float[1,1,2] w) => (float[] y) {{ y = {node} }}"""
+    )
+    assert [size.dim_value for size in value_types(forward)["y"].tensor_type.shape.dim] == expected
