@@ -26,6 +26,9 @@ from gradcheck.suite.selection import LOWERED_OPSET, Task
 ROUND = 2000
 """Examples after which Hypothesis starts afresh. It remembers each one, and keeps its first 50 trivial."""
 
+MOST_UNSCORED = 200
+"""If this many cases at the start are all beyond what native mode scores, so is the whole selection."""
+
 SHRINK_SECONDS = 60.0
 """A failure that takes milliseconds is minimal well before this. It bounds those that hang or crash."""
 
@@ -113,6 +116,7 @@ class _Search:
         self.failure: Example | None = None
         self._engine, self._examples, self._on_example = engine, examples, on_example
         self._deadline = self.started + (math.inf if seconds is None else seconds)
+        self._unscored = 0
         self._shrunk: dict[str, Example] = {}
 
     def run(self, strategy: hypothesis.strategies.SearchStrategy[Case], seed: int) -> None:
@@ -136,16 +140,18 @@ class _Search:
                     if self._fails(case):
                         raise _Failed
 
-                before = self.counts.total()
                 attempt()
-                if self.counts.total() == before:
-                    raise InputError("in native mode none of these cases has a gradient that ONNX requires")
+        if self._unscored == MOST_UNSCORED and not self.counts:
+            raise InputError("in native mode none of these cases has a gradient that ONNX requires")
 
     def _fails(self, case: Case) -> bool:
         spent = self.failure is None and self.counts.total() == self._examples
         if spent or time.monotonic() > self._deadline:
             raise _Enough
         if not (poses := case.poses(native=self._engine.mode == "native")):
+            self._unscored += 1
+            if self._unscored == MOST_UNSCORED and not self.counts:
+                raise _Enough
             return False
         if self.failure:
             return self._fails_alike(case, poses[-1], self.failure)

@@ -18,6 +18,7 @@ from onnx import defs
 
 from gradcheck.catalog.case import Case, Tensor
 from gradcheck.catalog.schemas import allowed_dtypes, operators_in
+from gradcheck.graph import allowed_types
 
 T = TypeVar("T")
 Shape = Sequence[int]
@@ -264,14 +265,19 @@ class Draft:
         """Older schemas say nothing about gradients, so the newest decides."""
         schema = _schema(op, defs.onnx_opset_version())
         for formal, name in zip(schema.inputs, inputs, strict=False):
-            if name in self._inputs and self._inputs[name].is_float and _is_disowned(formal):
+            if name in self._inputs and self._inputs[name].is_float and _is_disowned(schema, formal):
                 self._inputs[name] = replace(self._inputs[name], beyond_spec=True)
-        if any(name and _is_disowned(formal) for formal, name in zip(schema.outputs, outputs, strict=False)):
+        if any(
+            name and _is_disowned(schema, formal)
+            for formal, name in zip(schema.outputs, outputs, strict=False)
+        ):
             self.tags.add("beyond-spec")
 
 
-def _is_disowned(formal: defs.OpSchema.FormalParameter) -> bool:
-    return formal.differentiation_category == _NON_DIFFERENTIABLE and "tensor(float)" in formal.types
+def _is_disowned(schema: defs.OpSchema, formal: defs.OpSchema.FormalParameter) -> bool:
+    return formal.differentiation_category == _NON_DIFFERENTIABLE and "tensor(float)" in allowed_types(
+        schema, formal
+    )
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -62,11 +62,13 @@ def mod(d: Draft) -> None:
 def power(d: Draft) -> None:
     shape = d.shape()
     left, right = d.broadcastable(shape), d.broadcastable(shape)
-    if d.flag():
+    mixed = d.dtype == "bfloat16" and d.opset < 15  # Only the base could be bfloat16 then.
+    if not mixed and d.flag():
         d.node(d.floats(left, "positive", large=8), d.floats(right, large=1))
         return
     # Any base has a whole power, which has no gradient for the exponent.
-    exponent, kind = d.pick(2, 1, 3, 0, -1, -2), d.maybe("int64", "int32") if d.opset >= 12 else None
+    exponent = d.pick(2, 1, 3, 0, -1, -2)
+    kind = d.index_type() if mixed or (d.opset >= 12 and d.flag()) else None
     base = d.floats(left, "any" if exponent >= 0 else "nonzero")
     values = exponent if kind else float(exponent)
     fed = Tensor(tuple(right), kind, values=values, frozen=not kind)
