@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from gradcheck.backends import Value
+from gradcheck.backends.values import to_value
 from gradcheck.errors import InputError
 from gradcheck.graph import Type, is_float, required_inputs, value_types
 from gradcheck.graph.convert import INVENTED, type_from_proto
@@ -81,7 +82,7 @@ class Signature:
 
 def _converted(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     try:
-        given = np.asarray(value)
+        given = np.asarray(to_value(value, copy=False))
     except (ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"{name!r} is not an array: {error}") from None
     if dtype.kind == "O":

@@ -74,7 +74,7 @@ def test_train_asks_for_a_rank_that_it_cannot_infer(cli, model):
     [
         lambda x: x.tolist(),
         lambda x: np.broadcast_to(np.asfortranarray(x), x.shape),
-        lambda x: pytest.importorskip("torch").tensor(x),
+        lambda x: pytest.importorskip("torch").tensor(x, requires_grad=True),
         lambda x: pytest.importorskip("jax.numpy").asarray(x),
     ],
     ids=["list", "read-only", "torch", "jax"],
