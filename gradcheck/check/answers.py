@@ -3,24 +3,22 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-import numpy as np
 import onnx
 
 from gradcheck.backends import Engine
+from gradcheck.check.excuses import forward_excuse, nan_excuse, rounding_excuse, selects_past_infinity
 from gradcheck.check.leaves import leaves
 from gradcheck.check.subject import Subject
 from gradcheck.errors import BackendCrashError, BackendError, BackendTimeoutError, UnsupportedError
-from gradcheck.graph import all_graphs, required_inputs
-from gradcheck.numeric import Array, compare_outputs
-from gradcheck.oracle import Evaluator, Value
+from gradcheck.graph import required_inputs
+from gradcheck.numeric import Array, coarsest, compare_outputs
+from gradcheck.oracle import Value
 from gradcheck.result import Result
 
 Values = dict[str, Value]
 
 REFUSALS = (UnsupportedError, BackendError)
 """What an engine raises in place of an answer."""
-
-_RANDOM = ("Random", "Bernoulli", "Multinomial")
 
 
 def ask(
@@ -64,8 +62,13 @@ def judge_gradients(subject: Subject, gradients: Values, wrt: Sequence[str]) -> 
                 return Result("fail", "dtype", f"gradient of {name}: expected {dtype}, got {gradient.dtype}")
         claims |= given
     result = subject.judge.verdict(claims)
-    if result.reason == "nan" and _selects_past_infinity(subject):
-        return subject.judge.verdict(claims, tainted=True)
+    if result.reason == "nan" and selects_past_infinity(subject):
+        result = subject.judge.verdict(claims, tainted=True)
+    if subject.is_compound and result.reason in ("nan", "wrong-value", "imprecise"):
+        return _excused(result, (nan_excuse if result.reason == "nan" else rounding_excuse)(subject))
+    if result and any(coarsest([x.dtype]).eps < subject.precision.eps for x in claims.values()):
+        note = f"judged at {subject.precision.name}, the coarsest type that the model computes in"
+        return replace(result, message=f"{result.message}\n{note}".lstrip())
     return result
 
 
@@ -81,37 +84,10 @@ def _forward(subject: Subject, outputs: Values) -> Result | None:
     failure = compare_outputs(subject.function, given, subject.precision)
     if failure is None or failure.reason != "forward":
         return failure
-    if excuse := _forward_excuse(subject):
-        return replace(failure, status="inconclusive", reason=None, message=f"{failure.message}\n{excuse}")
-    return failure
+    return _excused(failure, forward_excuse(subject))
 
 
-def _forward_excuse(subject: Subject) -> str | None:
-    """Why no backend could be expected to give the oracle's outputs."""
-    for node in (node for graph in all_graphs(subject.model.graph) for node in graph.node):
-        if node.op_type.startswith(_RANDOM):
-            return f"{node.op_type} draws other numbers on each backend; try feeding its output as an input"
-        name = node.output[0]
-        unpinned = node.op_type == "Dropout" and name not in subject.pins
-        if unpinned and any(key.endswith(name) and not x.all() for key, x in subject.branches.items()):
-            return "the backend's Dropout mask cannot be seen; try training_mode = false"
-    if subject.pins or not subject.is_compound:
-        return None
-    ideal = leaves(Evaluator(subject.model, rounded=True).run(subject.inputs, subject.of))
-    alike = ideal.keys() == subject.function.outputs.keys()
-    if alike and compare_outputs(subject.function, ideal, subject.precision) is None:
-        return None
-    name = subject.precision.name
-    return f"the model overflows or loses this output in {name} on any backend; try smaller inputs"
-
-
-def _selects_past_infinity(subject: Subject) -> bool:
-    """Whether a Where chooses between computed branches that are not finite. 0 × inf is then a convention."""
-    nodes = subject.model.graph.node
-    varying = set(subject.wrt)
-    for node in nodes:
-        if not varying.isdisjoint(node.input):
-            varying.update(node.output)
-    choices = {name for node in nodes if node.op_type == "Where" for name in node.input[1:]}
-    values = subject.evaluator.run(subject.inputs, sorted(choices & varying & subject.computed))
-    return not all((np.abs(value) <= subject.precision.largest).all() for value in values.values())
+def _excused(failure: Result, excuse: str | None) -> Result:
+    if excuse is None:
+        return failure
+    return replace(failure, status="inconclusive", reason=None, message=f"{failure.message}\n{excuse}")

@@ -169,7 +169,8 @@ class _Examination:
         close = judge.verdict(leaves({name: self.gradients[name] for name in self.wrt}))
         if close and not self.observed:
             return self._passed_by_node()
-        if not close and not near_kink(subject.evaluator, subject.inputs, KINK_RADIUS * FLOAT64.eps):
+        tied = near_kink(subject.evaluator, subject.inputs, KINK_RADIUS * FLOAT64.eps)
+        if not close and (not tied or (result.mismatch and result.mismatch.pattern)):
             return result
         line = "each node passes alone, and ties inside the graph may explain this; try other inputs"
         return replace(_adding(result, line), status="inconclusive", reason=None)

@@ -29,6 +29,9 @@ from gradcheck.numeric.noise import LEAST_JITTER
 from gradcheck.oracle import Evaluator, Jitter, Value
 from gradcheck.oracle.evaluator import BoundFunction
 
+# Operators that take one branch after another, so that their kinks are interior ones.
+_CHAINS = ("RNN", "GRU", "LSTM", "RoiAlign")
+
 
 @dataclass(frozen=True)
 class Expected:
@@ -101,6 +104,10 @@ class Subject:
         nested = any(it.type == onnx.AttributeProto.GRAPH for node in nodes for it in node.attribute)
         return len(nodes) > 1 or nested or bool(self.model.functions)
 
+    @property
+    def _chains_branches(self) -> bool:
+        return any(node.op_type in _CHAINS for node in self.model.graph.node)
+
     @cached_property
     def precision(self) -> Precision:
         """The coarsest type that the model computes in."""
@@ -127,8 +134,8 @@ class Subject:
             self._flattened(self._exact),
             leaves(self.variables),
             list(leaves(self._unmoved)),
-            jitter=lambda seed, size: self._flattened(self._bind(Jitter(seed, size))),
-            crosses_kink=self._crosses_kink if self.is_compound else None,
+            jitter=lambda seed, size: self._flattened(self._bind(Jitter(seed, size, absolute=True))),
+            crosses_kink=self._crosses_kink if self.is_compound or self._chains_branches else None,
             work=self._exact.work,
         )
 

@@ -8,6 +8,7 @@ import numpy as np
 from gradcheck.numeric.elements import judge_elements
 from gradcheck.numeric.function import Array, signed_uniform, typical
 from gradcheck.numeric.gauge import Gauge
+from gradcheck.numeric.precision import FLOAT32
 from gradcheck.numeric.probes import Direction, Directions, Elements, Part, Probes, step_scales
 from gradcheck.numeric.projection import root_sum_square
 from gradcheck.numeric.scrutiny import Finding, Scale, allowance, doubt_limit, scrutinise
@@ -17,6 +18,8 @@ from gradcheck.numeric.tally import Tally
 # A block hides a lone fault in the rounding of its other elements, so a variable is cut into as many as
 # this budget of touched elements pays for.
 _MOST_BLOCKS, _BLOCK_BUDGET = 16, 2**19
+# 16-bit types round so much more that they get this many times the blocks, on a budget of its square.
+_NARROW_TYPES = 8
 # When even one block per variable is too dear, variables of like gradient size share this many.
 _SHARED_BLOCKS = 8
 # Within a shared block each variable is weighted by its inverse gradient norm, up to this factor.
@@ -24,6 +27,10 @@ _MOST_WEIGHT = 30.0
 # Blocks with a kink or a jump are split and sampled for this many touched elements, counting one
 # evaluation per probe, but for at least and at most so many probes.
 _ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**20, 16, 256
+# Blocks that pass only on a second look are searched for a lone fault, this often and up to this cost.
+_SEARCHES, _SEARCH_COST = 2, 2**22
+# No element counts for more in a direction than this many times the median.
+_HEAVIEST = 4
 # A split makes this many pieces, and a piece this small is judged element by element.
 _PIECES, _SMALL = 4, 8
 
@@ -56,6 +63,7 @@ class Blocks:
         self.rng = np.random.default_rng([seed, 0, 1])
         self._typical = 0.0
         """The typical size of a gradient. One far below it may be all rounding, and misleads a search."""
+        self.searches = _SEARCHES
         self.budget = int(np.clip(_ROUGH_BUDGET // self.function.cost, _LEAST_PROBES, _MOST_PROBES))
 
     def judge(self, names: Sequence[str]) -> None:
@@ -84,7 +92,8 @@ class Blocks:
         return span.take(finite & claimed)
 
     def _deal(self, spans: list[Span]) -> list[Block]:
-        count = min(_MOST_BLOCKS, _BLOCK_BUDGET // (self.function.cost * len(spans)))
+        more = _NARROW_TYPES if self.gauge.precision.eps > FLOAT32.eps else 1
+        count = min(more * _MOST_BLOCKS, more**2 * _BLOCK_BUDGET // (self.function.cost * len(spans)))
         if count > 1:
             # Elements of like size go together, so that large ones do not drown the small.
             orders = [np.argsort(np.abs(self.tally.gradients[span.name][span.at])) for span in spans]
@@ -107,6 +116,10 @@ class Blocks:
             at = slice(None) if span.indices is None else span.indices
             steps = step_scales(self.function, span.name, at)
             claimed = self.tally.gradients[span.name][at] * steps
+            if heaviest := _HEAVIEST * typical(claimed):
+                shrink = np.maximum(np.abs(claimed) / heaviest, 1)
+                steps /= shrink
+                claimed /= shrink
             random = signed_uniform(self.rng, span.size)
             # Lean towards the claim, so that its slope is never near zero by chance, which would hide a
             # wrong factor.
@@ -128,8 +141,8 @@ class Blocks:
         slopes = self.gauge.measure(probes)
         allowed = allowance(slopes, precision)
         close = slopes.excess(probes.slopes_of(self.tally.gradients)) <= allowed
-        overall = np.array([scale.overall for scale in scales])
-        clear = close & (allowed <= doubt_limit(slopes, overall, np.array(lengths), precision))
+        references = np.array(list(map(Scale.reference, scales, lengths)))
+        clear = close & (allowed <= doubt_limit(slopes, references, precision))
         for row, block in enumerate(blocks):
             if self.tally.fault:
                 return
@@ -148,17 +161,25 @@ class Blocks:
         """Give a suspect block its second look, and say whether that settled it."""
         if not Scale.measured(slopes).overall:
             # The gradient is zero here, so a claim of rounding noise is no measure of its scale.
-            scale = Scale(scale.usual, 0.0)
+            scale = Scale(0.0, 0.0)
         (finding,) = scrutinise(self.gauge, probe, slopes, self.tally.gradients, scale, length)
         if finding.kind == "singular":
             return False
-        if finding.kind != "right":
-            finding = self._narrow(block, finding)
+        # What rounding could explain in a block may still be one element's fault, so a few are searched.
+        search = self.searches > 0 and scale.overall > 0 and self.function.cost <= _SEARCH_COST
+        if finding.kind != "right" or search:
+            self.searches -= 1
+            element = self._narrow(block)
+            if element.kind == "right" and element.width > 0:
+                return False
+            finding = (
+                element if element.kind == "wrong" or element.kind == finding.kind != "right" else finding
+            )
         self.tally.note(finding, sum(span.size for span in block))
         return True
 
-    def _narrow(self, block: Block, finding: Finding) -> Finding:
-        """Follow the largest error down to one element. If that is not at fault, the block still is."""
+    def _narrow(self, block: Block) -> Finding:
+        """Follow the largest error down to one element."""
         while len(block) > 1:
             block = max(_split(block), key=self._error)
         (span,) = block
@@ -168,8 +189,7 @@ class Blocks:
             return element
         while block[0].size > 1:
             block = max(_split(block), key=self._error)
-        element = self._element(block[0])
-        return element if element.kind in ("wrong", finding.kind) else finding
+        return self._element(block[0])
 
     def _element(self, span: Span) -> Finding:
         probe, scale = Elements(self.function, span.name, span.at), self.tally.scales[span.name]

@@ -4,12 +4,15 @@ import numpy as np
 
 from gradcheck.numeric.gauge import Gauge
 from gradcheck.numeric.probes import Elements
+from gradcheck.numeric.reach import reaches_infinity
 from gradcheck.numeric.scrutiny import Finding, allowance, doubt_limit, scrutinise
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.tally import Tally
 
 # A second look is costly and one confirmed fault decides, so the worst few suspects go first.
 _FIRST_SUSPECTS = 2
+# Claims of NaN that are traced to see whether an output that is not finite explains them.
+_TRACED = 32
 
 
 def judge_elements(gauge: Gauge, probes: Elements, slopes: Slopes, tally: Tally) -> None:
@@ -18,11 +21,20 @@ def judge_elements(gauge: Gauge, probes: Elements, slopes: Slopes, tally: Tally)
     claimed = probes.slopes_of(tally.gradients)
     finite = np.isfinite(claimed)
     known = np.abs(slopes.value) + slopes.width <= precision.largest
-    if tally.tainted:
-        known &= finite & (slopes.scale > 0)
+    if tally.tainted or gauge.projection.partial:
+        # An element that feeds only outputs that are not finite claims zero or NaN, and never a number.
+        known &= (slopes.scale > 0) | (finite & (claimed != 0))
+        rows = np.flatnonzero(known & ~finite)
+        known[rows] = False
+        if rows.size and not tally.tainted:
+            rows = rows[np.unique(np.linspace(0, rows.size - 1, _TRACED).astype(int))]
+            known[rows] = ~reaches_infinity(gauge.function, probes.select(rows), precision.largest)
     allowed = allowance(slopes, precision)
     excess = np.where(finite, slopes.excess(claimed), np.inf)
-    clear = known & (excess <= allowed) & (allowed <= doubt_limit(slopes, scale.overall, 1.0, precision))
+    clear = known & (excess <= allowed) & (allowed <= doubt_limit(slopes, scale.reference(), precision))
+    # Beside a huge element, the oracle's bound can look small and yet exceed this element's whole slope.
+    known &= ~(clear & (slopes.bound > np.maximum(slopes.scale, precision.resolution)))
+    clear &= known
     tally.unjudged += int((~known).sum())
     tally.judged += int(clear.sum())
     kinks = tally.kinks.setdefault(probes.name, [])

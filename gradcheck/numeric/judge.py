@@ -52,7 +52,7 @@ class Judge:
         with np.errstate(all="ignore"):
             flat = {name: np.asarray(g, dtype=np.float64).reshape(-1) for name, g in gradients.items()}
             tally = Tally({name: gradient for name, gradient in flat.items() if gradient.size})
-            tally.tainted = tainted or self._gauge.projection.partial
+            tally.tainted = tainted
             self._judge(tally)
             if tally.fault:
                 return wording.failure(self._gauge, tally, tally.fault, *self._surroundings(tally.fault))

@@ -13,6 +13,7 @@ from gradcheck.numeric.noise import LEAST_JITTER
 from gradcheck.numeric.precision import KINK_RADIUS, Precision
 from gradcheck.numeric.probes import Direction, Elements, Probes
 from gradcheck.numeric.projection import root_sum_square
+from gradcheck.numeric.reach import absorbed
 from gradcheck.numeric.slopes import Slopes
 
 # A right gradient may show this many times the largest shift that jitter caused, or the dtype's slack if
@@ -21,7 +22,7 @@ _SENSITIVITY_MARGIN = 8
 # An error this many times what half the draws allow is beyond what the others might.
 _GROSS = 50
 # A slope under this many error bounds cannot be told from zero.
-_ZERO = 2
+_ZERO = 10
 # A doubt under this share of the resolution cannot hide a fault of the resolution's size.
 _HALF = 0.5
 # An activation's slope times its cotangent stays under this. A steeper function, like exp, has no body.
@@ -37,7 +38,7 @@ class Scale:
     usual: float
     """The median size. Backends may err at this scale where a slope is the remainder of a cancellation."""
     overall: float
-    """The root mean square. A fault is small or large next to this."""
+    """The root mean square."""
 
     @classmethod
     def of(cls, sizes: Array) -> "Scale":
@@ -49,7 +50,14 @@ class Scale:
     @classmethod
     def measured(cls, slopes: Slopes) -> "Scale":
         """The scale of a gradient with these slopes."""
-        return cls.of(np.where(slopes.scale > _ZERO * slopes.bound, slopes.scale, 0.0))
+        return cls.of(np.where(_vanishes(slopes), 0.0, slopes.scale))
+
+    def reference(self, length: float = 1.0) -> float:
+        """The size next to which a fault is small or large, given the identity's slope, `length`.
+
+        A few huge elements do not excuse the rest, and a gradient that is zero is held against the identity.
+        """
+        return max(self.usual, min(self.overall, length)) or length
 
     def times(self, length: float) -> "Scale":
         """The scale along a direction of some length."""
@@ -70,17 +78,18 @@ class Finding:
     """How far the claim is from the valid slopes, relative to their scale."""
 
 
+def _vanishes(slopes: Slopes) -> Array:
+    return slopes.scale <= _ZERO * slopes.bound
+
+
 def allowance(slopes: Slopes, precision: Precision) -> Array:
     """The error that is allowed without further evidence: the oracle's bound plus a kernel's rounding."""
     return slopes.bound + precision.slack * precision.eps * slopes.scale + precision.smallest
 
 
-def doubt_limit(slopes: Slopes, overall: Array | float, length: Array | float, precision: Precision) -> Array:
-    """The largest allowed error that still rules out a fault of the size that a pass must.
-
-    A gradient that is zero has no `overall` scale of its own, and is held against the identity's, `length`.
-    """
-    return _HALF * precision.resolution * np.where(overall > 0, np.maximum(slopes.scale, overall), length)
+def doubt_limit(slopes: Slopes, reference: Array | float, precision: Precision) -> Array:
+    """The largest allowed error that still rules out a fault of the size that a pass must."""
+    return _HALF * precision.resolution * np.maximum(slopes.scale, reference)
 
 
 def _with_cancellation(gauge: Gauge, probes: Probes, slopes: Slopes, scale: Scale, length: float) -> Array:
@@ -91,6 +100,10 @@ def _with_cancellation(gauge: Gauge, probes: Probes, slopes: Slopes, scale: Scal
     natural = np.where(moved, slopes.size, gauge.projection.largest) / probes.unit
     cancelled = np.minimum(np.maximum(slopes.secant, length), np.maximum(natural, scale.usual))
     cancelled = np.where(moved, cancelled, scale.usual or natural)
+    if not scale.overall:
+        # A whole gradient that cancels to zero errs at the size of its terms, which the noise shows.
+        terms = np.maximum(slopes.size, root_sum_square(gauge.noise) / gauge.function.eps)
+        cancelled = np.maximum(cancelled, terms / probes.unit)
     # In the tail of a function such as the sigmoid, kernels are only as accurate as they are in its body.
     tail = np.where(slopes.secant <= _STEEPEST_BODY * length, slopes.secant, min(scale.overall, length))
     rounding = precision.slack * np.maximum(cancelled, tail) + np.sqrt(slopes.terms) * slopes.scale
@@ -107,7 +120,7 @@ def generous_allowance(gauge: Gauge, probes: Elements, slopes: Slopes) -> Array:
     precision, scale = gauge.precision, Scale.measured(slopes)
     shifts = [_conditioning(gauge, probes, slopes, draw) for draw in range(JITTER_DRAWS)]
     allowed = _with_cancellation(gauge, probes, gauge.climb(probes)[0], scale, 1.0) + np.max(shifts, axis=0)
-    limit = doubt_limit(slopes, scale.overall, 1.0, precision)
+    limit = doubt_limit(slopes, scale.reference(), precision)
     return np.maximum(allowance(slopes, precision), np.fmin(allowed, limit))
 
 
@@ -139,11 +152,12 @@ def scrutinise(
                 slopes.bound[row] += HULL_ACCURACY * slopes.width[row]
                 allowed[row] += slopes.bound[row] + rounding * slopes.width[row]
 
-    # An output such as x - 1e38 absorbs every step, so a slope through it cannot be seen.
-    absorbed = gauge.function.eps * gauge.projection.largest / probes.longest
-    allowed += np.where(absorbed > length, absorbed, 0.0)
+    excess = slopes.excess(claimed)
+    absorbable = gauge.function.eps * root_sum_square(gauge.projection.sizes) / probes.longest
+    if (rows := np.flatnonzero((excess > allowed) & (excess <= allowed + absorbable))).size:
+        allowed[rows] += absorbed(gauge.projection, probes.select(rows))
 
-    excess, plain = slopes.excess(claimed), allowed.copy()
+    plain = allowed.copy()
     for draw in range(JITTER_DRAWS):
         hopeless = excess > _GROSS * allowed if draw >= JITTER_DRAWS // 2 else False
         rows = np.flatnonzero((excess > allowed) & np.logical_not(hopeless))
@@ -153,7 +167,7 @@ def scrutinise(
 
     # However much rounding could explain, only an error too small to be the fault in question passes.
     doubt = np.maximum(excess, allowance(slopes, precision))
-    vague = doubt > doubt_limit(slopes, scale.overall, length, precision)
+    vague = doubt > doubt_limit(slopes, scale.reference(length), precision)
     error = excess / np.maximum(slopes.scale, scale.usual or precision.smallest)
     findings = []
     for row in range(len(probes)):

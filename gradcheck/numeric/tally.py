@@ -13,7 +13,7 @@ class Tally:
     gradients: dict[str, Array]
     """The claims, as flat float64 arrays."""
     tainted: bool = False
-    """Whether some forward value is not finite, which the chain rule may rightly turn into NaN."""
+    """Whether a value inside the function is not finite, which the chain rule may rightly turn into NaN."""
     scales: dict[str, Scale] = field(default_factory=dict)
     judged: int = 0
     unjudged: int = 0

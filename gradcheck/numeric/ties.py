@@ -21,6 +21,8 @@ from gradcheck.numeric.tally import Tally
 _MOST_DIRECTIONS, _MOST_KINKS = 48, 64
 # Ties are searched for in inputs up to this size. In larger ones only a kink that was seen prompts it.
 _SEARCHED = 4096
+# Sampling cannot see nearby slopes that leave the one-sided range by less than this share of it.
+_FAINT = 0.02
 
 
 def judge_ties(gauge: Gauge, tally: Tally) -> None:
@@ -38,6 +40,7 @@ def judge_ties(gauge: Gauge, tally: Tally) -> None:
         probe = probes.select(np.array([row]))
         slope, sides = gauge.climb(probe)
         allowed = float(allowance(slope, precision)[0]) + _inherited(gauge, directions[row], tally)
+        allowed += _FAINT * float(slope.width[0])
         excess = float(slope.excess(claimed[row])[0])
         # Where nearby slopes leave the one-sided range, as in |x| - |y|, that range proves nothing.
         if not excess > allowed or widen(gauge, probe, 0, sides):

@@ -120,7 +120,7 @@ def without_fault(gauge: Gauge, tally: Tally) -> Result:
         total = tally.judged + unjudged
         notes.append(
             f"{tally.unjudged:,} of {total:,} elements could not be judged: they are at a jump or an "
-            "infinite slope, or their forward value is not finite"
+            "infinite slope, or their forward value is too large or not finite"
         )
     if tally.unsampled:
         notes.append(f"{tally.unsampled:,} elements at kinks or singular points were only sampled")

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.oracle.jitter import Jitter
+from gradcheck.oracle.jitter import ABSOLUTE, Jitter
 from gradcheck.oracle.registry import Kernel
 from gradcheck.oracle.rounding import Signature, round_outputs
 from gradcheck.oracle.values import (
@@ -106,6 +106,8 @@ class Step:
             results = function(*arguments)
             if not isinstance(results, tuple):
                 results = (results,)
+        if jitter is not None and jitter.absolute and self.op_type in ABSOLUTE:
+            results = (results[0] + jitter.ripple(given[0], frame.scope + self.name),)
         if any(self.outputs[len(results) :]):
             raise ValueError(f"it has {len(self.outputs)} outputs, but gives {len(results)}")
         if self.rounded and (self.signature is not None or not kernel.raw):

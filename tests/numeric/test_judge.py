@@ -242,3 +242,39 @@ def test_16_bit_gradients_pass_and_a_quarter_off_fails(dtype):
     x = draw(12).astype(dtype)
     assert check(np.sin, sine_vjp, x)
     assert check(np.sin, lambda g, x: (1.25 * sine_vjp(g, x)).astype(dtype), x).status == "fail"
+
+
+@pytest.mark.parametrize("dtype", BOTH)
+def test_a_huge_output_excuses_no_other_element(dtype):
+    x, flip = np.array([60, 0.5, -1, 2], dtype), np.array([1, -1, -1, -1], dtype)
+    assert check(np.exp, lambda g, x: g * np.exp(x), x).judged == 4
+    assert check(np.exp, lambda g, x: flip * g * np.exp(x), x).status == "fail"
+    assert check(lambda x: np.exp(x).sum(), lambda g, x: g * np.exp(x), x).unjudged == 3
+
+
+def test_a_non_finite_output_excuses_only_the_elements_that_feed_it():
+    def fn(x, y):
+        return np.log(x), np.sin(y), y[0] / x
+
+    def vjp(g, x, y):
+        return g[0] / x - g[2] * y[0] / x**2, g[1] * np.cos(y) + np.array([(g[2] / x).sum(), 0])
+
+    x, y = np.array([0.0, 1.0]), np.array([1.0, 2.0])
+    assert check(fn, vjp, x, y).judged == 2
+    assert check(fn, lambda g, x, y: (vjp(g, x, y)[0], y * np.nan), x, y).reason == "nan"
+    assert check(relu, lambda g, x: g, np.array([np.inf, 1, -1])).status == "fail"
+
+
+def test_one_huge_input_does_not_own_a_direction():
+    x = draw(300_000).astype(np.float32)
+    x[0] = 1e6
+    assert check(lambda x: 2 * x, lambda g, x: 2 * g, x)
+    assert check(lambda x: 2 * x, lambda g, x: np.where(x < 10, 2.04 * g, 2 * g), x).status == "fail"
+
+
+@pytest.mark.parametrize(("dtype", "size", "factor"), [("float32", 100_000, 1.01), ("float16", 4000, 0)])
+def test_a_lone_fault_is_found_in_the_rounding_of_a_large_gradient(dtype, size, factor):
+    factors = np.ones(size, dtype)
+    factors[-1] = factor
+    result = check(lambda x: 2 * x, lambda g, x: 2 * g * factors, draw(size).astype(dtype))
+    assert result.mismatch.index == (size - 1,)

@@ -1,0 +1,58 @@
+"""Right gradients that rounding makes look wrong."""
+
+import numpy as np
+import pytest
+
+from gradcheck import gradcheck
+
+
+def quietly(signature, body, *args, **options):
+    text = f'<ir_version: 9, opset_import: ["" : 20]> g {signature} {{ {body} }}'
+    return gradcheck(text, *args, raise_exception=False, **options)
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize(
+    ("signature", "body"),
+    [
+        ("(float[1000] x) => (float[1] y)", "m = ReduceMean(x) a = Sub(x, m) y = ReduceSum(a)"),
+        ("(float[20, 50] x) => (float[1, 1] y)", "a = Softmax(x) y = ReduceSum(a)"),
+        (
+            "(float[32, 64] q, float[64, 32] k, float[64, 1] x) => (float[32, 32] y)",
+            "keys = Add(k, x) a = MatMul(q, keys) y = Softmax(a)",
+        ),
+    ],
+)
+def test_a_gradient_that_cancels_to_zero_passes(signature, body, seed, tampered):
+    assert quietly(signature, body, seed=seed)
+    off = tampered(lambda y, g: g.update(x=g["x"] + np.float32(0.1)))
+    assert not quietly(signature, body, seed=seed, backend=off)
+
+
+@pytest.mark.parametrize("body", ["y = Mish(a)", "y = Gelu(a)", "s = Sigmoid(a) y = Mul(a, s)"])
+def test_saturation_behind_a_gain_passes(body, skewed):
+    signature, body = "(float[70] x) => (float[70] y) <float gain = {30}>", f"a = Mul(x, gain) {body}"
+    assert quietly(signature, body)
+    assert quietly(signature, body, backend=skewed("y", 1.001)).status == "fail"
+
+
+def test_the_specifications_own_formula_near_zero_passes():
+    assert quietly("(float[2] x) => (float[2] y)", "y = Elu(x)", {"x": [-4e-4, -1e-5]})
+
+
+@pytest.mark.parametrize("mask", [-1e9, -3e38])
+def test_a_fully_masked_softmax_row_is_inconclusive(mask):
+    inputs = {"mask": [[0, 0, mask], [mask] * 3]}
+    signature = "(float[2, 3] x, float[2, 3] mask) => (float[2, 3] y)"
+    assert quietly(signature, "a = Add(x, mask) y = Softmax(a)", inputs, wrt="x").status == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("body", "bad"),
+    [("s = Mul(x, x) r = Sqrt(s) y = Mul(r, x)", 0), ("e = Exp(x) y = Reciprocal(e)", 100)],
+)
+def test_nan_that_the_chain_rule_gives_is_inconclusive(body, bad, tampered):
+    signature = "(float[2] x) => (float[2] y)"
+    spoilt = tampered(lambda y, g: g["x"].put(0, np.nan))
+    assert quietly(signature, body, {"x": [bad, 1]}, backend=spoilt).status == "inconclusive"
+    assert quietly(signature, body, {"x": [2, 1]}, backend=spoilt).reason == "nan"
