@@ -2,7 +2,8 @@
 
 Usage: python scripts/seed_stability.py [--seeds N] [--first N] [--jobs N] [--op OP]...
 
-It gives what `gradcheck run --seed S` gives, but shares the oracle between the two backends.
+It gives what `gradcheck run --seed S` gives, but shares the oracle between the two backends, and each
+prepared gradient graph between the seeds.
 """
 
 import argparse
@@ -10,10 +11,30 @@ from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache, partial
 
+from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import open_backend
 from gradcheck.suite import Config, Selection, examiner_for
 
 BACKENDS = ("precise", "onnxruntime")
+
+
+class Reusing:
+    """An engine in lowered mode that differentiates and prepares each model once."""
+
+    def __init__(self, name: str) -> None:
+        self.engine, self.prepared = open_backend(name), {}
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(self.engine, name)
+
+    def vjp(self, model, inputs, cotangents, wrt):
+        key = model.SerializeToString(), tuple(cotangents), tuple(wrt)
+        if key not in self.prepared:
+            graph = gradient_graph(model, wrt, list(cotangents))
+            self.prepared[key] = graph, self.engine.prepare(graph.model)
+        graph, session = self.prepared[key]
+        results = session.run(inputs | {graph.cotangents[y]: value for y, value in cotangents.items()})
+        return results, {x: results[name] for x, name in graph.gradients.items()}
 
 
 @cache
@@ -24,7 +45,7 @@ def tasks(ops: tuple[str, ...]) -> list:
 def verdicts(index: int, ops: tuple[str, ...], seeds: range) -> dict[tuple[str, str], list]:
     """The (status, reason) of one case and dtype under each seed, by backend and id."""
     task, found = tasks(ops)[index], defaultdict(list)
-    engines = {name: open_backend(name) for name in BACKENDS}
+    engines = {name: Reusing(name) for name in BACKENDS}
     for seed in seeds:
         examiner = examiner_for(task.entry, task.dtype, seed)
         for name, engine in engines.items():

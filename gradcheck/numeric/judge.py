@@ -62,6 +62,9 @@ class Judge:
         """A variable's gradient (NaN where it has none), its allowed error, and where it has kinks."""
         with np.errstate(all="ignore"):
             probes, slopes = self._elements(name)
+            if len(probes):
+                # These values get no second look, and plain differences are off where curvature jumps.
+                slopes = self._gauge.climb(probes)[0]
             allowed = generous_allowance(self._gauge, probes, slopes) if len(probes) else slopes.bound
             tables = np.full((3, self._function.flat[name].size), np.nan)
             tables[:, probes.indices] = slopes.value, allowed, slopes.width

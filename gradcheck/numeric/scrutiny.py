@@ -116,10 +116,10 @@ def _conditioning(gauge: Gauge, probes: Probes, slopes: Slopes, draw: int) -> Ar
 
 
 def generous_allowance(gauge: Gauge, probes: Elements, slopes: Slopes) -> Array:
-    """All the error that a second look would let pass, worked out before there is any claim."""
+    """All the error that a second look would let pass, given slopes from the whole ladder."""
     precision, scale = gauge.precision, Scale.measured(slopes)
     shifts = [_conditioning(gauge, probes, slopes, draw) for draw in range(JITTER_DRAWS)]
-    allowed = _with_cancellation(gauge, probes, gauge.climb(probes)[0], scale, 1.0) + np.max(shifts, axis=0)
+    allowed = _with_cancellation(gauge, probes, slopes, scale, 1.0) + np.max(shifts, axis=0)
     limit = doubt_limit(slopes, scale.reference(), precision)
     return np.maximum(allowance(slopes, precision), np.fmin(allowed, limit))
 

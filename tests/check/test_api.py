@@ -4,6 +4,7 @@ import onnx_ir
 import pytest
 
 from gradcheck import GradcheckError, gradcheck
+from gradcheck.check import Subject
 
 DENSE = """
 <ir_version: 9, opset_import: ["" : 18]>
@@ -156,3 +157,9 @@ def test_an_operator_unknown_to_the_oracle_is_not_blamed_on_the_backend():
 def test_a_bad_argument_names_its_cause(options, cause):
     with pytest.raises(ValueError, match=cause):
         gradcheck(DENSE, **options)
+
+
+def test_expected_values_are_exact_where_curvature_jumps():
+    celu = onnx.parser.parse_model(model("(double[1] x) => (double[1] y)", "y = Elu(x)"))
+    subject = Subject(celu, {"x": np.zeros(1)}, ["x"])
+    assert subject.expected().gradients["x"] == pytest.approx(subject.cotangents["y"], rel=1e-12)
