@@ -12,6 +12,8 @@ _FIT = 0.02
 # Any two numbers are related by a factor, so it takes this many to be a pattern.
 _LEAST_ELEMENTS = 2
 _LONGEST_SHIFT = 3
+# Past this count, any small factor is close to the inverse of some whole number.
+_LONGEST_MEAN = 500
 
 
 def find_pattern(expected: Array, actual: Array, allowed: Array) -> str | None:
@@ -30,7 +32,8 @@ def find_pattern(expected: Array, actual: Array, allowed: Array) -> str | None:
         return "the gradient is all zeros"
     if fits(-expected):
         return "the sign is flipped"
-    if (np.abs(expected[known]) > allowed[known]).sum() >= _LEAST_ELEMENTS:
+    # Only elements that are wrong, and large enough for the fit to see, are evidence of a factor.
+    if (np.abs(actual - expected) > np.maximum(allowed, _FIT * error)).sum() >= _LEAST_ELEMENTS:
         unit = expected[known] / np.abs(expected[known]).max()
         factor = float(unit @ actual[known] / (unit @ expected[known]))
         if fits(factor * expected):
@@ -45,7 +48,7 @@ def _describe_factor(factor: float, shape: tuple[int, ...]) -> str:
         return f"every element is off by a constant factor of 1 {'+-'[factor < 1]} {abs(factor - 1):.2g}"
     text = f"every element is off by a constant factor of {factor:.5g}"
     count = round(1 / factor) if factor > 0 else 0
-    if count > 1 and abs(count * factor - 1) < 1e-3:
+    if 1 < count <= _LONGEST_MEAN and abs(count * factor - 1) < 1e-4:
         return f"{text} = 1/{count}, as if a sum were a mean"
     return text
 

@@ -50,3 +50,8 @@ def test_a_missing_sum_is_named():
 def test_an_error_without_a_pattern_gets_none():
     result = gradcheck(np.square, (X,), vjp=lambda g, x: g * np.cos(x), raise_exception=False)
     assert result.status == "fail" and result.mismatch.pattern is None
+
+
+def test_one_wrong_element_is_no_constant_factor():
+    x = np.array([0.0, -30.0, -40.0])
+    assert "factor" not in message(lambda g, x: g * np.exp(x) * (x != 0), np.exp, (x,))
