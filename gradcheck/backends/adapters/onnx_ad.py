@@ -31,7 +31,7 @@ class OnnxAd:
                 adjoint = onnx_ad.reverse(model, xs, ys, layout="onnx")
         except (onnx_ad.UnsupportedOperator, onnx_ad.UnrollTooLarge) as error:
             raise NotImplementedError(str(error)) from error
-        onnx.checker.check_model(adjoint, full_check=True)
+        onnx.checker.check_model(adjoint, full_check=_infers(model))
         # Cotangents and gradients have a last axis that counts the seeds.
         seeds = input_names(adjoint)[-len(ys) :]
         feeds |= {seed: cotangents[y][..., np.newaxis] for seed, y in zip(seeds, ys, strict=True)}
@@ -41,3 +41,12 @@ class OnnxAd:
             {y: results[y] for y in outputs},
             {x: g[..., 0] if g.shape[-1:] == (1,) else g for x, g in zip(xs, gradients, strict=True)},
         )
+
+
+def _infers(model: onnx.ModelProto) -> bool:
+    """ONNX's shape inference rejects a few valid models. That must not count against their gradients."""
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError:
+        return False
+    return True

@@ -27,7 +27,11 @@ from gradcheck.backends.protos import input_names, output_names
 from gradcheck.backends.values import Value
 from gradcheck.errors import InputError
 
-_MISSING = ("failed to compute gradient for", "is not a valid (?:Domain|OnnxDataType|AttributeType)")
+_MISSING = (
+    "failed to compute gradient for",
+    "is not a valid (?:Domain|OnnxDataType|AttributeType)",
+    r"get_onnx_ops\S+ got an unexpected keyword argument",  # an attribute that it does not know
+)
 
 
 class Tinygrad:

@@ -19,7 +19,14 @@ from gradcheck.backends.adapters.common import (
 from gradcheck.backends.protos import input_names
 from gradcheck.backends.values import Value
 
-_MISSING = (r"(?:to be|must be|are not|is not) (?:a )?const",)
+_MISSING = (
+    r"(?:to be|must be|are not|is not) (?:a )?(?:const|known|determined)",
+    "shape input is variable",
+    "expected axes as a constant",
+    "Neither sizes nor scales makes sense",  # unless they are constants
+    "can not be typed",
+    "Wrong number of outputs",
+)
 
 
 class Tract:
