@@ -108,8 +108,9 @@ class Process:
         self._drain()
         self._tail = b""
         try:
-            for buffer in request:
-                self._write(memoryview(buffer))
+            request.reverse()
+            while request:  # A large model's buffers are freed here while they pile up there.
+                self._write(memoryview(request.pop()))
             self._wait(select.POLLIN)
             return wire.decode(self._read, self._memory)
         except BaseException as error:
