@@ -117,12 +117,12 @@ def scan(
         for trip, items in enumerate(zip(*tapes, strict=True)):
             results = runner.run([*state, *items], f"{label}/{trip}")
             state = results[: len(state)]
-            rows.append([None] * len(state) + results[len(state) :])  # Past states are not kept.
+            rows.append(results[len(state) :])
         zeros = [0] * (len(body.outputs) - len(state))
         layouts = zip(scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
         return state + [
-            _stacked([row[index] for row in rows[:: -1 if backwards else 1]], body, index, node, axis)
-            for index, (axis, backwards) in enumerate(layouts, len(state))
+            _stacked([row[i] for row in rows[:: -1 if backwards else 1]], body, len(state) + i, node, axis)
+            for i, (axis, backwards) in enumerate(layouts)
         ]
 
     if node.version >= 9:
