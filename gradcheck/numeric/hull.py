@@ -25,6 +25,12 @@ _SIGNAL = 100
 _MOST_SAMPLES, _LEAST_SAMPLES, _BUDGET = 128, 8, 2**24
 
 
+def blind_spot(gauge: Gauge, probes: Probes, row: int, slopes: Array) -> Array:
+    """By how much each column's nearby slopes can leave its one-sided range unseen."""
+    rounding = gauge.function.eps * (gauge.projection.sizes + probes.reach[row] * np.abs(slopes))
+    return _SIGNAL * (rounding + gauge.noise) / (_STEP * probes.unit[row] * _RADII.min())
+
+
 def widen(gauge: Gauge, probes: Probes, row: int, sides: Sides) -> tuple[float, float] | None:
     """The range of valid slopes along a probe, if it is wider than its one-sided slopes say."""
     function, projection = gauge.function, gauge.projection
@@ -55,8 +61,7 @@ def widen(gauge: Gauge, probes: Probes, row: int, sides: Sides) -> tuple[float, 
     far, near = (changes[::2] - changes[1::2]).reshape(len(_RADII), count, -1)
     low, high = sides.low[row], sides.high[row]
     added = np.maximum(low - far, far - high)
-    noise = function.eps * (projection.sizes + probes.reach[row] * np.abs(far)) + gauge.noise
-    real = (added > _SIGNAL * noise / steps.min()) & (np.abs(far - near) < _AGREEMENT * added)
+    real = (added > blind_spot(gauge, probes, row, far)) & (np.abs(far - near) < _AGREEMENT * added)
     if not real.any():
         return None
     samples = np.where(real, far, low)

@@ -50,6 +50,8 @@ class Sides:
 
     low: Array
     high: Array
+    convex: Array
+    """Whether the slope rises at the kink."""
 
 
 def climb(projection: Projection, probes: Probes, noise: Array) -> tuple[Slopes, Sides]:
@@ -61,11 +63,11 @@ def climb(projection: Projection, probes: Probes, noise: Array) -> tuple[Slopes,
     rungs = np.maximum((np.log(top) - np.log(bottom)) // np.log(_RATIO), _LEAST_RUNGS).astype(int)
 
     shape = (len(probes), len(projection.sizes))
-    slopes, sides = Slopes.unknown(len(probes)), Sides(np.zeros(shape), np.zeros(shape))
+    slopes, sides = Slopes.unknown(len(probes)), Sides(*np.zeros((3, *shape)))
     count = max(1, _CHUNK // (2 * int(rungs.max(initial=1)) * max(1, shape[1])))
     for start in range(0, len(probes), count):
         rows = np.arange(start, min(start + count, len(probes)))
-        part, sides.low[rows], sides.high[rows] = _climb(
+        part, sides.low[rows], sides.high[rows], sides.convex[rows] = _climb(
             projection, probes.select(rows), noise, top[rows], rungs[rows]
         )
         slopes.fill(rows, part)
@@ -74,7 +76,7 @@ def climb(projection: Projection, probes: Probes, noise: Array) -> tuple[Slopes,
 
 def _climb(
     projection: Projection, probes: Probes, measured: Array, top: Array, rungs: Array
-) -> tuple[Slopes, Array, Array]:
+) -> tuple[Slopes, Array, Array, Array]:
     eps, levels = projection.function.eps, np.arange(rungs.max())
     steps = np.exp(np.log(top)[:, None] - np.log(_RATIO) * levels)
     changes = projection.changes(probes, np.concatenate([steps, -steps], axis=1))
@@ -120,7 +122,7 @@ def _climb(
         size=root_sum_square(spread(local * projection.sizes[column])),
         secant=root_sum_square(spread(local * secant)),
     )
-    return slopes, spread(value - width), spread(value + width)
+    return slopes, spread(value - width), spread(value + width), spread(right > left)
 
 
 def _limit(quotients: Array, noise: Array, powers: tuple[int, ...], gain: float) -> tuple[Array, Array]:

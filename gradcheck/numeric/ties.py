@@ -12,7 +12,7 @@ import numpy as np
 
 from gradcheck.numeric.function import Array, Function
 from gradcheck.numeric.gauge import Gauge
-from gradcheck.numeric.hull import widen
+from gradcheck.numeric.hull import blind_spot, widen
 from gradcheck.numeric.probes import Direction, Directions, Elements, Part, step_scales
 from gradcheck.numeric.scrutiny import Finding, allowance, at_interior_kink
 from gradcheck.numeric.tally import Tally
@@ -21,8 +21,6 @@ from gradcheck.numeric.tally import Tally
 _MOST_DIRECTIONS, _MOST_KINKS = 48, 64
 # Ties are searched for in inputs up to this size. In larger ones only a kink that was seen prompts it.
 _SEARCHED = 4096
-# Sampling cannot see nearby slopes that leave the one-sided range by less than this share of it.
-_FAINT = 0.02
 
 
 def judge_ties(gauge: Gauge, tally: Tally) -> None:
@@ -40,7 +38,8 @@ def judge_ties(gauge: Gauge, tally: Tally) -> None:
         probe = probes.select(np.array([row]))
         slope, sides = gauge.climb(probe)
         allowed = float(allowance(slope, precision)[0]) + _inherited(gauge, directions[row], tally)
-        allowed += _FAINT * float(slope.width[0])
+        opposed = _opposed_kinks(gauge, directions[row])
+        allowed += float(blind_spot(gauge, probe, 0, sides.high[0])[opposed].sum())
         excess = float(slope.excess(claimed[row])[0])
         # Where nearby slopes leave the one-sided range, as in |x| - |y|, that range proves nothing.
         if not excess > allowed or widen(gauge, probe, 0, sides):
@@ -54,6 +53,16 @@ def judge_ties(gauge: Gauge, tally: Tally) -> None:
         tally.note(Finding("interior-kink" if inside else "wrong", direction, *numbers), 0)
         if tally.fault:
             return
+
+
+def _opposed_kinks(gauge: Gauge, direction: Direction) -> Array:
+    """The columns in which some of a direction's elements have a convex kink, and others a concave one."""
+    convex, concave = np.zeros((2, len(gauge.projection.sizes)), dtype=bool)
+    for part in direction:
+        sides = gauge.climb(Elements(gauge.function, part.name, np.asarray(part.indices)[:_MOST_KINKS]))[1]
+        convex |= ((sides.high > sides.low) & (sides.convex > 0)).any(axis=0)
+        concave |= ((sides.high > sides.low) & (sides.convex == 0)).any(axis=0)
+    return convex & concave
 
 
 def _at_interior_kink(gauge: Gauge, part: Part) -> bool:

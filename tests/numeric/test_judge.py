@@ -151,8 +151,13 @@ def test_a_norm_at_zero_takes_only_subgradients_within_the_unit_ball():
     assert check(np.linalg.norm, lambda g, x: g * np.array([0.9, -0.8]), np.zeros(2)).status == "fail"
 
 
-def test_kinks_that_cancel_along_a_joint_step_are_no_fault():
-    assert check(lambda x, y: relu(x) - abs(y) / 2, lambda g, x, y: (0 * g, 0 * g), 0.0, 0.0)
+@pytest.mark.parametrize("size", [1, 1e-5])
+def test_kinks_that_cancel_along_a_joint_step_are_no_fault(size):
+    def fn(x, y):
+        return 1 + size * (relu(x) - abs(y) / 2)
+
+    assert check(fn, lambda g, x, y: (0 * g, 0 * g), 0.0, 0.0)
+    assert check(fn, lambda g, x, y: (2 * size * g, 0 * g), 0.0, 0.0).status == "fail"
 
 
 @pytest.mark.parametrize("dtype", BOTH)
