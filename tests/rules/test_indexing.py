@@ -18,6 +18,7 @@ RANKLESS = [
     *("GatherElements/repeated-axis-1", "GatherND/repeated-rows", "LogCumSumExp/axis-axis-1"),
     *("Pad/axes-reflect", "Pad/transposed", "Pad/value-axes", "STFT/complex", "ScatterElements/repeated-mul"),
     *("ScatterND/extreme-max", "TensorScatter/circular", "Tile/distinct-opset18", "Unique/slices-axis-2"),
+    "TopK/ties",
 ]
 
 

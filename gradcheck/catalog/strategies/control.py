@@ -76,7 +76,9 @@ def scan(d: Draft) -> None:
         body = text([*states, *rows], _step(d, states, rows, captured, len(write_axes)))
     backwards = d.maybe([d.pick(0, 1) for _ in scanned])
     outputs = d.multi(
-        *(d.op, [True] * (len(starts) + len(write_axes)), *[""] * len(batch), *starts, *scanned),
+        d.op,
+        [True] * (len(starts) + len(write_axes)),
+        *[*[""] * len(batch), *starts, *scanned],
         num_scan_inputs=len(scanned),
         directions=backwards,
         scan_input_directions=backwards,
