@@ -1,8 +1,39 @@
+import functools
+import importlib.util
+import os
+import shutil
 import sys
 from pathlib import Path
 
 import onnx
 import pytest
+
+from gradcheck.backends import BUILTINS, open_backend
+
+MODULES = {"opencv": "cv2", "onnx-ad": "onnx_ad"}
+
+
+@pytest.fixture(scope="session")
+def engines():
+    """Opens a real engine once, or skips. One in another interpreter is named by GRADCHECK_<NAME>_PYTHON."""
+    opened = []
+
+    @functools.cache
+    def engine(name, mode):
+        python = None
+        if BUILTINS[name].own_interpreter:
+            variable = f"GRADCHECK_{name.upper().replace('-', '_')}_PYTHON"
+            python = os.environ.get(variable) or pytest.skip(f"{variable} is not set")
+        elif not importlib.util.find_spec(MODULES.get(name, name)):
+            pytest.skip(f"{name} is not installed")
+        if name == "tinygrad" and not shutil.which(os.environ.get("CC", "clang")):
+            pytest.skip("clang is not installed")
+        opened.append(open_backend(name, mode, isolated=True, python=python, timeout=300))
+        return opened[-1]
+
+    yield engine
+    for each in opened:
+        each.close()
 
 
 @pytest.fixture

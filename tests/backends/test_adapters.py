@@ -3,18 +3,12 @@
 An engine that is absent is skipped. Those in other interpreters are named by GRADCHECK_<NAME>_PYTHON.
 """
 
-import functools
-import importlib.util
-import os
-import shutil
-
 import numpy as np
 import pytest
 
-from gradcheck.backends import BUILTINS, open_backend
+from gradcheck.backends import BUILTINS
 from gradcheck.errors import BackendCrashError, UnsupportedError
 
-MODULES = {"opencv": "cv2", "onnx-ad": "onnx_ad"}
 ADAPTERS = [builtin for builtin in BUILTINS.values() if builtin.install != BUILTINS["precise"].install]
 EVERY = [(builtin.name, mode) for builtin in ADAPTERS for mode in builtin.modes]
 NATIVE = [name for name, mode in EVERY if mode == "native"]
@@ -23,28 +17,6 @@ LOWERED = [name for name, mode in EVERY if mode == "lowered"]
 
 def floats(*values):
     return np.array(values, np.float32)
-
-
-@pytest.fixture(scope="module")
-def engines():
-    opened = []
-
-    @functools.cache
-    def engine(name, mode):
-        python = None
-        if BUILTINS[name].own_interpreter:
-            variable = f"GRADCHECK_{name.upper().replace('-', '_')}_PYTHON"
-            python = os.environ.get(variable) or pytest.skip(f"{variable} is not set")
-        elif not importlib.util.find_spec(MODULES.get(name, name)):
-            pytest.skip(f"{name} is not installed")
-        if name == "tinygrad" and not shutil.which(os.environ.get("CC", "clang")):
-            pytest.skip("clang is not installed")
-        opened.append(open_backend(name, mode, isolated=True, python=python, timeout=300))
-        return opened[-1]
-
-    yield engine
-    for each in opened:
-        each.close()
 
 
 @pytest.mark.parametrize(("name", "mode"), EVERY)

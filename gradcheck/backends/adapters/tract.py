@@ -22,7 +22,7 @@ from gradcheck.backends.values import Value
 _MISSING = (
     r"(?:to be|must be|are not|is not) (?:a )?(?:const|known|determined)",
     "shape input is variable",
-    "expected axes as a constant",
+    r"(?:axes as|expects|only if \w+ is) a const",
     "Neither sizes nor scales makes sense",  # unless they are constants
     "can not be typed",
     "Wrong number of outputs",
