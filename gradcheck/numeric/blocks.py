@@ -184,7 +184,7 @@ class Blocks:
             block = max(_split(block), key=self._error)
         (span,) = block
         # Most faults touch every element, and then the largest one saves the search.
-        largest = span.take(np.abs(self.tally.gradients[span.name][span.at]).argmax(keepdims=True))
+        largest = span.take(np.array([np.abs(self.tally.gradients[span.name][span.at]).argmax()]))
         if self.function.is_costly and (element := self._element(largest)).kind == "wrong":
             return element
         while block[0].size > 1:

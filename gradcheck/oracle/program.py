@@ -107,7 +107,7 @@ class Step:
             if not isinstance(results, tuple):
                 results = (results,)
         if jitter is not None and jitter.absolute and self.op_type in ABSOLUTE:
-            results = (results[0] + jitter.ripple(given[0], frame.scope + self.name),)
+            results = (results[0] + jitter.ripple(np.asarray(given[0]), frame.scope + self.name),)
         if any(self.outputs[len(results) :]):
             raise ValueError(f"it has {len(self.outputs)} outputs, but gives {len(results)}")
         if self.rounded and (self.signature is not None or not kernel.raw):
