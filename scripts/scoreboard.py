@@ -29,6 +29,8 @@ from gradcheck.suite.patterns import matches
 ROOT = Path(__file__).parents[1]
 SAVE_EVERY = 100
 """Ids. An interrupted run on the slowest compiler loses under a minute."""
+CHECK_AT_ONCE = 50
+"""Failures. Each batch costs a few seconds of starting engines."""
 
 
 def update(column: Column, folder: Path, redo: list[str], redo_failures: bool) -> None:
@@ -64,8 +66,9 @@ def update(column: Column, folder: Path, redo: list[str], redo_failures: bool) -
         finally:
             save()
     new = [(record, *ids[name]) for name, record in records.items() if failed(record) and name not in checks]
-    checks |= cross_check(column, new)
-    save()
+    for start in range(0, len(new), CHECK_AT_ONCE):
+        checks |= cross_check(column, new[start : start + CHECK_AT_ONCE])
+        save()
     statuses = Counter(record.result.status for record in records.values())
     print(column.label, dict(statuses), "cross-check:", dict(Counter(checks.values())), flush=True)
 

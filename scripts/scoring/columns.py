@@ -31,6 +31,8 @@ class Column:
     """For engines that read a newer model without a word, as if it were of an opset that they know."""
     most: int | None = None
     """How many of each operator's cases to run, where a whole gradient graph is slow to compile."""
+    exclude: tuple[str, ...] = ()
+    """Cases that take the engine minutes to compile."""
 
     @property
     def label(self) -> str:
@@ -50,7 +52,13 @@ class Column:
 
     def config(self) -> Config:
         return Config(
-            self.backend, self.mode, max_opset=self.max_opset, quick=True, timeout=TIMEOUT, python=self.python
+            self.backend,
+            self.mode,
+            max_opset=self.max_opset,
+            exclude=self.exclude,
+            quick=True,
+            timeout=TIMEOUT,
+            python=self.python,
         )
 
     def rerun(self, name: str) -> str:
@@ -61,7 +69,7 @@ class Column:
 
 COLUMNS = (
     Column("onnx-ad", "native", 27),
-    Column("tinygrad", "native", 24),
+    Column("tinygrad", "native", 24, exclude=("Training/cnn-*", "Training/transformer-*")),
     Column("tvm", "native", 24),
     Column("ort-training", "native"),
     Column("mxnet", "native", 24),

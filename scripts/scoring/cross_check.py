@@ -97,9 +97,13 @@ def _pose(
 def _call_directly(column: Column, jobs: list[Path]) -> None:
     command = [column.python or sys.executable, str(Path(__file__).with_name("direct.py")), column.backend]
     while jobs:
-        ended = subprocess.run([*command, *map(str, jobs)], stdin=subprocess.DEVNULL, capture_output=True)
+        # A file, not a pipe: a crashed engine's children could hold a pipe open for ever.
+        with (log := jobs[0] / "log").open("wb") as output:
+            subprocess.run(
+                [*command, *map(str, jobs)], stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
         if not (jobs[0] / "started").exists():
-            raise InputError(f"{column.backend} does not start: {ended.stderr.decode(errors='replace')}")
+            raise InputError(f"{column.backend} does not start: {log.read_text(errors='replace')}")
         jobs = [job for job in jobs if not (job / "started").exists()]
 
 

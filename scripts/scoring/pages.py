@@ -33,7 +33,7 @@ An operator counts as passing if some of its cases pass and none is a `fail` or 
 - Every backend gets `gradcheck run --quick --timeout {timeout}`: each case once, with static shapes,
   in float32 unless it is about another type, at seed 0. A full run adds float64, symbolic shapes, weights as
   initializers and frozen inputs, and finds more.
-- {sampled}
+- {sampled}{excluded}
 - Some engines read a model of any opset without a word, so their cases stop at a limit of our choosing:
   {limits}.
 - Native mode leaves out the gradients that ONNX does not define. Its second-order cases have the engine
@@ -88,7 +88,7 @@ OUTCOMES = {
     CONFIRMED: "Confirmed",
     OURS_ONLY: "Repeated, but no outside witness runs the case correctly: only `precise` does (marked ?)",
     NOT_REPEATED: "Not repeated in the plain process (marked ?)",
-    NO_WITNESS: "Not cross-checked: a training case, or no witness at all (marked ?)",
+    NO_WITNESS: "Not cross-checked (marked ?)",
 }
 
 
@@ -107,6 +107,11 @@ def scoreboard(scores: Sequence[Score]) -> str:
         tables="\n\n".join(tables),
         matrices="\n\n".join(matrices),
         timeout=TIMEOUT,
+        excluded="".join(
+            f"\n  {c.backend} ({c.mode}) does without {_names(f'`{it}`' for it in c.exclude)} for that reason."
+            for c in (score.column for score in scores)
+            if c.exclude
+        ),
         sampled=f"In lowered mode, {_names(c.backend for c in sampled)} get only the first "
         f"{max(c.most or 0 for c in sampled)} cases of each operator (marked *), being slow to compile."
         if sampled

@@ -53,7 +53,11 @@ class Tinygrad:
             with quietly(), refusals(*_MISSING), Context(DEV=self._device):
                 arrays = dict(zip(input_names(model), inputs, strict=True))
                 feeds = {name: _to_tensor(value) for name, value in arrays.items()}
-                return [_from_tensor(y) for y in _forward(with_static_shapes(model, arrays), feeds).values()]
+                outputs = list(_forward(with_static_shapes(model, arrays), feeds).values())
+                # Its optimizers assign lazily, and would do so again for each output that is read alone.
+                if tensors := [y for y in outputs if isinstance(y, Tensor)]:
+                    Tensor.realize(*tensors)
+                return [_from_tensor(y) for y in outputs]
 
         return Prepared(run)
 
