@@ -134,7 +134,7 @@ class Subject:
             self._flattened(self._exact),
             leaves(self.variables),
             list(leaves(self._unmoved)),
-            jitter=lambda seed, size: self._flattened(self._bind(Jitter(seed, size, absolute=True))),
+            jitter=self._jittered,
             crosses_kink=self._crosses_kink if self.is_compound or self._chains_branches else None,
             work=self._exact.work,
         )
@@ -190,6 +190,13 @@ class Subject:
     def _bind(self, jitter: Jitter | None) -> BoundFunction:
         pins = self._pins_under(jitter)
         return self.evaluator.bind(self.inputs, self.wrt, self.of, jitter=jitter, pins=pins)
+
+    def _jittered(self, seed: int, size: float) -> Evaluate:
+        try:
+            return self._flattened(self._bind(Jitter(seed, size, absolute=True)))
+        except InputError:
+            # The model computes an index from floats that it keeps exact. This draw then allows nothing.
+            return self._flattened(self._exact)
 
     def _flattened(self, bound: BoundFunction) -> Evaluate:
         def evaluate(batch: Batch) -> list[Array]:
