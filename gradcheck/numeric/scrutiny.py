@@ -103,7 +103,8 @@ def _with_cancellation(gauge: Gauge, probes: Probes, slopes: Slopes, scale: Scal
     if not scale.overall:
         # A whole gradient that cancels to zero errs at the size of its terms, which the noise shows.
         terms = np.maximum(slopes.size, root_sum_square(gauge.noise) / gauge.function.eps)
-        cancelled = np.maximum(cancelled, terms / probes.unit)
+        share = min(1.0, _SENSITIVITY_MARGIN / precision.slack)
+        cancelled = np.maximum(cancelled, share * terms / probes.unit)
     # In the tail of a function such as the sigmoid, kernels are only as accurate as they are in its body.
     tail = np.where(slopes.secant <= _STEEPEST_BODY * length, slopes.secant, min(scale.overall, length))
     rounding = precision.slack * np.maximum(cancelled, tail) + np.sqrt(slopes.terms) * slopes.scale
