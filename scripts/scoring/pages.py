@@ -26,7 +26,8 @@ The bundled cases on each backend. [faults.md](faults.md) gives the cause of eac
 The cases seek out corners, so these counts are not the chance that a given model trains correctly.
 `fail` is a wrong answer, forward or backward. `error` is an exception or a crash on a valid model.
 `unsupported` means that the engine [lacks something](backends.md#what-the-adapters-do).
-An operator counts as passing if some of its cases pass and none is a `fail` or an `error`.
+`inconclusive` means that an answer differs where the judge cannot tell, as behind a Dropout whose mask is
+hidden. An operator counts as passing if some of its cases pass and none is a `fail` or an `error`.
 
 ## Method
 
@@ -108,7 +109,7 @@ def scoreboard(scores: Sequence[Score]) -> str:
         matrices="\n\n".join(matrices),
         timeout=TIMEOUT,
         excluded="".join(
-            f"\n  {c.backend} ({c.mode}) does without {_names(f'`{it}`' for it in c.exclude)} for that reason."
+            f"\n  {c.backend} ({c.mode}) likewise omits {_names(f'`{it}`' for it in c.exclude)}."
             for c in (score.column for score in scores)
             if c.exclude
         ),

@@ -9,6 +9,7 @@ import pytest
 from gradcheck.catalog import STATIC, bundled_cases
 from gradcheck.result import Result
 from gradcheck.suite import Record, Task
+from gradcheck.suite.selection import bundled_entries
 
 
 @pytest.fixture
@@ -29,7 +30,7 @@ def test_only_a_failure_that_repeats_is_confirmed(columns):
 
 
 def test_each_listed_fault_belongs_to_a_backend_and_names_a_bundled_case(columns):
-    names = [f"{case.op}/{case.name}" for case in bundled_cases()]
+    names = [f"{case.op}/{case.name}" for case in bundled_entries()]
     backends = tomllib.loads(columns.FAULTS.read_text(encoding="utf-8"))
     assert backends.keys() <= {column.backend for column in columns.COLUMNS}
     for fault in (fault for backend in backends for fault in columns.listed_faults(backend)):
