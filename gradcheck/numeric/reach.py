@@ -8,12 +8,25 @@ from gradcheck.numeric.projection import Projection, root_sum_square
 
 # Values inside the domains of log and asin, and of acosh.
 _HEALTHY = (0.5, 1.5)
+# Terms that cancel have each been through a few operations.
+_ROUNDINGS = 4
 
 
-def absorbed(projection: Projection, probes: Probes) -> Array:
-    """The slope that can hide in the rounding of outputs that a probe reaches, as in x - 1e38."""
-    reached = np.isnan(projection.changes(probes, np.full((len(probes), 1), np.nan))[:, 0])
-    return projection.function.eps * root_sum_square(reached * projection.sizes) / probes.longest
+def hidden_error(projection: Projection, probes: Probes, eps: float, *, at_most: bool = False) -> Array:
+    """The error that outputs can hide which a probe reaches but does not move.
+
+    One such as x - 1e38 absorbs every step, so the oracle misses its slope. One such as x / |x| is constant
+    because terms of the size of output / x cancel, and a backend rounds these by `eps`. With `at_most`,
+    nothing is evaluated and every output is taken to be such.
+    """
+    sizes, own = projection.sizes, projection.function.eps
+    reached = constant = np.ones((len(probes), len(sizes)), dtype=bool)
+    if not at_most:
+        changes = projection.changes(probes, probes.longest[:, None] * np.array([np.nan, 1, -1]))
+        reached = np.isnan(changes[:, 0])
+        constant = reached & (np.abs(changes[:, 1:]) <= _ROUNDINGS * own * sizes).any(axis=1)
+    absorbed = own * root_sum_square(reached * sizes) / probes.longest
+    return absorbed + _ROUNDINGS * eps * root_sum_square(constant * sizes) / probes.unit
 
 
 def reaches_infinity(function: Function, probes: Elements, largest: float) -> Array:

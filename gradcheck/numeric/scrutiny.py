@@ -13,7 +13,7 @@ from gradcheck.numeric.noise import LEAST_JITTER
 from gradcheck.numeric.precision import KINK_RADIUS, Precision
 from gradcheck.numeric.probes import Direction, Elements, Probes
 from gradcheck.numeric.projection import root_sum_square
-from gradcheck.numeric.reach import absorbed
+from gradcheck.numeric.reach import hidden_error
 from gradcheck.numeric.slopes import Slopes
 
 # A right gradient may show this many times the largest shift that jitter caused, or the dtype's slack if
@@ -154,9 +154,9 @@ def scrutinise(
                 allowed[row] += slopes.bound[row] + rounding * slopes.width[row]
 
     excess = slopes.excess(claimed)
-    absorbable = gauge.function.eps * root_sum_square(gauge.projection.sizes) / probes.longest
-    if (rows := np.flatnonzero((excess > allowed) & (excess <= allowed + absorbable))).size:
-        allowed[rows] += absorbed(gauge.projection, probes.select(rows))
+    hidden = hidden_error(gauge.projection, probes, precision.eps, at_most=True)
+    if (rows := np.flatnonzero((excess > allowed) & (excess <= allowed + hidden))).size:
+        allowed[rows] += hidden_error(gauge.projection, probes.select(rows), precision.eps)
 
     plain = allowed.copy()
     for draw in range(JITTER_DRAWS):

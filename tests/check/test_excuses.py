@@ -56,3 +56,11 @@ def test_nan_that_the_chain_rule_gives_is_inconclusive(body, bad, tampered):
     spoilt = tampered(lambda y, g: g["x"].put(0, np.nan))
     assert quietly(signature, body, {"x": [bad, 1]}, backend=spoilt).status == "inconclusive"
     assert quietly(signature, body, {"x": [2, 1]}, backend=spoilt).reason == "nan"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_an_output_that_is_constant_by_cancellation_passes(seed, skewed):
+    signature, body = "(float[8] x) => (float[8] y, float[8] z)", "a = Abs(x) y = Div(x, a) z = Sin(x)"
+    inputs = {"x": np.random.default_rng(seed).uniform(3e-4, 9e-4, 8)}
+    assert quietly(signature, body, inputs)
+    assert quietly(signature, body, inputs, backend=skewed("z", 1.05)).status == "fail"
