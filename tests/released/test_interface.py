@@ -1,0 +1,68 @@
+"""A release's ids, names, arguments and flags are all still there. More may be added."""
+
+import inspect
+import json
+from importlib import import_module
+from itertools import product
+from pkgutil import resolve_name
+
+import pytest
+import typer
+
+from gradcheck import cli
+from gradcheck.backends import BUILTINS
+from gradcheck.strategies import families
+from gradcheck.suite import Config, Selection
+
+
+@pytest.fixture
+def interface(release):
+    return json.loads((release / "interface.json").read_text())
+
+
+def test_every_id_is_still_selected(release):
+    ids = set()
+    for line in (release / "ids.txt").read_text().splitlines():
+        parts = product(*(field.split() for field in line.split("|")))
+        ids |= {f"{op}/{name}/{dtype}/{pose}".removesuffix("/static") for op, dtype, pose, name in parts}
+    tasks, skipped = Selection(Config(dtypes=("float16", "bfloat16", "float32", "float64"))).plan("lowered")
+    assert {"Gemm/transB/float64/only-w", "Training/cnn-adam/float32"} < ids
+    assert ids - {name for task in tasks for name in task.ids} - {item.id for item in skipped} == set()
+
+
+def test_every_name_still_imports(interface):
+    for module, names in interface["names"].items():
+        assert [name for name in names if not hasattr(import_module(module), name)] == [], module
+
+
+def test_every_backend_and_family_keeps_its_name(interface):
+    assert set(interface["choices"]["backends"]) <= set(BUILTINS)
+    assert set(interface["choices"]["families"]) <= set(families())
+
+
+def test_every_call_still_binds_its_arguments_and_defaults_as_it_did(interface):
+    for function, parameters in interface["signatures"].items():
+        now = inspect.signature(resolve_name(function)).parameters
+        for position, (name, kind, *default) in enumerate(parameters):
+            where = f"{name} of {function}"
+            assert name in now, where
+            assert now[name].kind.name in (kind, "POSITIONAL_OR_KEYWORD"), where
+            assert "POSITIONAL" not in kind or list(now).index(name) == position, where
+            assert default in ([], [repr(now[name].default)]), where
+        for name in now.keys() - {name for name, *_ in parameters}:
+            optional = now[name].default is not now[name].empty or now[name].kind.name.startswith("VAR_")
+            assert optional, f"{function} has come to need {name}"
+
+
+def test_every_command_still_takes_its_arguments_and_flags(interface):
+    commands = typer.main.get_command(cli._application([])).commands
+    for command, parameters in interface["commands"].items():
+        now = commands[command].params
+        options = {flag: it for it in now if it.param_type_name == "option" for flag in it.opts}
+        arguments = iter([it for it in now if it.param_type_name == "argument"])
+        needed = []
+        for flags, kind, required, repeatable, switch in parameters:
+            for it in [next(arguments)] if kind == "argument" else [options[flag] for flag in flags]:
+                assert it.multiple >= repeatable and getattr(it, "is_flag", False) == switch, (command, flags)
+                needed += [it] * required
+        assert [it.name for it in now if it.required and it not in needed] == [], command
