@@ -4,17 +4,14 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Iterable, MutableMapping
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from gradcheck.graph.protos import SMALL_TENSOR, canonical_domain, find_schema
-from gradcheck.graph.values import FLOAT32, FLOATS, INT64, Graph, Node, Type, Value
-
-if TYPE_CHECKING:
-    from gradcheck.graph.emitter import Emitter
+from gradcheck.graph.values import FLOAT32, FLOATS, INT64, Graph, Node, Owner, Type, Value
 
 # How onnx's shape inference names the sizes that it invents.
 INVENTED = "unk__"
@@ -71,7 +68,7 @@ def type_to_proto(type_: Type, *, invented: bool = False) -> TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type_.dtype), shape)
 
 
-def read_graph(builder: "Emitter", proto: GraphProto, scope: Scope, *, nested: bool = False) -> Graph:
+def read_graph(builder: Owner, proto: GraphProto, scope: Scope, *, nested: bool = False) -> Graph:
     """A graph's objects. `scope` resolves outer names, and receives the graph's own."""
     types = {value.name: value.type for value in (*proto.value_info, *proto.output)}
     inputs = [Value(builder, type_from_proto(value.type), value.name) for value in proto.input]
@@ -112,7 +109,7 @@ def read_graph(builder: "Emitter", proto: GraphProto, scope: Scope, *, nested: b
     return Graph(inputs, nodes, [scope[value.name] for value in proto.output])
 
 
-def read_attribute(builder: "Emitter", attribute: AttributeProto, scope: Scope) -> Any:
+def read_attribute(builder: Owner, attribute: AttributeProto, scope: Scope) -> Any:
     """An attribute as a Python value: text as `str`, a subgraph as a `Graph`, a tensor as its proto."""
     if attribute.type == AttributeProto.GRAPH:
         return read_graph(builder, attribute.g, ChainMap({}, scope), nested=True)
@@ -138,7 +135,7 @@ def constant_of(node: Node) -> np.ndarray[Any, Any] | None:
     return value if isinstance(value, np.ndarray) else None
 
 
-def write_nodes(builder: "Emitter", nodes: Iterable[Node], add: Callable[..., NodeProto]) -> None:
+def write_nodes(builder: Owner, nodes: Iterable[Node], add: Callable[..., NodeProto]) -> None:
     """Turn nodes into protos through `add`, such as `graph.node.add`, naming the values that have no name."""
     for node in nodes:
         if node.proto is not None:
@@ -164,7 +161,7 @@ def write_nodes(builder: "Emitter", nodes: Iterable[Node], add: Callable[..., No
             write_attributes(builder, node, proto)
 
 
-def write_attributes(builder: "Emitter", node: Node, proto: NodeProto) -> None:
+def write_attributes(builder: Owner, node: Node, proto: NodeProto) -> None:
     """Add a node's attributes to its proto, each as the type that the schema gives it."""
     schema = find_schema(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
     declared: dict[str, Any] = schema.attributes if schema else {}
@@ -188,7 +185,7 @@ def write_attributes(builder: "Emitter", node: Node, proto: NodeProto) -> None:
         proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
 
 
-def _write_subgraph(builder: "Emitter", graph: Graph, proto: GraphProto, name: str) -> None:
+def _write_subgraph(builder: Owner, graph: Graph, proto: GraphProto, name: str) -> None:
     proto.name = name
     nodes = list(graph.nodes)
     outputs: list[Value] = []

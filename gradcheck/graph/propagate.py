@@ -3,17 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import onnx
 
 from gradcheck.graph.convert import INVENTED, forget_names, type_from_proto, type_to_proto, write_attributes
 from gradcheck.graph.protos import find_schema
 from gradcheck.graph.stand_ins import stand_in, without_false_sizes
-from gradcheck.graph.values import BOOL, Dim, Node, Shape, Type
-
-if TYPE_CHECKING:
-    from gradcheck.graph.emitter import Emitter
+from gradcheck.graph.values import BOOL, Dim, Node, Owner, Shape, Type
 
 # These skip the call into onnx, which costs more than the rest of a node's construction.
 _SAME_TYPE = {"Identity", "Neg", "Abs", "Exp", "Log", "Sqrt", "Sign", "Tanh", "Sigmoid", "Not", "Reciprocal"}
@@ -59,7 +55,7 @@ def either(first: Type, second: Type) -> Type:
     return Type(dtype, sizes, first.containers)
 
 
-def output_types(builder: "Emitter", node: Node) -> Sequence[Type]:
+def output_types(builder: Owner, node: Node) -> Sequence[Type]:
     """The types of a node's outputs. Those of its inputs are known."""
     name = "" if node.domain else node.op_type
     given = [value for value in node.inputs if value is not None]
@@ -158,7 +154,7 @@ def _repeated_types(node: Node) -> list[Type]:
     return types
 
 
-def _ask_onnx(builder: "Emitter", node: Node) -> list[Type]:
+def _ask_onnx(builder: Owner, node: Node) -> list[Type]:
     schema = find_schema(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
     given = {f"in{index}": value for index, value in enumerate(node.inputs) if value is not None}
     fallback = Type(next((value.type.dtype for value in given.values()), None))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -11,9 +11,6 @@ import onnx
 from numpy.typing import NDArray
 
 from gradcheck.errors import InputError
-
-if TYPE_CHECKING:
-    from gradcheck.graph.emitter import Emitter
 
 # A size, the name of a size (equal names are equal sizes), or nothing known.
 Dim: TypeAlias = int | str | None
@@ -44,6 +41,17 @@ class Type(NamedTuple):
         return Type(self.dtype, self.shape, self.containers[1:])
 
 
+class Owner(Protocol):
+    """What values, and the code that reads and writes them, ask of the builder that they belong to."""
+
+    opsets: dict[str, int]
+
+    def op(self, op_type: str, /, *inputs: Any) -> Value: ...
+    def infer(self, value: Value) -> Type: ...
+    def note_constants(self, node: Node) -> None: ...
+    def fresh_name(self, stem: str) -> str: ...
+
+
 class Value:
     """One edge of a graph. Arithmetic, comparisons and `& | ~` add nodes; `==` is identity.
 
@@ -55,7 +63,7 @@ class Value:
     __array_ufunc__ = None  # Makes `np.float32(2) * value` reach `__rmul__`.
 
     def __init__(
-        self, builder: Emitter, known: Type | None = None, name: str | None = None, node: Node | None = None
+        self, builder: Owner, known: Type | None = None, name: str | None = None, node: Node | None = None
     ) -> None:
         self.builder = builder
         self.known = known

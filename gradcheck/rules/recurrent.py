@@ -39,6 +39,7 @@ ACTIVATIONS: dict[str, dict[str, float]] = {
 class _Direction:
     """What the cell of one direction is made from."""
 
+    b: Builder
     recurrence: Value
     bias: Value  # Rb. Wb has been added to the input's product already.
     peepholes: Value | None
@@ -48,11 +49,11 @@ class _Direction:
 
     def gates(self, x: Value, first: int, count: int = 1, axis: int = 0) -> Value:
         """The part of `x` that belongs to some adjacent gates."""
-        return x.builder.Slice(x, [self.hidden * first], [self.hidden * (first + count)], [axis])
+        return self.b.Slice(x, [self.hidden * first], [self.hidden * (first + count)], [axis])
 
     def activate(self, index: int, x: Value) -> Value:
         """A gate's value."""
-        return self.activations[index](x if self.clip is None else x.builder.Clip(x, -self.clip, self.clip))
+        return self.activations[index](x if self.clip is None else self.b.Clip(x, -self.clip, self.clip))
 
 
 @rule("RNN")
@@ -153,6 +154,7 @@ def _through_time(
             biases = b.full([2 * width], 0, x) if bias is None else own(bias, 2 * width)
             input_bias, recurrent_bias = b.split(biases, 0, 2)
             direction = _Direction(
+                b,
                 own(recurrence, width, hidden),
                 recurrent_bias,
                 None if peepholes is None else own(peepholes, 3 * hidden),
