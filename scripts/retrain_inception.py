@@ -14,7 +14,7 @@ import onnx
 from onnx import numpy_helper
 
 from gradcheck import Trainer, training_model
-from gradcheck.graph.protos import replace_nodes
+from gradcheck.graph.editing import replace_nodes
 
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light/light_inception_v2.onnx"
 

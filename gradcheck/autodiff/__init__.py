@@ -3,15 +3,9 @@
 from gradcheck.autodiff import optimizers  # noqa: F401 - registers their lowerings
 from gradcheck.autodiff.accounting import Account, operator_accounts
 from gradcheck.autodiff.export import gradient_function
-from gradcheck.autodiff.gradients import (
-    GradientGraph,
-    active_values,
-    default_of,
-    default_wrt,
-    differentiate,
-    gradient_graph,
-)
+from gradcheck.autodiff.gradients import active_values, default_of, default_wrt, differentiate, gradient_graph
 from gradcheck.autodiff.lowering import lower
+from gradcheck.protos import GradientGraph
 
 __all__ = [
     "Account",

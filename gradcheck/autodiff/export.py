@@ -13,8 +13,8 @@ from gradcheck.autodiff.program import Program
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Type, allowed_types, find_schema, required_inputs
 from gradcheck.graph.convert import type_to_proto, write_nodes
-from gradcheck.graph.protos import FREE_INITIALIZERS_IR
 from gradcheck.graph.values import BOOL, INT64, DType, live_nodes
+from gradcheck.protos import FREE_INITIALIZERS_IR, remove_attribute
 
 FUNCTION_DOMAIN = "gradcheck"
 
@@ -95,8 +95,7 @@ def set_attributes(node: onnx.NodeProto, opset: int, attributes: Mapping[str, An
             attribute = helper.make_attribute(key, value, attr_type=kind)
         except (TypeError, ValueError, AssertionError):
             raise InputError(f"{value!r} is not a value for the attribute {key!r}") from None
-        for old in [entry for entry in node.attribute if entry.name == key]:
-            node.attribute.remove(old)
+        remove_attribute(node, key)
         node.attribute.append(attribute)
 
 

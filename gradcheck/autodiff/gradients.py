@@ -1,24 +1,15 @@
 """The gradient graph of a model."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 from onnx import ModelProto
 
 from gradcheck.autodiff.program import Program
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Value, required_inputs
+from gradcheck.protos import GradientGraph, claim
 
 Names = str | Iterable[str]
-
-
-@dataclass(frozen=True)
-class GradientGraph:
-    """A model that also computes gradients, with the names of its new inputs and outputs."""
-
-    model: ModelProto
-    cotangents: Mapping[str, str]
-    gradients: Mapping[str, str]
 
 
 def differentiate(
@@ -124,16 +115,13 @@ def _build(program: Program, wrt: list[Value], of: list[Value], suffix: str) -> 
         if x in settings:
             raise InputError(f"{x} is only a setting of {settings[x]}, which has no gradient for it")
     b = program.builder
-    cotangents = [
-        Value(b, y.type._replace(dtype=y.dtype), program.free_name(f"{y.name}{suffix}")) for y in of
-    ]
+    cotangents = [Value(b, y.type._replace(dtype=y.dtype), claim(f"{y.name}{suffix}", b.taken)) for y in of]
     declared = [cotangent.type for cotangent in cotangents]
     found = b.backward(program.nodes, list(zip(of, cotangents, strict=True)), wrt)
     gradients = []
     for x, gradient in zip(wrt, found, strict=True):
-        result = b.named(
-            b.zeros_like(x) if gradient is None else gradient, program.free_name(f"{x.name}{suffix}")
-        )
+        name = claim(f"{x.name}{suffix}", b.taken)
+        result = b.named(b.zeros_like(x) if gradient is None else gradient, name)
         result.known = x.type
         gradients.append(result)
     for cotangent, type_ in zip(cotangents, declared, strict=True):

@@ -7,9 +7,9 @@ from onnx import ModelProto
 from gradcheck.autodiff.program import Program
 from gradcheck.autodiff.stages import lower_stages
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Node, Value, all_graphs, load_model, same_shape
-from gradcheck.graph.editing import TRAINING_DOMAIN as TRAINING_DOMAIN
+from gradcheck.graph import ModelSource, Node, Value, load_model, same_shape
 from gradcheck.graph.values import live_nodes
+from gradcheck.protos import TRAINING_DOMAIN, all_nodes, copy_of, discard, in_order
 from gradcheck.rules import Builder
 
 # Operators of the training domain other than Gradient: each function returns one value per output.
@@ -23,15 +23,11 @@ def lower(model: ModelSource) -> ModelProto:
     Those in its `training_info` are replaced too.
     """
     model = load_model(model)
-    roots = [model.graph, *(g for info in model.training_info for g in (info.algorithm, info.initialization))]
-    bodies = [graph.node for root in roots for graph in all_graphs(root)] + [f.node for f in model.functions]
-    if not any(node.domain == TRAINING_DOMAIN for nodes in bodies for node in nodes):
-        result = ModelProto()
-        result.CopyFrom(model)
-        kept = [entry for entry in model.opset_import if entry.domain != TRAINING_DOMAIN]
-        if kept:
-            del result.opset_import[:]
-            result.opset_import.extend(kept)
+    stages = (graph for info in model.training_info for graph in (info.algorithm, info.initialization))
+    if not any(node.domain == TRAINING_DOMAIN for node in all_nodes(model.graph, *stages, *model.functions)):
+        result = copy_of(model)
+        if any(entry.domain != TRAINING_DOMAIN for entry in model.opset_import):
+            discard(result.opset_import, lambda entry: entry.domain == TRAINING_DOMAIN)
         return result
     return lower_stages(model, _lower_graph) if model.training_info else _lower_graph(model)
 
@@ -52,7 +48,7 @@ class _Lowerer:
 
     def lower(self, nodes: Sequence[Node], scope: dict[str, Value]) -> None:
         """Emit `nodes` into the graph now being built. `scope` has the values that they may name."""
-        for node in _in_order(nodes, scope):
+        for node in _scheduled(nodes, scope):
             if node.domain == TRAINING_DOMAIN:
                 self._replace(node, scope)
                 continue
@@ -132,22 +128,14 @@ def _named(node: Node, key: str, scope: dict[str, Value]) -> list[Value]:
     return [scope[name] for name in names]
 
 
-def _in_order(nodes: Sequence[Node], scope: dict[str, Value]) -> list[Node]:
+def _scheduled(nodes: Sequence[Node], scope: dict[str, Value]) -> list[Node]:
     """The nodes, with each Gradient after the tensors that it names. ONNX does not promise that order."""
-    own, done = set(nodes), dict[Node, None]()
-    for root in nodes:
-        path, opened = [root], set()
-        while path:
-            node = path[-1]
-            reads = list(node.operands)
-            if node.domain == TRAINING_DOMAIN and node.op_type == "Gradient":
-                reads += [value for key in ("xs", "zs", "y") for value in _named(node, key, scope)]
-            waits = [x.node for x in reads if x is not None and x.node in own and x.node not in done]
-            if not waits:
-                done[path.pop()] = None
-            elif node in opened:
-                raise InputError("a Gradient node's `y` depends on that node's own outputs")
-            else:
-                opened.add(node)
-                path += waits
-    return list(done)
+    own = set(nodes)
+
+    def sources(node: Node) -> list[Node]:
+        reads = list(node.operands)
+        if node.domain == TRAINING_DOMAIN and node.op_type == "Gradient":
+            reads += [value for key in ("xs", "zs", "y") for value in _named(node, key, scope)]
+        return [x.node for x in reads if x is not None and x.node in own]
+
+    return in_order(nodes, sources, lambda _: "a Gradient node's `y` depends on that node's own outputs")

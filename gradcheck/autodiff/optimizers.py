@@ -7,7 +7,7 @@ from gradcheck.autodiff.lowering import LOWERINGS
 from gradcheck.errors import InputError
 from gradcheck.graph import Node, Value, find_schema
 from gradcheck.graph.convert import plain_attribute
-from gradcheck.graph.editing import TRAINING_DOMAIN
+from gradcheck.protos import TRAINING_DOMAIN
 from gradcheck.rules import Builder
 
 _Update = Callable[..., tuple[Value, ...]]

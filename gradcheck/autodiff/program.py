@@ -12,10 +12,10 @@ from gradcheck.graph import ModelSource, Value, all_names, opsets_of, without_we
 from gradcheck.graph.convert import read_graph, type_to_proto, write_nodes
 from gradcheck.graph.files import load_annotated
 from gradcheck.graph.inference import annotate
-from gradcheck.graph.protos import FREE_INITIALIZERS_IR, copy_except, initializer_names
 from gradcheck.graph.refine import refine_types
 from gradcheck.graph.upgrade import BASE_OPSET, OLDEST_OPSET, inline_functions, reach_oldest_opset, upgrade
 from gradcheck.graph.values import live_nodes
+from gradcheck.protos import FREE_INITIALIZERS_IR, copy_except, initializer_names
 from gradcheck.rules.registry import has_rule
 
 
@@ -63,15 +63,6 @@ class Program:
                 raise InputError(f"{role} names {name!r}, which holds {value.dtype} and so has no gradient")
             found.append(value)
         return list(dict.fromkeys(found))
-
-    def free_name(self, wish: str) -> str:
-        """`wish`, with a number appended if it is taken."""
-        name, count = wish, 1
-        while name in self.builder.taken:
-            count += 1
-            name = f"{wish}{count}"
-        self.builder.taken.add(name)
-        return name
 
     def write(self, inputs: Sequence[Value] = (), outputs: Sequence[Value] = ()) -> ModelProto:
         """The model with further inputs and outputs, and the builder's nodes that a named value needs."""

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from onnx import GraphProto, ModelProto, helper
 
 from gradcheck.graph import all_names, opsets_of
-from gradcheck.graph.editing import claim, rename, upstream
-from gradcheck.graph.protos import copy_except, replace_nodes
-from gradcheck.graph.training_info import check_training_info, combined, tensor_type, with_graph
+from gradcheck.graph.editing import rename, replace_nodes
+from gradcheck.graph.training_info import check_training_info, combined, with_graph
+from gradcheck.protos import claim, copy_except, copy_of, free_initializers, upstream
 
 
 def lower_stages(model: ModelProto, lower_graph: Callable[[ModelProto], ModelProto]) -> ModelProto:
@@ -56,7 +56,7 @@ def _with_distinct_names(model: ModelProto) -> tuple[list[GraphProto], list[dict
     algorithms, disguises = [], []
     for info, names in zip(model.training_info, defined, strict=True):
         disguises.append({name: claim(name, taken) for name in sorted(names & earlier)})
-        algorithms.append(copy_except(info.algorithm))
+        algorithms.append(copy_of(info.algorithm))
         rename(algorithms[-1], disguises[-1])
         earlier |= names
     return algorithms, disguises
@@ -69,9 +69,4 @@ def _free_variables(whole: ModelProto, model: ModelProto, disguises: list[dict[s
         for info, disguise in zip(model.training_info, disguises, strict=True)
         for entry in (*info.initialization_binding, *info.update_binding)
     }
-    graph, listed = whole.graph, {value.name for value in whole.graph.input}
-    for index in reversed(range(len(graph.initializer))):
-        if (tensor := graph.initializer[index]).name in bound:
-            if tensor.name not in listed:
-                graph.input.append(helper.make_value_info(tensor.name, tensor_type(tensor)))
-            del graph.initializer[index]
+    free_initializers(whole.graph, bound)

@@ -9,9 +9,9 @@ from typing import Protocol
 import onnx
 
 from gradcheck.backends.loading import import_module, load, offers
-from gradcheck.backends.protos import copy_of, output_names
 from gradcheck.backends.values import Value, by_name, to_value
 from gradcheck.errors import BackendCrashError, BackendError, UnsupportedError
+from gradcheck.protos import copy_of, output_names
 
 Values = dict[str, Value]
 Runner = Callable[[Sequence[Value]], Values]

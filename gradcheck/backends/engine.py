@@ -12,9 +12,10 @@ from onnx import numpy_helper
 from gradcheck.backends import gradient_node
 from gradcheck.backends.builtin import Mode
 from gradcheck.backends.driver import Driver, LocalDriver, Runner, Values
-from gradcheck.backends.protos import as_inputs, input_names, output_names, with_initializers
 from gradcheck.backends.values import Value, to_value
+from gradcheck.backends.weights import as_inputs, with_initializers
 from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.protos import GradientGraph, output_names, required_inputs
 
 
 class Session:
@@ -23,7 +24,7 @@ class Session:
     def __init__(self, driver: Driver, model: onnx.ModelProto) -> None:
         self._driver = driver
         self._model = model
-        self._required = input_names(model)
+        self._required = required_inputs(model)
         self._runner = driver.prepare(model)
         self._overriding: dict[frozenset[str], tuple[list[str], Runner]] = {}
 
@@ -35,7 +36,7 @@ class Session:
             # The backend API cannot feed an initializer, so those become inputs of a second model.
             if overridden not in self._overriding:
                 model, _ = as_inputs(self._model, overridden)
-                self._overriding[overridden] = input_names(model), self._driver.prepare(model)
+                self._overriding[overridden] = required_inputs(model), self._driver.prepare(model)
             names, runner = self._overriding[overridden]
         return runner([feeds[name] for name in names])
 
@@ -102,14 +103,11 @@ class Engine:
     def __repr__(self) -> str:
         return f"<Engine {self.name} {self.version}, {self.mode}>"
 
-    def _gradient_graph(
-        self, model: onnx.ModelProto, seeds: Values, wrt: Sequence[str]
-    ) -> gradient_node.Wrapped:
+    def _gradient_graph(self, model: onnx.ModelProto, seeds: Values, wrt: Sequence[str]) -> GradientGraph:
         if self.mode == "lowered":
             from gradcheck.autodiff import gradient_graph
 
-            graph = gradient_graph(model, list(wrt), list(seeds))
-            return gradient_node.Wrapped(graph.model, dict(graph.cotangents), dict(graph.gradients))
+            return gradient_graph(model, wrt, seeds)
         wrapped = gradient_node.wrap(model, seeds, wrt)
         opsets = tuple((entry.domain, entry.version) for entry in model.opset_import)
         signature = opsets, tuple((seed.dtype, seed.shape) for seed in seeds.values())
@@ -176,7 +174,7 @@ def _overrides(model: onnx.ModelProto, required: Sequence[str], feeds: Mapping[s
 
 def _bind(model: onnx.ModelProto, feeds: Mapping[str, Value]) -> tuple[onnx.ModelProto, Values]:
     """The model with the fed initializers written in, and its required inputs in order."""
-    required = input_names(model)
+    required = required_inputs(model)
     if overridden := _overrides(model, required, feeds):
         changed = {
             tensor.name: np.asarray(feeds[tensor.name])

@@ -4,32 +4,31 @@ Gradient differentiates one scalar, so the outputs are wrapped in ReduceSum(Mul(
 """
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import helper
 
 from gradcheck.backends.driver import Values
-from gradcheck.backends.protos import all_nodes, copy_of, input_names, namer, subgraphs
 from gradcheck.errors import BackendError, InputError, UnsupportedError
+from gradcheck.protos import (
+    TRAINING_DOMAIN,
+    GradientGraph,
+    canonical_domain,
+    copy_of,
+    make_gradient,
+    namer,
+    opsets_of,
+    required_inputs,
+    upstream,
+)
 
-TRAINING_DOMAIN = "ai.onnx.preview.training"
 _WRAPPER = "the wrapper around every case, Gradient of ReduceSum(Mul(y, cotangent))"
 # The wrapper's gradient is 1 × cotangent, which is exact. This leaves room for an engine that works at
 # float32 whatever the dtype: that is the judge's to report, as `imprecise`.
 _WRAPPER_TOLERANCE = 4 * float(np.finfo(np.float32).eps)
 # The wrapper's operators first take their present form here; it serves for models without default domain.
 _DEFAULT_OPSET = 13
-
-
-@dataclass(frozen=True)
-class Wrapped:
-    model: onnx.ModelProto
-    cotangents: dict[str, str]
-    """The input that takes each output's cotangent."""
-    gradients: dict[str, str]
-    """The output that holds each value's gradient."""
 
 
 def with_loss(model: onnx.ModelProto, cotangents: Values) -> tuple[onnx.ModelProto, dict[str, str], str]:
@@ -39,7 +38,7 @@ def with_loss(model: onnx.ModelProto, cotangents: Values) -> tuple[onnx.ModelPro
     wrapped = copy_of(model)
     graph = wrapped.graph
     fresh = namer(graph)
-    if not any(entry.domain in ("", "ai.onnx") for entry in wrapped.opset_import):
+    if "" not in opsets_of(wrapped):
         wrapped.opset_import.append(helper.make_opsetid("", _DEFAULT_OPSET))
 
     def emit(op_type: str, *inputs: str, **attributes: int) -> str:
@@ -63,7 +62,7 @@ def with_loss(model: onnx.ModelProto, cotangents: Values) -> tuple[onnx.ModelPro
     return wrapped, seeds, loss
 
 
-def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> Wrapped:
+def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> GradientGraph:
     """A copy of the model that also computes the gradients, with Gradient nodes."""
     types = _types(model, wrt)
     wrapped, seeds, loss = with_loss(model, cotangents)
@@ -74,26 +73,14 @@ def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> Wrap
     groups = [[name for name in wrt if name not in computed], *([name] for name in wrt if name in computed)]
     gradients = {name: fresh(f"{name}_grad") for name in wrt}
     for xs in filter(None, groups):
-        reached = _reached(graph, loss, xs)
-        zs = [name for name in input_names(wrapped) if name in reached and name not in xs]
+        reached = upstream(graph.node, [loss], xs)
+        zs = [name for name in required_inputs(wrapped) if name in reached and name not in xs]
         outputs = [gradients[name] for name in xs]
-        graph.node.append(
-            helper.make_node(
-                "Gradient",
-                xs + zs,
-                outputs,
-                fresh("gradient"),
-                None,
-                TRAINING_DOMAIN,
-                xs=xs,
-                zs=zs or None,
-                y=loss,
-            )
-        )
+        graph.node.append(make_gradient(xs, zs, loss, outputs, fresh("gradient")))
     graph.output.extend(helper.make_value_info(gradients[name], types[name]) for name in wrt)
-    if all(entry.domain != TRAINING_DOMAIN for entry in wrapped.opset_import):
+    if TRAINING_DOMAIN not in opsets_of(wrapped):
         wrapped.opset_import.append(helper.make_opsetid(TRAINING_DOMAIN, 1))
-    return Wrapped(wrapped, seeds, gradients)
+    return GradientGraph(wrapped, seeds, gradients)
 
 
 def check_wrapper(
@@ -105,7 +92,7 @@ def check_wrapper(
     """
     seeds = {f"y{index}": value for index, value in enumerate(cotangents.values())}
     graph = helper.make_graph([], "wrapper", [_declaration(name, value) for name, value in seeds.items()], [])
-    opsets = [entry for entry in like.opset_import if entry.domain in ("", "ai.onnx")]
+    opsets = [entry for entry in like.opset_import if not canonical_domain(entry.domain)]
     bare = wrap(
         helper.make_model(graph, opset_imports=opsets, ir_version=like.ir_version), seeds, list(seeds)
     )
@@ -145,14 +132,3 @@ def _types(model: onnx.ModelProto, names: Collection[str]) -> dict[str, onnx.Typ
     if unknown := [name for name in names if name not in types]:
         raise InputError(f"the model has no value of known type named {unknown[0]!r}")
     return types
-
-
-def _reached(graph: onnx.GraphProto, start: str, stops: Collection[str]) -> set[str]:
-    """The values that `start` depends on, not looking behind `stops`."""
-    reached = {start}
-    for node in reversed(graph.node):
-        if any(name and name in reached and name not in stops for name in node.output):
-            reached.update(node.input)
-            for body in subgraphs(node):
-                reached.update(name for inner in all_nodes(body) for name in inner.input)
-    return reached

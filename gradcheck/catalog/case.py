@@ -5,13 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
+from gradcheck.protos import FLOAT_CODES
+
 EDITION = 1
 """The catalogue's edition. It rises with each release that adds cases."""
 
 DEFAULT_OPSET = 18
 """Fixed for good by the format: changing it would change what existing case files mean."""
 
-FLOAT_TYPES = ("float32", "float64", "float16", "bfloat16")
+FLOAT_TYPES = tuple(FLOAT_CODES)
 """The dtypes under test, in the order in which `--quick` prefers them."""
 
 INTEGER_TYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")

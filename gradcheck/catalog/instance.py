@@ -6,10 +6,11 @@ import onnx
 
 from gradcheck.backends import import_module
 from gradcheck.catalog.case import FLOAT_TYPES, STATIC, Case, case_id
-from gradcheck.catalog.models import build_model, symbolic_pose, walk, weights_pose
+from gradcheck.catalog.models import build_model, symbolic_pose, weights_pose
 from gradcheck.catalog.reading import located
 from gradcheck.catalog.values import Array, derive_seed, float_info, numpy_type, realize
 from gradcheck.errors import UnsupportedError
+from gradcheck.protos import all_nodes
 
 MAX_DRAWS = 25
 """If every other draw lands on a kink, 25 in a row do so once in 30 million: past that, it is built in."""
@@ -70,7 +71,11 @@ def _near_kink(model: onnx.ModelProto, inputs: dict[str, Array], margin: float) 
 def _coarsest_epsilon(model: onnx.ModelProto, inputs: dict[str, Array]) -> float:
     """Of the float types that the inputs have or that the graph casts to."""
     casts = [
-        a.i for node in walk(model.graph) if node.op_type == "Cast" for a in node.attribute if a.name == "to"
+        a.i
+        for node in all_nodes(model.graph)
+        if node.op_type == "Cast"
+        for a in node.attribute
+        if a.name == "to"
     ]
     used = {value.dtype for value in inputs.values()} | set(map(onnx.helper.tensor_dtype_to_np_dtype, casts))
     return max(float(float_info(name).eps) for name in FLOAT_TYPES if numpy_type(name) in used)

@@ -1,7 +1,7 @@
 """From a case's text to a typed ONNX model, and from that to its poses."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 
@@ -17,9 +17,7 @@ from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import load_model
 from gradcheck.graph.files import MAX_NESTING
 from gradcheck.graph.stand_ins import infer_with_stand_ins
-
-OLDEST_IR_VERSION = 4
-"""Before it, every initializer had to be an input too."""
+from gradcheck.protos import FLOAT_CODES, FREE_INITIALIZERS_IR, all_nodes, copy_of
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf|nan)"
 _LITERAL = re.compile(rf"(\$T\s*(?:\[[^\]]*\])?\s*(?:\w+\s*=?\s*)?)\{{((?:\s*{_NUMBER}\s*(?:,|(?=\}})))*)\}}")
@@ -34,12 +32,12 @@ def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.Mod
     stored = {tensor.name for tensor in graph.initializer}
     if missing := [info.name for info in graph.input if info.name not in values and info.name not in stored]:
         raise InputError(f"the model's input {missing[0]} is not among the case's inputs")
-    for node in walk(graph):
+    for node in all_nodes(graph):
         if not node.domain and node.op_type not in standard_operators():
             raise InputError(
                 f"unknown operator {node.op_type!r}.{suggestion(node.op_type, standard_operators())}"
             )
-    read = {name for node in walk(graph) for name in node.input}
+    read = {name for node in all_nodes(graph) for name in node.input}
     declared = {info.name: info for info in graph.output}
     unread = [name for node in graph.node for name in node.output if name and name not in read]
     names = case.outputs or list(declared) or unread
@@ -63,7 +61,7 @@ def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.Mod
 
 def symbolic_pose(case: Case, static: onnx.ModelProto) -> onnx.ModelProto:
     """The same model with the inputs' sizes hidden behind names."""
-    model = _copy(static)
+    model = copy_of(static)
     del model.graph.value_info[:]
     for position, info in enumerate(model.graph.input):
         tensor = case.inputs[info.name]
@@ -86,19 +84,10 @@ def symbolic_pose(case: Case, static: onnx.ModelProto) -> onnx.ModelProto:
 
 def weights_pose(case: Case, static: onnx.ModelProto, values: Mapping[str, Array]) -> onnx.ModelProto:
     """The same model with every input but the first stored in it."""
-    model = _copy(static)
+    model = copy_of(static)
     del model.graph.input[1:]
     model.graph.initializer.extend(numpy_helper.from_array(values[name], name) for name in case.weights)
     return model
-
-
-def walk(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    """Every node, those of subgraphs too."""
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from walk(attribute.g)
 
 
 def _parse(case: Case, dtype: str) -> onnx.ModelProto:
@@ -116,11 +105,11 @@ def _parse(case: Case, dtype: str) -> onnx.ModelProto:
         detail = " ".join(detail.replace("case () => () {", "").split())
         raise InputError(f"the graph is not ONNX text: {detail}") from None
     imported = {entry.domain for entry in model.opset_import}
-    for domain in sorted({"", *(node.domain for node in walk(model.graph))} - imported):
+    for domain in sorted({"", *(node.domain for node in all_nodes(model.graph))} - imported):
         model.opset_import.append(helper.make_opsetid(domain, 1 if domain else case.opset))
     if not model.ir_version:
         needed = helper.find_min_ir_version_for(list(model.opset_import), ignore_unknown=True)
-        model.ir_version = max(needed, 8 if model.functions else OLDEST_IR_VERSION)
+        model.ir_version = max(needed, 8 if model.functions else FREE_INITIALIZERS_IR)
     return model
 
 
@@ -134,7 +123,7 @@ def _fill(text: str, dtype: str, opset: int) -> str:
 
     if element.itemsize == 2:
         text = _LITERAL.sub(as_bits, text)  # ONNX text spells 16-bit floats by their bits
-    text = _TYPE_ATTRIBUTE.sub(rf"\g<1>{helper.np_dtype_to_tensor_dtype(element)}", text)
+    text = _TYPE_ATTRIBUTE.sub(rf"\g<1>{FLOAT_CODES[dtype]}", text)
     return re.sub(r"\$T\b", ONNX_TYPE_NAMES[dtype], text).replace("$opset", str(opset))
 
 
@@ -182,9 +171,3 @@ def _dimensions(kind: onnx.TypeProto) -> list[onnx.TensorShapeProto.Dimension]:
 
 def _info(name: str, value: Array, shape: tuple[int, ...]) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
-
-
-def _copy(model: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
-    return copy

@@ -11,6 +11,7 @@ import onnx
 from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES, STATIC, Case
 from gradcheck.catalog.writer import case_from_model
 from gradcheck.graph import find_schema, is_float, opsets_of, required_inputs
+from gradcheck.protos import canonical_domain
 
 _RANDOM = ("Bernoulli", "Multinomial", "RandomNormalLike", "RandomUniformLike")
 
@@ -57,7 +58,7 @@ def _case(test: Any, op: str) -> Case:
 
     model: onnx.ModelProto = test.model
     graph = model.graph
-    if any(node.domain not in ("", "ai.onnx") for node in graph.node):
+    if any(canonical_domain(node.domain) for node in graph.node):
         raise _LeftOut("its operator is outside the default domain")
     if not all(value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)):
         raise _LeftOut("an input or output is a sequence or an optional, and gradients are of tensors")

@@ -5,12 +5,13 @@ from collections.abc import Collection
 from functools import cache
 from itertools import accumulate
 
-from onnx import defs
+from onnx import TensorProto, defs
 
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES
 from gradcheck.graph import allowed_types
+from gradcheck.protos import FLOAT_CODES, find_schema
 
-ONNX_TYPE_NAMES = {"float32": "float", "float64": "double", "float16": "float16", "bfloat16": "bfloat16"}
+ONNX_TYPE_NAMES = {name: TensorProto.DataType.Name(code).lower() for name, code in FLOAT_CODES.items()}
 
 _STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]|\\.)*"|#.*')
 _CALL = re.compile(r"=\s*([A-Z]\w*)\s*(?:<|\((?![^()]*\)\s*=>))")
@@ -40,7 +41,7 @@ def nesting(text: str) -> int:
 @cache
 def first_opset(operator: str) -> int | None:
     """The default opset, or the operator's first if that is later. None if onnx does not know it."""
-    known = [v for v in range(DEFAULT_OPSET, installed_opset() + 1) if _schema(operator, v) is not None]
+    known = [v for v in range(DEFAULT_OPSET, installed_opset() + 1) if find_schema(operator, v) is not None]
     current = (v for v in known if not defs.get_schema(operator, v).deprecated)
     return next(current, known[0] if known else None)
 
@@ -52,7 +53,7 @@ def allowed_dtypes(operators: Collection[str], opset: int) -> tuple[str, ...]:
 
 @cache
 def _takes(operator: str, opset: int) -> tuple[str, ...]:
-    schema = _schema(operator, opset)
+    schema = find_schema(operator, opset)
     if schema is None:
         return FLOAT_TYPES
     # The first parameter that can be a float carries the data; later ones may be scales of a fixed type.
@@ -61,10 +62,3 @@ def _takes(operator: str, opset: int) -> tuple[str, ...]:
         if taken := tuple(dtype for dtype in FLOAT_TYPES if f"({ONNX_TYPE_NAMES[dtype]})" in types):
             return taken
     return FLOAT_TYPES
-
-
-def _schema(operator: str, opset: int) -> defs.OpSchema | None:
-    try:
-        return defs.get_schema(operator, opset)
-    except defs.SchemaError:
-        return None

@@ -9,10 +9,12 @@ import numpy as np
 import onnx
 import tomlkit
 
+from gradcheck.backends.weights import as_inputs
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
 from gradcheck.catalog.values import Array
 from gradcheck.errors import InputError
 from gradcheck.graph import write_atomically
+from gradcheck.protos import opsets_of
 
 MAX_LITERAL_ELEMENTS = 256
 """About a screen of numbers. Larger tensors go in a file beside the case file."""
@@ -34,17 +36,9 @@ def case_from_model(
     """A case that holds exactly this model at exactly these inputs. `wrt` may name initializers."""
     if others := [key for key, value in inputs.items() if value is None or isinstance(value, list)]:
         raise InputError(f"a case's inputs are arrays, and {others[0]} is a sequence or an empty optional")
-    copy = onnx.ModelProto()
-    copy.CopyFrom(model)
+    copy, stored = as_inputs(model, {*wrt, *inputs})
     arrays = {key: np.asarray(value) for key, value in inputs.items()}
-    for position, stored in reversed(list(enumerate(copy.graph.initializer))):
-        if stored.name in wrt or stored.name in arrays:
-            arrays.setdefault(stored.name, onnx.numpy_helper.to_array(stored))
-            if all(value.name != stored.name for value in copy.graph.input):
-                copy.graph.input.append(
-                    onnx.helper.make_tensor_value_info(stored.name, stored.data_type, stored.dims)
-                )
-            del copy.graph.initializer[position]
+    arrays |= {key: value for key, value in stored.items() if key not in inputs}
     types = [arrays[key].dtype.name for key in (*wrt, *arrays) if key in arrays]
     dtype = next((kind for kind in types if kind in FLOAT_TYPES), None)
     if dtype is None:
@@ -53,14 +47,13 @@ def case_from_model(
         key: Tensor(value.shape, None if value.dtype.name == dtype else value.dtype.name, values=value)
         for key, value in arrays.items()
     }
-    versions = [entry.version for entry in copy.opset_import if entry.domain in ("", "ai.onnx")]
     return Case(
         op=op,
         name=name,
         inputs=tensors,
         wrt=tuple(wrt),
         model=copy.SerializeToString(),
-        opset=versions[0] if versions else DEFAULT_OPSET,
+        opset=opsets_of(copy).get("", DEFAULT_OPSET),
         dtypes=(dtype,),
         tags=frozenset(tags),
         why=why,

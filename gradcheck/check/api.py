@@ -14,7 +14,6 @@ import onnx
 from onnx import numpy_helper
 
 from gradcheck.autodiff import default_wrt, lower
-from gradcheck.autodiff.lowering import TRAINING_DOMAIN
 from gradcheck.backends import Engine, open_backend
 from gradcheck.check.callables import check_callable
 from gradcheck.check.dtypes import Types
@@ -26,9 +25,9 @@ from gradcheck.check.subject import Subject
 from gradcheck.errors import GradcheckError, InputError
 from gradcheck.graph import ModelSource, opsets_of, required_inputs
 from gradcheck.graph.files import holding_model
-from gradcheck.graph.protos import initializer_names
 from gradcheck.numeric import is_float
 from gradcheck.oracle import Value
+from gradcheck.protos import TRAINING_DOMAIN, initializer_names
 from gradcheck.result import Result
 
 

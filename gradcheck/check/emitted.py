@@ -14,7 +14,7 @@ from gradcheck.check.pieces import UntypedError, as_typed, excerpt, exposing
 from gradcheck.check.subject import Subject
 from gradcheck.errors import InputError
 from gradcheck.graph import required_inputs, used_names
-from gradcheck.graph.protos import replace_nodes
+from gradcheck.graph.editing import replace_nodes
 from gradcheck.numeric import compare_outputs, is_float
 from gradcheck.oracle import Evaluator
 from gradcheck.result import Result

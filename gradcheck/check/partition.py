@@ -14,8 +14,8 @@ from gradcheck.check.subject import Subject
 from gradcheck.check.training import loss_subject
 from gradcheck.errors import GradcheckError
 from gradcheck.graph import ModelSource
-from gradcheck.graph.protos import copy_except
 from gradcheck.graph.training_info import with_graph
+from gradcheck.protos import copy_except
 from gradcheck.result import Result
 from gradcheck.training.coupling import CouplingError
 from gradcheck.training.feeds import Signature

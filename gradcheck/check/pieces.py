@@ -9,8 +9,8 @@ from onnx import helper, numpy_helper
 from gradcheck.check.dtypes import Types
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.graph import used_names, value_types
-from gradcheck.graph.protos import FREE_INITIALIZERS_IR
 from gradcheck.oracle import Value
+from gradcheck.protos import FREE_INITIALIZERS_IR
 
 
 def label(node: onnx.NodeProto) -> str:

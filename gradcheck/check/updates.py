@@ -5,10 +5,11 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
-from gradcheck.graph.editing import TRAINING_DOMAIN, extract, upstream
+from gradcheck.graph.editing import extract
 from gradcheck.numeric import Array, is_float, precision_of
 from gradcheck.numeric.wording import comparison, element, kept, locate
 from gradcheck.oracle import Evaluator
+from gradcheck.protos import TRAINING_DOMAIN, upstream
 from gradcheck.result import Mismatch, Result
 from gradcheck.training.steps import Step
 

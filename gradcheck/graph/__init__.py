@@ -1,9 +1,11 @@
 """Loading, inspecting and building ONNX graphs."""
 
 from gradcheck.graph.builder import END, GraphBuilder, Size, same_shape
+from gradcheck.graph.editing import without_weights
 from gradcheck.graph.files import ModelSource, load_model, save_model, write_atomically
 from gradcheck.graph.inference import value_types
-from gradcheck.graph.protos import (
+from gradcheck.graph.values import Graph, Node, Type, Value
+from gradcheck.protos import (
     all_graphs,
     all_names,
     allowed_types,
@@ -13,9 +15,7 @@ from gradcheck.graph.protos import (
     required_inputs,
     subgraphs,
     used_names,
-    without_weights,
 )
-from gradcheck.graph.values import Graph, Node, Type, Value
 
 __all__ = [
     "END",

@@ -10,8 +10,8 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
-from gradcheck.graph.protos import SMALL_TENSOR, canonical_domain, find_schema
-from gradcheck.graph.values import FLOAT32, FLOATS, INT64, Graph, Node, Owner, Type, Value
+from gradcheck.graph.values import FLOAT32, INT64, Graph, Node, Owner, Type, Value
+from gradcheck.protos import FLOATS, SMALL_TENSOR, canonical_domain, find_schema
 
 # How onnx's shape inference names the sizes that it invents.
 INVENTED = "unk__"

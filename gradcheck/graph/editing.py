@@ -1,50 +1,23 @@
-"""Cutting and renaming graphs as protos, `Gradient` nodes included: those name values in attributes."""
+"""Cutting, sorting and renaming graphs as protos, with the values that `Gradient` names in attributes."""
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping
 
-from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
-from gradcheck.graph.protos import all_graphs, copy_except, used_names
-
-TRAINING_DOMAIN = "ai.onnx.preview.training"
+from gradcheck.protos import (
+    FREE_INITIALIZERS_IR,
+    SMALL_TENSOR,
+    all_graphs,
+    copy_except,
+    in_order,
+    is_gradient,
+    upstream,
+    used_names,
+)
 
 OWN_DOMAIN = "gradcheck"
 """The operators that mark where ranks meet. No backend is ever given them."""
-
-
-def is_gradient(node: NodeProto) -> bool:
-    return node.op_type == "Gradient" and node.domain == TRAINING_DOMAIN
-
-
-def named_by(gradient: NodeProto, *keys: str) -> list[str]:
-    """The values in some of a Gradient node's attributes `xs`, `zs` and `y`."""
-    found = (it for key in keys for it in gradient.attribute if it.name == key)
-    return [name.decode() for it in found for name in (*it.strings, it.s) if name]
-
-
-def reads(node: NodeProto) -> list[str]:
-    """Every value that a node needs."""
-    return used_names(node) + (named_by(node, "xs", "zs", "y") if is_gradient(node) else [])
-
-
-def upstream(nodes: Sequence[NodeProto], names: Iterable[str], stop: Collection[str] = ()) -> set[str]:
-    """`names` and all that they are computed from, looking no further than the values in `stop`."""
-    return trace(producers_of(nodes), names, stop)
-
-
-def producers_of(nodes: Iterable[NodeProto]) -> dict[str, NodeProto]:
-    return {name: node for node in nodes for name in node.output if name}
-
-
-def trace(producers: Mapping[str, NodeProto], names: Iterable[str], stop: Collection[str] = ()) -> set[str]:
-    """`upstream`, for many questions about one graph."""
-    found, pending = set(), list(names)
-    while pending:
-        if (name := pending.pop()) not in found:
-            found.add(name)
-            if name in producers and name not in stop:
-                pending += reads(producers[name])
-    return found
 
 
 def extract(
@@ -85,11 +58,47 @@ def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
                     it.s = names.get(it.s.decode(), it.s.decode()).encode()
 
 
-def claim(wish: str, taken: set[str]) -> str:
-    """`wish`, with a number appended if it is in `taken`. The result is added to `taken`."""
-    name, count = wish, 1
-    while name in taken:
-        count += 1
-        name = f"{wish}{count}"
-    taken.add(name)
-    return name
+def sort_nodes(graph: GraphProto) -> None:
+    """Put the nodes in topological order, in place."""
+    nodes = list(graph.node)
+    producers = {name: index for index, node in enumerate(nodes) for name in node.output if name}
+    order = in_order(
+        range(len(nodes)),
+        lambda index: [producers[name] for name in used_names(nodes[index]) if name in producers],
+        lambda i: (
+            f"the graph has a cycle through the {nodes[i].op_type} that computes {nodes[i].output[0]!r}"
+        ),
+    )
+    if order != list(range(len(nodes))):
+        replace_nodes(graph, [nodes[index] for index in order])
+
+
+def replace_nodes(graph: GraphProto, nodes: Iterable[NodeProto]) -> None:
+    """Give a graph a new list of nodes, which may include its present ones."""
+    holder = GraphProto(node=nodes)
+    del graph.node[:]
+    graph.node.extend(holder.node)
+
+
+def without_weights(model: ModelProto) -> ModelProto:
+    """A copy in which each large initializer is an input.
+
+    onnx's checker, inference, inliner and converter serialise the model they are given. On this copy that
+    takes no time, and works past protobuf's 2 GB limit.
+    """
+    source = model.graph
+    light = ModelProto(
+        ir_version=model.ir_version, opset_import=model.opset_import, functions=model.functions
+    )
+    graph = light.graph
+    graph.name = source.name or "graph"
+    for field in ("node", "input", "output", "value_info", "sparse_initializer"):
+        getattr(graph, field).extend(getattr(source, field))
+    listed = {value.name for value in source.input}
+    for tensor in source.initializer:
+        small = math.prod(tensor.dims) <= SMALL_TENSOR and tensor.data_location != TensorProto.EXTERNAL
+        if small:
+            graph.initializer.append(tensor)
+        if tensor.name not in listed and (not small or model.ir_version < FREE_INITIALIZERS_IR):
+            graph.input.append(helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims))
+    return light

@@ -12,8 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from gradcheck.graph.convert import constant_of
 from gradcheck.graph.folding import fold
 from gradcheck.graph.propagate import output_types
-from gradcheck.graph.protos import SMALL_TENSOR, allowed_types, find_schema
 from gradcheck.graph.values import BOOL, INT64, Dim, DType, Graph, Node, Type, Value, live_nodes
+from gradcheck.protos import SMALL_TENSOR, allowed_types, find_schema
 
 # GridSample's modes were renamed in this opset.
 _GRID_SAMPLE_RENAME = 20

@@ -17,9 +17,10 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
 from gradcheck.errors import InputError
+from gradcheck.graph.editing import sort_nodes, without_weights
 from gradcheck.graph.inference import annotate
-from gradcheck.graph.protos import all_graphs, copy_except, sort_nodes, without_weights
 from gradcheck.graph.reading import read_bytes, read_text
+from gradcheck.protos import all_graphs, copy_except
 
 if TYPE_CHECKING:
     import onnx_ir

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from gradcheck.graph.protos import SMALL_TENSOR
 from gradcheck.graph.values import INT64, DType, Node, Shape, Value
+from gradcheck.protos import SMALL_TENSOR
 
 
 def _slice(x: Any, starts: Any, ends: Any, axes: Any = None, steps: Any = None) -> Any:

@@ -4,7 +4,7 @@ import onnx
 from onnx import GraphProto, ModelProto, TypeProto
 
 from gradcheck.errors import InputError
-from gradcheck.graph.protos import without_weights
+from gradcheck.graph.editing import without_weights
 from gradcheck.graph.stand_ins import infer_with_stand_ins
 
 # Runtimes accept both: a value after an operator that has no inference, and the integer Constant nodes

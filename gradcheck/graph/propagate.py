@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import onnx
 
 from gradcheck.graph.convert import INVENTED, forget_names, type_from_proto, type_to_proto, write_attributes
-from gradcheck.graph.protos import find_schema
 from gradcheck.graph.stand_ins import stand_in, without_false_sizes
 from gradcheck.graph.values import BOOL, Dim, Node, Owner, Shape, Type
+from gradcheck.protos import find_schema
 
 # These skip the call into onnx, which costs more than the rest of a node's construction.
 _SAME_TYPE = {"Identity", "Neg", "Abs", "Exp", "Log", "Sqrt", "Sign", "Tanh", "Sigmoid", "Not", "Reciprocal"}

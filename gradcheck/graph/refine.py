@@ -13,8 +13,8 @@ from gradcheck.graph.convert import INVENTED
 from gradcheck.graph.emitter import Emitter
 from gradcheck.graph.folding import fold_sizes
 from gradcheck.graph.propagate import either, output_types
-from gradcheck.graph.protos import all_graphs
 from gradcheck.graph.values import BOOL, INT64, Node, Type, Value
+from gradcheck.protos import all_graphs
 
 
 def refine_types(builder: Emitter, nodes: Sequence[Node], source: GraphProto) -> None:

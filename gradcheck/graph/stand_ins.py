@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from gradcheck.graph.protos import all_graphs, canonical_domain, subgraphs
 from gradcheck.graph.values import Dim, Node, Type
+from gradcheck.protos import all_graphs, canonical_domain, subgraphs
 
 # Prefix of the values that exist only during inference.
 _TEMPORARY = "stand-in:"

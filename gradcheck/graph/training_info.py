@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from onnx import GraphProto, ModelProto, TensorProto, TrainingInfoProto, TypeProto, helper
 
 from gradcheck.errors import InputError
-from gradcheck.graph.protos import copy_except
+from gradcheck.protos import copy_except
 
 # The IR version that brought `training_info` (ONNX IR specification).
 TRAINING_IR = 7

@@ -15,8 +15,8 @@ from onnx import ModelProto
 
 from gradcheck.errors import InputError
 from gradcheck.graph.builder import END, GraphBuilder
-from gradcheck.graph.protos import opsets_of, subgraphs
 from gradcheck.graph.values import FLOAT32, INT64, Graph, Node, Value
+from gradcheck.protos import opsets_of, subgraphs
 
 BASE_OPSET = 18
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
 from gradcheck.errors import InputError
+from gradcheck.protos import FLOATS
 
 # A size, the name of a size (equal names are equal sizes), or nothing known.
 Dim: TypeAlias = int | str | None
@@ -21,7 +21,6 @@ Operand: TypeAlias = "Value | float | NDArray[Any]"
 BOOL: DType = np.dtype(np.bool_)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
-FLOATS = frozenset(map(np.dtype, (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)))
 
 
 class Type(NamedTuple):

@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from gradcheck.backends.protos import all_nodes, copy_of, output_names
 from gradcheck.backends.values import Value
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.graph import write_atomically
+from gradcheck.protos import all_nodes, copy_of, output_names
 from gradcheck.report.standalone import opening
 from gradcheck.report.text import printable, verdict
 from gradcheck.result import Result

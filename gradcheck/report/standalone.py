@@ -98,7 +98,7 @@ class _Inliner:
         self._modules: dict[str, tuple[list[str], list[ast.stmt]]] = {}
 
     def need(self, module: str, name: str) -> None:
-        if not module.startswith("gradcheck.backends."):
+        if not module.startswith(("gradcheck.backends.", "gradcheck.protos")):
             if _STAND_INS[name] not in self.definitions:
                 self.definitions.append(_STAND_INS[name])
             return

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 import onnx
 
 from gradcheck.graph import Value, allowed_types, find_schema
-from gradcheck.graph.protos import canonical_domain
+from gradcheck.protos import canonical_domain
 from gradcheck.rules.context import Builder, Gradients, Op
 
 # The rules were written against the operator definitions up to this opset. Raise it after reading what a

@@ -15,12 +15,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck import __version__
-from gradcheck.backends.protos import copy_of
 from gradcheck.backends.values import Value
 from gradcheck.catalog import EDITION, Case
 from gradcheck.catalog.reading import choose
 from gradcheck.errors import InputError, MissingRuleError, UnsupportedError
 from gradcheck.numeric import Precision
+from gradcheck.protos import copy_of
 from gradcheck.suite import export_folder, tolerances
 from gradcheck.suite.config import Config
 from gradcheck.suite.records import Skipped

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import TrainingInfoProto, TypeProto, helper, numpy_helper
 
-from gradcheck.graph.editing import claim
+from gradcheck.protos import claim
 
 
 class Algorithm:

@@ -8,10 +8,10 @@ from onnx import ModelProto, NodeProto
 
 from gradcheck.backends import Value
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.graph import all_graphs, used_names
-from gradcheck.graph.protos import copy_except
+from gradcheck.graph import used_names
 from gradcheck.oracle import Evaluator
-from gradcheck.training.modes import stop_dropout, uses_batch_statistics
+from gradcheck.protos import all_nodes, copy_of, uses_batch_statistics
+from gradcheck.training.modes import stop_dropout
 
 Reduction = Literal["mean", "sum"]
 
@@ -36,8 +36,7 @@ class CouplingError(InputError):
 
 def refuse_coupling_operators(model: ModelProto) -> None:
     """Refuse the operators that couple a batch by their definition, whatever one batch may show."""
-    bodies = [graph.node for graph in all_graphs(model.graph)] + [f.node for f in model.functions]
-    for node in (node for nodes in bodies for node in nodes):
+    for node in all_nodes(model.graph, *model.functions):
         if uses_batch_statistics(node):
             raise CouplingError(node, "in training mode it normalises by the batch's statistics")
         if node.op_type in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
@@ -54,7 +53,7 @@ def find_reduction(
 
     `sharded` names the values that have two or more samples on axis 0.
     """
-    model, rng = copy_except(model), np.random.default_rng(0)
+    model, rng = copy_of(model), np.random.default_rng(0)
     stop_dropout(model)
     feeds = {value.name: values[value.name] for value in model.graph.input if value.name in values}
     for name in sorted(feeds.keys() & weights):

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from gradcheck.errors import InputError
-from gradcheck.graph import Type, is_float, opsets_of, value_types
+from gradcheck.graph import Type, opsets_of, value_types
 from gradcheck.graph.convert import type_from_proto, type_to_proto
 from gradcheck.graph.values import INT64
+from gradcheck.protos import FLOATS, canonical_domain, producers_of
 from gradcheck.training.algorithm import Algorithm
 
 TARGET = "target"
@@ -36,8 +37,7 @@ def plan_loss(model: ModelProto, loss: str, output: str | None, class_axis: int 
     outputs = [
         value.name
         for value in model.graph.output
-        if (found := types.get(value.name)) and found.dtype is not None and not found.containers
-        if is_float(helper.np_dtype_to_tensor_dtype(found.dtype))
+        if (found := types.get(value.name)) and found.dtype in FLOATS and not found.containers
     ]
     listed = f"The model's float outputs are: {', '.join(outputs) or 'none'}"
     if class_axis is not None and loss != "cross-entropy":
@@ -85,7 +85,7 @@ def _plan_cross_entropy(model: ModelProto, output: str, types: dict[str, Type], 
 
 
 def _final_softmax(model: ModelProto, name: str) -> NodeProto | None:
-    producers = {y: node for node in model.graph.node if node.domain in ("", "ai.onnx") for y in node.output}
+    producers = producers_of(node for node in model.graph.node if not canonical_domain(node.domain))
     while name in producers and producers[name].op_type in _RESHAPES:
         name = producers[name].input[0]
     node = producers.get(name)

@@ -5,9 +5,8 @@ from onnx import ModelProto, helper
 from gradcheck.autodiff.program import Program
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, all_names, load_model, opsets_of
-from gradcheck.graph.editing import TRAINING_DOMAIN, upstream
-from gradcheck.graph.protos import copy_except
 from gradcheck.graph.training_info import TRAINING_IR, combined, tensor_type
+from gradcheck.protos import TRAINING_DOMAIN, copy_of, make_gradient, upstream
 from gradcheck.training import modes
 from gradcheck.training.algorithm import Algorithm
 from gradcheck.training.losses import add_loss, plan_loss
@@ -46,7 +45,7 @@ def training_model(
         raise InputError("the model already has training_info; to train it anew, start from Trainer.export()")
     objective = plan_loss(model, loss, output, class_axis)
     current = opsets_of(model).get("", 0) >= _OLDEST_KEPT_OPSET and not model.functions
-    result = copy_except(model) if current else Program(model).write()
+    result = copy_of(model) if current else Program(model).write()
     graph = result.graph
 
     algorithm = Algorithm(all_names(graph))
@@ -65,12 +64,7 @@ def training_model(
     gradients = {weight.name: algorithm.name(f"{weight.name}_grad") for weight in weights}
     leaves = dict.fromkeys(it.name for it in (*graph.input, *algorithm.graph.input, *graph.initializer))
     xs, zs = list(gradients), [name for name in leaves if name in needed and name not in gradients]
-    node = helper.make_node(
-        "Gradient", xs + zs, list(gradients.values()), domain=TRAINING_DOMAIN, xs=xs, y=loss_name
-    )
-    if zs:
-        node.attribute.append(helper.make_attribute("zs", zs))
-    algorithm.graph.node.append(node)
+    algorithm.graph.node.append(make_gradient(xs, zs, loss_name, list(gradients.values())))
     add_optimizer(algorithm, method, learning_rate, weights, gradients)
     for tensor in graph.initializer:
         if tensor.name in updates:

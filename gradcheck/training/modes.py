@@ -6,8 +6,17 @@ from collections.abc import Iterable
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from gradcheck.graph import all_graphs, all_names, used_names
-from gradcheck.graph.editing import claim, rename, upstream
-from gradcheck.graph.protos import replace_nodes
+from gradcheck.graph.editing import rename, replace_nodes
+from gradcheck.protos import (
+    all_nodes,
+    claim,
+    discard,
+    is_normalization,
+    remove_attribute,
+    required_inputs,
+    upstream,
+    uses_batch_statistics,
+)
 
 # BatchNormalization's inputs are X, scale, B, mean and variance. Its outputs are Y, mean and variance.
 _STATISTICS = (3, 4)
@@ -15,20 +24,9 @@ _STATISTICS = (3, 4)
 _DROPOUT_MODE = 2
 
 
-def is_normalization(node: NodeProto) -> bool:
-    return node.op_type == "BatchNormalization" and node.domain in ("", "ai.onnx")
-
-
-def uses_batch_statistics(node: NodeProto) -> bool:
-    """Whether this is a BatchNormalization in training mode. Before opset 14, further outputs said so."""
-    return is_normalization(node) and (
-        any(node.output[1:]) or any(it.name == "training_mode" and it.i for it in node.attribute)
-    )
-
-
 def running_statistics(model: ModelProto) -> dict[str, bool]:
     """The values that hold a running mean or variance, each with whether a node updates it."""
-    nodes = [node for graph in all_graphs(model.graph) for node in graph.node]
+    nodes = list(all_nodes(model.graph))
     sources = _copies(nodes)
     return {
         sources.get(node.input[index], node.input[index]): uses_batch_statistics(node)
@@ -81,7 +79,7 @@ def in_training_mode(graph: GraphProto, output: str, taken: set[str]) -> tuple[l
         copy.CopyFrom(node)
         copy.name = node.name and f"{node.name}_training"
         if switched:
-            _drop_mode(copy)
+            remove_attribute(copy, "training_mode")
             copy.attribute.append(helper.make_attribute("training_mode", 1))
     rename(copies, names)
     return list(copies.node), names.get(output, output)
@@ -100,30 +98,22 @@ def switch_to_inference(model: ModelProto) -> None:
                 pairs = zip([*node.input[_STATISTICS[0] :]] * 2, node.output[1:], strict=False)
                 nodes += [helper.make_node("Identity", [old], [new]) for old, new in pairs if new in wanted]
                 del node.output[1:]
-                _drop_mode(node)
+                remove_attribute(node, "training_mode")
         replace_nodes(graph, nodes)
-        defined = all_names(graph)
-        for index in reversed(range(len(graph.value_info))):
-            if graph.value_info[index].name not in defined:
-                del graph.value_info[index]
+        _drop_stale_types(graph)
+
+
+def _drop_stale_types(graph: GraphProto) -> None:
+    defined = all_names(graph)
+    discard(graph.value_info, lambda value: value.name not in defined)
 
 
 def stop_dropout(model: ModelProto) -> None:
     """Turn off every Dropout whose mode the caller does not feed, in place."""
-    fed = {value.name for value in model.graph.input} - {tensor.name for tensor in model.graph.initializer}
-    roots = [model.graph.node, *(function.node for function in model.functions)]
-    pending = [node for nodes in roots for node in nodes]
-    while pending:
-        node = pending.pop()
-        pending += [inner for attribute in node.attribute for inner in attribute.g.node]
+    fed = set(required_inputs(model))
+    for node in all_nodes(model.graph, *model.functions):
         if node.op_type == "Dropout" and not node.domain and fed.isdisjoint(node.input[_DROPOUT_MODE:]):
             del node.input[_DROPOUT_MODE:]
-
-
-def _drop_mode(node: NodeProto) -> None:
-    for index in reversed(range(len(node.attribute))):
-        if node.attribute[index].name == "training_mode":
-            del node.attribute[index]
 
 
 def _copies(nodes: Iterable[NodeProto]) -> dict[str, str]:

@@ -10,8 +10,8 @@ from onnx import TensorProto, helper
 
 from gradcheck.errors import InputError
 from gradcheck.graph import find_schema
-from gradcheck.graph.editing import TRAINING_DOMAIN
 from gradcheck.graph.training_info import tensor_type
+from gradcheck.protos import TRAINING_DOMAIN
 from gradcheck.training.algorithm import Algorithm
 
 Options = Mapping[str, float | str]

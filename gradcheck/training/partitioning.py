@@ -13,17 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 from gradcheck.autodiff import lower
 from gradcheck.errors import InputError
 from gradcheck.graph import all_names, required_inputs
-from gradcheck.graph.editing import (
-    OWN_DOMAIN,
-    claim,
-    extract,
-    named_by,
-    producers_of,
-    rename,
-    trace,
-    upstream,
-)
-from gradcheck.graph.protos import copy_except, replace_nodes
+from gradcheck.graph.editing import OWN_DOMAIN, extract, rename, replace_nodes
+from gradcheck.protos import claim, copy_of, discard, named_by, producers_of, trace, upstream
 from gradcheck.rules import Builder, Gradients, Op, rule
 from gradcheck.training.coupling import refuse_coupling_operators
 from gradcheck.training.steps import Step
@@ -119,7 +110,7 @@ class Partition:
 
     def _marked(self, taken: set[str]) -> ModelProto:
         """The step, with the loss scaled by the rank's share and computed from `Replicated` weights."""
-        step, model = self._step, copy_except(self._step.model)
+        step, model = self._step, copy_of(self._step.model)
         graph, loss = model.graph, str(step.loss)
         shared = {name: claim(f"{name}_replicated", taken) for name in self.owners}
         needed = upstream(graph.node, [loss])
@@ -188,9 +179,5 @@ def _standard(model: ModelProto) -> ModelProto:
     for node in model.graph.node:
         if node.domain == OWN_DOMAIN:
             node.CopyFrom(helper.make_node("Identity", node.input, node.output))
-    opsets = [
-        helper.make_opsetid(it.domain, it.version) for it in model.opset_import if it.domain != OWN_DOMAIN
-    ]
-    del model.opset_import[:]
-    model.opset_import.extend(opsets)
+    discard(model.opset_import, lambda entry: entry.domain == OWN_DOMAIN)
     return model

@@ -7,8 +7,9 @@ from functools import cached_property
 from onnx import ModelProto, NodeProto, TrainingInfoProto, TypeProto
 
 from gradcheck.graph import is_float, load_model, value_types
-from gradcheck.graph.editing import extract, is_gradient, named_by
+from gradcheck.graph.editing import extract
 from gradcheck.graph.training_info import combined, initializers_of, tensor_type
+from gradcheck.protos import is_gradient, named_by
 
 
 @dataclass(frozen=True)

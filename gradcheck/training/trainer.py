@@ -12,8 +12,8 @@ from gradcheck.backends import Engine, open_backend
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Type, load_model, save_model
 from gradcheck.graph.files import MAX_INLINE_BYTES
-from gradcheck.graph.protos import copy_except
 from gradcheck.graph.training_info import check_training_info, initializers_of, with_graph
+from gradcheck.protos import copy_except, copy_of
 from gradcheck.training.feeds import Signature
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import switch_to_inference
@@ -42,7 +42,7 @@ class Trainer:
     ) -> None:
         self._group = group = open_group(ranks)
         with group.together():
-            model = copy_except(load_training_model(training_model))
+            model = copy_of(load_training_model(training_model))
             self.steps = _take_step_count(model)
             """How many steps have been taken, those before a checkpoint included."""
             self._engine = open_backend(backend, "lowered")
@@ -56,7 +56,7 @@ class Trainer:
             state = variables_of(model)
         for tensor in _variable_tensors(model):  # From here on the runner alone holds their values.
             tensor.CopyFrom(_without_data(tensor))
-        self._model = copy_except(model)  # Protobuf frees memory only with the whole message.
+        self._model = copy_of(model)  # Protobuf frees memory only with the whole message.
         self._runner: Runner
         if group.size == 1:
             self._runner = Unpartitioned(steps, state, self._engine)
@@ -93,7 +93,7 @@ class Trainer:
 
     def checkpoint(self) -> ModelProto:
         """The training model as it now stands. A `Trainer` of it goes on where this one is."""
-        model, state = copy_except(self._model), self._runner.state()
+        model, state = copy_of(self._model), self._runner.state()
         for tensor in _variable_tensors(model):
             _store(tensor, state[tensor.name])
         model.metadata_props.add(key=STEPS_KEY, value=str(self.steps))

@@ -16,7 +16,7 @@ import onnx
 sys.path[0] = str(Path(__file__).parents[2])
 
 from gradcheck.backends.builtin import BUILTINS  # noqa: E402
-from gradcheck.backends.protos import output_names  # noqa: E402
+from gradcheck.protos import output_names  # noqa: E402
 
 
 def call(backend: object, job: Path) -> dict[str, np.ndarray]:

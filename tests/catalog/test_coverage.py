@@ -14,8 +14,8 @@ import pytest
 from onnx import defs
 
 from gradcheck.catalog import Case, bundled_cases, installed_opset, instantiate
-from gradcheck.catalog.models import walk
 from gradcheck.oracle import Evaluator
+from gradcheck.protos import all_nodes
 from gradcheck.rules import find_rule
 from gradcheck.rules.registry import REVIEWED_OPSET
 
@@ -110,7 +110,7 @@ def calls_of(op):
     return [
         Call(instance.case, node)
         for instance in instances(op)
-        for node in walk(instance.model.graph)
+        for node in all_nodes(instance.model.graph)
         if node.op_type == op and not node.domain
     ]
 
@@ -218,7 +218,7 @@ def test_stated_facts_agree_with_the_schemas():
 def untagged_beyond_spec(instance):
     """The scored inputs that only non-differentiable parameters read."""
     categories = defaultdict(set)
-    for node in walk(instance.model.graph):
+    for node in all_nodes(instance.model.graph):
         formal = [] if node.domain else defs.get_schema(node.op_type, instance.case.opset).inputs
         newest = [] if node.domain else defs.get_schema(node.op_type).inputs
         marked = {p.name for p in (*formal, *newest) if p.differentiation_category == NON_DIFFERENTIABLE}

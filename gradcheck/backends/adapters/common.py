@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from gradcheck.backends.protos import as_inputs, copy_of, input_names
 from gradcheck.backends.values import Value
+from gradcheck.backends.weights import as_inputs
+from gradcheck.protos import copy_of, required_inputs
 
 Values = dict[str, Value]
 
@@ -90,11 +91,6 @@ def require_numpy_types(model: onnx.ModelProto) -> None:
             raise NotImplementedError(f"its Python API cannot exchange {name}")
 
 
-def is_training(batch_norm: onnx.NodeProto) -> bool:
-    """Before opset 14, only its further outputs say that a BatchNormalization is in training mode."""
-    return any(batch_norm.output[1:]) or any(a.name == "training_mode" and a.i for a in batch_norm.attribute)
-
-
 def with_variables(
     model: onnx.ModelProto, inputs: Values, wrt: Iterable[str]
 ) -> tuple[onnx.ModelProto, Values]:
@@ -103,7 +99,7 @@ def with_variables(
     values = inputs | weights
     if inner := [name for name in wrt if name not in values]:
         raise NotImplementedError(f"it differentiates only by inputs and initializers, not by {inner[0]!r}")
-    return model, {name: values[name] for name in input_names(model)}
+    return model, {name: values[name] for name in required_inputs(model)}
 
 
 def with_static_shapes(model: onnx.ModelProto, inputs: Values) -> onnx.ModelProto:
@@ -123,7 +119,7 @@ def per_shape(
     model: onnx.ModelProto, build: Callable[[onnx.ModelProto], Callable[[Sequence[Value]], Sequence[Value]]]
 ) -> Prepared:
     """Build at the first run, for the shapes that it brings, and again whenever they change."""
-    names = input_names(model)
+    names = required_inputs(model)
     built: dict[object, Callable[[Sequence[Value]], Sequence[Value]]] = {}
 
     def run(inputs: Sequence[Value]) -> Sequence[Value]:

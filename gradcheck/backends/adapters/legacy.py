@@ -13,8 +13,18 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from gradcheck.backends.adapters.common import Values, is_training, with_static_shapes
-from gradcheck.backends.protos import copy_of, input_names, namer, output_names
+from gradcheck.backends.adapters.common import Values, with_static_shapes
+from gradcheck.protos import (
+    canonical_domain,
+    copy_of,
+    namer,
+    opsets_of,
+    output_names,
+    remove_attribute,
+    required_inputs,
+    upstream,
+    uses_batch_statistics,
+)
 
 # The IR version that came with opset 12.
 _IR_VERSION = 7
@@ -35,9 +45,11 @@ def respelled(
     """
     model = with_static_shapes(model, inputs)
     graph = model.graph
-    if foreign := [node for node in graph.node if node.domain not in ("", "ai.onnx")]:
+    if foreign := [node for node in graph.node if canonical_domain(node.domain)]:
         raise NotImplementedError(f"it has no operator {foreign[0].domain}.{foreign[0].op_type}")
-    graph.initializer.extend(numpy_helper.from_array(inputs[x], x) for x in input_names(model) if x in frozen)
+    graph.initializer.extend(
+        numpy_helper.from_array(inputs[x], x) for x in required_inputs(model) if x in frozen
+    )
     _hoist_constants(graph)
     # Before IR version 4, every initializer was also an input.
     declared = {value.name for value in graph.input}
@@ -48,7 +60,7 @@ def respelled(
     )
     constants = {tensor.name: tensor for tensor in graph.initializer}
     shapes = _shapes(model)
-    current = max(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx"))
+    current = opsets_of(model)[""]
     fresh = namer(graph)
     for index, node in enumerate(graph.node):
         if node.op_type not in operators:
@@ -80,21 +92,18 @@ def plain_batch_norms(model: onnx.ModelProto) -> set[str]:
     for node in model.graph.node:
         if node.op_type != "BatchNormalization":
             continue
-        if is_training(node):
+        if uses_batch_statistics(node):
             training.add(node.output[0])
         if used.intersection(filter(None, node.output[1:])):
             raise NotImplementedError("its BatchNormalization does not give the running statistics")
-        _remove(node, "training_mode")
+        remove_attribute(node, "training_mode")
         del node.output[1:]
     return training
 
 
 def unused_gradients(model: onnx.ModelProto, inputs: Values, wrt: Collection[str]) -> Values:
     """Zeros for the inputs that no output depends on, which never get onto these engines' tapes."""
-    used = set(output_names(model))
-    for node in reversed(model.graph.node):
-        if used.intersection(node.output):
-            used.update(filter(None, node.input))
+    used = upstream(model.graph.node, output_names(model))
     return {name: np.zeros_like(inputs[name]) for name in wrt if name not in used}
 
 
@@ -159,7 +168,7 @@ def _respell(
             harmless = bool(default and default.type) and helper.get_attribute_value(default) == given[name]  # type: ignore[arg-type]
         if not harmless:
             raise refuse(f"{node.op_type} with this {name}")
-        _remove(node, name)
+        remove_attribute(node, name)
 
 
 def _hoist_constants(graph: onnx.GraphProto) -> None:
@@ -189,10 +198,5 @@ def _shapes(model: onnx.ModelProto) -> Shapes:
 
 
 def _set(node: onnx.NodeProto, name: str, value: object) -> None:
-    _remove(node, name)
+    remove_attribute(node, name)
     node.attribute.append(helper.make_attribute(name, value))
-
-
-def _remove(node: onnx.NodeProto, name: str) -> None:
-    for attribute in [attribute for attribute in node.attribute if attribute.name == name]:
-        node.attribute.remove(attribute)

@@ -24,7 +24,7 @@ from gradcheck.backends.adapters.legacy import (
     unused_gradients,
     with_rank,
 )
-from gradcheck.backends.protos import output_names
+from gradcheck.protos import output_names
 
 # The newest opset that its importer distinguishes.
 _OPSET = 12

@@ -11,8 +11,8 @@ import onnx
 import onnx_ad
 
 from gradcheck.backends.adapters.common import Values, quietly, require_tensors, with_variables
-from gradcheck.backends.protos import input_names, output_names
 from gradcheck.oracle import Evaluator
+from gradcheck.protos import output_names, required_inputs
 
 
 class OnnxAd:
@@ -33,7 +33,7 @@ class OnnxAd:
             raise NotImplementedError(str(error)) from error
         onnx.checker.check_model(adjoint, full_check=_infers(model))
         # Cotangents and gradients have a last axis that counts the seeds.
-        seeds = input_names(adjoint)[-len(ys) :]
+        seeds = required_inputs(adjoint)[-len(ys) :]
         feeds |= {seed: cotangents[y][..., np.newaxis] for seed, y in zip(seeds, ys, strict=True)}
         results = Evaluator(adjoint, rounded=True).run(feeds)
         gradients = [results[name] for name in output_names(adjoint)[len(outputs) :]]

@@ -12,8 +12,9 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from gradcheck.backends.adapters.common import refusals
-from gradcheck.backends.protos import HUGE_ELEMENTS, input_names, weight_bytes, weight_count, without_weights
 from gradcheck.backends.values import Value
+from gradcheck.backends.weights import HUGE_ELEMENTS, split_weights, weight_bytes, weight_count
+from gradcheck.protos import required_inputs
 
 # Below this many weights and input elements, starting a thread pool costs more than it saves.
 _TINY_ELEMENTS = 2**16
@@ -51,7 +52,7 @@ class Unoptimized(OnnxRuntime):
 
 class Session:
     def __init__(self, model: onnx.ModelProto, *, optimize: bool) -> None:
-        self._inputs = input_names(model)
+        self._inputs = required_inputs(model)
         self._exotic_outputs = any(
             v.type.tensor_type.elem_type >= _FIRST_EXOTIC_TYPE for v in model.graph.output
         )
@@ -96,7 +97,7 @@ def _input_count(model: onnx.ModelProto) -> int:
 
 def _externalize(model: onnx.ModelProto, options: Any) -> tuple[onnx.ModelProto, list[bytes]]:
     """Hand the weights over beside the model. The buffers must outlive the session's creation."""
-    light, weights = without_weights(model)
+    light, weights = split_weights(model)
     files, buffers = [f"weight{index}" for index in weights], [tensor.raw_data for tensor in weights.values()]
     for index, file, buffer in zip(weights, files, buffers, strict=True):
         tensor = light.graph.initializer[index]

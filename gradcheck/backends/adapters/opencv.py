@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from gradcheck.backends.adapters.common import Prepared, refusals, require_numpy_types, require_tensors
-from gradcheck.backends.protos import input_names, output_names
 from gradcheck.backends.values import Value
+from gradcheck.protos import output_names, required_inputs
 
 # Its importer logs what it lacks and goes on, so the refusal comes with the first input.
 _DECLINED = "the model cannot be loaded by the DNN engine"
@@ -20,7 +20,7 @@ class OpenCv:
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         require_tensors(model)
         require_numpy_types(model)
-        names, outputs = input_names(model), output_names(model)
+        names, outputs = required_inputs(model), output_names(model)
         with refusals():
             # By name, since some builds can also hand a model to ONNX Runtime.
             net = cv2.dnn.readNetFromONNX(

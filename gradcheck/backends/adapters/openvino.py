@@ -9,8 +9,8 @@ import onnx
 import openvino as ov
 
 from gradcheck.backends.adapters.common import Prepared, refusals, require_tensors
-from gradcheck.backends.protos import input_names
 from gradcheck.backends.values import Value
+from gradcheck.protos import required_inputs
 
 # Left alone, it computes float32 models in bfloat16 or float16 on processors that have them.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
@@ -25,7 +25,7 @@ class OpenVino:
 
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         require_tensors(model)
-        names = input_names(model)
+        names = required_inputs(model)
         with refusals(*_MISSING):
             compiled = self._core.compile_model(
                 self._core.read_model(model.SerializeToString()), "CPU", _SETTINGS

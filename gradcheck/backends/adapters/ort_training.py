@@ -6,9 +6,9 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi._pybind_state import GradientGraphBuilder, get_optimized_model
 
-from gradcheck.backends.adapters.common import Values, is_training, refusals, require_tensors, with_variables
+from gradcheck.backends.adapters.common import Values, refusals, require_tensors, with_variables
 from gradcheck.backends.adapters.onnxruntime import FATAL, MISSING, OnnxRuntime
-from gradcheck.backends.protos import all_nodes, input_names, namer, output_names, subgraphs
+from gradcheck.protos import all_nodes, namer, output_names, required_inputs, subgraphs, uses_batch_statistics
 
 _NO_GRADIENT = ("gradient builder has not been registered", "Cannot compute the partial derivative")
 # Its rules address these operators' optional inputs and outputs by position, whether they are there or not.
@@ -41,13 +41,13 @@ class OrtTraining:
             builder.build()
             built = onnx.load_from_string(builder.get_model())
         feeds = {renamed[name]: value for name, value in feeds.items()}
-        declared, types = input_names(built), {y.name: y.type for y in model.graph.output}
+        declared, types = required_inputs(built), {y.name: y.type for y in model.graph.output}
         for name, cotangent in cotangents.items():
             seed = _seed(built.graph, f"{renamed[name]}_grad")
             feeds[seed] = cotangent
             if seed not in declared:
                 built.graph.input.append(onnx.helper.make_value_info(seed, types[renamed[name]]))
-        results = OnnxRuntime().prepare(built).run([feeds[name] for name in input_names(built)])
+        results = OnnxRuntime().prepare(built).run([feeds[name] for name in required_inputs(built)])
         named = dict(zip(output_names(built), results, strict=True))
         return (
             {name: named[new] for name, new in renamed.items() if new in named},
@@ -59,7 +59,7 @@ def _require_trainable(graph: onnx.GraphProto) -> None:
     for node in graph.node:
         if any(subgraphs(node)):  # it would raise on a captured value before it looked for the rule
             raise NotImplementedError(f"it has no gradient for {node.op_type}")
-        if node.op_type == "BatchNormalization" and not is_training(node):
+        if node.op_type == "BatchNormalization" and not uses_batch_statistics(node):
             raise NotImplementedError("it turns every BatchNormalization into one in training mode")
 
 

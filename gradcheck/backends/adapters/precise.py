@@ -6,9 +6,9 @@ import onnx
 
 import gradcheck
 from gradcheck.backends.adapters.common import Prepared
-from gradcheck.backends.protos import input_names, output_names
 from gradcheck.backends.values import Value
 from gradcheck.oracle import Evaluator
+from gradcheck.protos import output_names, required_inputs
 
 
 class Precise:
@@ -16,7 +16,7 @@ class Precise:
 
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         evaluator = Evaluator(model, rounded=True)
-        inputs, outputs = input_names(model), output_names(model)
+        inputs, outputs = required_inputs(model), output_names(model)
 
         def run(values: Sequence[Value]) -> list[Value]:
             results = evaluator.run(dict(zip(inputs, values, strict=True)))

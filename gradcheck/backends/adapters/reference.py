@@ -8,8 +8,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import RuntimeImplementationError
 
 from gradcheck.backends.adapters.common import Prepared, quietly, refusals
-from gradcheck.backends.protos import input_names
 from gradcheck.backends.values import Value
+from gradcheck.protos import required_inputs
 
 
 class Reference:
@@ -18,7 +18,7 @@ class Reference:
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         with _calling():
             evaluator = ReferenceEvaluator(model)
-        names = input_names(model)
+        names = required_inputs(model)
 
         def run(inputs: Sequence[Value]) -> Sequence[Value]:
             with _calling():

@@ -20,7 +20,7 @@ from gradcheck.backends.adapters.legacy import (
     unused_gradients,
     with_rank,
 )
-from gradcheck.backends.protos import input_names, output_names
+from gradcheck.protos import FLOAT_CODES, output_names, required_inputs
 
 # It uses three names that Python and onnx have since removed. polish_model only tidied a model.
 vars(collections).setdefault("Iterable", collections.abc.Iterable)
@@ -30,7 +30,7 @@ vars(onnx.utils).setdefault("polish_model", lambda model: model)
 with quietly():
     from singa import autograd, singa_wrap, sonnx, tensor
 
-_OTHER_FLOATS = {onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16, onnx.TensorProto.DOUBLE}
+_OTHER_FLOATS = {*FLOAT_CODES.values()} - {onnx.TensorProto.FLOAT}
 
 
 class _Seed(autograd.Operator):  # type: ignore[misc]
@@ -69,7 +69,7 @@ class Singa:
             prepared.is_graph = True  # take and give tensors, not arrays
             _plain_numbers(prepared)
             autograd.training = True
-            leaves = {name: _tensor(inputs[name], variable=name in wrt) for name in input_names(model)}
+            leaves = {name: _tensor(inputs[name], variable=name in wrt) for name in required_inputs(model)}
             # Its tape knows tensors by id(), so every one is kept alive until the end.
             names = list(
                 dict.fromkeys([*output_names(model), *(y for node in model.graph.node for y in node.output)])

@@ -23,9 +23,9 @@ from gradcheck.backends.adapters.common import (
     with_static_shapes,
     with_variables,
 )
-from gradcheck.backends.protos import input_names, output_names
 from gradcheck.backends.values import Value
 from gradcheck.errors import InputError
+from gradcheck.protos import output_names, required_inputs
 
 _MISSING = (
     "failed to compute gradient for",
@@ -51,7 +51,7 @@ class Tinygrad:
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         def run(inputs: Sequence[Value]) -> list[Value]:
             with quietly(), refusals(*_MISSING), Context(DEV=self._device):
-                arrays = dict(zip(input_names(model), inputs, strict=True))
+                arrays = dict(zip(required_inputs(model), inputs, strict=True))
                 feeds = {name: _to_tensor(value) for name, value in arrays.items()}
                 outputs = list(_forward(with_static_shapes(model, arrays), feeds).values())
                 # Its optimizers assign lazily, and would do so again for each output that is read alone.

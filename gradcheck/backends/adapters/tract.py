@@ -16,8 +16,8 @@ from gradcheck.backends.adapters.common import (
     require_numpy_types,
     require_tensors,
 )
-from gradcheck.backends.protos import input_names
 from gradcheck.backends.values import Value
+from gradcheck.protos import required_inputs
 
 _MISSING = (
     r"(?:to be|must be|are not|is not) (?:a )?(?:const|known|determined)",
@@ -42,7 +42,7 @@ class Tract:
 
 
 def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
-    names = input_names(model)
+    names = required_inputs(model)
     with refusals(*_MISSING), model_file(model) as path:
         loaded = tract.onnx().load(path)
         order = [names.index(loaded.input_name(index)) for index in range(loaded.input_count())]

@@ -14,7 +14,6 @@ from tvm.relax.frontend.onnx import from_onnx
 from gradcheck.backends.adapters.common import (
     Prepared,
     Values,
-    is_training,
     per_shape,
     quietly,
     refusals,
@@ -23,8 +22,8 @@ from gradcheck.backends.adapters.common import (
     with_variables,
 )
 from gradcheck.backends.gradient_node import with_loss
-from gradcheck.backends.protos import all_nodes, input_names
 from gradcheck.backends.values import Value
+from gradcheck.protos import all_nodes, required_inputs, uses_batch_statistics
 
 _MISSING = (
     "FPrimalGradient has not been registered",
@@ -54,7 +53,7 @@ class Tvm:
         model, seeds, loss = with_loss(with_static_shapes(model, feeds), cotangents)
         feeds |= {seeds[name]: value for name, value in cotangents.items()}
         model.graph.output.extend(value for value in model.graph.value_info if value.name == loss)
-        names = input_names(model)
+        names = required_inputs(model)
         with _calling():
             module = _returning_each(_import(model, for_gradient=True)["main"])
             variables = [module["main"].params[names.index(name)] for name in wrt]
@@ -80,7 +79,9 @@ def _import(model: onnx.ModelProto, *, for_gradient: bool = False) -> Any:
     """Import and decompose. The choice of pass, not the node, decides which statistics a batch norm uses."""
     if any(node.op_type == "Attention" and not node.domain for node in all_nodes(model.graph)):
         raise NotImplementedError("the Attention that it imports is com.microsoft's, not the standard's")
-    modes = {is_training(node) for node in all_nodes(model.graph) if node.op_type == "BatchNormalization"}
+    modes = {
+        uses_batch_statistics(node) for node in all_nodes(model.graph) if node.op_type == "BatchNormalization"
+    }
     if len(modes) > 1:
         raise NotImplementedError("it cannot mix training and inference BatchNormalization in one model")
     if modes.pop() if modes else for_gradient:

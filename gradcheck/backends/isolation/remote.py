@@ -15,8 +15,8 @@ import onnx
 from gradcheck.backends.driver import Runner, Values
 from gradcheck.backends.isolation import wire
 from gradcheck.backends.isolation.process import Launch, Process, memory_limit
-from gradcheck.backends.protos import weight_bytes
 from gradcheck.backends.values import Value, to_value
+from gradcheck.backends.weights import weight_bytes
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 
 # Importing an engine is no part of any case, and takes the largest ones most of a minute on a cold disk.

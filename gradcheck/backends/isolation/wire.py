@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from gradcheck.backends.protos import HUGE_ELEMENTS, weight_count, without_weights
+from gradcheck.backends.weights import HUGE_ELEMENTS, split_weights, weight_count
 from gradcheck.errors import UnsupportedError
 
 Buffer = bytes | bytearray | memoryview
@@ -78,7 +78,7 @@ def _flatten(value: Any, buffers: list[Buffer]) -> Any:
         dtype = array.dtype.str if array.dtype.type.__module__ == "numpy" else array.dtype.name
         return ["array", array.shape, dtype, put(array.reshape(-1).view(np.uint8).data)]
     if isinstance(value, onnx.ModelProto):
-        light, weights = without_weights(value) if weight_count(value) >= HUGE_ELEMENTS else (value, {})
+        light, weights = split_weights(value) if weight_count(value) >= HUGE_ELEMENTS else (value, {})
         return ["model", put(light.SerializeToString()), [[i, put(t.raw_data)] for i, t in weights.items()]]
     if isinstance(value, Mapping):
         return ["dict", *([key, _flatten(item, buffers)] for key, item in value.items())]
