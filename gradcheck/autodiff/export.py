@@ -8,8 +8,8 @@ import onnx
 from numpy.typing import NDArray
 from onnx import FunctionProto, ModelProto, helper
 
+from gradcheck.autodiff.editable import EditableModel
 from gradcheck.autodiff.gradients import default_of, default_wrt, gradient_graph
-from gradcheck.autodiff.program import Program
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Type, allowed_types, find_schema, required_inputs
 from gradcheck.graph.convert import type_to_proto, write_nodes
@@ -28,9 +28,9 @@ def gradient_function(model: ModelSource, name: str, wrt: Sequence[str] | None =
     It recomputes what it needs of the forward pass. Initializers become constants in its body.
     """
     graph = gradient_graph(model, default_wrt(model) if wrt is None else wrt, default_of(model))
-    program = Program(graph.model)
+    editable = EditableModel(graph.model)
     outputs = list(graph.gradients.values())
-    nodes = live_nodes(program.nodes, [program.values[output] for output in outputs])
+    nodes = live_nodes(editable.nodes, [editable.values[output] for output in outputs])
     function = FunctionProto(
         name=name, domain=FUNCTION_DOMAIN, input=required_inputs(graph.model), output=outputs
     )
@@ -39,7 +39,7 @@ def gradient_function(model: ModelSource, name: str, wrt: Sequence[str] | None =
     for tensor in graph.model.graph.initializer:
         if tensor.name in used:
             function.node.append(helper.make_node("Constant", [], [tensor.name], value=tensor))
-    write_nodes(program.builder, nodes, function.node.add)
+    write_nodes(editable.builder, nodes, function.node.add)
     return function
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from onnx import ModelProto
 
-from gradcheck.autodiff.program import Program
+from gradcheck.autodiff.editable import EditableModel
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Value, required_inputs
 from gradcheck.protos import GradientGraph, claim
@@ -25,17 +25,17 @@ def differentiate(
     `wrt` names inputs, initializers or intermediate values, and defaults to the float inputs. `weights` adds
     every differentiable float initializer. `of` defaults to the float outputs.
     """
-    program = Program(model)
-    outputs = _float_outputs(program) if of is None else program.find(of, "`of`")
-    variables = _defaults(program, outputs, wrt is None, weights)
+    editable = EditableModel(model)
+    outputs = _float_outputs(editable) if of is None else editable.find(of, "`of`")
+    variables = _defaults(editable, outputs, wrt is None, weights)
     if wrt is not None:
-        variables = list(dict.fromkeys([*program.find(wrt, "`wrt`"), *variables]))
-    result = _build(program, variables, outputs, suffix)
+        variables = list(dict.fromkeys([*editable.find(wrt, "`wrt`"), *variables]))
+    result = _build(editable, variables, outputs, suffix)
     for name, given in (*result.cotangents.items(), *result.gradients.items()):
         if given != name + suffix:
             advice = (
                 "leave it out of `wrt` or `of`"
-                if name + suffix not in program.values
+                if name + suffix not in editable.values
                 else "pass another `suffix`"
             )
             raise InputError(f"{name!r} needs the name {name + suffix!r}, which is taken; {advice}")
@@ -44,56 +44,56 @@ def differentiate(
 
 def gradient_graph(model: ModelSource, wrt: Names, of: Names, suffix: str = "_grad") -> GradientGraph:
     """What `differentiate` builds, under other names where the usual ones are taken."""
-    program = Program(model)
-    return _build(program, program.find(wrt, "`wrt`"), program.find(of, "`of`"), suffix)
+    editable = EditableModel(model)
+    return _build(editable, editable.find(wrt, "`wrt`"), editable.find(of, "`of`"), suffix)
 
 
 def default_wrt(model: ModelSource, inputs: bool = True, weights: bool = False) -> list[str]:
     """The float inputs, except mere settings such as Resize's scales, and the differentiable initializers."""
-    program = Program(model)
-    return _names(_defaults(program, _float_outputs(program), inputs, weights))
+    editable = EditableModel(model)
+    return _names(_defaults(editable, _float_outputs(editable), inputs, weights))
 
 
 def default_of(model: ModelSource) -> list[str]:
     """The float outputs."""
-    return _names(_float_outputs(Program(model)))
+    return _names(_float_outputs(EditableModel(model)))
 
 
 def active_values(model: ModelSource, wrt: Names, of: Names) -> set[str]:
     """The top-level values on a differentiable path from `wrt` to `of`."""
-    program = Program(model)
-    varying = program.builder.varying(program.nodes, program.find(wrt, "`wrt`"))
-    return set(_names(varying & program.builder.reaching(program.nodes, program.find(of, "`of`"))))
+    editable = EditableModel(model)
+    varying = editable.builder.varying(editable.nodes, editable.find(wrt, "`wrt`"))
+    return set(_names(varying & editable.builder.reaching(editable.nodes, editable.find(of, "`of`"))))
 
 
 def _names(values: Iterable[Value]) -> list[str]:
     return [value.name for value in values if value.name]
 
 
-def _float_outputs(program: Program) -> list[Value]:
-    outputs = dict.fromkeys(program.values[value.name] for value in program.model.graph.output)
+def _float_outputs(editable: EditableModel) -> list[Value]:
+    outputs = dict.fromkeys(editable.values[value.name] for value in editable.model.graph.output)
     return [value for value in outputs if value.is_float]
 
 
-def _defaults(program: Program, of: list[Value], inputs: bool, weights: bool) -> list[Value]:
+def _defaults(editable: EditableModel, of: list[Value], inputs: bool, weights: bool) -> list[Value]:
     found = []
     if inputs:
-        floats = [x for name in required_inputs(program.model) if (x := program.values[name]).is_float]
-        settings = _settings(program, of)
+        floats = [x for name in required_inputs(editable.model) if (x := editable.values[name]).is_float]
+        settings = _settings(editable, of)
         found += [x for x in floats if x not in settings]
     if weights:
-        reaching = program.builder.reaching(program.nodes, of)
-        found += [x for t in program.model.graph.initializer if (x := program.values[t.name]) in reaching]
+        reaching = editable.builder.reaching(editable.nodes, of)
+        found += [x for t in editable.model.graph.initializer if (x := editable.values[t.name]) in reaching]
     return found
 
 
-def _settings(program: Program, of: list[Value]) -> dict[Value, str]:
+def _settings(editable: EditableModel, of: list[Value]) -> dict[Value, str]:
     """The values that affect `of` only through inputs without a gradient, each with the operator it sets."""
-    b = program.builder
-    selective = [node for node in program.nodes if b.rule_for(node).inputs]
+    b = editable.builder
+    selective = [node for node in editable.nodes if b.rule_for(node).inputs]
     if not selective:
         return {}
-    reaching = b.reaching(program.nodes, of)
+    reaching = b.reaching(editable.nodes, of)
     return {
         x: node.op_type
         for node in selective
@@ -103,21 +103,21 @@ def _settings(program: Program, of: list[Value]) -> dict[Value, str]:
     }
 
 
-def _build(program: Program, wrt: list[Value], of: list[Value], suffix: str) -> GradientGraph:
+def _build(editable: EditableModel, wrt: list[Value], of: list[Value], suffix: str) -> GradientGraph:
     if not of:
         raise InputError("there is nothing to differentiate: the model has no float output, or `of` is empty")
     if not wrt:
         raise InputError(
             "there is nothing to differentiate with respect to: name values in `wrt`, or ask for the weights"
         )
-    settings = _settings(program, of)
+    settings = _settings(editable, of)
     for x in wrt:
         if x in settings:
             raise InputError(f"{x} is only a setting of {settings[x]}, which has no gradient for it")
-    b = program.builder
+    b = editable.builder
     cotangents = [Value(b, y.type._replace(dtype=y.dtype), claim(f"{y.name}{suffix}", b.taken)) for y in of]
     declared = [cotangent.type for cotangent in cotangents]
-    found = b.backward(program.nodes, list(zip(of, cotangents, strict=True)), wrt)
+    found = b.backward(editable.nodes, list(zip(of, cotangents, strict=True)), wrt)
     gradients = []
     for x, gradient in zip(wrt, found, strict=True):
         name = claim(f"{x.name}{suffix}", b.taken)
@@ -126,7 +126,7 @@ def _build(program: Program, wrt: list[Value], of: list[Value], suffix: str) -> 
         gradients.append(result)
     for cotangent, type_ in zip(cotangents, declared, strict=True):
         cotangent.known = type_
-    model = program.write(cotangents, gradients)
+    model = editable.write(cotangents, gradients)
     return GradientGraph(
         model,
         dict(zip(_names(of), _names(cotangents), strict=True)),

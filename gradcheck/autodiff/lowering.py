@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from onnx import ModelProto
 
-from gradcheck.autodiff.program import Program
+from gradcheck.autodiff.editable import EditableModel
 from gradcheck.autodiff.stages import lower_stages
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Node, Value, load_model, same_shape
@@ -33,18 +33,18 @@ def lower(model: ModelSource) -> ModelProto:
 
 
 def _lower_graph(model: ModelProto) -> ModelProto:
-    program = Program(model)
-    program.builder.nodes.clear()
-    _Lowerer(program).lower(program.nodes, program.values)
-    program.builder.opsets.pop(TRAINING_DOMAIN, None)
-    return program.write()
+    editable = EditableModel(model)
+    editable.builder.nodes.clear()
+    _Lowerer(editable).lower(editable.nodes, editable.values)
+    editable.builder.opsets.pop(TRAINING_DOMAIN, None)
+    return editable.write()
 
 
 class _Lowerer:
     """Emits a graph's nodes again in order, each training node as the nodes that replace it."""
 
-    def __init__(self, program: Program) -> None:
-        self.b = program.builder
+    def __init__(self, editable: EditableModel) -> None:
+        self.b = editable.builder
 
     def lower(self, nodes: Sequence[Node], scope: dict[str, Value]) -> None:
         """Emit `nodes` into the graph now being built. `scope` has the values that they may name."""

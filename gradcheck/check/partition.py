@@ -22,7 +22,7 @@ from gradcheck.training.feeds import Signature
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import stop_dropout
 from gradcheck.training.ranks import Partitioned
-from gradcheck.training.steps import steps_of
+from gradcheck.training.stages import stages_of
 from gradcheck.training.trainer import initialize, load_training_model, variables_of
 
 
@@ -64,7 +64,7 @@ def _examine(
         for info in model.training_info:
             stop_dropout(holder := with_graph(model, info.algorithm))
             info.algorithm.CopyFrom(holder.graph)
-        steps, state = steps_of(model), variables_of(model)
+        steps, state = stages_of(model), variables_of(model)
         checked = Signature(model, steps).check(feeds)
     runner = Partitioned(steps, state, engine, group)
     loss, own = runner.gradients(checked)

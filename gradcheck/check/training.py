@@ -21,7 +21,7 @@ from gradcheck.graph import required_inputs
 from gradcheck.graph.editing import extract
 from gradcheck.numeric import Array, compare_outputs, output_allowance
 from gradcheck.result import Result
-from gradcheck.training.steps import Step, steps_of
+from gradcheck.training.stages import Stage, stages_of
 from gradcheck.training.trainer import variables_of
 
 # Fixed expected values cannot follow the backend's own gradient, so they need a well-conditioned update.
@@ -42,7 +42,7 @@ class OneStep:
     """The output that holds each weight's gradient."""
 
 
-def loss_subject(step: Step, forward: onnx.ModelProto, values: Mapping[str, Array], seed: int) -> Subject:
+def loss_subject(step: Stage, forward: onnx.ModelProto, values: Mapping[str, Array], seed: int) -> Subject:
     """The loss as a function of the weights."""
     inputs = {name: values[name] for name in required_inputs(forward)}
     dtype = onnx.helper.tensor_dtype_to_np_dtype(forward.graph.output[0].type.tensor_type.elem_type)
@@ -55,7 +55,7 @@ class Course:
     """A model from `training_model`, and the batches to train it on."""
 
     def __init__(self, model: onnx.ModelProto, batches: Sequence[Arrays], seed: int = 0) -> None:
-        (self.step,) = steps_of(model)
+        (self.step,) = stages_of(model)
         self._start, self._batches, self._seed = variables_of(model), batches, seed
         step = self.step
         self._forward, self._updates = step.loss_model(), Updates(step)

@@ -11,7 +11,7 @@ from gradcheck.numeric.wording import comparison, element, kept, locate
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import TRAINING_DOMAIN, upstream
 from gradcheck.result import Mismatch, Result
-from gradcheck.training.steps import Step
+from gradcheck.training.stages import Stage
 
 Arrays = dict[str, Array]
 
@@ -29,7 +29,7 @@ _SPREAD = np.linspace(-1, 1, 9)
 class Updates:
     """The part of a step that reads no sample, but only the state and the gradients: the optimizer."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: Stage) -> None:
         cut = {gradient: step.variables[name] for name, gradient in step.gradients.items()}
         fed = {value.name for value in step.model.graph.input} - step.variables.keys()
         self.bound = {

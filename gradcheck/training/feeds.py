@@ -13,7 +13,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph import Type, is_float, required_inputs, value_types
 from gradcheck.graph.convert import INVENTED, type_from_proto
 from gradcheck.graph.training_info import tensor_type
-from gradcheck.training.steps import Step
+from gradcheck.training.stages import Stage
 
 _CLASSIFIERS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 
@@ -21,7 +21,7 @@ _CLASSIFIERS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 class Signature:
     """What the steps of a training model may be fed."""
 
-    def __init__(self, model: ModelProto, steps: Sequence[Step]) -> None:
+    def __init__(self, model: ModelProto, steps: Sequence[Stage]) -> None:
         self._variables = {name for step in steps for name in step.variables}
         self.required: dict[str, Type] = {}
         self._labels: dict[str, tuple[int | None, int | None]] = {}

@@ -2,7 +2,7 @@
 
 from onnx import ModelProto, helper
 
-from gradcheck.autodiff.program import Program
+from gradcheck.autodiff.editable import EditableModel
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, all_names, load_model, opsets_of
 from gradcheck.graph.training_info import TRAINING_IR, combined, tensor_type
@@ -45,7 +45,7 @@ def training_model(
         raise InputError("the model already has training_info; to train it anew, start from Trainer.export()")
     objective = plan_loss(model, loss, output, class_axis)
     current = opsets_of(model).get("", 0) >= _OLDEST_KEPT_OPSET and not model.functions
-    result = copy_of(model) if current else Program(model).write()
+    result = copy_of(model) if current else EditableModel(model).write()
     graph = result.graph
 
     algorithm = Algorithm(all_names(graph))

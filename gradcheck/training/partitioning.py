@@ -17,7 +17,7 @@ from gradcheck.graph.editing import OWN_DOMAIN, extract, rename, replace_nodes
 from gradcheck.protos import claim, copy_of, discard, named_by, producers_of, trace, upstream
 from gradcheck.rules import Builder, Gradients, Op, rule
 from gradcheck.training.coupling import refuse_coupling_operators
-from gradcheck.training.steps import Step
+from gradcheck.training.stages import Stage
 
 
 @rule("Replicated", domain=OWN_DOMAIN)
@@ -40,15 +40,15 @@ def assign_owners(sizes: Mapping[str, int], ranks: int) -> dict[str, int]:
 class Partition:
     """One step of training, divided among ranks."""
 
-    def __init__(self, step: Step, ranks: int) -> None:
-        _check_divisible(step)
-        refuse_coupling_operators(step.loss_model())
-        self._step = step
-        shapes = {name: step.variables[name].tensor_type.shape.dim for name in step.gradients}
+    def __init__(self, stage: Stage, ranks: int) -> None:
+        _check_divisible(stage)
+        refuse_coupling_operators(stage.loss_model())
+        self._stage = stage
+        shapes = {name: stage.variables[name].tensor_type.shape.dim for name in stage.gradients}
         sizes = {name: math.prod(dim.dim_value for dim in shape) for name, shape in shapes.items()}
         self.owners = assign_owners(sizes, ranks)
         """The rank that owns each weight."""
-        taken = all_names(step.model.graph)
+        taken = all_names(stage.model.graph)
         self.share = claim("batch_share", taken)
         """The input by which a rank scales its loss: for a mean, its part of the global sample count."""
         self.loss = claim("loss_share", taken)
@@ -61,8 +61,8 @@ class Partition:
         self.sums = {weight: node.output[0] for weight, node in self._sums.items()}
         """Each whole gradient, which only its owner has."""
         producers, self._summed = producers_of(self._lowered.graph.node), {y: x for x, y in self.sums.items()}
-        self._reads = {key: trace(producers, [value], self._summed) for key, value in step.updates.items()}
-        self.updaters = {key: self._updater(key) for key in step.updates}
+        self._reads = {key: trace(producers, [value], self._summed) for key, value in stage.updates.items()}
+        self.updaters = {key: self._updater(key) for key in stage.updates}
         """The rank that computes each variable's new value, or None if all do, as for the step count."""
 
     @cached_property
@@ -74,14 +74,16 @@ class Partition:
         return {key for key, rank in self.updaters.items() if rank is not None and key not in common}
 
     def updates_of(self, rank: int) -> dict[str, str]:
-        return {key: value for key, value in self._step.updates.items() if self.updaters[key] in (rank, None)}
+        return {
+            key: value for key, value in self._stage.updates.items() if self.updaters[key] in (rank, None)
+        }
 
     def rank_model(self, rank: int) -> ModelProto:
         """What one rank computes, with `Replicated` and `SumToOwner` nodes where ranks meet.
 
         Its outputs are its share of the loss, and the gradients and new values of its own variables.
         """
-        types = self._step.variables
+        types = self._stage.variables
         own = {self.loss: self._loss_type}
         own |= {self.sums[name]: types[name] for name in self.sums if self.owners[name] == rank}
         own |= {value: types[key] for key, value in self.updates_of(rank).items()}
@@ -92,12 +94,12 @@ class Partition:
 
     def backward_model(self, rank: int) -> ModelProto:
         """A rank's model up to the sums, in standard operators. It is the same for all ranks."""
-        parts = {value: self._step.variables[name] for name, value in self.parts.items()}
+        parts = {value: self._stage.variables[name] for name, value in self.parts.items()}
         return _standard(extract(self.rank_model(rank), {self.loss: self._loss_type} | parts))
 
     def update_model(self, rank: int) -> ModelProto:
         """A rank's model from the sums on, in standard operators."""
-        types = self._step.variables
+        types = self._stage.variables
         outputs = {value: types[key] for key, value in self.updates_of(rank).items()}
         sums = {value: types[name] for name, value in self.sums.items()}
         return _standard(extract(self.rank_model(rank), outputs, sums))
@@ -105,13 +107,13 @@ class Partition:
     @property
     def _loss_type(self) -> TypeProto:
         return helper.make_tensor_type_proto(
-            self._step.outputs[str(self._step.loss)].tensor_type.elem_type, []
+            self._stage.outputs[str(self._stage.loss)].tensor_type.elem_type, []
         )
 
     def _marked(self, taken: set[str]) -> ModelProto:
         """The step, with the loss scaled by the rank's share and computed from `Replicated` weights."""
-        step, model = self._step, copy_of(self._step.model)
-        graph, loss = model.graph, str(step.loss)
+        stage, model = self._stage, copy_of(self._stage.model)
+        graph, loss = model.graph, str(stage.loss)
         shared = {name: claim(f"{name}_replicated", taken) for name in self.owners}
         needed = upstream(graph.node, [loss])
         forward = GraphProto(node=[node for node in graph.node if not needed.isdisjoint(node.output)])
@@ -125,7 +127,7 @@ class Partition:
             helper.make_node("ReduceSum", [loss], [summed := claim("loss_sum", taken)], keepdims=0),
             helper.make_node("Mul", [summed, self.share], [self.loss]),
         ]
-        gradient = next(node for node in rest if node == step.gradient_nodes[0])
+        gradient = next(node for node in rest if node == stage.gradient_nodes[0])
         zs = [*named_by(gradient, "zs"), self.share]
         attributes = {"xs": named_by(gradient, "xs"), "zs": zs, "y": self.loss}
         del gradient.attribute[:]
@@ -135,7 +137,7 @@ class Partition:
         graph.input.append(helper.make_value_info(self.share, self._loss_type))
         graph.output.append(helper.make_value_info(self.loss, self._loss_type))
         graph.value_info.extend(
-            helper.make_value_info(new, step.variables[old]) for old, new in shared.items()
+            helper.make_value_info(new, stage.variables[old]) for old, new in shared.items()
         )
         model.opset_import.append(helper.make_opsetid(OWN_DOMAIN, 1))
         return model
@@ -155,20 +157,20 @@ class Partition:
     @cached_property
     def _batch(self) -> set[str]:
         """What is fed to a step, except scalars such as a learning rate."""
-        model = self._step.model
-        fed = set(required_inputs(model)) - self._step.variables.keys()
+        model = self._stage.model
+        fed = set(required_inputs(model)) - self._stage.variables.keys()
         return {it.name for it in model.graph.input if it.name in fed and it.type.tensor_type.shape.dim}
 
 
-def _check_divisible(step: Step) -> None:
-    if len(step.gradient_nodes) != 1:
-        raise InputError(f"partitioning needs one Gradient node, and the step has {len(step.gradient_nodes)}")
-    (node,) = step.gradient_nodes
+def _check_divisible(stage: Stage) -> None:
+    if (count := len(stage.gradient_nodes)) != 1:
+        raise InputError(f"partitioning needs one Gradient node, and the step has {count}")
+    (node,) = stage.gradient_nodes
     wanted = [x for x, y in zip(named_by(node, "xs"), node.output, strict=False) if y]
-    if list(node.input) != named_by(node, "xs", "zs") or wanted != list(step.gradients):
+    if list(node.input) != named_by(node, "xs", "zs") or wanted != list(stage.gradients):
         raise InputError("partitioning needs a Gradient node that differentiates by the weights themselves")
-    if named_by(node, "y") != [step.loss]:
-        raise InputError(f"partitioning needs a Gradient node of the loss, {step.loss!r}")
+    if named_by(node, "y") != [stage.loss]:
+        raise InputError(f"partitioning needs a Gradient node of the loss, {stage.loss!r}")
 
 
 def _weight(node: NodeProto) -> str:

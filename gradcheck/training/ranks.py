@@ -11,29 +11,29 @@ from gradcheck.graph import required_inputs
 from gradcheck.training.coupling import Reduction, find_reduction
 from gradcheck.training.groups import Array, Group
 from gradcheck.training.partitioning import Partition
-from gradcheck.training.running import Prepared, State, assigned
-from gradcheck.training.steps import Step
+from gradcheck.training.running import SelectiveSession, State, assigned
+from gradcheck.training.stages import Stage
 
 
 class Partitioned:
     """Every process is given the whole batch, and each rank takes its shard of it."""
 
-    def __init__(self, steps: Sequence[Step], state: State, engine: Engine, group: Group) -> None:
+    def __init__(self, stages: Sequence[Stage], state: State, engine: Engine, group: Group) -> None:
         self._group = group
         self._reduction: Reduction | None = None
         with group.together():
-            if len(steps) != 1:
-                raise InputError(f"partitioning needs one stage of training, and the model has {len(steps)}")
-            (step,) = steps
-            self.plan = plan = Partition(step, group.size)
-            self._forward = step.loss_model()
+            if len(stages) != 1:
+                raise InputError(f"partitioning needs one stage of training, and the model has {len(stages)}")
+            (stage,) = stages
+            self.plan = plan = Partition(stage, group.size)
+            self._forward = stage.loss_model()
             self._dtype = helper.tensor_dtype_to_np_dtype(
                 self._forward.graph.output[0].type.tensor_type.elem_type
             )
-            self._sharded = _batched_inputs(step)
-            self._backward = Prepared(engine, plan.backward_model(group.local[0]))
+            self._sharded = _batched_inputs(stage)
+            self._backward = SelectiveSession(engine, plan.backward_model(group.local[0]))
             self._updates = {
-                rank: Prepared(engine, plan.update_model(rank))
+                rank: SelectiveSession(engine, plan.update_model(rank))
                 for rank in group.local
                 if plan.updates_of(rank)
             }
@@ -76,9 +76,9 @@ class Partitioned:
         loss, gradients = self.gradients(feeds)
         common, private = dict(self._common), {rank: dict(it) for rank, it in self.private.items()}
         with group.together():
-            for rank, prepared in self._updates.items():
+            for rank, session in self._updates.items():
                 own = {plan.sums[name]: it for name, it in gradients.items() if plan.owners[name] == rank}
-                results = prepared.run({**feeds, **self._common, **self.private[rank], **own})
+                results = session.run({**feeds, **self._common, **self.private[rank], **own})
                 for key, value in plan.updates_of(rank).items():
                     store = private[rank] if key in plan.private else common
                     store[key] = assigned(key, store[key], results.get(value))
@@ -121,10 +121,10 @@ class Partitioned:
         return results
 
 
-def _batched_inputs(step: Step) -> list[str]:
+def _batched_inputs(stage: Stage) -> list[str]:
     """The inputs whose first size is symbolic. The others go whole to every rank."""
-    fed = set(required_inputs(step.model)) - step.variables.keys()
-    shapes = {it.name: it.type.tensor_type.shape.dim for it in step.model.graph.input if it.name in fed}
+    fed = set(required_inputs(stage.model)) - stage.variables.keys()
+    shapes = {it.name: it.type.tensor_type.shape.dim for it in stage.model.graph.input if it.name in fed}
     names = [name for name, shape in shapes.items() if shape and shape[0].dim_value <= 0]
     if not names:
         raise InputError("cannot partition: no input has a symbolic size on axis 0, so a shard would not fit")

@@ -11,12 +11,12 @@ from onnx import ModelProto
 from gradcheck.autodiff import lower
 from gradcheck.backends import Engine, Value
 from gradcheck.errors import InputError
-from gradcheck.training.steps import Step
+from gradcheck.training.stages import Stage
 
 State = dict[str, NDArray[Any]]
 
 
-class Runner(Protocol):
+class Stepper(Protocol):
     """Holds the variables, and takes steps. A step that raises changes nothing."""
 
     def step(self, feeds: Mapping[str, Value]) -> float: ...
@@ -24,7 +24,7 @@ class Runner(Protocol):
     def state(self) -> State: ...
 
 
-class Prepared:
+class SelectiveSession:
     """A model on a backend, which picks what it reads from the values that it is offered."""
 
     def __init__(self, engine: Engine, model: ModelProto) -> None:
@@ -50,16 +50,17 @@ def total(loss: Value) -> float:
 class Unpartitioned:
     """Runs the stages in order. Each sees what those before it assigned."""
 
-    def __init__(self, steps: Sequence[Step], state: State, engine: Engine) -> None:
+    def __init__(self, stages: Sequence[Stage], state: State, engine: Engine) -> None:
         self._state = state
         self._stages = [
-            (Prepared(engine, lower(step.model)), step.variables, step.updates, step.loss) for step in steps
+            (SelectiveSession(engine, lower(stage.model)), stage.variables, stage.updates, stage.loss)
+            for stage in stages
         ]
 
     def step(self, feeds: Mapping[str, Value]) -> float:
         state, losses = dict(self._state), []
-        for prepared, variables, updates, loss in self._stages:
-            results = prepared.run({**feeds, **{name: state[name] for name in variables}})
+        for session, variables, updates, loss in self._stages:
+            results = session.run({**feeds, **{name: state[name] for name in variables}})
             state |= {key: assigned(key, state[key], results.get(value)) for key, value in updates.items()}
             losses += [total(results[loss])] if loss else []
         self._state = state

@@ -17,8 +17,8 @@ from gradcheck.protos import copy_except, copy_of
 from gradcheck.training.feeds import Signature
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import switch_to_inference
-from gradcheck.training.running import Runner, State, Unpartitioned, assigned
-from gradcheck.training.steps import steps_of
+from gradcheck.training.running import State, Stepper, Unpartitioned, assigned
+from gradcheck.training.stages import stages_of
 
 STEPS_KEY = "gradcheck.steps"
 """The metadata entry in which a checkpoint counts its steps."""
@@ -48,22 +48,22 @@ class Trainer:
             self._engine = open_backend(backend, "lowered")
         initialize(model, self._engine, group)
         with group.together():
-            if not (steps := steps_of(model)):
+            if not (stages := stages_of(model)):
                 raise InputError("the model's training_info has no algorithm: a step would do nothing")
-            self._signature = Signature(model, steps)
-            self.has_loss = any(step.loss for step in steps)
+            self._signature = Signature(model, stages)
+            self.has_loss = any(stage.loss for stage in stages)
             """Whether the algorithm computes a loss. Without one, `step` returns NaN."""
             state = variables_of(model)
-        for tensor in _variable_tensors(model):  # From here on the runner alone holds their values.
+        for tensor in _variable_tensors(model):  # From here on the stepper alone holds their values.
             tensor.CopyFrom(_without_data(tensor))
         self._model = copy_of(model)  # Protobuf frees memory only with the whole message.
-        self._runner: Runner
+        self._stepper: Stepper
         if group.size == 1:
-            self._runner = Unpartitioned(steps, state, self._engine)
+            self._stepper = Unpartitioned(stages, state, self._engine)
         else:
             from gradcheck.training.ranks import Partitioned
 
-            self._runner = Partitioned(steps, state, self._engine, group)
+            self._stepper = Partitioned(stages, state, self._engine, group)
 
     @property
     def inputs(self) -> Mapping[str, Type]:
@@ -83,17 +83,17 @@ class Trainer:
         """Train on one batch, and return its loss before the update. A step that raises changes nothing."""
         with self._group.together():
             checked = self._signature.check(feeds)
-        loss = self._runner.step(checked)
+        loss = self._stepper.step(checked)
         self.steps += 1
         return loss
 
     def state(self) -> State:
         """A copy of every initializer that training changes: weights, statistics and optimizer state."""
-        return {name: value.copy() for name, value in self._runner.state().items()}
+        return {name: value.copy() for name, value in self._stepper.state().items()}
 
     def checkpoint(self) -> ModelProto:
         """The training model as it now stands. A `Trainer` of it goes on where this one is."""
-        model, state = copy_of(self._model), self._runner.state()
+        model, state = copy_of(self._model), self._stepper.state()
         for tensor in _variable_tensors(model):
             _store(tensor, state[tensor.name])
         model.metadata_props.add(key=STEPS_KEY, value=str(self.steps))
@@ -112,7 +112,7 @@ class Trainer:
 
         BatchNormalization uses its running statistics in it, and Dropout is off.
         """
-        model, state = copy_except(self._model, "training_info"), self._runner.state()
+        model, state = copy_except(self._model, "training_info"), self._stepper.state()
         for tensor in model.graph.initializer:
             if tensor.name in state:
                 _store(tensor, state[tensor.name])

@@ -4,7 +4,7 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from gradcheck.autodiff.program import Program
+from gradcheck.autodiff.editable import EditableModel
 from gradcheck.graph import load_model, opsets_of
 
 
@@ -73,7 +73,7 @@ def model_of(opset, dtype, body, shape="2,3,4,5"):
 
 
 def upgraded(model):
-    result = Program(model).write()
+    result = EditableModel(model).write()
     assert opsets_of(result) == {"": 18}
     return load_model(result)
 
@@ -101,4 +101,4 @@ def test_attributes_that_became_inputs_take_the_dtype_of_the_data(dtype):
 
 
 def test_a_newer_opset_is_left_alone():
-    assert opsets_of(Program(model_of(21, "float", "y = Relu(x)")).write()) == {"": 21}
+    assert opsets_of(EditableModel(model_of(21, "float", "y = Relu(x)")).write()) == {"": 21}

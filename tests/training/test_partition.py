@@ -15,7 +15,7 @@ import pytest
 from gradcheck import GradcheckError, InputError, Trainer, check_partition, training_model
 from gradcheck.training import LocalGroup
 from gradcheck.training.partitioning import Partition, assign_owners
-from gradcheck.training.steps import steps_of
+from gradcheck.training.stages import stages_of
 
 MPIEXEC = shutil.which(
     "mpiexec", path=os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
@@ -59,7 +59,7 @@ def test_owners_are_balanced_by_size():
 
 
 def test_a_rank_has_gradients_and_optimizer_state_for_its_own_weights_only(build):
-    plan = Partition(*steps_of(training_model(build())), 2)
+    plan = Partition(*stages_of(training_model(build())), 2)
     assert plan.owners == {"w1": 0, "b1": 1, "w2": 1, "b2": 0}
     graph = plan.rank_model(0).graph
     assert {it.name for it in graph.input if it.name.endswith(("velocity", "squares"))} == {

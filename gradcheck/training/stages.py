@@ -13,7 +13,7 @@ from gradcheck.protos import is_gradient, named_by
 
 
 @dataclass(frozen=True)
-class Step:
+class Stage:
     model: ModelProto
     """It still holds the training operators. Each variable that it reads is a required input."""
     variables: Mapping[str, TypeProto]
@@ -42,15 +42,15 @@ class Step:
         return extract(self.model, {self.loss: self.outputs[self.loss]})
 
 
-def steps_of(model: ModelProto) -> list[Step]:
+def stages_of(model: ModelProto) -> list[Stage]:
     """The stages of a model with valid bindings, without those that do nothing."""
     inference = {tensor.name for tensor in model.graph.initializer}
     shared = {entry.key for info in model.training_info for entry in info.update_binding} & inference
-    steps = (_step(model, info, shared) for info in model.training_info)
-    return [step for step in steps if step is not None]
+    stages = (_stage(model, info, shared) for info in model.training_info)
+    return [stage for stage in stages if stage is not None]
 
 
-def _step(model: ModelProto, info: TrainingInfoProto, shared: set[str]) -> Step | None:
+def _stage(model: ModelProto, info: TrainingInfoProto, shared: set[str]) -> Stage | None:
     updates = {entry.key: entry.value for entry in info.update_binding}
     if not updates and not info.algorithm.output:
         return None
@@ -61,7 +61,7 @@ def _step(model: ModelProto, info: TrainingInfoProto, shared: set[str]) -> Step 
     outputs = {value: types.get(value, variables[key]) for key, value in updates.items()}
     if (loss := _find_loss(whole, info, types)) is not None:
         outputs = {loss: types.get(loss, TypeProto())} | outputs
-    return Step(extract(whole, outputs, variables), variables, updates, loss) if outputs else None
+    return Stage(extract(whole, outputs, variables), variables, updates, loss) if outputs else None
 
 
 def _find_loss(whole: ModelProto, info: TrainingInfoProto, types: Mapping[str, TypeProto]) -> str | None:

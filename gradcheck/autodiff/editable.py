@@ -19,7 +19,7 @@ from gradcheck.protos import FREE_INITIALIZERS_IR, copy_except, initializer_name
 from gradcheck.rules.registry import has_rule
 
 
-class Program:
+class EditableModel:
     """A model's values by name, its nodes, and a builder that adds to them."""
 
     def __init__(self, source: ModelSource) -> None:
