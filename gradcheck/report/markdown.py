@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from gradcheck.report.changes import Comparison
-from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels, tally
+from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels, notes, tally
 from gradcheck.report.text import printable, verdict
 from gradcheck.suite import Record, Run
 
@@ -35,8 +35,8 @@ def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
         if groups := grouped(run.unexpected):
             sections.append((f"## Not as expected on {_text(name)}\n\n", list(map(_failure, groups))))
     for run, name in zip(runs, names, strict=True):
-        if notes := list(_notes(run)):
-            sections.append((f"## Known, expected and skipped on {_text(name)}\n\n", notes))
+        if lines := list(_notes(run)):
+            sections.append((f"## Known, expected and skipped on {_text(name)}\n\n", lines))
     # Short sections take what they need, and the long ones share the rest evenly.
     room, fitted = MAX_BYTES, {}
     by_size = sorted(range(len(sections)), key=lambda index: sum(map(_size, sections[index][1])))
@@ -100,10 +100,8 @@ def _failure(group: Sequence[Record]) -> str:
 
 
 def _notes(run: Run) -> Iterator[str]:
-    notes = Counter((category(record), record.op, record.note.partition("\n")[0]) for record in run.records)
-    for (word, op, note), count in notes.items():
-        if word in ("known", "expected"):
-            yield f"- {count:,} {word} in {_text(f'{op}: {note}' if note else op)}\n"
+    for (word, op, note), count in notes(run).items():
+        yield f"- {count:,} {word} in {_text(f'{op}: {note}' if note else op)}\n"
     for why, count in Counter(item.why for item in run.skipped).most_common():
         yield f"- {count:,} skipped: {_text(why)}\n"
 

@@ -28,6 +28,12 @@ def tally(records: Iterable[Record]) -> str:
     return ", ".join(f"{counts[word]:,} {word}" for word in CATEGORIES if counts[word])
 
 
+def notes(run: Run) -> Counter[tuple[str, str, str]]:
+    """How many known and expected results there are of each category, operator and first line of a note."""
+    keys = ((category(record), record.op, record.note.partition("\n")[0]) for record in run.records)
+    return Counter(key for key in keys if key[0] in ("known", "expected"))
+
+
 def conclusion(run: Run) -> str:
     """The last word on a run."""
     gaps = []

@@ -3,8 +3,9 @@
 import sys
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -15,7 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gradcheck.report.changes import Comparison
-from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels
+from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels, notes
 from gradcheck.report.text import details, printable, verdict
 from gradcheck.result import Result
 from gradcheck.suite import Record, Run, Skipped
@@ -46,107 +47,93 @@ _STYLES = {
 @contextmanager
 def progress(total: int, label: str) -> Iterator[Callable[[Record], None]]:
     """Yields the function to call with each record. Progress goes to standard error."""
-    console = Console(stderr=True)
-    columns = (
-        TextColumn("{task.description}", markup=False),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
-    task = bar.add_task(printable(label), total=total)
     done = unexpected = 0
+    logs = not Console(stderr=True).is_terminal and total > FEW_RECORDS**2
+    with _bar(label, total) as update:
 
-    def advance(record: Record) -> None:
-        nonlocal done, unexpected
-        done, unexpected = done + 1, unexpected + (not record.expected)
-        trouble = f", {unexpected} unexpected" if unexpected else ""
-        if console.is_terminal:
-            bar.update(task, completed=done, description=printable(f"{label}: {record.op}{trouble}"))
-        elif total > FEW_RECORDS**2 and done * PROGRESS_LINES % total < PROGRESS_LINES:
-            print(printable(f"{label}: {done}/{total}{trouble}"), file=sys.stderr, flush=True)
+        def advance(record: Record) -> None:
+            nonlocal done, unexpected
+            done, unexpected = done + 1, unexpected + (not record.expected)
+            trouble = f", {unexpected} unexpected" if unexpected else ""
+            update(completed=done, description=printable(f"{label}: {record.op}{trouble}"))
+            if logs and done * PROGRESS_LINES % total < PROGRESS_LINES:
+                print(printable(f"{label}: {done}/{total}{trouble}"), file=sys.stderr, flush=True)
 
-    if console.is_terminal:
-        with bar:
-            yield advance
-    else:
         yield advance
 
 
 @contextmanager
 def counting(label: str) -> Iterator[Callable[[int, int], None]]:
     """Yields the function to call with how much is done, and of how much. Only a terminal shows it."""
+    with _bar(label, None) as update:
+        yield lambda done, total: update(completed=done, total=total)
+
+
+@contextmanager
+def _bar(label: str, total: int | None) -> Iterator[Callable[..., None]]:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
     console = Console(stderr=True)
-    columns = TextColumn(label), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(label, total=None)
-        yield lambda done, total: bar.update(task, completed=done, total=total)
+    bar = Progress(*columns, TimeElapsedColumn(), console=console, transient=True, refresh_per_second=4)
+    with bar if console.is_terminal else nullcontext():
+        yield partial(bar.update, bar.add_task(printable(label), total=total))
 
 
 def show_export(export: "Export", folder: Path, mode: str) -> None:
     kind = "gradcheck's gradient graphs in standard operators" if mode == "lowered" else "with Gradient nodes"
-    _say(_console(), printable(f"Wrote {len(export.tests):,} tests to {folder}: {kind} ({mode} mode)."))
+    _say(f"Wrote {len(export.tests):,} tests to {folder}: {kind} ({mode} mode).")
     _show_reasons(export.left_out, "left out")
 
 
 def show_reproducers(saved: Sequence[Path], left_out: Sequence[Skipped], folder: Path) -> None:
-    _say(_console(), printable(f"Wrote {len(saved):,} reproducer{'s' * (len(saved) != 1)} to {folder}."))
+    _say(f"Wrote {len(saved):,} reproducer{'s' * (len(saved) != 1)} to {folder}.")
     _show_reasons(left_out, "without one")
 
 
 def _show_reasons(items: Sequence[Skipped], word: str) -> None:
     for why, count in Counter(item.why for item in items).most_common():
-        _say(_console(), Text(printable(f"{count} {word}: {why}"), "dim"))
+        _say(Text(printable(f"{count} {word}: {why}"), "dim"))
 
 
 def show_run(run: Run, *, verbose: bool = False) -> None:
-    console = _console()
     if run.records:
-        console.print(_table(run.records))
+        _show_dtypes(run.records)
     everything = verbose or len(run.records) <= FEW_RECORDS
     detailed = [r for r in run.records if not r.expected or (everything and not r.result)]
     for group in grouped(detailed):
-        _say(console, _failure(group), "")
+        _say(_failure(group), "")
     if not everything:
-        _show_notes(console, run)
+        for (word, op, note), count in notes(run).items():
+            _say(Text.assemble((f"{count} {word}", _STYLES[word]), printable(f" in {op}: {note}")))
     if verbose:
-        _say(console, *(f"skipped {item.id}: {item.why}" for item in run.skipped))
+        _say(*(f"skipped {item.id}: {item.why}" for item in run.skipped))
     _show_reasons(run.skipped, "skipped")
-    _say(console, printable(run.backend.whose_gradients), _summary(run))
+    _say(run.backend.whose_gradients, _summary(run))
 
 
 def show_runs(runs: Sequence[Run]) -> None:
     """Operators by backends, and a summary of each backend."""
-    console, names = _console(), labels(runs)
-    table = Table("Operator", *(Column(Text(name)) for name in names), box=box.SIMPLE_HEAD, pad_edge=False)
-    for op, row in by_operator(runs).items():
-        table.add_row(Text(printable(op)), *(_counts(cell) or Text("-", "dim") for cell in row))
-    console.print(table)
+    _show_table(labels(runs), by_operator(runs))
     for run in runs:
-        _say(console, printable(run.backend.whose_gradients), Text("  ") + _summary(run))
+        _say(run.backend.whose_gradients, Text("  ") + _summary(run))
 
 
 def show_changes(comparison: Comparison) -> None:
     """Each verdict that changed. Ids that only one of the runs has are counted."""
-    console = _console()
-    _say(console, "", Text(printable(comparison.title), "bold"))
+    _say("", Text(printable(comparison.title), "bold"))
     for change in comparison.changes:
         if style := {"regressed": "bold red", "fixed": "green", "changed": "yellow"}.get(change.kind):
             line = printable(f" {change.id}: {change.before} -> {change.after}")
-            _say(console, Text.assemble((f"  {change.kind:9}", style), line))
-    _say(console, comparison.summary)
+            _say(Text.assemble((f"  {change.kind:9}", style), line))
+    _say(comparison.summary)
 
 
 def show_baseline(run: Run, refreshed: "Refreshed", path: Path, how_to_run: str) -> None:
     """What `gradcheck init` found and wrote."""
-    console = _console()
     counts = Counter("known" if record.known else record.result.status for record in run.records)
     found = ", ".join(f"{counts[word]} {word}" for word in _STYLES if counts[word]) or "no results"
-    _say(console, printable(run.backend.whose_gradients), f"{found} in {run.seconds:.1f} s.")
+    _say(run.backend.whose_gradients, f"{found} in {run.seconds:.1f} s.")
     for gone in refreshed.removed:
-        _say(
-            console, printable(f"No longer true, so removed: {', '.join(gone.patterns)} ({gone.why or gone})")
-        )
+        _say(f"No longer true, so removed: {', '.join(gone.patterns)} ({gone.why or gone})")
     changes = {
         "added": refreshed.added,
         "changed": refreshed.changed,
@@ -154,18 +141,18 @@ def show_baseline(run: Run, refreshed: "Refreshed", path: Path, how_to_run: str)
         "kept": refreshed.kept,
     }
     listed = ", ".join(f"{count} {word}" for word, count in changes.items() if count) or "none needed"
-    _say(console, printable(f"Wrote {path}. Expectations: {listed}."))
+    _say(f"Wrote {path}. Expectations: {listed}.")
     if counts["pass"]:
-        _say(console, printable(f"Run it with {how_to_run}"))
+        _say(f"Run it with {how_to_run}")
     else:
-        _say(console, Text("Nothing passed, so a run of it will fail.", "bold red"))
+        _say(Text("Nothing passed, so a run of it will fail.", "bold red"))
 
 
 def show_result(result: Result, whose_gradients: str) -> None:
     """The verdict of `gradcheck check`."""
     judged = f": {result.judged:,} gradient elements judged" if result else ""
     lines = filter(None, (result.message, whose_gradients))
-    _say(_console(), Text(verdict(result), _STYLES[result.status]) + Text(judged), *map(printable, lines))
+    _say(Text(verdict(result), _STYLES[result.status]) + Text(judged), *lines)
 
 
 def _console() -> Console:
@@ -173,20 +160,25 @@ def _console() -> Console:
     return Console(highlight=False, markup=False, emoji=False, width=None if sys.stdout.isatty() else 200)
 
 
-def _say(console: Console, *lines: Text | str) -> None:
+def _say(*lines: Text | str) -> None:
+    console = _console()
     for line in lines:
-        console.print(line, soft_wrap=True)
+        console.print(printable(line) if isinstance(line, str) else line, soft_wrap=True)
 
 
-def _table(records: Sequence[Record]) -> Table:
-    cells: dict[str, dict[str, list[Record]]] = defaultdict(lambda: defaultdict(list))
-    for record in records:
-        cells[record.op][record.dtype].append(record)
+def _show_table(headings: Sequence[str], rows: Mapping[str, Sequence[Sequence[Record]]]) -> None:
+    table = Table("Operator", *(Column(Text(it)) for it in headings), box=box.SIMPLE_HEAD, pad_edge=False)
+    for op, row in rows.items():
+        table.add_row(Text(printable(op)), *(_counts(cell) or Text("-", "dim") for cell in row))
+    _console().print(table)
+
+
+def _show_dtypes(records: Sequence[Record]) -> None:
     dtypes = sorted({record.dtype for record in records})
-    table = Table("Operator", *dtypes, box=box.SIMPLE_HEAD, pad_edge=False)
-    for op, row in cells.items():
-        table.add_row(Text(printable(op)), *(_counts(row[dtype]) or Text("-", "dim") for dtype in dtypes))
-    return table
+    rows: dict[str, list[list[Record]]] = defaultdict(lambda: [[] for _ in dtypes])
+    for record in records:
+        rows[record.op][dtypes.index(record.dtype)].append(record)
+    _show_table(dtypes, rows)
 
 
 def _counts(records: Sequence[Record]) -> Text:
@@ -204,17 +196,6 @@ def _failure(group: Sequence[Record]) -> Text:
         "\n",
         textwrap.indent(printable(details(first) + also), "  "),
     )
-
-
-def _show_notes(console: Console, run: Run) -> None:
-    notes = defaultdict(list)
-    for record in run.records:
-        if category(record) in ("known", "expected"):
-            notes[category(record), record.op, record.note.partition("\n")[0]].append(record)
-    for (word, op, note), records in notes.items():
-        _say(
-            console, Text.assemble((f"{len(records)} {word}", _STYLES[word]), printable(f" in {op}: {note}"))
-        )
 
 
 def _summary(run: Run) -> Text:
