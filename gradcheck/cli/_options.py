@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from gradcheck.errors import InputError
 
@@ -16,12 +16,22 @@ _BACKEND = "Backend"
 _SELECTION = "Selection"
 _REPORTS = "Reports"
 
+# The parameters of a command that stand for keys of a config, in the order in which `init` saves them.
+_SETTINGS = (
+    *("backend", "mode", "python", "timeout", "max_opset", "source", "cases"),
+    *("dtypes", "ops", "include", "exclude", "quick", "seed", "shard"),
+)
+
+
+def argument(metavar: str, text: str) -> Any:
+    return Argument(metavar=metavar, help=text, show_default=False)
+
 
 def _flag(name: str, metavar: str | None, panel: str | None, text: str, **more: Any) -> Any:
     return Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
-Model = Annotated[Path, Argument(metavar="MODEL", help="An .onnx or .onnxtxt file.", show_default=False)]
+Model = Annotated[Path, argument("MODEL", "An .onnx or .onnxtxt file.")]
 Output = Annotated[
     Path, Option("--output", "-o", metavar="OUT", help="Where to write it.", show_default=False)
 ]
@@ -96,7 +106,7 @@ Reproducers = Annotated[
 ]
 
 
-def configure(path: Path | None, **flags: Any) -> "Config":
+def configure(context: Context, path: Path | None = None) -> "Config":
     """The config file's settings, if there is one, with the flags that were given in their place."""
     # The graphs are tiny, so threads only fight the other jobs. This must precede the import of numpy.
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
@@ -104,7 +114,7 @@ def configure(path: Path | None, **flags: Any) -> "Config":
     from gradcheck.suite.config import Config, read_config, read_settings
 
     config = read_config(path) if path else Config()
-    settings = read_settings(given(flags), Path())
+    settings = read_settings(given(context), Path())
     return replace(config, **settings | {"exclude": config.exclude + settings.get("exclude", ())})
 
 
@@ -118,8 +128,11 @@ def import_all(modules: list[str] | None) -> list[str]:
     return names
 
 
-def given(flags: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in flags.items() if value is not None and value is not False}
+def given(context: Context) -> dict[str, Any]:
+    """The settings that the command's flags give, as a config file would."""
+    flags = {key: context.params.get(key) for key in _SETTINGS}
+    present = {key: it for key, it in flags.items() if it is not False and it not in (None, (), [])}
+    return {key: list(it) if isinstance(it, tuple) else it for key, it in present.items()}
 
 
 def run_with_progress(suite: "Suite", jobs: int | None) -> "Run":

@@ -1,5 +1,7 @@
 """`gradcheck check`."""
 
+import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -10,6 +12,7 @@ from gradcheck.errors import InputError
 
 
 def command(
+    context: typer.Context,
     model: options.Model,
     inputs: Annotated[
         list[str] | None,
@@ -47,25 +50,17 @@ def command(
     """Check the gradients of one model."""
     dims = dict(map(_dimension, dim or ()))
     options.check_writable(save_case, keep=model)
-    from gradcheck.backends import open_backend
     from gradcheck.catalog.feeds import read_feeds
     from gradcheck.check import gradcheck
     from gradcheck.graph import load_model
     from gradcheck.report.terminal import show_result
     from gradcheck.suite import BackendInfo
 
-    config = options.configure(None, backend=backend, mode=mode, python=python, timeout=timeout)
+    config = options.configure(context)
     modules = options.import_all(imports)
     loaded = load_model(model)
     feeds = read_feeds(inputs or (), loaded)
-    with open_backend(
-        config.backend,
-        config.mode,
-        isolated=True,
-        python=config.python,
-        timeout=timeout and config.timeout,
-        imports=modules,
-    ) as engine:
+    with replace(config, timeout=config.timeout if timeout else math.inf).open_engine(modules) as engine:
         result = gradcheck(
             loaded,
             feeds,
@@ -78,7 +73,7 @@ def command(
             save_case=save_case or f"{model.stem}.failure.toml",
             raise_exception=False,
         )
-        show_result(result, BackendInfo(engine.name, engine.version, engine.mode).whose_gradients)
+        show_result(result, BackendInfo.of(engine).whose_gradients)
     raise typer.Exit(0 if result else 1)
 
 

@@ -9,7 +9,8 @@ from gradcheck.cli import _options as options
 
 
 def command(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to write them.", show_default=False)],
+    context: typer.Context,
+    folder: Annotated[Path, options.argument("DIR", "Where to write them.")],
     mode: Annotated[
         str,
         typer.Option("--mode", metavar="M", help="lowered: standard operators only. native: Gradient nodes."),
@@ -27,20 +28,7 @@ def command(
     max_opset: options.MaxOpset = None,
 ) -> None:
     """Write the cases as ONNX backend tests, for a runner in any language."""
-    config = options.configure(
-        None,
-        mode=mode,
-        ops=ops,
-        include=include,
-        exclude=exclude,
-        dtypes=dtypes,
-        quick=quick,
-        source=source,
-        cases=cases,
-        shard=shard,
-        seed=seed,
-        max_opset=max_opset,
-    )
+    config = options.configure(context)
     from gradcheck.report.terminal import counting, show_export
     from gradcheck.suite.export import export
 

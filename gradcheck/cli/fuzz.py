@@ -2,7 +2,6 @@
 
 import math
 import os
-import shlex
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
@@ -15,13 +14,13 @@ from gradcheck.cli import _options as options
 from gradcheck.errors import InputError
 
 if TYPE_CHECKING:
-    from gradcheck.suite import Config
     from gradcheck.suite.fuzz import Example
 
 DEFAULT_SECONDS = 60.0
 
 
 def command(
+    context: typer.Context,
     backend: options.Backend = None,
     mode: options.Mode = None,
     python: options.Python = None,
@@ -48,17 +47,7 @@ def command(
     options.check_writable(output or _unused(Path("failure.fuzz.toml")))
     if output and os.path.lexists(output):
         raise InputError(f"{output} exists already, and fuzzing never overwrites a file")
-    config = options.configure(
-        None,
-        backend=backend,
-        mode=mode,
-        python=python,
-        timeout=timeout,
-        ops=ops,
-        dtypes=dtypes,
-        seed=seed,
-        max_opset=max_opset,
-    )
+    config = options.configure(context)
     from gradcheck.report.fuzz import progress, show_campaign, show_saved
     from gradcheck.suite.fuzz import fuzz
 
@@ -68,7 +57,8 @@ def command(
     show_campaign(campaign)
     if failure := campaign.failure:
         path = _save(failure, output or Path(f"{failure.case.op}.fuzz.toml"), campaign.backend.name)
-        show_saved(path, _rerun(config, failure, path))
+        # The seed chose the case. Its inputs were drawn with the default one.
+        show_saved(path, replace(config, cases=path, seed=0).command_line(failure.case.dtypes[0]))
     raise typer.Exit(INTERRUPTED if campaign.interrupted else 0 if campaign.ok else 1)
 
 
@@ -85,19 +75,3 @@ def _unused(path: Path) -> Path:
     """The path, or if that is taken the first of `stem-2`, `stem-3`, ... that is not."""
     numbered = (path if n == 1 else path.with_stem(f"{path.stem}-{n}") for n in count(1))
     return next(candidate for candidate in numbered if not os.path.lexists(candidate))
-
-
-def _rerun(config: "Config", failure: "Example", path: Path) -> str:
-    from gradcheck.suite.config import DEFAULT_DTYPES, DEFAULT_TIMEOUT
-
-    (dtype,) = failure.case.dtypes
-    flags = {
-        "--backend": config.backend,
-        "--mode": config.mode,
-        "--python": config.python,
-        "--timeout": config.timeout != DEFAULT_TIMEOUT and f"{config.timeout:g}",
-        "--dtype": dtype not in DEFAULT_DTYPES and dtype,
-        "--cases": path,
-    }
-    words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
-    return shlex.join(["gradcheck", "run", *words])

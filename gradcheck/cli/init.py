@@ -21,11 +21,9 @@ SUFFIX = ".gradcheck.toml"
 
 
 def command(
+    context: typer.Context,
     config: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="CONFIG", help=f"The file to write. Default: BACKEND{SUFFIX}.", show_default=False
-        ),
+        Path | None, options.argument("CONFIG", f"The file to write. Default: BACKEND{SUFFIX}.")
     ] = None,
     update: Annotated[
         bool, typer.Option("--update", help="Refresh an existing file, keeping your comments and words.")
@@ -46,24 +44,9 @@ def command(
     max_opset: options.MaxOpset = None,
 ) -> None:
     """Run the suite and write a config that saves these flags and expects today's results."""
-    flags = {
-        "backend": backend,
-        "mode": mode,
-        "python": python,
-        "timeout": timeout,
-        "max_opset": max_opset,
-        "source": source,
-        "cases": cases,
-        "dtypes": dtypes,
-        "ops": ops,
-        "include": include,
-        "exclude": exclude,
-        "quick": quick,
-        "seed": seed,
-    }
     path = _existing(config, backend) if update else _new(config, backend)
     options.check_writable(path)
-    settings = options.configure(path if update else None, **flags)
+    settings = options.configure(context, path if update else None)
     from gradcheck.catalog import EDITION
     from gradcheck.catalog.reading import located, read_text
     from gradcheck.graph import write_atomically
@@ -81,15 +64,10 @@ def command(
             print(f"Interrupted: {path} was not written.")
             raise typer.Exit(INTERRUPTED)
         baseline = Baseline(run.records, suite.retry(run))
-    saved = {key: _saved(key, settings, path) for key in options.given(flags)}
+    saved = {key: _saved(key, settings, path) for key in options.given(context)}
     if not update:
-        saved = {
-            "backend": backend,
-            "mode": run.backend.mode,
-            "suite": EDITION,
-            **saved,
-            "unsupported": "fail",
-        }
+        head = {"backend": backend, "mode": run.backend.mode, "suite": EDITION}
+        saved = head | saved | {"unsupported": "fail"}
     elif settings.suite < EDITION:
         saved["suite"] = EDITION
     if update:

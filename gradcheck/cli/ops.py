@@ -27,10 +27,7 @@ _INPUT_HELP = (
 
 
 def command(
-    op: Annotated[
-        str | None,
-        typer.Argument(metavar="[OP]", help="An operator, in any letter case.", show_default=False),
-    ] = None,
+    op: Annotated[str | None, options.argument("[OP]", "An operator, in any letter case.")] = None,
     inputs: Annotated[list[str] | None, typer.Option("--input", metavar="SPEC", help=_INPUT_HELP)] = None,
     attributes: Annotated[
         list[str] | None,
@@ -108,12 +105,8 @@ def _example(
     from gradcheck.catalog.values import numpy_type
     from gradcheck.graph import find_schema
 
-    cases = (
-        []
-        if inputs
-        else [c for c in bundled_cases() if c.op == name and dtype in c.dtypes and opset in (None, c.opset)]
-    )
-    if cases:
+    bundled = () if inputs else bundled_cases()
+    if cases := [c for c in bundled if c.op == name and dtype in c.dtypes and opset in (None, c.opset)]:
         case = min(cases, key=lambda case: case.opset < DEFAULT_OPSET)
         instance = instantiate(case, dtype, avoid_kinks=False)
         model = instance.posed("symbolic" if "symbolic" in case.poses() else "static")

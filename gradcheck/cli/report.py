@@ -10,10 +10,7 @@ from gradcheck.errors import InputError
 
 
 def command(
-    reports: Annotated[
-        list[Path],
-        typer.Argument(metavar="JSON...", help="Reports from `gradcheck run --json`.", show_default=False),
-    ],
+    reports: Annotated[list[Path], options.argument("JSON...", "Reports from `gradcheck run --json`.")],
     baselines: Annotated[
         list[Path] | None,
         typer.Option(

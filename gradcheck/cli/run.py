@@ -10,11 +10,9 @@ from gradcheck.cli import _options as options
 
 
 def command(
+    context: typer.Context,
     config: Annotated[
-        Path | None,
-        typer.Argument(
-            metavar="CONFIG", help="A *.gradcheck.toml file. Flags override it.", show_default=False
-        ),
+        Path | None, options.argument("CONFIG", "A *.gradcheck.toml file. Flags override it.")
     ] = None,
     backend: options.Backend = None,
     mode: options.Mode = None,
@@ -46,23 +44,7 @@ def command(
     """Run the suite on a backend."""
     reports = {"json": json, "junit": junit, "markdown": markdown, "html": html}
     options.check_writable(*reports.values(), keep=config)
-    settings = options.configure(
-        config,
-        backend=backend,
-        mode=mode,
-        python=python,
-        timeout=timeout,
-        ops=ops,
-        include=include,
-        exclude=exclude,
-        dtypes=dtypes,
-        quick=quick,
-        source=source,
-        cases=cases,
-        shard=shard,
-        seed=seed,
-        max_opset=max_opset,
-    )
+    settings = options.configure(context, config)
     from gradcheck.report.files import write_reports
     from gradcheck.report.terminal import show_reproducers, show_run
     from gradcheck.suite import Suite

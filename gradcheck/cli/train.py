@@ -58,6 +58,7 @@ def command(
     """Train a model on the arrays of an .npz file, and write the trained inference model."""
     options.check_writable(output, checkpoint, keep=data)
     from gradcheck.catalog.feeds import read_arrays
+    from gradcheck.catalog.reading import located
     from gradcheck.graph import load_model
     from gradcheck.graph.files import check_training_path
     from gradcheck.training import Trainer, training_model
@@ -78,12 +79,10 @@ def command(
     try:
         trainer = Trainer(source, backend or "onnxruntime", ranks=ranks)
         del source
-        try:
+        with located(data):
             batches = Batches(arrays, trainer.inputs, batch_size, seed)
             for batch in batches.in_order():
                 trainer.check(batch)
-        except InputError as error:
-            raise InputError(f"{data}: {error}") from None
         _fit(trainer, batches, epochs, checkpoint)
     except (BackendError, UnsupportedError) as error:
         from gradcheck.report.text import printable

@@ -2,12 +2,13 @@
 
 import math
 import os
-from collections.abc import Mapping
+import shlex
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
-from gradcheck.backends import BUILTINS
+from gradcheck.backends import BUILTINS, Engine, Mode, open_backend
 from gradcheck.catalog import EDITION, parse_dtype
 from gradcheck.catalog.reading import check_keys, choose, expect, located, read_toml, words
 from gradcheck.errors import InputError
@@ -67,6 +68,28 @@ class Config:
     path: Path | None = None
     """The file that it was read from."""
 
+    def open_engine(self, imports: Sequence[str] = ()) -> Engine:
+        """The backend, in a worker process."""
+        return open_backend(
+            self.backend, self.mode, isolated=True, python=self.python, timeout=self.timeout, imports=imports
+        )
+
+    def command_line(self, dtype: str, include: str | None = None, *, with_file: bool = False) -> str:
+        """The `gradcheck run` command for this backend and these cases, narrowed to the pattern `include`."""
+        flags = {
+            "--backend": self.backend,
+            "--mode": self.mode,
+            "--python": self.python,
+            "--source": self.source,
+            "--cases": self.cases,
+            "--seed": self.seed,
+            "--timeout": self.timeout != DEFAULT_TIMEOUT and f"{self.timeout:g}",
+            "--dtype": (with_file or dtype not in DEFAULT_DTYPES) and dtype,
+            "--include": include,
+        }
+        given = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
+        return shlex.join(["gradcheck", "run", *([str(self.path)] if with_file else []), *given])
+
 
 def read_config(path: Path) -> Config:
     if path.is_dir():
@@ -89,7 +112,7 @@ def read_settings(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Fields of a Config from the keys of a file or the values of flags. Paths are relative to `folder`."""
     readers: dict[str, Any] = {
         "backend": _backend,
-        "mode": lambda value: choose(value, ("lowered", "native"), "mode"),
+        "mode": lambda value: choose(value, get_args(Mode), "mode"),
         "suite": lambda value: _at_least(value, 1, "suite"),
         "max_opset": lambda value: _at_least(value, 1, "max_opset"),
         "dtypes": _dtypes,

@@ -12,7 +12,7 @@ from itertools import count
 import hypothesis
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from gradcheck.backends import Engine, open_backend
+from gradcheck.backends import Engine
 from gradcheck.catalog import Case, case_id
 from gradcheck.catalog.strategies import cases
 from gradcheck.catalog.values import derive_seed
@@ -75,10 +75,7 @@ def fuzz(
 ) -> Campaign:
     """Fuzz until a limit is reached or a case fails. After Ctrl-C it returns what it has."""
     strategy = cases(*config.ops, dtypes=config.dtypes or DEFAULT_DTYPES, max_opset=config.max_opset)
-    engine = open_backend(
-        config.backend, config.mode, isolated=True, python=config.python, timeout=config.timeout
-    )
-    with engine, _scratch_home():
+    with config.open_engine() as engine, _scratch_home():
         if engine.mode == "lowered" and (config.max_opset or LOWERED_OPSET) < LOWERED_OPSET:
             raise InputError(f"lowered mode needs opset {LOWERED_OPSET}, which max_opset rules out")
         search, interrupted = _Search(engine, seconds, examples, on_example), False
@@ -86,13 +83,8 @@ def fuzz(
             search.run(strategy, config.seed)
         except KeyboardInterrupt:
             interrupted = True
-        return Campaign(
-            BackendInfo(engine.name, engine.version, engine.mode),
-            dict(search.counts),
-            search.failure,
-            round(time.monotonic() - search.started, 2),
-            interrupted,
-        )
+        taken = round(time.monotonic() - search.started, 2)
+        return Campaign(BackendInfo.of(engine), dict(search.counts), search.failure, taken, interrupted)
 
 
 class _Enough(BaseException):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from gradcheck.backends import Engine
 from gradcheck.result import Result
 
 
@@ -42,6 +43,10 @@ class BackendInfo:
     name: str
     version: str
     mode: str
+
+    @classmethod
+    def of(cls, engine: Engine) -> "BackendInfo":
+        return cls(engine.name, engine.version, engine.mode)
 
     @property
     def whose_gradients(self) -> str:

@@ -1,18 +1,17 @@
 """The one runner behind the command line and the pytest plugin."""
 
 import os
-import shlex
 import sys
 import time
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from importlib.machinery import PathFinder
 
-from gradcheck.backends import Engine, open_backend
+from gradcheck.backends import Engine
 from gradcheck.catalog import EDITION, Case, case_id, instantiate
 from gradcheck.result import Result
-from gradcheck.suite.config import DEFAULT_DTYPES, DEFAULT_TIMEOUT, Config
+from gradcheck.suite.config import Config
 from gradcheck.suite.examiners import Bench, Outcome
 from gradcheck.suite.expectations import Expectations
 from gradcheck.suite.patterns import literal
@@ -23,18 +22,18 @@ TASKS_PER_PROCESS = 40
 """Unless told otherwise, a process is started only for this many tasks: its start-up costs about as much."""
 
 
-class Suite:
+class Suite(AbstractContextManager["Suite"]):
     """A config with its backend open and its ids selected. Close it to end the backend's process."""
 
     def __init__(self, config: Config) -> None:
         self.config = config
         self.selection = Selection(config)
         self._needs_config = _expose_backend_beside(config)
-        self._open_engine = partial(_open_engine, config, self.selection.imports)
+        self._open_engine = partial(config.open_engine, self.selection.imports)
         self._bench: Bench | None = None
         engine = self._ready_bench().engine
         try:
-            self.backend = BackendInfo(engine.name, engine.version, engine.mode)
+            self.backend = BackendInfo.of(engine)
             self.tasks, self.skipped = self.selection.plan(engine.mode)
             self._expectations = Expectations(config, self.backend, self.selection.index)
             if config.cases:
@@ -59,13 +58,10 @@ class Suite:
         """Run every id; `jobs=None` uses all cores. After Ctrl-C it returns what has finished."""
         started = time.monotonic()
         records = {}
-        try:
-            with closing(self._records(jobs)) as stream:
-                for record in stream:
-                    records[record.id] = record
-                    on_record(record)
-        except KeyboardInterrupt:
-            pass
+        with suppress(KeyboardInterrupt), closing(self._records(jobs)) as stream:
+            for record in stream:
+                records[record.id] = record
+                on_record(record)
         return Run(
             backend=self.backend,
             records=tuple(records[name] for task in self.tasks for name in task.ids if name in records),
@@ -94,9 +90,6 @@ class Suite:
         if bench:
             bench.engine.close()
 
-    def __enter__(self) -> "Suite":
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -118,6 +111,8 @@ class Suite:
     def _record(self, task: Task, pose: str, outcome: Outcome) -> Record:
         name = case_id(task.entry, task.dtype, pose)
         ruling = self._expectations.rule(name, task.entry.added, outcome.result)
+        # Without the config file where that works, so that the command can go in a bug report.
+        rerun = self.config.command_line(task.dtype, literal(name), with_file=self._needs_config)
         return Record(
             id=name,
             op=task.entry.op,
@@ -127,25 +122,8 @@ class Suite:
             known=ruling.known,
             note=ruling.note,
             graph=outcome.graph,
-            rerun="" if outcome.result and ruling.expected else self._rerun(name, task.dtype),
+            rerun="" if outcome.result and ruling.expected else rerun,
         )
-
-    def _rerun(self, name: str, dtype: str) -> str:
-        """A command that works without the config file where it can, so that it can go in a bug report."""
-        config = self.config
-        flags = {
-            "--backend": config.backend,
-            "--mode": config.mode,
-            "--python": config.python,
-            "--source": config.source,
-            "--cases": config.cases,
-            "--seed": config.seed,
-            "--timeout": config.timeout != DEFAULT_TIMEOUT and f"{config.timeout:g}",
-            "--dtype": (self._needs_config or dtype not in DEFAULT_DTYPES) and dtype,
-            "--include": literal(name),
-        }
-        words = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
-        return shlex.join(["gradcheck", "run", *([str(config.path)] if self._needs_config else []), *words])
 
     def _check_cases(self) -> None:
         """Build a user's cases once before the run, so that a mistake in one is reported as bad input."""
@@ -159,17 +137,6 @@ class Suite:
 def process_count(jobs: int | None, tasks: int) -> int:
     """How many processes to use for this many tasks. `jobs=None` means up to one per core."""
     return min(jobs, tasks) if jobs else min(_cores(), tasks // TASKS_PER_PROCESS)
-
-
-def _open_engine(config: Config, imports: Sequence[str]) -> Engine:
-    return open_backend(
-        config.backend,
-        config.mode,
-        isolated=True,
-        python=config.python,
-        timeout=config.timeout,
-        imports=imports,
-    )
 
 
 def _expose_backend_beside(config: Config) -> bool:
