@@ -68,6 +68,19 @@ def type_to_proto(type_: Type, *, invented: bool = False) -> TypeProto:
     return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(type_.dtype), shape)
 
 
+def declared_types(graph: GraphProto) -> dict[str, TypeProto]:
+    """The types that a graph states for its own values."""
+    types = {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
+    for sparse in graph.sparse_initializer:
+        types[sparse.values.name] = helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
+    for value in (*graph.value_info, *graph.output, *graph.input):
+        if value.type.WhichOneof("value") and (
+            value.name not in types or value.type.tensor_type.HasField("shape")
+        ):
+            types[value.name] = value.type
+    return types
+
+
 def read_graph(builder: Owner, proto: GraphProto, scope: Scope, *, nested: bool = False) -> Graph:
     """A graph's objects. `scope` resolves outer names, and receives the graph's own."""
     types = {value.name: value.type for value in (*proto.value_info, *proto.output)}

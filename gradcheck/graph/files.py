@@ -20,7 +20,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph.editing import sort_nodes, without_weights
 from gradcheck.graph.inference import annotate
 from gradcheck.graph.reading import read_bytes, read_text
-from gradcheck.protos import all_graphs, copy_except
+from gradcheck.protos import all_graphs, all_nodes, copy_except, find_schema, opsets_of
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -195,9 +195,23 @@ def _check(model: ModelProto) -> None:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.shape.SetInParent()
     try:
+        _check_superseded(light)
         onnx.checker.check_model(light)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise InputError(f"the model is not valid: {' '.join(str(error).split())}") from None
+
+
+def _check_superseded(model: ModelProto) -> None:
+    """Check by its successor, and hide, each node whose definition onnx has deprecated and then replaced.
+
+    Runtimes run these, such as GroupNormalization at opset 18, although the checker refuses them.
+    """
+    opsets = max(opsets_of(model).get("", 1), 1), onnx.defs.onnx_opset_version()
+    for node in all_nodes(model.graph, *model.functions):
+        old, new = (find_schema(str(node.op_type), opset) for opset in opsets)
+        if old and new and old.deprecated and not new.deprecated and not node.domain:
+            onnx.checker.check_node(node)
+            node.CopyFrom(onnx.helper.make_node("Sum", node.input, node.output))
 
 
 def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:

@@ -1,11 +1,12 @@
 """The types and shapes of a model's values."""
 
 import onnx
-from onnx import GraphProto, ModelProto, TypeProto
+from onnx import ModelProto, TypeProto
 
 from gradcheck.errors import InputError
+from gradcheck.graph.convert import declared_types
 from gradcheck.graph.editing import without_weights
-from gradcheck.graph.stand_ins import infer_with_stand_ins
+from gradcheck.graph.stand_ins import INFERENCE_ERRORS, infer_with_stand_ins
 
 # Runtimes accept both: a value after an operator that has no inference, and the integer Constant nodes
 # that exporters wrote before opset 9 allowed them.
@@ -15,17 +16,6 @@ _TOLERATED = ("expected to have type", "(op_type:Constant): output has unsupport
 def value_types(model: ModelProto) -> dict[str, TypeProto]:
     """The type of every top-level value whose type is declared or can be inferred."""
     return declared_types(annotate(without_weights(model)).graph)
-
-
-def declared_types(graph: GraphProto) -> dict[str, TypeProto]:
-    """The types that a graph states for its own values."""
-    types = {t.name: onnx.helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
-    for sparse in graph.sparse_initializer:
-        types[sparse.values.name] = onnx.helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
-    for value in (*graph.value_info, *graph.output, *graph.input):
-        if value.type.WhichOneof("value") and (value.name not in types or _is_ranked(value.type)):
-            types[value.name] = value.type
-    return types
 
 
 def annotate(light: ModelProto, *, strict: bool = False) -> ModelProto:
@@ -45,7 +35,8 @@ def annotate(light: ModelProto, *, strict: bool = False) -> ModelProto:
         if value.name in given:
             value.type.CopyFrom(given[value.name].type)
     result = _infer(light, strict)
-    ranked = {v.name for v in (*result.graph.value_info, *result.graph.output) if _is_ranked(v.type)}
+    found = (*result.graph.value_info, *result.graph.output)
+    ranked = {value.name for value in found if value.type.tensor_type.HasField("shape")}
     needed = [onnx.ValueInfoProto.FromString(claim) for name, claim in claims.items() if name not in ranked]
     if not needed:
         return result
@@ -63,18 +54,13 @@ def _infer(model: ModelProto, strict: bool) -> ModelProto:
 
 
 def _ask_onnx(model: ModelProto, strict: bool) -> ModelProto:
-    errors = (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError)
     try:
         return onnx.shape_inference.infer_shapes(model, strict, strict, data_prop=True)
-    except errors:
+    except INFERENCE_ERRORS:
         pass  # Propagating shape values rejects some valid models, so it does not get the last word.
     try:
         return onnx.shape_inference.infer_shapes(model, strict, strict)
-    except errors as error:
+    except INFERENCE_ERRORS as error:
         if strict and any(complaint in str(error) for complaint in _TOLERATED):
             return _ask_onnx(model, False)
         raise InputError(f"the model's types or shapes do not agree: {str(error).strip()}") from None
-
-
-def _is_ranked(type_: TypeProto) -> bool:
-    return type_.tensor_type.HasField("shape")

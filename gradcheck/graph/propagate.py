@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import onnx
 
-from gradcheck.graph.convert import INVENTED, forget_names, type_from_proto, type_to_proto, write_attributes
-from gradcheck.graph.stand_ins import stand_in, without_false_sizes
+from gradcheck.graph.convert import forget_names, type_from_proto, type_to_proto, write_attributes
+from gradcheck.graph.shapes import LIKE_FIRST_INPUT, broadcast, corrected
 from gradcheck.graph.values import BOOL, Dim, Node, Owner, Shape, Type
 from gradcheck.protos import find_schema
 
@@ -18,32 +18,6 @@ _LOGICAL = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", 
 
 # Where one of these has a setting that only run time knows, onnx gives up on the rank too.
 _SAME_RANK = {"Slice", "Pad", "Tile", "Resize", "Split", "TopK", "CenterCropPad"}
-
-# Separates the parts of a broadcast size's name, of which there are few, so that names stay short.
-_JOINT = "\x1f"
-_MAX_JOINT = 8
-
-
-def broadcast(*shapes: Shape | None) -> Shape | None:
-    """The shape to which these broadcast."""
-    known = [shape for shape in shapes if shape is not None]
-    if len(known) < len(shapes):
-        return None
-    rank = max(map(len, known))
-    result: list[Dim] = []
-    for axis in range(-rank, 0):
-        sizes = {shape[axis] for shape in known if len(shape) >= -axis} - {1} or {1}
-        result.append(sizes.pop() if len(sizes) == 1 else _joint_size(sizes))
-    return tuple(result)
-
-
-def _joint_size(sizes: set[Dim]) -> Dim:
-    """A name that lists the sizes broadcast together, so that meeting one of them again changes nothing."""
-    names = [size for size in sizes if isinstance(size, str)]
-    if len(names) < len(sizes):
-        return next((size for size in sizes if type(size) is int), None)
-    parts = {part for name in names for part in name.split(_JOINT)} - {INVENTED}
-    return _JOINT.join([INVENTED, *sorted(parts)]) if len(parts) <= _MAX_JOINT else None
 
 
 def either(first: Type, second: Type) -> Type:
@@ -59,7 +33,7 @@ def output_types(builder: Owner, node: Node) -> Sequence[Type]:
     """The types of a node's outputs. Those of its inputs are known."""
     name = "" if node.domain else node.op_type
     given = [value for value in node.inputs if value is not None]
-    if name in _SAME_TYPE:
+    if name in _SAME_TYPE or name in LIKE_FIRST_INPUT:
         return [given[0].type]
     if name in _ARITHMETIC or name in _LOGICAL:
         dtype = BOOL if name in _LOGICAL else given[name == "Where"].type.dtype
@@ -76,7 +50,8 @@ def output_types(builder: Owner, node: Node) -> Sequence[Type]:
         return [
             Type(given[0].type.dtype, _reshaped(given[0].shape, given[1].items, node.attrs.get("allowzero")))
         ]
-    types = without_false_sizes(node, _ask_onnx(builder, node))
+    shapes = [() if value is None else value.shape for value in node.inputs]
+    types = [corrected(name, node.attrs, shapes, *output) for output in enumerate(_ask_onnx(builder, node))]
     if name == "ConstantOfShape" and given[0].items is not None:
         return [types[0]._replace(shape=given[0].items)]
     vague = types[0].shape is None or (name == "Slice" and not any(types[0].shape))
@@ -158,9 +133,7 @@ def _ask_onnx(builder: Owner, node: Node) -> list[Type]:
     schema = find_schema(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
     given = {f"in{index}": value for index, value in enumerate(node.inputs) if value is not None}
     fallback = Type(next((value.type.dtype for value in given.values()), None))
-    if (
-        schema is None
-    ):  # Unless the model declares otherwise, a user's operator keeps its first input's dtype.
+    if schema is None:  # Unless the model says otherwise, a user's operator keeps its first input's dtype.
         return [fallback] * len(node.outputs)
     if any(value.type.dtype is None for value in given.values()):
         return [Type()] * len(node.outputs)
@@ -171,8 +144,6 @@ def _ask_onnx(builder: Owner, node: Node) -> list[Type]:
         output=[f"out{index}" for index in range(len(node.outputs))],
     )
     write_attributes(builder, node, proto)
-    if (other := stand_in(proto)).op_type == proto.op_type:
-        proto = other
     types = {name: type_to_proto(value.type, invented=True) for name, value in given.items()}
     data = {k: onnx.numpy_helper.from_array(v.stored) for k, v in given.items() if v.stored is not None}
     opsets = [onnx.helper.make_opsetid(*entry) for entry in builder.opsets.items()]

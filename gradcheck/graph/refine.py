@@ -1,12 +1,14 @@
-"""Shapes where onnx's inference says too little or too much.
+"""The shapes that rules build on: worked out node by node, in place of those of onnx's whole-model inference.
 
+That one follows shape vectors wrongly through casts and matrices, and believes whatever a subgraph declares.
 It loses a rank at a computed Slice, and forgets that the result of a broadcast absorbs its operands. It drops
-the shape of a value that a Loop carries, believes whatever a body declares for one, and gives one name to a
-size that differs between the elements of a sequence.
+the shape of a value that a Loop carries, and gives one name to a size that differs between the elements of a
+sequence. So its answer counts only for a value whose rank nothing else tells.
 """
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 from onnx import GraphProto
 
 from gradcheck.graph.convert import INVENTED
@@ -24,15 +26,7 @@ def refine_types(builder: Emitter, nodes: Sequence[Node], source: GraphProto) ->
         for value in _outputs(nodes):
             if (shape := value.shape) is not None and not loose.isdisjoint(shape):
                 value.known = value.type._replace(shape=tuple(None if s in loose else s for s in shape))
-    elif all(map(_is_settled, {y.known for node in nodes for y in node.outputs if y is not None})):
-        return
     _Refiner(builder).walk(nodes, trusted=True)
-
-
-def _is_settled(type_: Type | None) -> bool:
-    if type_ is None or type_.shape is None:
-        return False
-    return all(isinstance(size, int) or (size and not size.startswith(INVENTED)) for size in type_.shape)
 
 
 def _sequence_size_names(graph: GraphProto) -> set[str]:
@@ -59,36 +53,26 @@ class _Refiner:
         self._declared: dict[Value, Type] = {}
 
     def walk(self, nodes: Sequence[Node], trusted: bool) -> None:
-        """Where declared sizes are not `trusted`, they are replaced by inferred ones."""
+        """Where declared sizes are not `trusted`, only their number is."""
         for node in nodes:
             if node.graphs:
                 node.proto = None  # Its subgraphs are written again, without the annotations that were wrong.
                 self._enter(node, trusted)
-            if node.graphs or not trusted or not all(y is None or _is_settled(y.known) for y in node.outputs):
+            if node.op_type != "Constant" or node.domain:
                 for value, inferred in zip(node.outputs, output_types(self._builder, node), strict=False):
                     if value is not None:
                         self._settle(
                             value, inferred, bool(node.domain) or (trusted and node.op_type != "Loop")
                         )
-            if not trusted:
                 self._builder.note_constants(node)
             if not node.domain and (first := node.outputs[0]) is not None and not first.is_float:
-                self._builder.note_constants(node)
-                if first.const is None:
-                    first.items = fold_sizes(node)
-                elif first.dtype == INT64 and first.const.ndim < 2:
-                    first.items = tuple(first.const.reshape(-1).tolist())
+                _note_sizes(node, first)
 
     def _settle(self, value: Value, inferred: Type, trusted: bool) -> None:
         declared = self._declared.setdefault(value, value.known or Type())
         shape = inferred.shape
         if declared.shape is not None and shape is None:
             shape = declared.shape if trusted else (None,) * len(declared.shape)
-        elif (
-            trusted and declared.shape is not None and shape is not None and len(shape) == len(declared.shape)
-        ):
-            pairs = zip(shape, declared.shape, strict=True)
-            shape = tuple(theirs if ours is None or type(theirs) is int else ours for ours, theirs in pairs)
         value.known = (inferred if declared.dtype is None else declared)._replace(shape=shape)
         self._with_names(value)
 
@@ -131,6 +115,16 @@ class _Refiner:
             fresh = (self._builder.fresh_name(INVENTED) if size is None else size for size in value.shape)
             value.known = value.type._replace(shape=tuple(fresh))
         return value.type
+
+
+def _note_sizes(node: Node, vector: Value) -> None:
+    """Record the sizes that an integer output holds. Those that are all numbers make it a constant."""
+    if vector.const is None:
+        vector.items = items = fold_sizes(node)
+        if items and all(type(size) is int for size in items) and vector.static_shape is not None:
+            vector.const = vector.stored = np.array(items, INT64).reshape(vector.static_shape)
+    elif vector.dtype == INT64 and vector.const.ndim < 2:
+        vector.items = tuple(vector.const.reshape(-1).tolist())
 
 
 def without_axis(type_: Type, axis: int) -> Type:

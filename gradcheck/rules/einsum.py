@@ -1,17 +1,10 @@
 """Einsum."""
 
-from collections import Counter
 from functools import reduce
 from typing import NamedTuple
 
-from gradcheck.graph.propagate import broadcast
+from gradcheck.graph.shapes import ELLIPSIS, Label, broadcast, einsum_labels, einsum_terms
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
-
-# Within this module an ellipsis is one character, like any other label.
-ELLIPSIS = "."
-
-# An axis is named by its letter, or under the ellipsis by its place from the right: -1, -2, ...
-Label = str | int
 
 
 class _Operand(NamedTuple):
@@ -27,7 +20,7 @@ def einsum(b: Builder, op: Op) -> Gradients:
     It is repeated along a label that nothing else has, summed back over broadcast axes, and placed on the
     diagonal of a repeated label.
     """
-    terms, result = _parse(op.attr("equation"))
+    terms, result = einsum_terms(op.attr("equation"))
     operands = [
         _operand(x, term, x.rank - len(term) + 1 if ELLIPSIS in term else 0)
         for x, term in zip(op.inputs, terms, strict=True)
@@ -40,23 +33,9 @@ def einsum(b: Builder, op: Op) -> Gradients:
     ]
 
 
-def _parse(equation: str) -> tuple[list[str], str]:
-    """The operands' terms, and the result's."""
-    left, arrow, result = equation.replace(" ", "").replace("...", ELLIPSIS).partition("->")
-    if not arrow:
-        once = sorted(label for label, count in Counter(left).items() if label.isalpha() and count == 1)
-        result = ELLIPSIS + "".join(once)
-    return left.split(","), result
-
-
 def _operand(value: Value, term: str, width: int) -> _Operand:
     """An operand whose ellipsis, if it has one, stands for `width` axes."""
-    return _Operand(value, term if width else term.replace(ELLIPSIS, ""), _labels(term, width))
-
-
-def _labels(term: str, width: int) -> list[Label]:
-    before, ellipsis, after = term.partition(ELLIPSIS)
-    return [*before, *(range(-width, 0) if ellipsis else ()), *after]
+    return _Operand(value, term if width else term.replace(ELLIPSIS, ""), einsum_labels(term, width))
 
 
 def _width(operands: list[_Operand]) -> int:
@@ -87,25 +66,14 @@ def _contract(b: Builder, operands: list[_Operand], wanted: str) -> tuple[Value,
     present = "".join(operand.term for operand in operands)
     # An ellipsis cannot be summed within an Einsum, so it is kept whether it is wanted or not.
     term = "".join(label for label in dict.fromkeys(wanted + ELLIPSIS) if label in present)
-    labels = _labels(term, _width(operands))
+    labels = einsum_labels(term, _width(operands))
     # Runtimes disagree on how an equation spells a scalar, so scalars are multiplied in afterwards.
     factors = [operand.value for operand in operands if not operand.term]
     if tensors := [operand for operand in operands if operand.term]:
         equation = ",".join(tensor.term for tensor in tensors) + "->" + term
         values = (tensor.value for tensor in tensors)
-        product = b.Einsum(*values, equation=equation.replace(ELLIPSIS, "..."))
-        factors.append(b.hint(product, [_size(tensors, label) for label in labels]))
+        factors.append(b.Einsum(*values, equation=equation.replace(ELLIPSIS, "...")))
     return reduce(Value.__mul__, factors), labels
-
-
-def _size(operands: list[_Operand], label: Label) -> int | str | None:
-    """What is known of the size to which the axes with one label broadcast."""
-    sizes = [
-        (None if operand.value.shape is None else operand.value.shape[operand.labels.index(label)],)
-        for operand in operands
-        if label in operand.labels
-    ]
-    return (broadcast(*sizes) or (None,))[0]
 
 
 def _index(b: Builder, x: Value, axis: int) -> Value:

@@ -31,7 +31,8 @@ def einsum(d: Draft) -> None:
     terms, inputs = [], []
     for _ in range(d.pick(2, 1, 3)):
         labels = [d.pick(*sizes) for _ in range(d.pick(2, 1, 3, 0))]
-        shape = [sizes[label] for label in labels]
+        stretched = d.pick(*sizes) if d.rarely(3) else None
+        shape = [1 if label == stretched else sizes[label] for label in labels]
         if batch is not None:
             at = d.integer(0, len(labels))
             labels.insert(at, "...")
