@@ -158,7 +158,7 @@ def named_by(gradient: NodeProto, *keys: str) -> list[str]:
 
 
 def reads(node: NodeProto) -> list[str]:
-    """Every value that a node needs."""
+    """Every value that a node needs, those that a Gradient names in its attributes included."""
     return used_names(node) + (named_by(node, "xs", "zs", "y") if is_gradient(node) else [])
 
 
@@ -204,6 +204,21 @@ def in_order(
     return list(order)
 
 
+def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Give values new names wherever they occur, in place. The new names must be free."""
+    for inner in all_graphs(graph):
+        sparse = (tensor.values for tensor in inner.sparse_initializer)
+        for entry in (*inner.input, *inner.output, *inner.value_info, *inner.initializer, *sparse):
+            entry.name = names.get(entry.name, entry.name)
+        for node in inner.node:
+            node.input[:] = [names.get(name, name) for name in node.input]
+            node.output[:] = [names.get(name, name) for name in node.output]
+            for it in node.attribute if is_gradient(node) else ():
+                it.strings[:] = [names.get(name.decode(), name.decode()).encode() for name in it.strings]
+                if it.s:
+                    it.s = names.get(it.s.decode(), it.s.decode()).encode()
+
+
 def claim(wish: str, taken: set[str]) -> str:
     """`wish`, with a number appended if it is in `taken`. The result is added to `taken`."""
     name, count = wish, 1
@@ -242,6 +257,11 @@ def discard(field: Any, unwanted: Callable[[Any], bool]) -> None:
 
 def remove_attribute(node: NodeProto, name: str) -> None:
     discard(node.attribute, lambda attribute: attribute.name == name)
+
+
+def declaration(name: str, array: Any) -> onnx.ValueInfoProto:
+    """An input or output of this array's dtype and shape."""
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 
 
 def free_initializers(graph: GraphProto, names: Collection[str]) -> None:

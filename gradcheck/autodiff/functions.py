@@ -53,7 +53,6 @@ def _body(b: Builder, op: Op) -> onnx.FunctionProto:
         output=["" if y is None else f"out{index}" for index, y in enumerate(node.outputs)],
     )
     write_attributes(b, node, call)
-    data = b""
     if schema.has_context_dependent_function:
         version = _nearest(schema.context_dependent_function_opset_versions, b.opset)
         types = [b"" if x is None else type_to_proto(x.type).SerializeToString() for x in node.inputs]

@@ -110,11 +110,8 @@ class _Lowerer:
         y = values.get(y, y)
         seed = b.hint(b.full(b.shape(y), 1, y), y.shape)
         variables = [values.get(x, x) for x in wrt]
-        found = dict(
-            zip(
-                wrt, b.backward(nodes, [(y, seed)], variables, {values.get(x, x) for x in named}), strict=True
-            )
-        )
+        gradients = b.backward(nodes, [(y, seed)], variables, {values.get(x, x) for x in named})
+        found = dict(zip(wrt, gradients, strict=True))
         return [
             None if x not in found else b.zeros_like(fed[x]) if found[x] is None else found[x] for x in xs
         ]

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from onnx import GraphProto, ModelProto, helper
 
 from gradcheck.graph import all_names, opsets_of
-from gradcheck.graph.editing import rename, replace_nodes
+from gradcheck.graph.editing import replace_nodes
 from gradcheck.graph.training_info import check_training_info, combined, with_graph
-from gradcheck.protos import claim, copy_except, copy_of, free_initializers, upstream
+from gradcheck.protos import claim, copy_except, copy_of, free_initializers, rename, upstream
 
 
 def lower_stages(model: ModelProto, lower_graph: Callable[[ModelProto], ModelProto]) -> ModelProto:

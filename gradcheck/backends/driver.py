@@ -9,11 +9,10 @@ from typing import Protocol
 import onnx
 
 from gradcheck.backends.loading import import_module, load, offers
-from gradcheck.backends.values import Value, by_name, to_value
+from gradcheck.backends.values import Value, Values, by_name, to_value
 from gradcheck.errors import BackendCrashError, BackendError, UnsupportedError
 from gradcheck.protos import copy_of, output_names
 
-Values = dict[str, Value]
 Runner = Callable[[Sequence[Value]], Values]
 """A prepared model: the required inputs in order, to outputs by name."""
 
@@ -47,11 +46,8 @@ class LocalDriver:
     def __init__(self, spec: object, imports: Sequence[str] = (), *, copy: bool = True) -> None:
         for module in imports:
             import_module(module)
-        loaded = load(spec)
-        self._backend = loaded.backend
+        self._backend, self.name, self.version = load(spec)
         self._copy = copy and getattr(self._backend, "pure", False) is not True
-        self.name = loaded.name
-        self.version = loaded.version
         self.can_prepare = offers(self._backend, "prepare")
         self.can_vjp = offers(self._backend, "vjp")
 

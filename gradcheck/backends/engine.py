@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import cast, get_args
 
 import numpy as np
@@ -11,8 +12,8 @@ from onnx import numpy_helper
 
 from gradcheck.backends import gradient_node
 from gradcheck.backends.builtin import Mode
-from gradcheck.backends.driver import Driver, LocalDriver, Runner, Values
-from gradcheck.backends.values import Value, to_value
+from gradcheck.backends.driver import Driver, LocalDriver, Runner
+from gradcheck.backends.values import Value, Values, to_value
 from gradcheck.backends.weights import as_inputs, with_initializers
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.protos import GradientGraph, output_names, required_inputs
@@ -41,7 +42,7 @@ class Session:
         return runner([feeds[name] for name in names])
 
 
-class Engine:
+class Engine(AbstractContextManager["Engine"]):
     """An open backend.
 
     Its methods raise `UnsupportedError`, `BackendError`, `BackendCrashError` or `BackendTimeoutError`
@@ -93,9 +94,6 @@ class Engine:
     def close(self) -> None:
         """End the worker process, if there is one."""
         self._driver.close()
-
-    def __enter__(self) -> "Engine":
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.close()

@@ -9,13 +9,14 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from gradcheck.backends.driver import Values
+from gradcheck.backends.values import Values
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.protos import (
     TRAINING_DOMAIN,
     GradientGraph,
     canonical_domain,
     copy_of,
+    declaration,
     make_gradient,
     namer,
     opsets_of,
@@ -53,12 +54,12 @@ def with_loss(model: onnx.ModelProto, cotangents: Values) -> tuple[onnx.ModelPro
     seeds, loss = {}, ""
     for name, value in cotangents.items():
         seeds[name] = fresh(f"{name}_grad")
-        graph.input.append(_declaration(seeds[name], value))
+        graph.input.append(declaration(seeds[name], value))
         term = emit("ReduceSum", emit("Mul", name, seeds[name]), keepdims=0)
         if value.dtype != common:
             term = emit("Cast", term, to=helper.np_dtype_to_tensor_dtype(common))
         loss = emit("Add", loss, term) if loss else term
-    graph.value_info.append(_declaration(loss, np.zeros((), common)))
+    graph.value_info.append(declaration(loss, np.zeros((), common)))
     return wrapped, seeds, loss
 
 
@@ -91,7 +92,7 @@ def check_wrapper(
     Otherwise one fault in ReduceSum or Mul would be blamed on every operator.
     """
     seeds = {f"y{index}": value for index, value in enumerate(cotangents.values())}
-    graph = helper.make_graph([], "wrapper", [_declaration(name, value) for name, value in seeds.items()], [])
+    graph = helper.make_graph([], "wrapper", [declaration(name, value) for name, value in seeds.items()], [])
     opsets = [entry for entry in like.opset_import if not canonical_domain(entry.domain)]
     bare = wrap(
         helper.make_model(graph, opset_imports=opsets, ir_version=like.ir_version), seeds, list(seeds)
@@ -116,10 +117,6 @@ def check_wrapper(
         raise BackendError(
             f"{_WRAPPER}, gives {fault}. The model's own gradients cannot be judged through it"
         )
-
-
-def _declaration(name: str, value: np.ndarray) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
 
 def _types(model: onnx.ModelProto, names: Collection[str]) -> dict[str, onnx.TypeProto]:

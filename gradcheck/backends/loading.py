@@ -5,7 +5,6 @@ import importlib.machinery
 import importlib.util
 import os
 import sys
-from dataclasses import dataclass
 from types import ModuleType
 from typing import Any
 
@@ -16,18 +15,11 @@ ENTRY_POINT_GROUP = "gradcheck.backends"
 UNKNOWN_VERSION = "unknown"
 
 
-@dataclass(frozen=True)
-class Loaded:
-    backend: Any
-    name: str
-    version: str
-
-
-def load(spec: object) -> Loaded:
-    """Resolve a built-in name, a registered name, `module[:attribute]`, a class or an object."""
+def load(spec: object) -> tuple[Any, str, str]:
+    """Resolve a name, `module[:attribute]`, a class or an object to the backend, its name and its version."""
     version = None
     if not isinstance(spec, str):
-        name = _name_of(spec)
+        name = _text_of(spec, "name", "__name__") or type(spec).__name__
         backend = _instantiated(spec, name)
     elif spec in BUILTINS:
         name, backend = spec, _load_builtin(BUILTINS[spec])
@@ -38,7 +30,7 @@ def load(spec: object) -> Loaded:
         raise InputError(
             f"{name!r} is no backend: it has neither prepare(model) nor vjp(model, inputs, cotangents, wrt)"
         )
-    return Loaded(backend, name, _own_version(backend) or version or _package_version(backend))
+    return backend, name, _text_of(backend, "version", "__version__") or version or _package_version(backend)
 
 
 def offers(backend: object, method: str) -> bool:
@@ -148,23 +140,13 @@ def _instantiated(found: Any, name: str) -> Any:
         raise InputError(f"backend {name!r} cannot be created: {type(error).__name__}: {error}") from error
 
 
-def _name_of(backend: object) -> str:
-    for attribute in ("name", "__name__"):
-        if isinstance(name := getattr(backend, attribute, None), str):
-            return name
-    return type(backend).__name__
-
-
-def _own_version(backend: object) -> str | None:
-    for attribute in ("version", "__version__"):
-        if isinstance(version := getattr(backend, attribute, None), str):
-            return str(version)
-    return None
+def _text_of(owner: object, *attributes: str) -> str | None:
+    """The first of these attributes that is a string."""
+    found = (getattr(owner, attribute, None) for attribute in attributes)
+    return next((str(value) for value in found if isinstance(value, str)), None)
 
 
 def _package_version(backend: object) -> str:
     module = backend.__name__ if isinstance(backend, ModuleType) else type(backend).__module__
-    for name in (module, module.partition(".")[0]):
-        if isinstance(version := getattr(sys.modules.get(name), "__version__", None), str):
-            return str(version)
-    return UNKNOWN_VERSION
+    own, package = (sys.modules.get(name) for name in (module, module.partition(".")[0]))
+    return _text_of(own, "__version__") or _text_of(package, "__version__") or UNKNOWN_VERSION

@@ -7,6 +7,7 @@ import numpy as np
 
 Value = Any
 """An array, a list of values for a sequence, a dict for a map, or None for an empty optional."""
+Values = dict[str, Value]
 
 
 def to_value(value: Any, *, copy: bool = True) -> Value:
@@ -27,7 +28,7 @@ def to_value(value: Any, *, copy: bool = True) -> Value:
     return array.copy() if copy else array
 
 
-def by_name(results: Any, names: Sequence[str], what: str, *, copy: bool = True) -> dict[str, Value]:
+def by_name(results: Any, names: Sequence[str], what: str, *, copy: bool = True) -> Values:
     """Read what a backend returned: a dict by name, a list or tuple in order, or a lone tensor."""
     if isinstance(results, Mapping):
         return {name: to_value(results[name], copy=copy) for name in names if name in results}

@@ -17,7 +17,7 @@ from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import load_model
 from gradcheck.graph.files import MAX_NESTING
 from gradcheck.graph.stand_ins import infer_with_stand_ins
-from gradcheck.protos import FLOAT_CODES, FREE_INITIALIZERS_IR, all_nodes, copy_of
+from gradcheck.protos import FLOAT_CODES, FREE_INITIALIZERS_IR, all_nodes, copy_of, declaration
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf|nan)"
 _LITERAL = re.compile(rf"(\$T\s*(?:\[[^\]]*\])?\s*(?:\w+\s*=?\s*)?)\{{((?:\s*{_NUMBER}\s*(?:,|(?=\}})))*)\}}")
@@ -46,7 +46,7 @@ def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.Mod
         raise InputError(f"the graph has no value named {unknown[0]}")
     outputs = [declared.get(name, onnx.ValueInfoProto(name=name)) for name in names]
     del graph.input[:], graph.output[:]
-    graph.input.extend(_info(name, values[name], values[name].shape) for name in case.inputs)
+    graph.input.extend(declaration(name, values[name]) for name in case.inputs)
     graph.output.extend(outputs)
     graph.initializer.extend(numpy_helper.from_array(values[name], name) for name in case.constants)
     try:
@@ -167,7 +167,3 @@ def _dimensions(kind: onnx.TypeProto) -> list[onnx.TensorShapeProto.Dimension]:
     if kind.HasField("optional_type"):
         return _dimensions(kind.optional_type.elem_type)
     return list(kind.tensor_type.shape.dim)
-
-
-def _info(name: str, value: Array, shape: tuple[int, ...]) -> onnx.ValueInfoProto:
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)

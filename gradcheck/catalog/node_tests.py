@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from gradcheck.autodiff import active_values, default_of, default_wrt
 from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES, STATIC, Case
 from gradcheck.catalog.writer import case_from_model
 from gradcheck.graph import find_schema, is_float, opsets_of, required_inputs
@@ -39,7 +40,7 @@ def node_test_cases() -> tuple[list[Case], dict[str, str]]:
     cases, left_out = [], {}
     for test in sorted(tests, key=lambda test: test.name):
         original = test.name.partition("_expanded")[0]
-        op = _operator(models.get(original) or models[test.name])
+        op = (models.get(original) or models[test.name]).graph.node[-1].op_type
         try:
             if original != test.name:
                 raise _LeftOut("repeats another node test with the operator's function body written out")
@@ -49,13 +50,7 @@ def node_test_cases() -> tuple[list[Case], dict[str, str]]:
     return cases, left_out
 
 
-def _operator(model: onnx.ModelProto) -> str:
-    return str(model.graph.node[-1].op_type)
-
-
 def _case(test: Any, op: str) -> Case:
-    from gradcheck.autodiff import default_of, default_wrt
-
     model: onnx.ModelProto = test.model
     graph = model.graph
     if any(canonical_domain(node.domain) for node in graph.node):
@@ -72,7 +67,7 @@ def _case(test: Any, op: str) -> Case:
         raise _LeftOut("an input is text, or of a type narrower than a byte or a 16-bit float")
     if any(node.op_type in _RANDOM or _drops_at_random(node, inputs) for node in graph.node):
         raise _LeftOut("its output is random")
-    wrt = [name for name in default_wrt(model) if _carries_gradient(model, name)]
+    wrt = [name for name in default_wrt(model) if name in active_values(model, name, default_of(model))]
     if not wrt:
         raise _LeftOut("no gradient flows through its float inputs")
     case = case_from_model(model, inputs, wrt, op=op, name=f"onnx-{test.name}")
@@ -88,12 +83,6 @@ def _drops_at_random(node: onnx.NodeProto, inputs: dict[str, Any]) -> bool:
     if node.op_type != "Dropout" or len(node.input) < 3:
         return False
     return bool(inputs.get(node.input[2], False)) and bool(inputs.get(node.input[1], True))
-
-
-def _carries_gradient(model: onnx.ModelProto, name: str) -> bool:
-    from gradcheck.autodiff import active_values, default_of
-
-    return name in active_values(model, [name], default_of(model))
 
 
 def _is_beyond_spec(model: onnx.ModelProto, name: str) -> bool:

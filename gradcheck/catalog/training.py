@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 
 from gradcheck.catalog.case import DEFAULT_OPSET, STATIC, case_id
+from gradcheck.catalog.schemas import ONNX_TYPE_NAMES
 from gradcheck.catalog.values import Array, derive_seed
 
 STEPS = 3
@@ -14,8 +15,6 @@ STEPS = 3
 
 # Large, so that an error of 1 % in a step stands well clear of the rounding of the weight that it moves.
 _LEARNING_RATE = 0.1
-
-_ELEMENT_NAMES = {"float32": "float", "float64": "double"}
 
 
 @dataclass(frozen=True)
@@ -127,7 +126,7 @@ class TrainingCase:
     op: str = "Training"
     opset: int = DEFAULT_OPSET
     added: int = 1
-    dtypes: tuple[str, ...] = tuple(_ELEMENT_NAMES)
+    dtypes: tuple[str, ...] = ("float32", "float64")
     """ONNX's optimizers take no other."""
     imports: tuple[str, ...] = ()
 
@@ -144,7 +143,7 @@ class TrainingCase:
 
         network = _NETWORKS[self.network]
         rng = np.random.default_rng(derive_seed(case_id(self, dtype), seed))
-        signature = network.signature.replace("T[", f"{_ELEMENT_NAMES[dtype]}[")
+        signature = network.signature.replace("T[", f"{ONNX_TYPE_NAMES[dtype]}[")
         header = f'<ir_version: 8, opset_import: ["": {self.opset}]>'
         model = onnx.parser.parse_model(f"{header} {self.network} {signature} {{ {network.nodes} }}")
         values = {name: np.asarray(value) for name, value in network.constants.items()}

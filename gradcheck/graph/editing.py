@@ -1,4 +1,4 @@
-"""Cutting, sorting and renaming graphs as protos, with the values that `Gradient` names in attributes."""
+"""Cutting and sorting graphs as protos, and the weightless copy on which analyses run."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,10 +8,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, help
 from gradcheck.protos import (
     FREE_INITIALIZERS_IR,
     SMALL_TENSOR,
-    all_graphs,
     copy_except,
     in_order,
-    is_gradient,
     upstream,
     used_names,
 )
@@ -41,21 +39,6 @@ def extract(
     graph.sparse_initializer.extend(it for it in source.sparse_initializer if it.values.name in kept)
     graph.value_info.extend(it for it in source.value_info if it.name in kept and it.name not in outputs)
     return result
-
-
-def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
-    """Give values new names wherever they occur, in place. The new names must be free."""
-    for inner in all_graphs(graph):
-        sparse = (tensor.values for tensor in inner.sparse_initializer)
-        for entry in (*inner.input, *inner.output, *inner.value_info, *inner.initializer, *sparse):
-            entry.name = names.get(entry.name, entry.name)
-        for node in inner.node:
-            node.input[:] = [names.get(name, name) for name in node.input]
-            node.output[:] = [names.get(name, name) for name in node.output]
-            for it in node.attribute if is_gradient(node) else ():
-                it.strings[:] = [names.get(name.decode(), name.decode()).encode() for name in it.strings]
-                if it.s:
-                    it.s = names.get(it.s.decode(), it.s.decode()).encode()
 
 
 def sort_nodes(graph: GraphProto) -> None:

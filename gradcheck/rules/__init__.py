@@ -9,7 +9,6 @@ from gradcheck.rules.registry import (
     no_gradient,
     rule,
     slope,
-    through_body,
     zero_gradient,
 )
 
@@ -25,6 +24,5 @@ __all__ = [
     "no_gradient",
     "rule",
     "slope",
-    "through_body",
     "zero_gradient",
 ]

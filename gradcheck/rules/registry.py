@@ -89,11 +89,6 @@ def no_gradient(*names: str, why: str, domain: str = "") -> None:
     _add(names, domain, Rule("none", why, inputs=()))
 
 
-def through_body(*names: str, formula: str, domain: str = "", inputs: Iterable[int] | None = None) -> None:
-    """Describe operators that are differentiated through their function body, as any without a rule are."""
-    _add(names, domain, Rule("body", formula, inputs=None if inputs is None else tuple(inputs)))
-
-
 def _add(names: Sequence[str], domain: str, entry: Rule) -> None:
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError('a rule needs the name of its operator: write @rule("Name")')

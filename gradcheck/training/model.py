@@ -3,6 +3,7 @@
 from onnx import ModelProto, helper
 
 from gradcheck.autodiff.editable import EditableModel
+from gradcheck.autodiff.gradients import Names
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, all_names, load_model, opsets_of
 from gradcheck.graph.training_info import TRAINING_IR, combined, tensor_type
@@ -11,7 +12,7 @@ from gradcheck.training import modes
 from gradcheck.training.algorithm import Algorithm
 from gradcheck.training.losses import add_loss, plan_loss
 from gradcheck.training.optimizers import Options, add_optimizer, plan_optimizer
-from gradcheck.training.weights import Names, choose_weights, separate_merged_weights
+from gradcheck.training.weights import choose_weights, separate_merged_weights
 
 # From this opset on, BatchNormalization has `training_mode`. An older model is upgraded.
 _OLDEST_KEPT_OPSET = 14

@@ -6,13 +6,14 @@ from collections.abc import Iterable
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
 from gradcheck.graph import all_graphs, all_names, used_names
-from gradcheck.graph.editing import rename, replace_nodes
+from gradcheck.graph.editing import replace_nodes
 from gradcheck.protos import (
     all_nodes,
     claim,
     discard,
     is_normalization,
     remove_attribute,
+    rename,
     required_inputs,
     upstream,
     uses_batch_statistics,

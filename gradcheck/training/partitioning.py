@@ -13,8 +13,8 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 from gradcheck.autodiff import lower
 from gradcheck.errors import InputError
 from gradcheck.graph import all_names, required_inputs
-from gradcheck.graph.editing import OWN_DOMAIN, extract, rename, replace_nodes
-from gradcheck.protos import claim, copy_of, discard, named_by, producers_of, trace, upstream
+from gradcheck.graph.editing import OWN_DOMAIN, extract, replace_nodes
+from gradcheck.protos import claim, copy_of, discard, named_by, producers_of, rename, trace, upstream
 from gradcheck.rules import Builder, Gradients, Op, rule
 from gradcheck.training.coupling import refuse_coupling_operators
 from gradcheck.training.stages import Stage

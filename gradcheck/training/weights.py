@@ -1,17 +1,15 @@
 """Which initializers are trained."""
 
 import difflib
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
 from onnx import ModelProto, TensorProto, helper
 
 from gradcheck.autodiff import active_values
+from gradcheck.autodiff.gradients import Names
 from gradcheck.errors import InputError
 from gradcheck.graph import is_float
 from gradcheck.training.modes import running_statistics
-
-Names = str | Iterable[str]
 
 
 def separate_merged_weights(model: ModelProto) -> None:

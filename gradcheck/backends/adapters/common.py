@@ -11,11 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
-from gradcheck.backends.values import Value
+from gradcheck.backends.values import Value, Values
 from gradcheck.backends.weights import as_inputs
 from gradcheck.protos import copy_of, required_inputs
-
-Values = dict[str, Value]
 
 # The ways in which engines say, in plain words, that they lack something.
 _ADMISSIONS = (
@@ -84,7 +82,8 @@ def require_tensors(model: onnx.ModelProto) -> None:
             raise NotImplementedError(f"it exchanges only tensors, and {value.name!r} has a {kind}")
 
 
-def require_numpy_types(model: onnx.ModelProto) -> None:
+def require_numpy_tensors(model: onnx.ModelProto) -> None:
+    require_tensors(model)
     for value in (*model.graph.input, *model.graph.output):
         if (elem_type := value.type.tensor_type.elem_type) >= onnx.TensorProto.BFLOAT16:
             name = onnx.TensorProto.DataType.Name(elem_type).lower()
@@ -95,6 +94,7 @@ def with_variables(
     model: onnx.ModelProto, inputs: Values, wrt: Iterable[str]
 ) -> tuple[onnx.ModelProto, Values]:
     """A copy in which everything in `wrt` is an input, and the values of all its inputs, in order."""
+    require_tensors(model)
     model, weights = as_inputs(model, set(wrt))
     values = inputs | weights
     if inner := [name for name in wrt if name not in values]:

@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from gradcheck.backends.adapters.common import Values, with_static_shapes
+from gradcheck.backends.adapters.common import with_static_shapes
+from gradcheck.backends.values import Values
 from gradcheck.protos import (
     canonical_domain,
     copy_of,

@@ -9,12 +9,10 @@ import onnx
 from onnx import numpy_helper
 
 from gradcheck.backends.adapters.common import (
-    Values,
     model_file,
     quietly,
     refusals,
-    require_numpy_types,
-    require_tensors,
+    require_numpy_tensors,
     with_variables,
 )
 from gradcheck.backends.adapters.legacy import (
@@ -24,6 +22,7 @@ from gradcheck.backends.adapters.legacy import (
     unused_gradients,
     with_rank,
 )
+from gradcheck.backends.values import Values
 from gradcheck.protos import output_names
 
 # The newest opset that its importer distinguishes.
@@ -47,8 +46,7 @@ class MxNet:
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
         mx = self._mx
-        require_tensors(model)
-        require_numpy_types(model)
+        require_numpy_tensors(model)
         model, inputs = with_variables(model, inputs, wrt)
         if any(value.size == 0 for value in (*inputs.values(), *cotangents.values())):
             raise NotImplementedError("it has no empty tensors: a size of 0 means unknown there")

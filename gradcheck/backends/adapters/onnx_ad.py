@@ -10,7 +10,8 @@ import numpy as np
 import onnx
 import onnx_ad
 
-from gradcheck.backends.adapters.common import Values, quietly, require_tensors, with_variables
+from gradcheck.backends.adapters.common import quietly, with_variables
+from gradcheck.backends.values import Values
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import output_names, required_inputs
 
@@ -21,7 +22,6 @@ class OnnxAd:
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
-        require_tensors(model)
         model, feeds = with_variables(model, inputs, wrt)
         outputs = output_names(model)
         # It appends its inputs and outputs in the graph's order.

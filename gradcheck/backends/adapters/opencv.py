@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 import onnx
 
-from gradcheck.backends.adapters.common import Prepared, refusals, require_numpy_types, require_tensors
+from gradcheck.backends.adapters.common import Prepared, refusals, require_numpy_tensors
 from gradcheck.backends.values import Value
 from gradcheck.protos import output_names, required_inputs
 
@@ -18,8 +18,7 @@ class OpenCv:
     version = cv2.__version__
 
     def prepare(self, model: onnx.ModelProto) -> Prepared:
-        require_tensors(model)
-        require_numpy_types(model)
+        require_numpy_tensors(model)
         names, outputs = required_inputs(model), output_names(model)
         with refusals():
             # By name, since some builds can also hand a model to ONNX Runtime.

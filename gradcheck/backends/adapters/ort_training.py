@@ -6,9 +6,18 @@ import onnx
 import onnxruntime as ort
 from onnxruntime.capi._pybind_state import GradientGraphBuilder, get_optimized_model
 
-from gradcheck.backends.adapters.common import Values, refusals, require_tensors, with_variables
+from gradcheck.backends.adapters.common import refusals, with_variables
 from gradcheck.backends.adapters.onnxruntime import FATAL, MISSING, OnnxRuntime
-from gradcheck.protos import all_nodes, namer, output_names, required_inputs, subgraphs, uses_batch_statistics
+from gradcheck.backends.values import Values
+from gradcheck.protos import (
+    all_names,
+    namer,
+    output_names,
+    rename,
+    required_inputs,
+    subgraphs,
+    uses_batch_statistics,
+)
 
 _NO_GRADIENT = ("gradient builder has not been registered", "Cannot compute the partial derivative")
 # Its rules address these operators' optional inputs and outputs by position, whether they are there or not.
@@ -25,7 +34,6 @@ class OrtTraining:
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
-        require_tensors(model)
         model, feeds = with_variables(model, inputs, wrt)
         _require_trainable(model.graph)
         _spell_out(model.graph)
@@ -93,21 +101,11 @@ def _rename(graph: onnx.GraphProto) -> dict[str, str]:
     It uses those for gradients without looking, and a gradient graph has them already.
     """
     fresh = namer(graph)
-    renamed: dict[str, str] = {}
-
-    def rename(name: str) -> str:
-        if name not in renamed:
-            renamed[name] = fresh(name.replace("_grad", "_cotangent")) if "_grad" in name else name
-        return renamed[name]
-
-    nodes = list(all_nodes(graph))
-    for index, node in enumerate(nodes):
+    for index, node in enumerate(graph.node):
         node.name = fresh(f"node{index}")
-        node.input[:] = [rename(name) for name in node.input]
-        node.output[:] = [rename(name) for name in node.output]
-    for scope in (graph, *(body for node in nodes for body in subgraphs(node))):
-        for value in (*scope.input, *scope.output, *scope.value_info):
-            value.name = rename(value.name)
-        for tensor in scope.initializer:
-            tensor.name = rename(tensor.name)
+    renamed = {
+        name: fresh(name.replace("_grad", "_cotangent")) if "_grad" in name else name
+        for name in sorted(all_names(graph))
+    }
+    rename(graph, renamed)
     return renamed

@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 import onnx.utils
 
-from gradcheck.backends.adapters.common import Values, quietly, refusals, require_tensors, with_variables
+from gradcheck.backends.adapters.common import quietly, refusals, with_variables
 from gradcheck.backends.adapters.legacy import (
     plain_batch_norms,
     respelled,
@@ -20,6 +20,7 @@ from gradcheck.backends.adapters.legacy import (
     unused_gradients,
     with_rank,
 )
+from gradcheck.backends.values import Values
 from gradcheck.protos import FLOAT_CODES, output_names, required_inputs
 
 # It uses three names that Python and onnx have since removed. polish_model only tidied a model.
@@ -54,7 +55,6 @@ class Singa:
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
-        require_tensors(model)
         model, inputs = with_variables(model, inputs, wrt)
         _require_float32(model, [*inputs.values(), *cotangents.values()])
         _require_training(model)

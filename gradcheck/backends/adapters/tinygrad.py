@@ -14,16 +14,8 @@ import onnx
 from tinygrad import Context, Tensor, dtypes
 from tinygrad.nn.onnx import OnnxRunner
 
-from gradcheck.backends.adapters.common import (
-    Prepared,
-    Values,
-    quietly,
-    refusals,
-    require_tensors,
-    with_static_shapes,
-    with_variables,
-)
-from gradcheck.backends.values import Value
+from gradcheck.backends.adapters.common import Prepared, quietly, refusals, with_static_shapes, with_variables
+from gradcheck.backends.values import Value, Values
 from gradcheck.errors import InputError
 from gradcheck.protos import output_names, required_inputs
 
@@ -64,7 +56,6 @@ class Tinygrad:
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
-        require_tensors(model)
         model, inputs = with_variables(with_static_shapes(model, inputs), inputs, wrt)
         with quietly(), refusals(*_MISSING), Context(DEV=self._device):
             leaves = {name: _leaf(value) for name, value in inputs.items()}

@@ -13,8 +13,7 @@ from gradcheck.backends.adapters.common import (
     model_file,
     per_shape,
     refusals,
-    require_numpy_types,
-    require_tensors,
+    require_numpy_tensors,
 )
 from gradcheck.backends.values import Value
 from gradcheck.protos import required_inputs
@@ -36,8 +35,7 @@ class Tract:
         os.environ.setdefault("RUST_LIB_BACKTRACE", "0")  # else each error may carry pages of frames
 
     def prepare(self, model: onnx.ModelProto) -> Prepared:
-        require_tensors(model)
-        require_numpy_types(model)
+        require_numpy_tensors(model)
         return per_shape(model, _build)
 
 
@@ -61,9 +59,8 @@ def _to_numpy(tensor: Any) -> np.ndarray:
     except tract.TractError as error:
         if "TDim" not in str(error):
             raise
-        return tensor.convert_to(
-            tract.DatumType.I64
-        ).to_numpy()  # its own type for what ONNX calls int64 sizes
+        # Its own type for what ONNX calls int64 sizes.
+        return tensor.convert_to(tract.DatumType.I64).to_numpy()
     if 0 in shape:  # to_numpy() would read through a null pointer
         return np.empty(shape, np.float16 if datum_type.name == "F16" else np.dtype(datum_type.ctype()))
     return tensor.to_numpy()

@@ -13,7 +13,6 @@ from tvm.relax.frontend.onnx import from_onnx
 
 from gradcheck.backends.adapters.common import (
     Prepared,
-    Values,
     per_shape,
     quietly,
     refusals,
@@ -22,7 +21,7 @@ from gradcheck.backends.adapters.common import (
     with_variables,
 )
 from gradcheck.backends.gradient_node import with_loss
-from gradcheck.backends.values import Value
+from gradcheck.backends.values import Value, Values
 from gradcheck.protos import all_nodes, required_inputs, uses_batch_statistics
 
 _MISSING = (
@@ -48,7 +47,6 @@ class Tvm:
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Any, Any]:
-        require_tensors(model)
         model, feeds = with_variables(model, inputs, wrt)
         model, seeds, loss = with_loss(with_static_shapes(model, feeds), cotangents)
         feeds |= {seeds[name]: value for name, value in cotangents.items()}

@@ -11,6 +11,7 @@ import subprocess
 import time
 import weakref
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -112,7 +113,7 @@ class Process:
             while request:  # A large model's buffers are freed here while they pile up there.
                 self._write(memoryview(request.pop()))
             self._wait(select.POLLIN)
-            return wire.decode(self._read, self._memory)
+            return wire.decode(partial(wire.receive, self._read_into), self._memory)
         except BaseException as error:
             try:
                 if isinstance(error, TimeoutError):
@@ -149,17 +150,12 @@ class Process:
             except BlockingIOError:
                 self._wait(select.POLLOUT)
 
-    def _read(self, size: int) -> bytearray:
-        buffer = bytearray(size)
-        rest = memoryview(buffer)
-        while rest:
+    def _read_into(self, buffer: memoryview) -> int:
+        while True:
             try:
-                if not (count := self._channel.recv_into(rest)):
-                    raise EOFError
-                rest = rest[count:]
+                return self._channel.recv_into(buffer)
             except BlockingIOError:
                 self._wait(select.POLLIN)
-        return buffer
 
     def _wait(self, event: int) -> None:
         """Until the channel is ready, keep the worker's output flowing."""

@@ -12,10 +12,10 @@ from typing import Any
 
 import onnx
 
-from gradcheck.backends.driver import Runner, Values
+from gradcheck.backends.driver import Runner
 from gradcheck.backends.isolation import wire
 from gradcheck.backends.isolation.process import Launch, Process, memory_limit
-from gradcheck.backends.values import Value, to_value
+from gradcheck.backends.values import Value, Values, to_value
 from gradcheck.backends.weights import weight_bytes
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 

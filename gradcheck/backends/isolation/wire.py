@@ -39,6 +39,17 @@ def encode(message: Any) -> list[Buffer]:
     return [b"".join(parts)] if sum(sizes) < _JOIN_BYTES else parts
 
 
+def receive(receive_into: Callable[[memoryview], int], size: int) -> bytearray:
+    """Exactly `size` bytes from a socket's `recv_into`, or EOFError."""
+    buffer = bytearray(size)
+    rest = memoryview(buffer)
+    while rest:
+        if not (count := receive_into(rest)):
+            raise EOFError
+        rest = rest[count:]
+    return buffer
+
+
 def decode(read: Callable[[int], bytearray], limit: float = math.inf) -> Any:
     """The next message. `read(n)` gives exactly n bytes, and is never asked for more than `limit`.
 

@@ -3,6 +3,7 @@
 import resource
 import socket
 import sys
+from functools import partial
 from typing import Any
 
 from gradcheck.backends.driver import LocalDriver, Runner
@@ -37,16 +38,7 @@ class _Server:
 def serve(descriptor: int) -> None:
     channel = socket.socket(fileno=descriptor)
     channel.set_inheritable(False)
-
-    def read(size: int) -> bytearray:
-        buffer = bytearray(size)
-        rest = memoryview(buffer)
-        while rest:
-            if not (count := channel.recv_into(rest)):
-                raise EOFError
-            rest = rest[count:]
-        return buffer
-
+    read = partial(wire.receive, channel.recv_into)
     server = _Server()
     while True:
         try:
