@@ -106,10 +106,8 @@ def _read(
 ) -> list[tuple[tuple[str, ...], Any]]:
     """Each value with the labels that may say which input it is. An empty label means that it has none."""
     suffix = path.suffix.lower()
-    if suffix in (".npz", ".npy"):
-        return [((key,) if key else ("", path.stem), array) for key, array in read_arrays(path).items()]
-    if suffix == ".json":
-        document = _json(path)
+    if suffix in (".npz", ".npy", ".json"):
+        document = _json(path) if suffix == ".json" else read_arrays(path)
         items = document.items() if isinstance(document, dict) else [("", document)]
         return [((key,) if key else ("", path.stem), value) for key, value in items]
     if suffix != ".pb":

@@ -162,8 +162,6 @@ def _is_complete(kind: onnx.TypeProto) -> bool:
 
 
 def _dimensions(kind: onnx.TypeProto) -> list[onnx.TensorShapeProto.Dimension]:
-    if kind.HasField("sequence_type"):
-        return _dimensions(kind.sequence_type.elem_type)
-    if kind.HasField("optional_type"):
-        return _dimensions(kind.optional_type.elem_type)
+    if (inner := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        return _dimensions(getattr(kind, inner).elem_type)
     return list(kind.tensor_type.shape.dim)

@@ -145,11 +145,8 @@ def _leaves(values: Any) -> list[Any]:
 
 
 def _number(value: object, what: str) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, int | float)
-        or not abs(value) <= _LIMITS["float64"][1]
-    ):
+    largest = _LIMITS["float64"][1]
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= largest:
         raise InputError(f"{what} must be a finite number, not {value!r}")
     return value
 

@@ -11,6 +11,7 @@ import typer
 
 from gradcheck import __version__
 from gradcheck.errors import InputError
+from gradcheck.report.text import printable
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -29,8 +30,6 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     try:
         _application(arguments)(arguments, prog_name="gradcheck")
     except InputError as error:
-        from gradcheck.report.text import printable
-
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     except MemoryError as error:

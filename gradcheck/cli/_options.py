@@ -1,6 +1,7 @@
 """Flags and steps that several commands share."""
 
 import os
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -157,7 +158,7 @@ def check_writable(*paths: Path | None, keep: Path | list[Path] | None = None) -
                 raise InputError(f"cannot write {path}: this command also uses it for something else")
             if not special:
                 taken.add(str(real))
-                _probe(real.parent)
+                tempfile.TemporaryFile(dir=real.parent).close()
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}") from None
 
@@ -166,13 +167,7 @@ def make_folder(path: Path) -> None:
     """Make sure, before the work, that there is a folder here that can be written to."""
     try:
         path.mkdir(parents=True, exist_ok=True)
-        _probe(path)
+        tempfile.TemporaryFile(dir=path).close()
     except OSError as error:
         cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise InputError(f"cannot write to {path}: {cause}") from None
-
-
-def _probe(folder: Path) -> None:
-    import tempfile
-
-    tempfile.TemporaryFile(dir=folder).close()

@@ -12,6 +12,7 @@ import typer
 from gradcheck.cli import INTERRUPTED
 from gradcheck.cli import _options as options
 from gradcheck.errors import InputError
+from gradcheck.report.text import verdict
 
 if TYPE_CHECKING:
     from gradcheck.suite.fuzz import Example
@@ -64,7 +65,6 @@ def command(
 
 def _save(failure: "Example", wanted: Path, backend: str) -> Path:
     from gradcheck.catalog import write_cases
-    from gradcheck.report.text import verdict
 
     path = _unused(wanted)
     write_cases(path, [replace(failure.case, why=f"Found by fuzzing {backend}: {verdict(failure.result)}.")])

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from gradcheck.cli import _options as options
+from gradcheck.report.text import printable
 
 
 def command(
@@ -25,7 +26,6 @@ def command(
     options.check_writable(output)
     from gradcheck.autodiff import differentiate
     from gradcheck.graph import load_model, save_model
-    from gradcheck.report.text import printable
 
     options.import_all(imports)
     forward = load_model(model)

@@ -10,6 +10,7 @@ import typer
 
 from gradcheck.cli import _options as options
 from gradcheck.errors import BackendError, InputError, UnsupportedError
+from gradcheck.report.text import printable
 
 if TYPE_CHECKING:
     from gradcheck.training import Trainer
@@ -85,8 +86,6 @@ def command(
                 trainer.check(batch)
         _fit(trainer, batches, epochs, checkpoint)
     except (BackendError, UnsupportedError) as error:
-        from gradcheck.report.text import printable
-
         print(f"error: the backend cannot train this model: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(1) from None
     trainer.export(output)

@@ -69,7 +69,7 @@ class Selection:
 
     def plan(self, mode: str) -> tuple[list[Task], list[Skipped]]:
         """What to run in this mode and shard, and what is selected but cannot be run."""
-        tasks, skipped = [], self._selected_left_out()
+        tasks, skipped = [], list(filter(self._selects, self._left_out))
         for entry in self.entries:
             why = self._obstacle(entry, mode)
             for task in self._tasks(entry, native=mode == "native" and not why):
@@ -109,16 +109,15 @@ class Selection:
             return "ONNX does not ask an engine for this gradient"
         return None
 
-    def _selected_left_out(self) -> list[Skipped]:
-        def selected(name: str) -> bool:
-            ids = [f"{name}/{dtype}" for dtype in self._dtypes]
-            include = self.config.include or ("*",)
-            return (not self._ops or name.partition("/")[0] in self._ops) and any(
-                any(matches(p, i) for p in include) and not any(matches(p, i) for p in self.config.exclude)
-                for i in ids
-            )
-
-        return [item for item in self._left_out if selected(item.id)]
+    def _selects(self, left_out: Skipped) -> bool:
+        """Whether the config would choose this case in some dtype, if it had ids."""
+        if self._ops and left_out.id.partition("/")[0] not in self._ops:
+            return False
+        include, exclude = self.config.include or ("*",), self.config.exclude
+        return any(
+            any(matches(p, name) for p in include) and not any(matches(p, name) for p in exclude)
+            for name in (f"{left_out.id}/{dtype}" for dtype in self._dtypes)
+        )
 
     def _operator(self, word: str) -> str:
         present = sorted({entry.op for entry in self.entries})

@@ -116,9 +116,8 @@ def _mean_squared_error(algorithm: Algorithm, loss: Loss, prediction: str) -> st
         shape = algorithm.node("Shape", [prediction], "prediction_shape")
         target = algorithm.node("Reshape", [target, shape], "target_shaped")
     error = algorithm.node("Sub", [prediction, target], "error")
-    return algorithm.node(
-        "ReduceMean", [algorithm.node("Mul", [error, error], "squared")], "loss", keepdims=0
-    )
+    squared = algorithm.node("Mul", [error, error], "squared")
+    return algorithm.node("ReduceMean", [squared], "loss", keepdims=0)
 
 
 def _cross_entropy(algorithm: Algorithm, loss: Loss, logits: str) -> str:

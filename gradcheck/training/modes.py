@@ -47,9 +47,8 @@ def separate_statistics(graph: GraphProto, taken: set[str]) -> None:
     for node in list(filter(is_normalization, graph.node)):
         for index in _STATISTICS:
             name = node.input[index]
-            if (source := tensors.get(sources.get(name, name))) is None or (
-                name in tensors and uses[name] == 1
-            ):
+            source = tensors.get(sources.get(name, name))
+            if source is None or (name in tensors and uses[name] == 1):
                 continue
             own = graph.initializer.add()
             own.CopyFrom(source)

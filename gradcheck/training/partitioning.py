@@ -12,9 +12,19 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from gradcheck.autodiff import lower
 from gradcheck.errors import InputError
-from gradcheck.graph import all_names, required_inputs
+from gradcheck.graph import all_names
 from gradcheck.graph.editing import OWN_DOMAIN, extract, replace_nodes
-from gradcheck.protos import claim, copy_of, discard, named_by, producers_of, rename, trace, upstream
+from gradcheck.protos import (
+    claim,
+    copy_of,
+    discard,
+    make_gradient,
+    named_by,
+    producers_of,
+    rename,
+    trace,
+    upstream,
+)
 from gradcheck.rules import Builder, Gradients, Op, rule
 from gradcheck.training.coupling import refuse_coupling_operators
 from gradcheck.training.stages import Stage
@@ -128,11 +138,8 @@ class Partition:
             helper.make_node("Mul", [summed, self.share], [self.loss]),
         ]
         gradient = next(node for node in rest if node == stage.gradient_nodes[0])
-        zs = [*named_by(gradient, "zs"), self.share]
-        attributes = {"xs": named_by(gradient, "xs"), "zs": zs, "y": self.loss}
-        del gradient.attribute[:]
-        gradient.attribute.extend(helper.make_attribute(*entry) for entry in attributes.items())
-        gradient.input.append(self.share)
+        xs, zs = named_by(gradient, "xs"), [*named_by(gradient, "zs"), self.share]
+        gradient.CopyFrom(make_gradient(xs, zs, self.loss, list(gradient.output), gradient.name))
         replace_nodes(graph, [*marks, *forward.node, *scaling, *rest])
         graph.input.append(helper.make_value_info(self.share, self._loss_type))
         graph.output.append(helper.make_value_info(self.loss, self._loss_type))
@@ -144,7 +151,7 @@ class Partition:
 
     def _updater(self, key: str) -> int | None:
         reads = self._reads[key]
-        if samples := reads & self._batch:
+        if samples := reads & self._stage.batch.keys():
             raise InputError(f"cannot partition: the update of {key!r} reads the batch ({min(samples)!r})")
         weights = sorted(self._summed[name] for name in reads if name in self._summed)
         if len({self.owners[name] for name in weights}) > 1:
@@ -153,13 +160,6 @@ class Partition:
                 f"({', '.join(weights)}), as clipping by a global norm does"
             )
         return self.owners[weights[0]] if weights else None
-
-    @cached_property
-    def _batch(self) -> set[str]:
-        """What is fed to a step, except scalars such as a learning rate."""
-        model = self._stage.model
-        fed = set(required_inputs(model)) - self._stage.variables.keys()
-        return {it.name for it in model.graph.input if it.name in fed and it.type.tensor_type.shape.dim}
 
 
 def _check_divisible(stage: Stage) -> None:

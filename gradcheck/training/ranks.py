@@ -7,7 +7,6 @@ from onnx import helper
 
 from gradcheck.backends import Engine, Value
 from gradcheck.errors import InputError
-from gradcheck.graph import required_inputs
 from gradcheck.training.coupling import Reduction, find_reduction
 from gradcheck.training.groups import Array, Group
 from gradcheck.training.partitioning import Partition
@@ -27,9 +26,8 @@ class Partitioned:
             (stage,) = stages
             self.plan = plan = Partition(stage, group.size)
             self._forward = stage.loss_model()
-            self._dtype = helper.tensor_dtype_to_np_dtype(
-                self._forward.graph.output[0].type.tensor_type.elem_type
-            )
+            loss_type = self._forward.graph.output[0].type
+            self._dtype = helper.tensor_dtype_to_np_dtype(loss_type.tensor_type.elem_type)
             self._sharded = _batched_inputs(stage)
             self._backward = SelectiveSession(engine, plan.backward_model(group.local[0]))
             self._updates = {
@@ -123,9 +121,7 @@ class Partitioned:
 
 def _batched_inputs(stage: Stage) -> list[str]:
     """The inputs whose first size is symbolic. The others go whole to every rank."""
-    fed = set(required_inputs(stage.model)) - stage.variables.keys()
-    shapes = {it.name: it.type.tensor_type.shape.dim for it in stage.model.graph.input if it.name in fed}
-    names = [name for name, shape in shapes.items() if shape and shape[0].dim_value <= 0]
+    names = [name for name, type_ in stage.batch.items() if type_.tensor_type.shape.dim[0].dim_value <= 0]
     if not names:
         raise InputError("cannot partition: no input has a symbolic size on axis 0, so a shard would not fit")
     return names

@@ -43,10 +43,6 @@ def assigned(key: str, old: NDArray[Any], new: Value) -> NDArray[Any]:
     return new
 
 
-def total(loss: Value) -> float:
-    return float(np.sum(np.asarray(loss, np.float64)))
-
-
 class Unpartitioned:
     """Runs the stages in order. Each sees what those before it assigned."""
 
@@ -62,7 +58,7 @@ class Unpartitioned:
         for session, variables, updates, loss in self._stages:
             results = session.run({**feeds, **{name: state[name] for name in variables}})
             state |= {key: assigned(key, state[key], results.get(value)) for key, value in updates.items()}
-            losses += [total(results[loss])] if loss else []
+            losses += [float(np.sum(np.asarray(results[loss], np.float64)))] if loss else []
         self._state = state
         return losses[0] if losses else math.nan
 

@@ -9,7 +9,7 @@ from onnx import ModelProto, NodeProto, TrainingInfoProto, TypeProto
 from gradcheck.graph import is_float, load_model, value_types
 from gradcheck.graph.editing import extract
 from gradcheck.graph.training_info import combined, initializers_of, tensor_type
-from gradcheck.protos import is_gradient, named_by
+from gradcheck.protos import is_gradient, named_by, required_inputs
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,13 @@ class Stage:
     @cached_property
     def outputs(self) -> dict[str, TypeProto]:
         return {value.name: value.type for value in self.model.graph.output}
+
+    @cached_property
+    def batch(self) -> dict[str, TypeProto]:
+        """What is fed to a step, except scalars such as a learning rate."""
+        fed = set(required_inputs(self.model)) - self.variables.keys()
+        inputs = self.model.graph.input
+        return {it.name: it.type for it in inputs if it.name in fed and it.type.tensor_type.shape.dim}
 
     def loss_model(self) -> ModelProto:
         """The forward pass alone."""

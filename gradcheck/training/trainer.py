@@ -13,7 +13,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Type, load_model, save_model
 from gradcheck.graph.files import MAX_INLINE_BYTES
 from gradcheck.graph.training_info import check_training_info, initializers_of, with_graph
-from gradcheck.protos import copy_except, copy_of
+from gradcheck.protos import copy_except, copy_of, discard
 from gradcheck.training.feeds import Signature
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import switch_to_inference
@@ -55,7 +55,7 @@ class Trainer:
             """Whether the algorithm computes a loss. Without one, `step` returns NaN."""
             state = variables_of(model)
         for tensor in _variable_tensors(model):  # From here on the stepper alone holds their values.
-            tensor.CopyFrom(_without_data(tensor))
+            tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
         self._model = copy_of(model)  # Protobuf frees memory only with the whole message.
         self._stepper: Stepper
         if group.size == 1:
@@ -174,20 +174,13 @@ def _store(tensor: TensorProto, value: Any) -> None:
     tensor.CopyFrom(numpy_helper.from_array(value, tensor.name))
 
 
-def _without_data(tensor: TensorProto) -> TensorProto:
-    return TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims)
-
-
 def _size(tensor: TensorProto) -> int:
     return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
 
 
 def _take_step_count(model: ModelProto) -> int:
-    for index, entry in enumerate(model.metadata_props):
-        if entry.key == STEPS_KEY:
-            if not entry.value.isdecimal():
-                raise InputError(f"the model's {STEPS_KEY} is {entry.value!r}, not a count")
-            count = int(entry.value)
-            del model.metadata_props[index]
-            return count
-    return 0
+    count = next((entry.value for entry in model.metadata_props if entry.key == STEPS_KEY), "0")
+    if not count.isdecimal():
+        raise InputError(f"the model's {STEPS_KEY} is {count!r}, not a count")
+    discard(model.metadata_props, lambda entry: entry.key == STEPS_KEY)
+    return int(count)

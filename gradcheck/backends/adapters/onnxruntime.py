@@ -78,15 +78,12 @@ class Session:
 
     def run(self, inputs: Sequence[Value]) -> Sequence[Value]:
         with refusals(*MISSING):
-            if self._exotic_outputs:
-                feeds = {name: _to_ort(value) for name, value in zip(self._inputs, inputs, strict=True)}
-                return [
-                    _from_ort(v) for v in self._session.run_with_ort_values(None, feeds, self._run_options)
-                ]
             feeds = {
-                name: _to_ort(value) if _is_exotic(value) else value
+                name: _to_ort(value) if self._exotic_outputs or _is_exotic(value) else value
                 for name, value in zip(self._inputs, inputs, strict=True)
             }
+            if self._exotic_outputs:
+                return list(map(_from_ort, self._session.run_with_ort_values(None, feeds, self._run_options)))
             return self._session.run(None, feeds, self._run_options)
 
 

@@ -48,13 +48,9 @@ class RemoteDriver:
         self._process: Process | None = None
         self._closed = False
         try:
-            description = self._start()
+            self.name, self.version, self.can_prepare, self.can_vjp = self._start()
         except BackendError as error:
             raise InputError(f"backend {spec!r} does not start in {self._launch.python}: {error}") from error
-        self.name: str = description[0]
-        self.version: str = description[1]
-        self.can_prepare: bool = description[2]
-        self.can_vjp: bool = description[3]
 
     def prepare(self, model: onnx.ModelProto) -> Runner:
         key = next(self._keys)
