@@ -5,18 +5,13 @@ from dataclasses import dataclass
 import onnx
 
 from gradcheck.backends import import_module
-from gradcheck.catalog.case import FLOAT_TYPES, STATIC, Case, case_id
+from gradcheck.catalog.case import STATIC, Case, case_id
 from gradcheck.catalog.models import build_model, symbolic_pose, weights_pose
 from gradcheck.catalog.reading import located
-from gradcheck.catalog.values import Array, derive_seed, float_info, numpy_type, realize
-from gradcheck.errors import UnsupportedError
-from gradcheck.protos import all_nodes
+from gradcheck.catalog.values import Array, derive_seed, realize
 
 MAX_DRAWS = 25
 """If every other draw lands on a kink, 25 in a row do so once in 30 million: past that, it is built in."""
-
-KINK_MARGIN = 4
-"""In units of the dtype's epsilon: about what a backend's short sums and library functions lose."""
 
 
 @dataclass(frozen=True)
@@ -49,36 +44,14 @@ def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = Tr
         inputs = {name: values[name] for name in case.inputs}
         drawn = {name: tensor for name, tensor in case.inputs.items() if tensor.is_drawn and tensor.is_float}
         if avoid_kinks and drawn and "kink" not in case.tags:
-            margin = KINK_MARGIN * _coarsest_epsilon(model, inputs)
-            for draw in range(1, MAX_DRAWS):
-                if not _near_kink(model, inputs, margin):
-                    break
-                inputs |= {
-                    name: realize(name, t, dtype, derive_seed(seed, draw)) for name, t in drawn.items()
-                }
+            from gradcheck.inputs.kinks import clear_of_kinks  # It loads the oracle.
+
+            seeds = (derive_seed(seed, draw) for draw in range(1, MAX_DRAWS))
+            redraws = (
+                inputs | {name: realize(name, t, dtype, s) for name, t in drawn.items()} for s in seeds
+            )
+            inputs = clear_of_kinks(model, inputs, redraws)
     return Instance(case, dtype, seed, model, inputs)
-
-
-def _near_kink(model: onnx.ModelProto, inputs: dict[str, Array], margin: float) -> bool:
-    from gradcheck.oracle import near_kink
-
-    try:
-        return near_kink(model, inputs, margin)
-    except UnsupportedError:
-        return False  # the check itself reports the operator that has no forward
-
-
-def _coarsest_epsilon(model: onnx.ModelProto, inputs: dict[str, Array]) -> float:
-    """Of the float types that the inputs have or that the graph casts to."""
-    casts = [
-        a.i
-        for node in all_nodes(model.graph)
-        if node.op_type == "Cast"
-        for a in node.attribute
-        if a.name == "to"
-    ]
-    used = {value.dtype for value in inputs.values()} | set(map(onnx.helper.tensor_dtype_to_np_dtype, casts))
-    return max(float(float_info(name).eps) for name in FLOAT_TYPES if numpy_type(name) in used)
 
 
 def _where(case: Case) -> str:

@@ -18,7 +18,7 @@ from gradcheck.graph.training_info import with_graph
 from gradcheck.protos import copy_except
 from gradcheck.result import Result
 from gradcheck.training.coupling import CouplingError
-from gradcheck.training.feeds import Signature
+from gradcheck.training.feeds import FeedValidator
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import stop_dropout
 from gradcheck.training.ranks import Partitioned
@@ -65,7 +65,7 @@ def _examine(
             stop_dropout(holder := with_graph(model, info.algorithm))
             info.algorithm.CopyFrom(holder.graph)
         steps, state = stages_of(model), variables_of(model)
-        checked = Signature(model, steps).check(feeds)
+        checked = FeedValidator(model, steps).check(feeds)
     runner = Partitioned(steps, state, engine, group)
     loss, own = runner.gradients(checked)
     owners, step = runner.plan.owners, steps[0]

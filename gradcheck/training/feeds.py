@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from gradcheck.backends import Value
-from gradcheck.backends.values import to_value
 from gradcheck.errors import InputError
 from gradcheck.graph import Type, is_float, required_inputs, value_types
-from gradcheck.graph.convert import INVENTED, type_from_proto
+from gradcheck.graph.convert import type_from_proto
 from gradcheck.graph.training_info import tensor_type
+from gradcheck.inputs.given import ShapeError, conform
 from gradcheck.training.stages import Stage
 
 _CLASSIFIERS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 
 
-class Signature:
+class FeedValidator:
     """What the steps of a training model may be fed."""
 
     def __init__(self, model: ModelProto, steps: Sequence[Stage]) -> None:
@@ -46,59 +46,21 @@ class Signature:
         for name in feeds:
             if name in self._variables:
                 raise InputError(f"{name!r} cannot be fed: training updates it")
-            if name not in self.required and name not in self._optional:
-                raise InputError(f"the model has no input {name!r}. {takes}")
+        try:
+            checked = conform(feeds, self.required | self._optional, self.required)
+        except ShapeError as error:
+            if error.name not in self._labels:
+                raise
+            hint = " (see `class_axis`)" if len(self.required[error.name].shape or ()) > 1 else ""
+            raise InputError(f"{error}; it holds one class index for each sample{hint}") from None
         if missing := [name for name in self.required if name not in feeds]:
             raise InputError(f"no value for {', '.join(map(repr, missing))}. {takes}")
-        checked, sizes = dict(feeds), dict[str, tuple[int, str]]()
-        for name, type_ in (self.required | self._optional).items():
-            if name in feeds and not type_.containers and type_.dtype is not None:
-                checked[name] = _converted(name, feeds[name], type_.dtype)
-                self._check_shape(name, checked[name].shape, type_, sizes)
         for name, (classes, ignored) in self._labels.items():
             _check_labels(name, checked[name], classes, ignored)
         lengths = [len(x) for name in self.required if isinstance(x := checked[name], np.ndarray) and x.ndim]
         if lengths and not any(lengths):
             raise InputError("the batch is empty")
         return checked
-
-    def _check_shape(
-        self, name: str, shape: tuple[int, ...], type_: Type, sizes: dict[str, tuple[int, str]]
-    ) -> None:
-        if (wanted := type_.shape) is None:
-            return
-        pairs = list(zip(wanted, shape, strict=False))
-        if len(shape) != len(wanted) or any(isinstance(want, int) and want != size for want, size in pairs):
-            text = ", ".join("?" if size is None else str(size) for size in wanted)
-            hint = "; it holds one class index for each sample" if name in self._labels else ""
-            hint += " (see `class_axis`)" if hint and len(wanted) > 1 else ""
-            raise InputError(f"{name!r} must have the shape [{text}], not {list(shape)}{hint}")
-        for symbol, size in pairs:
-            if isinstance(symbol, str) and not symbol.startswith(INVENTED):
-                first, origin = sizes.setdefault(symbol, (size, name))
-                if size != first:
-                    raise InputError(f"the size {symbol} is {first} in {origin!r} but {size} in {name!r}")
-
-
-def _converted(name: str, value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
-    try:
-        given = np.asarray(to_value(value, copy=False))
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"{name!r} is not an array: {error}") from None
-    if dtype.kind == "O":
-        return given.astype(object)
-    if given.dtype.kind not in "biuf" and given.dtype != dtype:
-        raise InputError(f"{name!r} must hold {dtype}, not {given.dtype}")
-    if (given != given).any():
-        raise InputError(f"{name!r} holds NaN, which would spread to every weight")
-    if given.dtype == dtype:
-        return given
-    with np.errstate(all="ignore"):
-        array = given.astype(dtype)
-    kept = array == given if dtype.kind in "biu" else np.isfinite(array) == np.isfinite(given)
-    if not kept.all():
-        raise InputError(f"{name!r} must hold {dtype}, and {given[~kept].flat[0]} is no such value")
-    return array
 
 
 def _labels(model: ModelProto, fed: set[str]) -> dict[str, tuple[int | None, int | None]]:

@@ -14,7 +14,7 @@ from gradcheck.graph import ModelSource, Type, load_model, save_model
 from gradcheck.graph.files import MAX_INLINE_BYTES
 from gradcheck.graph.training_info import check_training_info, initializers_of, with_graph
 from gradcheck.protos import copy_except, copy_of, discard
-from gradcheck.training.feeds import Signature
+from gradcheck.training.feeds import FeedValidator
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import switch_to_inference
 from gradcheck.training.running import State, Stepper, Unpartitioned, assigned
@@ -50,7 +50,7 @@ class Trainer:
         with group.together():
             if not (stages := stages_of(model)):
                 raise InputError("the model's training_info has no algorithm: a step would do nothing")
-            self._signature = Signature(model, stages)
+            self._validator = FeedValidator(model, stages)
             self.has_loss = any(stage.loss for stage in stages)
             """Whether the algorithm computes a loss. Without one, `step` returns NaN."""
             state = variables_of(model)
@@ -68,7 +68,7 @@ class Trainer:
     @property
     def inputs(self) -> Mapping[str, Type]:
         """The `dtype` and `shape` of everything that a step must be fed."""
-        return dict(self._signature.required)
+        return dict(self._validator.required)
 
     @property
     def rank(self) -> int:
@@ -77,12 +77,12 @@ class Trainer:
 
     def check(self, feeds: Mapping[str, Any]) -> None:
         """Raise the `InputError` that a step would for these feeds, without taking one."""
-        self._signature.check(feeds)
+        self._validator.check(feeds)
 
     def step(self, feeds: Mapping[str, Any]) -> float:
         """Train on one batch, and return its loss before the update. A step that raises changes nothing."""
         with self._group.together():
-            checked = self._signature.check(feeds)
+            checked = self._validator.check(feeds)
         loss = self._stepper.step(checked)
         self.steps += 1
         return loss

@@ -1,7 +1,15 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
-from gradcheck import gradcheck
+from gradcheck import InputError, gradcheck
+from gradcheck.check.inputs import complete_inputs
+from gradcheck.graph import load_model
+from gradcheck.oracle import Evaluator, near_kink
+
+_, *BLOCKS = Path(__file__).with_name("demanding_models.txt").read_text().split("\n\n# ")
+DEMANDING = dict(block.split("\n", 1) for block in BLOCKS)
 
 
 def model(signature, body):
@@ -94,3 +102,88 @@ def test_a_bad_input_names_its_cause(inputs, cause):
 def test_a_huge_input_is_refused_before_it_is_made():
     with pytest.raises(ValueError, match="more than 134,217,728 elements"):
         gradcheck(SINE, dims={"N": 10**12})
+
+
+def generated(text, seed=0, given=None, **dims):
+    return complete_inputs(load_model(text), given or {}, dims, seed)
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """The oracle's runs of a whole model."""
+    calls, run = [], Evaluator.run
+    monkeypatch.setattr(Evaluator, "run", lambda *args: calls.append(1) or run(*args))
+    return calls
+
+
+@pytest.mark.parametrize("seed", range(2))
+@pytest.mark.parametrize("name", DEMANDING)
+def test_generated_inputs_fit_the_model(name, seed):
+    assert gradcheck(DEMANDING[name], seed=seed).judged
+    loaded = load_model(DEMANDING[name])
+    outputs = Evaluator(loaded).run(generated(loaded, seed))
+    for info in loaded.graph.output:
+        y, dims = outputs[info.name], info.type.tensor_type.shape.dim
+        assert y.size and np.isfinite(y).all()
+        assert all(dim.dim_value in (0, size) for dim, size in zip(dims, y.shape, strict=True))
+
+
+@pytest.mark.parametrize("name", ["scatter in a function", "slice", "chain of products"])
+def test_a_wrong_gradient_fails_at_generated_inputs(name, tampered):
+    backend = tampered(lambda _, gradients: gradients.update({x: -g for x, g in gradients.items()}))
+    assert gradcheck(DEMANDING[name], backend=backend, raise_exception=False).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("signature", "body", "cause"),
+    [
+        ("(float[2] x, int64[3] i, float[3] u) => (float[2] y)", "y = ScatterElements(x, i, u)", "repeat"),
+        ("(float[2] x, int64[3, 1] i, float[3] u) => (float[2] y)", "y = ScatterND(x, i, u)", "repeat"),
+        ("(float[2, 3] x, int64[3] a) => (float[?, ?] y)", "y = ReduceSum(x, a)", "axes"),
+        ("(float[2, 3] x, int64[1] a) => (float[2, 2] y)", "y = ReduceSum(x, a)", "declared with 2"),
+        ("(float[7] x, int64[2] s) => (float[2, 3] y)", "y = Reshape(x, s)", "declared with"),
+        ("(float[N, N] a) => (float[2, 3] y)", "y = Sin(a)", "set their dimensions"),
+    ],
+)
+def test_a_model_that_nothing_fits_is_refused_with_the_cause(signature, body, cause):
+    with pytest.raises(InputError, match=cause) as refusal:
+        gradcheck(model(signature, body), raise_exception=False)
+    assert "pass them as inputs" in str(refusal.value)
+
+
+def test_generated_inputs_fit_the_given_ones():
+    text = model("(float[N] x, int64[K] i, float[M] u) => (float[N] y)", "y = ScatterElements(x, i, u)")
+    inputs = generated(text, given={"u": np.ones(40, np.float32)})
+    assert len(set(inputs["i"])) == 40 <= len(inputs["x"])
+
+
+def test_dims_are_kept_however_large_or_empty():
+    text = model("(float[4] t, int64[N] i) => (float[N] y)", "y = Gather(t, i)")
+    assert np.bincount(generated(text, N=20_000)["i"]).min() > 4000
+    assert generated(text, N=0)["i"].shape == (0,)
+    assert generated(SINE, N=0)["x"].shape == (0, 2)
+
+
+def test_a_declared_size_that_no_input_can_change_is_ignored():
+    text = model("(float[N, M] x) => (float[1, 3] y)", "y = Sin(x)")
+    assert generated(text, N=5)["x"].shape == (5, 3)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_draws_that_have_a_gradient_are_preferred(seed):
+    assert generated(model("(float x) => (float y)", "y = Relu(x)"), seed)["x"] > 0
+    masked = model("(float x, bool c) => (float y) <float zero = {0}>", "y = Where(c, x, zero)")
+    assert generated(masked, seed)["c"]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_small_draws_keep_clear_of_kinks_in_the_type_that_they_are_cast_to(seed):
+    text = model("(float[150] x) => (float16[150] y)", "h = Cast<to = 10>(x) f = Floor(h) y = Mul(h, f)")
+    assert not near_kink(load_model(text), generated(text, seed), 4 * 2.0**-10)
+
+
+def test_inputs_that_fit_at_once_cost_few_runs(runs):
+    generated(model("(float[N, 5000] x) => (float[N, 5000] y)", "y = Relu(x)"))
+    assert len(runs) == 1
+    generated(SINE)
+    assert len(runs) == 1 + 2

@@ -1,0 +1,122 @@
+"""Searching for inputs that a model can take: change a draw, and keep the change unless it is worse."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from gradcheck.errors import InputError
+from gradcheck.inputs.blanks import DOMAINS, MOST_AXES, Blanks
+from gradcheck.inputs.kinks import clear_of_kinks
+from gradcheck.inputs.trials import BROKEN, FLAT, NOT_FINITE, ODD, Draw, Trials
+from gradcheck.oracle import Value
+
+# Free sizes are made equal if distinct ones do not run: small, and then as image networks need them.
+_EQUAL_SIZES = (3, 32, 224)
+# Further sizes to guess: short axes, and the sides of small images. None may exceed a batch of 100 images.
+_GUESSES, _MOST_GUESSED = (1, 2, 3, 4, 5, 6, 8, 16, 28, 32, 64), 2**24
+# The search for sizes and integers may do this much work. A draw counts for no less and no more than these,
+# so a real model gets 16 draws, half the cost of its check, and a tiny one 2,048.
+_MOST_WORK, _DRAW_WORK = 2**28, (2**17, 2**24)
+# A change for the worse is followed this often, to leave a dead end. Most searches are over before the first.
+_ESCAPES = 1 / 200
+# Few floats get this many draws. Many get one in each domain: they are always near a kink, and seldom flat.
+_FLOAT_DRAWS, _FEW_FLOATS = 24, 2048
+
+
+class Search:
+    def __init__(self, model: onnx.ModelProto, given: dict[str, Value], blanks: Blanks) -> None:
+        self.model, self.given, self.blanks, self.rng = model, given, blanks, blanks.rng
+        self.trials = Trials(model, given, blanks.known, blanks.rng)
+        with_role = {name for reader in self.trials.model.readers for *_, name in reader.roles}
+        self.floats = [name for name in blanks.floats if name not in with_role]
+        self.settings = [name for name in blanks.types if name not in self.floats]
+        self.stale: set[str] | None = None  # What no draw changes is wrongly declared, and not our doing.
+
+    def inputs(self) -> dict[str, Value]:
+        names = list(self.blanks.types)
+        best = self._tried(Draw(self.blanks.sizes(), dict.fromkeys(names, 0), {}), names)
+        if best.sizes or self.settings:
+            best = self._fitted(best)
+        for attempt in range(1, _FLOAT_DRAWS if self._is_small(best) else len(DOMAINS)):
+            if any(best.flaws[NOT_FINITE:]) or (self.floats and (best.flaws[BROKEN] or best.flaws[ODD])):
+                domains = dict.fromkeys(names, attempt) if attempt < len(DOMAINS) else self._some(names)
+                draw = self._tried(replace(best, domains=best.domains | domains), domains)
+                best = min(best, draw, key=self._badness)
+        if causes := [cause for cause in best.causes if cause not in (self.stale or ())]:
+            advice = "pass them as inputs" + (", or set their dimensions" if best.sizes else "")
+            raise InputError(f"no generated values for {', '.join(names)} fit ({causes[0]}); {advice}")
+        if not self.floats or not self._is_small(best):
+            return self.given | best.values
+        draws = (self._tried(best, self.floats) for _ in range(_FLOAT_DRAWS))
+        others = (self.given | draw.values for draw in draws if draw.flaws <= best.flaws)
+        return clear_of_kinks(self.model, self.given | best.values, others)
+
+    def _fitted(self, best: Draw) -> Draw:
+        """With the best sizes and settings that can be found."""
+        for size in _EQUAL_SIZES:
+            if best.sizes and (best.flaws[BROKEN] or best.flaws[ODD]):
+                draw = self._resized(best, self.blanks.sizes(size))
+                best = draw if not draw.flaws[BROKEN] and draw.flaws < best.flaws else best
+        current, left = best, _MOST_WORK
+        while any(best.flaws[:NOT_FINITE]) and left > 0:
+            before, resize = self.trials.work, best.sizes and (not self.settings or self.rng.integers(2))
+            draw = self._resized(current, self._other_sizes(current)) if resize else self._reset(current)
+            current = draw if self.rng.random() < _ESCAPES else min(draw, current, key=self._badness)
+            best = min(best, current, key=self._badness)
+            left -= np.clip(self.trials.work - before, *_DRAW_WORK)
+        return best
+
+    def _is_small(self, draw: Draw) -> bool:
+        return self.blanks.elements(draw.sizes) <= _FEW_FLOATS
+
+    def _badness(self, draw: Draw) -> list[float]:
+        return [*draw.flaws, max(self.blanks.elements(draw.sizes), _FEW_FLOATS)]
+
+    def _some(self, names: list[str]) -> dict[str, int]:
+        """One, several or all of the names, each with a domain."""
+        count = self.rng.choice([1, int(self.rng.integers(len(names))) + 1, len(names)])
+        chosen = self.rng.permutation(names)[:count].tolist()
+        return {name: int(self.rng.integers(len(DOMAINS))) for name in chosen}
+
+    def _other_sizes(self, draw: Draw) -> dict[str, int]:
+        """A size that is among the clues is the likeliest to be wrong."""
+        suspects = [key for key, size in draw.sizes.items() if size in draw.clues]
+        keys = list(self._some(suspects if suspects and self.rng.integers(2) else list(draw.sizes)))
+        return draw.sizes | dict.fromkeys(keys, self._guess(draw, draw.sizes[keys[0]]))
+
+    def _reset(self, draw: Draw) -> Draw:
+        """With some settings drawn anew, or with one integer changed as a size would be."""
+        name, *_ = domains = self._some(self.settings)
+        x, start = np.array(draw.values[name]), int(self.rng.choice([0, draw.node]))
+        if x.dtype not in (np.int32, np.int64) or not 0 < x.size <= MOST_AXES or self.rng.integers(2):
+            return self._tried(replace(draw, domains=draw.domains | domains), domains, start)
+        at, other = self.rng.integers(x.size, size=2)
+        step = self._guess(draw, int(x.flat[at])) - x.flat[at]
+        x.flat[at] += step
+        if x.flat[other] >= step and self.rng.integers(2):  # The sum may have to stay.
+            x.flat[other] -= step
+        return self._tried(replace(draw, values=draw.values | {name: x}), ())
+
+    def _guess(self, draw: Draw, size: int) -> int:
+        """A clue, or a size that would turn one clue into another as a term or as a factor."""
+        others = sorted(set(draw.clues) - {size}) or _GUESSES
+        want, got = int(self.rng.choice(others)), int(self.rng.choice(draw.clues or others))
+        rarer = [size + want - got, size * want // max(got, 1), 2 * size, int(self.rng.choice(_GUESSES))]
+        return min(max(want if self.rng.integers(2) else int(self.rng.choice(rarer)), 1), _MOST_GUESSED)
+
+    def _resized(self, best: Draw, sizes: dict[str, int]) -> Draw:
+        fits = self.blanks.elements(sizes) <= _MOST_GUESSED
+        return self._tried(replace(best, sizes=sizes), self.blanks.types) if fits else best
+
+    def _tried(self, base: Draw, names: Collection[str], start: int = 0) -> Draw:
+        """`base` with new values for `names`. The first node from `start` on with a role for one fills it."""
+        fresh = {name: self.blanks.draw(name, base.sizes, base.domains[name]) for name in names}
+        draw = Draw(base.sizes, base.domains, base.values | fresh)
+        outputs = self.trials.run(draw, set(names), start)
+        if self.floats and self._is_small(draw) and not any(draw.flaws):
+            draw.flaws[FLAT] = self.trials.is_flat(draw, self.floats, outputs)
+        if not draw.flaws[BROKEN]:
+            self.stale = set(draw.causes) if self.stale is None else self.stale & set(draw.causes)
+        return draw
