@@ -86,9 +86,12 @@ def check(path: Path, gradient: str, seed: int) -> Outcome:
 
 def _work(path: Path, seed: int, timeout: int, sender: Connection) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # This ends the process even inside native code.
+    refused = None
     for gradient in GRADIENTS:
         signal.alarm(timeout)
-        sender.send(check(path, gradient, seed))
+        outcome = refused._replace(gradient=gradient) if refused else check(path, gradient, seed)
+        refused = outcome if outcome.status == "refused" else None  # No gradient, so no wrong twin.
+        sender.send(outcome)
 
 
 def check_all(paths: list[Path], jobs: int, timeout: int, seed: int) -> Iterator[tuple[Path, list[Outcome]]]:
