@@ -109,10 +109,16 @@ def clip(b: Builder, op: Op) -> Gradients:
 
 
 @slope("Sigmoid")
-def sigmoid(b: Builder, x: Value, y: Value) -> Value:
+def sigmoid(b: Builder, x: Value, y: Value | None) -> Value:
     """dX = dY * Y (1 - Y), computed as E / (1 + E)^2 with E = exp(-|X|), which is accurate in both tails."""
     e = _exp_of_minus_abs(b, x)
     return e / (1 + e) ** 2
+
+
+@slope("Tanh")
+def tanh(b: Builder, x: Value, y: Value) -> Value:
+    """dX = dY * (1 - Y^2), computed as four times Sigmoid's slope at 2 X, which is accurate in both tails."""
+    return 4 * sigmoid(b, 2 * x, None)
 
 
 @rule("HardSigmoid")
@@ -129,7 +135,7 @@ def hard_swish(b: Builder, x: Value, y: Value) -> Value:
 
 
 @slope("Softplus")
-def softplus(b: Builder, x: Value, y: Value) -> Value:
+def softplus(b: Builder, x: Value, y: Value | None) -> Value:
     """dX = dY * sigmoid X."""
     e = _exp_of_minus_abs(b, x)  # Runtimes' Sigmoid is accurate only to the rounding of 1.
     return b.Where(x < 0, e, 1) / (1 + e)
@@ -163,9 +169,9 @@ def gelu(b: Builder, x: Value, y: Value | None, approximate: str) -> Value:
     """dX = dY * (P + X P'), where P is the normal distribution function, or its tanh approximation."""
     z = b.Clip(b.widen(x), -GELU_FLAT, GELU_FLAT)
     if approximate == "tanh":
-        scale = math.sqrt(2 / math.pi)
-        t = b.Tanh(scale * z * (1 + GELU_CUBIC * z * z))
-        return b.cast(0.5 * (1 + t) * (1 + (1 - t) * scale * z * (1 + 3 * GELU_CUBIC * z * z)), x)
+        line = math.sqrt(8 / math.pi) * z
+        u = line * (1 + GELU_CUBIC * z * z)  # P = (1 + tanh(u / 2)) / 2 = sigmoid u, which does not cancel.
+        return b.cast(softplus(b, u, None) + sigmoid(b, u, None) * line * (1 + 3 * GELU_CUBIC * z * z), x)
     density = b.Exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
     return b.cast(0.5 * (1 + b.Erf(z / math.sqrt(2))) + z * density, x)
 

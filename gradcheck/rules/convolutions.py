@@ -4,7 +4,20 @@ from collections.abc import Sequence
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.interpolation import Taps, sample, taps_around
-from gradcheck.rules.windows import Axis, convolve, spatial_sizes, spread, to_rows, unfold, window_axes
+from gradcheck.rules.positions import fit
+from gradcheck.rules.precision import widened
+from gradcheck.rules.windows import (
+    Axis,
+    convolve,
+    is_few,
+    overlap,
+    spatial_sizes,
+    spread,
+    summed,
+    to_rows,
+    unfold,
+    window_axes,
+)
 
 
 @rule("Conv")
@@ -36,9 +49,17 @@ def _axes(b: Builder, op: Op, image: Value, windows: Value) -> list[Axis]:
 def _kernel_gradient(
     b: Builder, image: Value, windows: Value, w: Value, axes: Sequence[Axis], group: int
 ) -> Value:
-    """One matrix product for each group, which takes half the time of the same sum written as a Conv."""
+    """A matrix product with the unfolded image. A Conv takes twice the time, but holds no such table."""
     batch, filters, channels = b.dim(image, 0), b.dim(w, 0) // group, b.dim(w, 1)
-    pixels, count, taps = _totals(b, axes)
+    rank, (pixels, count, taps) = 2 + len(axes), _totals(b, axes)
+    if not is_few(*map(overlap, axes)):  # Samples trade places with channels, and windows with taps.
+        batch = b.maximum(batch, 1)  # A Conv needs a channel.
+        image, windows = (fit(b, b.hint(x, x.shape or [None] * rank), 0, batch) for x in (image, windows))
+        planes = b.transpose(b.reshape(image, [batch, group, channels, pixels]), [2, 1, 0, 3])
+        planes = b.reshape(planes, [channels, group * batch, *(axis.size for axis in axes)])
+        turned = [Axis(a.size, a.kernel, a.count, a.dilation, a.stride, a.before, a.after) for a in axes]
+        product = convolve(b, planes, b.move_axis(windows, 0, 1), turned, group)
+        return b.transpose(product, [1, 0, *range(2, rank)])
     rows = b.transpose(b.reshape(image, [batch, group, channels, pixels]), [1, 0, 3, 2])
     patches = b.reshape(unfold(b, rows, axes, at=2), [group, batch * count, taps * channels])
     factors = b.transpose(b.reshape(windows, [batch, group * filters, count]), [1, 0, 2])
@@ -74,6 +95,7 @@ def col2im(b: Builder, op: Op) -> Gradients:
 
 
 @rule("DeformConv")
+@widened
 def deform_conv(b: Builder, op: Op) -> Gradients:
     """The chain rule through Y = W (mask * X interpolated linearly at the offset taps) + B.
 
@@ -83,28 +105,41 @@ def deform_conv(b: Builder, op: Op) -> Gradients:
     axes = _axes(b, op, op.inputs[0], op.inputs[2])
     rank, (pixels, count, taps) = len(axes), _totals(b, axes)
     batch, filters, channels = b.dim(op.inputs[0], 0), b.dim(op.inputs[1], 0), b.dim(op.inputs[1], 1)
-    images, points = batch * offset_group, taps * count
+    images = batch * offset_group
 
-    def taps_along(i: int, offsets: Value) -> Taps:
+    def regular(i: int) -> Value:
+        """The pixels [taps, windows] along one axis, before the offsets."""
         layout: list[Size] = [1] * (2 * rank)
         layout[i], layout[rank + i] = axes[i].kernel, axes[i].count
         whole = [axis.kernel for axis in axes] + [axis.count for axis in axes]
-        regular = b.Expand(b.reshape(b.Transpose(axes[i].positions(b)), layout), whole)
-        near = taps_around(b, b.reshape(b.slice(offsets, 2, i, i + 1), [images, points]))
-        return Taps(near.pixel + b.reshape(regular, [points, 1]), near.weight).zero_outside(b, axes[i].size)
+        return b.reshape(b.Expand(b.reshape(b.Transpose(axes[i].positions(b)), layout), whole), [taps, count])
 
     def forward(
         x: Value, w: Value, offsets: Value, _: Value | None = None, mask: Value | None = None
     ) -> Value:
-        offsets = b.reshape(b.widen(offsets), [images, taps, rank, count])
-        planes = b.reshape(b.widen(x), [images, channels * group // offset_group, pixels])
-        near = [taps_along(i, offsets) for i in range(rank)]
-        values = b.sum(sample(b, planes, near, [axis.size for axis in axes]), [2])
-        if mask is not None:
-            values = values * b.reshape(b.widen(mask), [images, points, 1])
-        patches = b.reshape(b.transpose(values, [0, 2, 1]), [batch, group, channels * taps, count])
-        product = b.reshape(b.widen(w), [group, filters // group, channels * taps]) @ patches
-        return b.cast(b.reshape_like(product, op.output), x)
+        planes = b.reshape(x, [images, channels * group // offset_group, pixels])
+        grids = [regular(i) for i in range(rank)]
+
+        def of_taps(first: Size, number: Size = 1) -> Value:
+            def part(value: Value, lead: Size, *shape: Size) -> Value:
+                return b.slice(b.reshape(value, [lead, taps, *shape]), 1, first, first + number)
+
+            points, near = number * count, []
+            for i, axis in enumerate(axes):
+                moves = b.reshape(b.slice(part(offsets, images, rank, count), 2, i, i + 1), [images, points])
+                (pixel, weight), start = (
+                    taps_around(b, moves),
+                    b.reshape(part(grids[i], 1, count), [points, 1]),
+                )
+                near.append(Taps(pixel + start, weight).zero_outside(b, axis.size))
+            values = b.sum(sample(b, planes, near, [axis.size for axis in axes]), [2])
+            if mask is not None:
+                values = values * b.reshape(part(mask, images, count), [images, points, 1])
+            patches = b.reshape(b.transpose(values, [0, 2, 1]), [batch, group, channels * number, count])
+            matrix = b.reshape(part(w, filters * channels), [group, filters // group, channels * number])
+            return b.reshape_like(matrix @ patches, op.output)
+
+        return of_taps(0, taps) if is_few(taps) else summed(b, taps, of_taps, op.output)
 
     gradients = op.through(forward)
     if op.wants(3):

@@ -1,6 +1,7 @@
 """Normalisations. Statistics are recomputed from the input, so the gradients can be differentiated again."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import TypeAlias
 
 import numpy as np
@@ -223,7 +224,7 @@ def local_response_normalization(b: Builder, op: Op) -> Gradients:
     def window(value: Value, before: int) -> Value:
         padded = b.Pad(value, [before, size - 1 - before], axes=[1])
         shifted = (b.slice(padded, 1, start, channels + start) for start in range(size))
-        return b.hint(b.Sum(*shifted), x.shape)
+        return b.hint(reduce(Value.__add__, shifted), x.shape)
 
     base = window(x**2, (size - 1) // 2) * weight + op.attr("bias")
     direct = op.cotangent * base**-beta

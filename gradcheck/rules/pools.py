@@ -2,12 +2,26 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
-from gradcheck.rules import Builder, Gradients, Op, Value, rule
-from gradcheck.rules.windows import Axis, fold, spatial_sizes, spread, to_rows, unfold, window_axes
+from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.precision import widened
+from gradcheck.rules.windows import (
+    Axis,
+    fold,
+    is_few,
+    overlap,
+    spatial_sizes,
+    spread,
+    summed,
+    to_rows,
+    unfold,
+    window_axes,
+)
 
 
 @rule("MaxPool")
+@widened
 def max_pool(b: Builder, op: Op) -> Gradients:
     """Each window's dY goes to its largest element. Ties share it evenly, whatever Indices says."""
 
@@ -16,37 +30,43 @@ def max_pool(b: Builder, op: Op) -> Gradients:
         chosen = b.Equal(taps, b.ReduceMax(taps, [1]))
         return b.Where(chosen, g / b.sum(b.cast(chosen, g), [1], keepdims=True), 0)
 
-    return _per_window(b, op, to_largest, fill=-math.inf)
+    return _per_window(b, op, to_largest, op.cotangent, fill=-math.inf)
 
 
 @rule("LpPool")
+@widened
 def lp_pool(b: Builder, op: Op) -> Gradients:
     """dX = the sum over windows of dY * sign X * (|X| / Y)^(p - 1), which is 0 at the kinks."""
-    y = _per_window_rows(b, op, op.output)
-    return _per_window(b, op, lambda taps, g: g * _norm_slope(b, taps, y, op.attr("p")), fill=0)
+    p = op.attr("p")
+    return _per_window(b, op, lambda x, g, y: g * _norm_slope(b, x, y, p), op.cotangent, op.output, fill=0)
 
 
 @rule("AveragePool")
+@widened
 def average_pool(b: Builder, op: Op) -> Gradients:
     """dX = the sum over windows of dY / n.
 
     n counts the window's taps in the image, and with count_include_pad those in the pads, but never those
     that ceil_mode lets overhang the pads.
     """
-    x, g, axes = op.inputs[0], b.widen(op.cotangent), _axes(b, op)
+    x, g, axes = op.inputs[0], op.cotangent, _axes(b, op)
     counts = []
     for i, axis in enumerate(axes):
-        position = axis.positions(b)
         if op.attr("count_include_pad"):
-            inside = position < axis.size + axis.after
+            counted = _taps_before(b, axis, axis.size + axis.after)
         else:
-            inside = (position >= 0) & (position < axis.size)
-        counted = b.sum(b.cast(inside, position), [1])
+            counted = _taps_before(b, axis, axis.size) - _taps_before(b, axis, 0)
         counts.append(b.reshape(counted, [axis.count] + [1] * (len(axes) - 1 - i)))
     shares = g / b.cast(b.Max(b.product(counts), 1), g)
     planes = b.reshape(shares, [b.dim(x, 0) * b.dim(x, 1), 1, *(axis.count for axis in axes)])
     ones = b.full([1, 1, *(axis.kernel for axis in axes)], 1, g)
-    return b.cast(b.reshape_like(spread(b, planes, ones, axes, 1), x), x)
+    return b.reshape_like(spread(b, planes, ones, axes, 1), x)
+
+
+def _taps_before(b: Builder, axis: Axis, pixel: Size) -> Value:
+    """For each window, how many of its taps lie before a pixel."""
+    distance = pixel + axis.before - b.arange(axis.count) * axis.stride
+    return b.Min(b.Max(distance + (axis.dilation - 1), 0) / axis.dilation, axis.kernel)
 
 
 @rule("GlobalAveragePool")
@@ -62,10 +82,10 @@ def global_max_pool(b: Builder, op: Op) -> Gradients:
 
 
 @rule("GlobalLpPool")
+@widened
 def global_lp_pool(b: Builder, op: Op) -> Gradients:
     """dX = dY * sign X * (|X| / Y)^(p - 1), which is 0 at the kinks."""
-    x, y, g = map(b.widen, (op.inputs[0], op.output, op.cotangent))
-    return b.cast(g * _norm_slope(b, x, y, op.attr("p")), op.inputs[0])
+    return op.cotangent * _norm_slope(b, op.inputs[0], op.output, op.attr("p"))
 
 
 @rule("MaxUnpool")
@@ -83,16 +103,32 @@ def _axes(b: Builder, op: Op) -> list[Axis]:
     return window_axes(b, op, op.inputs[0], spatial_sizes(b, op.output, len(kernel)), kernel)
 
 
-def _per_window(b: Builder, op: Op, share: Callable[[Value, Value], Value], *, fill: float) -> Value:
-    """dX, where `share(taps, g)` divides each window's cotangent among its taps, which lie on axis 1."""
-    x, axes = op.inputs[0], _axes(b, op)
-    taps = unfold(b, to_rows(b, b.widen(x), len(axes)), axes, fill=fill)
-    rows = fold(b, share(taps, _per_window_rows(b, op, op.cotangent)), axes)
-    return b.cast(b.reshape_like(b.Transpose(rows), x), x)
+def _per_window(b: Builder, op: Op, share: Callable[..., Value], *pooled: Value, fill: float) -> Value:
+    """dX, where `share(taps, *pooled)` divides each window's cotangent among its taps, which lie on axis 1.
 
+    Windows that overlap much are taken in blocks, each with about as many taps as the image has pixels.
+    """
+    axes = _axes(b, op)
+    x, *rows = (to_rows(b, value, len(axes)) for value in (op.inputs[0], *pooled))
 
-def _per_window_rows(b: Builder, op: Op, pooled: Value) -> Value:
-    return b.Unsqueeze(to_rows(b, b.widen(pooled), len(op.attr("kernel_shape"))), [1])
+    def of_block(number: Size) -> Value:
+        windows, results = [], []
+        for axis, length, count in zip(axes, lengths, blocks, strict=True):
+            number, first = number // count, number % count * length
+            windows.append(replace(axis, count=length, before=axis.before - first * axis.stride))
+            results.append(Axis(axis.count, length, 1, 1, 1, -first, 0))
+        shares = share(unfold(b, x, windows, fill=fill), *(unfold(b, it, results) for it in rows))
+        (dx,) = b.vjp(lambda x: unfold(b, x, windows), [x], [shares])
+        assert dx is not None
+        return dx
+
+    if is_few(*map(overlap, axes)):
+        dx = fold(b, share(unfold(b, x, axes, fill=fill), *(b.Unsqueeze(it, [1]) for it in rows)), axes)
+    else:
+        lengths = [axis.size // axis.kernel + 1 for axis in axes]
+        blocks = [(axis.count - 1) // length + 1 for axis, length in zip(axes, lengths, strict=True)]
+        dx = summed(b, b.product(blocks), of_block, x)
+    return b.reshape_like(b.Transpose(dx), op.inputs[0])
 
 
 def _pixel_axes(b: Builder, x: Value) -> Value:

@@ -58,28 +58,30 @@ def _nearest(b: Builder, op: Op) -> Value:
 
 
 def _stretches(b: Builder, op: Op) -> list[_Stretch]:
-    """The axes that may change."""
+    """The axes that may change. Those known to shrink come first, so that no step outgrows X and Y."""
     x, roi, scales, sizes = op.inputs[0], op.input(1), op.input(2), op.input(3)
     axes = [axis % x.rank for axis in op.attr("axes") or range(x.rank)]
     cropping = op.attr("coordinate_transformation_mode") == "tf_crop_and_resize"
+    stored = None
     if scales is not None and (sizes is None or sizes.shape == (0,)):
-        factors = b.cast(scales, POSITION)
-        kept = [scales.stored is not None and scales.stored[i] == 1 for i in range(len(axes))]
+        factors, stored = b.cast(scales, POSITION), scales.stored
+        kept = [stored is not None and stored[i] == 1 for i in range(len(axes))]
     else:
         factors = b.cast(op.inputs[3], POSITION) / b.cast(b.ints(b.dim(x, axis) for axis in axes), POSITION)
         kept = [_same_size(x, op.output, axis) for axis in axes]
         if (policy := op.attr("keep_aspect_ratio_policy")) != "stretch":
             common = b.ReduceMin(factors) if policy == "not_larger" else b.ReduceMax(factors)
             factors, kept = b.Expand(common, [len(axes)]), [False] * len(axes)
-    stretches = []
+    stretches: list[_Stretch] = []
     for i, axis in enumerate(axes):
         crop = None
         if cropping and roi is not None and roi.shape != (0,):
             crop = b.Gather(b.cast(roi, POSITION), i), b.Gather(b.cast(roi, POSITION), len(axes) + i)
         if crop is not None or not kept[i]:
-            stretches.append(
-                _Stretch(axis, b.dim(x, axis), b.dim(op.output, axis), b.Gather(factors, i), crop)
-            )
+            size, count = b.dim(x, axis), b.dim(op.output, axis)
+            shrinks = count < size if isinstance(count + size, int) else stored is not None and stored[i] < 1
+            stretch = _Stretch(axis, size, count, b.Gather(factors, i), crop)
+            stretches.insert(0 if shrinks else len(stretches), stretch)
     return stretches
 
 

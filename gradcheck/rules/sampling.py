@@ -1,12 +1,14 @@
 """GridSample, AffineGrid, and pooling over regions of interest."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.interpolation import Taps, pixel_rows, sample, taps_around
-from gradcheck.rules.windows import spatial_sizes
+from gradcheck.rules.precision import widened
+from gradcheck.rules.windows import is_few, spatial_sizes, summed
 
 # The coefficient of PyTorch's bicubic kernel, to which GridSample's definition refers.
 GRID_CUBIC_A = -0.75
@@ -66,6 +68,7 @@ def affine_grid(b: Builder, op: Op) -> Gradients:
 
 
 @rule("RoiAlign")
+@widened
 def roi_align(b: Builder, op: Op) -> Gradients:
     """The chain rule through the bilinear samples of each bin and their mean, for X and for the boxes.
 
@@ -73,20 +76,18 @@ def roi_align(b: Builder, op: Op) -> Gradients:
     sample on the edge between two cells gets the slope of the higher one. The number of samples is constant.
     """
     bins = [op.attr("output_height"), op.attr("output_width")]
-    sizes, boxes = spatial_sizes(b, op.inputs[0], 2), b.dim(op.inputs[1], 0)
+    sizes = spatial_sizes(b, op.inputs[0], 2)
 
     def forward(x: Value, rois: Value, owners: Value) -> Value:
-        corners = b.widen(rois) * op.attr("spatial_scale")
-        (rows, used_rows), (columns, used_columns) = (
-            _bin_samples(b, op, corners, i, bins[i]) for i in (0, 1)
-        )
+        boxes = b.dim(rois, 0)
+        (rows, used_rows), (columns, used_columns) = (_bin_samples(b, op, rois, i, bins[i]) for i in (0, 1))
         used = _each_pair(b, used_rows, used_columns)
         (down, down_slopes), (across, across_slopes) = (
             _roi_taps(b, b.reshape(position, [boxes, b.product(b.dims(position)[1:])]), size)
             for position, size in zip(_each_pair(b, rows, columns), sizes, strict=True)
         )
         shape = [boxes, bins[0] * bins[1], b.dim(rows, 2) * b.dim(columns, 2)]
-        planes = _planes(b, b.widen(x))
+        planes = _planes(b, x)
 
         def terms(*taps: Taps) -> Value:
             return b.reshape(sample(b, planes, taps, sizes, owners), [*shape, 4, b.dim(x, 1)])
@@ -100,17 +101,38 @@ def roi_align(b: Builder, op: Op) -> Gradients:
                 tied = b.Equal(weighted, 0)
                 rise = b.Where(tied, terms(down_slopes, across) + terms(down, across_slopes), -math.inf)
                 weighted = b.Where(tied & (rise < b.ReduceMax(rise, [2, 3])), -math.inf, weighted)
-            pooled = b.ReduceMax(weighted, [2, 3], keepdims=0)
-        else:
-            count = b.sum(b.cast(valid, weighted), [2, 3])
-            pooled = b.sum(b.Where(valid, weighted, 0), [2, 3]) / b.Max(count, 1)
-        return b.cast(b.reshape_like(b.transpose(pooled, [0, 2, 1]), op.output), x)
+            return b.ReduceMax(weighted, [2, 3], keepdims=0)
+        count = b.sum(b.cast(valid, weighted), [2, 3])
+        return b.sum(b.Where(valid, weighted, 0), [2, 3]) / b.Max(count, 1)
+
+    return _by_boxes(b, op, forward, [_bin_samples(b, op, op.inputs[1], i, bins[i])[0] for i in (0, 1)])
+
+
+def _by_boxes(b: Builder, op: Op, pool: Callable[..., Value], tables: list[Value]) -> Gradients:
+    """The gradients of `pool`, which gives [boxes, bins, C] from the points of two tables [boxes, bins, n].
+
+    Many boxes with many points are taken in runs, each with about as many points as X and Y have pixels.
+    """
+    boxes, points = b.dim(op.inputs[1], 0), b.product(b.dim(table, 2) for table in tables)
+    size, y = b.size(op.output), op.output
+
+    def forward(x: Value, *per_box: Value) -> Value:
+        def of_run(run: Value) -> Value:
+            first, stop = run * length, b.minimum((run + 1) * length, boxes)
+            pooled = b.transpose(pool(x, *(b.slice(it, 0, first, stop) for it in per_box)), [0, 2, 1])
+            return b.Pad(pooled, [first, 0, 0, boxes - stop, 0, 0])
+
+        if is_few(boxes) or is_few(points):
+            return b.reshape_like(b.transpose(pool(x, *per_box), [0, 2, 1]), y)
+        length = (b.size(x) + size) * boxes // b.maximum(size * points, 1) + 1
+        return summed(b, (boxes - 1) // length + 1, of_run, y)
 
     return op.through(forward)
 
 
-def _bin_samples(b: Builder, op: Op, corners: Value, axis: int, bins: int) -> tuple[Value, Value]:
+def _bin_samples(b: Builder, op: Op, rois: Value, axis: int, bins: int) -> tuple[Value, Value]:
     """The positions [boxes, bins, n] along one axis, and which of the n each box uses: [boxes, 1, n]."""
+    corners = rois * op.attr("spatial_scale")
     start, end = (b.Gather(corners, [[first - axis]], axis=1) for first in (1, 3))
     length = end - start
     if op.attr("coordinate_transformation_mode") == "half_pixel":
@@ -142,29 +164,28 @@ def _roi_taps(b: Builder, position: Value, size: Size) -> tuple[Taps, Taps]:
 
 
 @rule("MaxRoiPool", inputs=(0,))
+@widened
 def max_roi_pool(b: Builder, op: Op) -> Gradients:
     """Each bin's dY goes to its largest pixel, and pixels that tie share it evenly. The boxes get none."""
-    rois, bins = b.widen(op.inputs[1]), op.attr("pooled_shape")
-    height, width = sizes = spatial_sizes(b, op.inputs[0], 2)
+    bins, (height, width) = op.attr("pooled_shape"), spatial_sizes(b, op.inputs[0], 2)
+
+    def forward(x: Value, rois: Value) -> Value:
+        (rows, used_rows), (columns, used_columns) = (_bin_pixels(b, op, rois, i) for i in (0, 1))
+        shape = [b.dim(rois, 0), bins[0] * bins[1], b.dim(rows, 2) * b.dim(columns, 2)]
+        owners = b.cast(b.Gather(rois, [[0]], axis=1), "int64")
+        index = b.reshape(b.Add(*_each_pair(b, (owners * height + rows) * width, columns)), shape)
+        used = b.reshape(b.And(*_each_pair(b, used_rows, used_columns)), [*shape, 1])
+        pixels = b.Where(used, b.Gather(pixel_rows(b, _planes(b, x)), index), -math.inf)
+        return b.ReduceMax(pixels, [2], keepdims=0)
+
+    return _by_boxes(b, op, forward, [_bin_pixels(b, op, op.inputs[1], i)[0] for i in (0, 1)])
+
+
+def _bin_pixels(b: Builder, op: Op, rois: Value, axis: int) -> tuple[Value, Value]:
+    """The pixels [boxes, bins, n] along one axis, and which of them are in their bin."""
+    bins, size = op.attr("pooled_shape")[axis], b.dim(op.inputs[0], 2 + axis)
     scaled = rois * op.attr("spatial_scale")
     corners = b.cast(b.Sign(scaled) * b.Floor(abs(scaled) + 0.5), "int64")
-    (rows, used_rows), (columns, used_columns) = (
-        _bin_pixels(b, corners, i, bins[i], sizes[i]) for i in (0, 1)
-    )
-    shape = [b.dim(rois, 0), bins[0] * bins[1], b.dim(rows, 2) * b.dim(columns, 2)]
-    owners = b.cast(b.Gather(rois, [[0]], axis=1), "int64")
-    index = b.reshape(b.Add(*_each_pair(b, (owners * height + rows) * width, columns)), shape)
-    used = b.reshape(b.And(*_each_pair(b, used_rows, used_columns)), [*shape, 1])
-
-    def forward(x: Value, _: Value) -> Value:
-        pixels = b.Where(used, b.Gather(pixel_rows(b, _planes(b, x)), index), -math.inf)
-        return b.reshape_like(b.transpose(b.ReduceMax(pixels, [2], keepdims=0), [0, 2, 1]), op.output)
-
-    return op.through(forward)
-
-
-def _bin_pixels(b: Builder, corners: Value, axis: int, bins: int, size: Size) -> tuple[Value, Value]:
-    """The pixels [boxes, bins, n] along one axis, and which of them are in their bin."""
     start, last = (b.Gather(corners, [[first - axis]], axis=1) for first in (2, 4))
     length, number = b.Max(last - start + 1, 1), b.Unsqueeze(b.arange(bins), [1])
     low = b.Max(start + number * length / bins, 0)

@@ -1,9 +1,10 @@
 """Layers that hand a state from one call to the next: linear attention and causal convolution."""
 
 from gradcheck.errors import InputError
-from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.attention import inverse_root, unpack_heads
 from gradcheck.rules.precision import widened
+from gradcheck.rules.windows import is_few, summed
 
 # For each update rule of LinearAttention, whether it takes the inputs decay and beta.
 UPDATE_RULES = {
@@ -96,9 +97,15 @@ def causal_convolution(b: Builder, op: Op) -> Gradients:
         if past is None:
             past = b.full([batch, channels, (taps - 1) * dilation], 0, x)
         samples = b.Concat(past, x, axis=2)
-        # Gathered, because Conv needs a static number of channels for its groups, and at least one sample.
-        windows = b.Gather(samples, b.Unsqueeze(b.arange(length), [1]) + b.arange(taps) * dilation, axis=2)
-        z = b.sum(b.hint(windows, [batch, channels, length, taps]) * weight, [3])
+
+        def of_taps(first: Size, number: Size = 1) -> Value:
+            # Gathered, as Conv needs a static number of channels for its groups, and at least one sample.
+            places = b.Unsqueeze(b.arange(length), [1]) + b.arange(number) * dilation
+            windows = b.Gather(b.slice(samples, 2, first * dilation), places, axis=2)
+            windows = b.hint(windows, [batch, channels, length, number])
+            return b.sum(windows * b.slice(weight, 2, first, first + number), [3])
+
+        z = of_taps(0, taps) if is_few(taps) else summed(b, taps, of_taps, x)
         if bias is not None:
             z += b.Unsqueeze(bias, [1])
         return [z if activation == "none" else z * b.Sigmoid(z), b.slice(samples, 2, length)]

@@ -4,10 +4,11 @@ The way back recomputes a body from its inputs, so only those are kept, and the 
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from gradcheck.errors import InputError
 from gradcheck.graph import Graph, Node, Type, Value
-from gradcheck.graph.values import INT64
+from gradcheck.graph.values import FLOAT32, INT64
 from gradcheck.rules import Builder
 
 _DRAWS = {
@@ -89,11 +90,11 @@ class Tape:
         if self.is_steady(value):
             result = self._b.Gather(self.stack(value), trip)
         elif not value.type.containers:
-            log = self._output(Type(value.dtype, None, ("sequence",)))
-            self._pending.append(
-                ([log], lambda: self._add_log(log, lambda old: self._b.SequenceInsert(old, value)))
-            )
-            result = self._b.SequenceAt(log, trip)
+            b, dtype = self._b, FLOAT32 if value.dtype.name == "bfloat16" else value.dtype
+            log = self._output(Type(dtype, None, ("sequence",)))  # A sequence cannot hold bfloat16.
+            write = partial(self._add_log, log, lambda old: b.SequenceInsert(old, b.cast(value, dtype)))
+            self._pending.append(([log], write))
+            result = b.cast(b.SequenceAt(log, trip), value)
         else:
             result = self._read_container(value, trip)
         result.known = value.type

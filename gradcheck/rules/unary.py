@@ -112,12 +112,6 @@ def cosh(b: Builder, x: Value, y: Value) -> Value:
     return b.Sinh(x)
 
 
-@slope("Tanh")
-def tanh(b: Builder, x: Value, y: Value) -> Value:
-    """dX = dY * (1 - Y^2)."""
-    return 1 - y * y
-
-
 @rule("Asinh")
 def asinh(b: Builder, op: Op) -> Gradients:
     """dX = dY / sqrt(1 + X^2)."""

@@ -4,13 +4,19 @@ Windows are read with Gather along an axis of pixels that has the channels behin
 whole, which is several times faster than gathering or scattering single elements.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from gradcheck.graph import END
+from gradcheck.graph.convert import INVENTED
 from gradcheck.rules import Builder, Op, Size, Value
 
 SAME_PADDING = ("SAME_UPPER", "SAME_LOWER")
+
+# A rule may hold this many copies of an image at once: as many as the taps of a 3 x 3 x 3 window, the largest
+# of the common ones. Beyond that it takes a formula that is slower, or that fewer runtimes support.
+MOST_COPIES = 27
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,27 @@ class Axis:
         """The pixel under each tap, as [count, kernel]. Those in the pads are out of range."""
         starts = b.Unsqueeze(b.arange(self.count) * self.stride - self.before, [1])
         return starts + b.arange(self.kernel) * self.dilation
+
+
+def is_few(*factors: Size) -> bool:
+    """Whether the product of these is known to be a number of copies that a rule may hold."""
+    known = [factor for factor in factors if isinstance(factor, int)]
+    return len(known) == len(factors) and math.prod(known) <= MOST_COPIES
+
+
+def overlap(axis: Axis) -> Size:
+    """The most windows that meet one pixel."""
+    return (axis.kernel - 1) // axis.stride + 1 if axis.dilation == 1 else axis.kernel
+
+
+def summed(b: Builder, count: Size, term: Callable[[Value], Value], like: Value) -> Value:
+    """term(0) + term(1) + ... in the shape of `like`, in a Loop that holds one term at a time."""
+    size, shape = [b.size(like)], [b.fresh_name(INVENTED)]  # A size with a name needs no record of each trip.
+
+    def step(trip: Value, total: Value) -> list[Value]:
+        return [total + b.hint(b.alias(b.reshape(term(b.ints([trip])), size)), shape)]
+
+    return b.reshape_like(b.loop(count, step, [b.hint(b.full(size, 0, like), shape)])[0], like)
 
 
 def spatial_sizes(b: Builder, x: Value, rank: int) -> list[Size]:
@@ -78,7 +105,7 @@ def fold(b: Builder, taps: Value, axes: Sequence[Axis]) -> Value:
     for i, axis in enumerate(axes):
         pixel = b.Unsqueeze(b.arange(axis.size) + axis.before, [1])
         if axis.dilation == 1:  # Only every stride-th tap can meet a given pixel.
-            tap = pixel % axis.stride + b.arange((axis.kernel - 1) // axis.stride + 1) * axis.stride
+            tap = pixel % axis.stride + b.arange(overlap(axis)) * axis.stride
         else:
             tap = b.arange(axis.kernel)
         start = pixel - tap * axis.dilation
@@ -111,22 +138,25 @@ def convolve(b: Builder, image: Value, w: Value, axes: Sequence[Axis], group: in
     before, after = [axis.before for axis in axes], [axis.after for axis in axes]
     static = not any(isinstance(pad, Value) for pad in before + after)
     image = image if static else b.Pad(image, [0, 0, *before, 0, 0, *after])
-    result = b.Conv(image, w, pads=before + after if static else None, group=group, **_steps(axes))
+    result = b.Conv(image, w, pads=before + after if static else None, **_steps(axes, group))
     return _crop(b, result, [0] * len(axes), [axis.count for axis in axes])
 
 
 def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: int) -> Value:
     """The transpose of `convolve`: ConvTranspose with this geometry."""
     before, sizes = [axis.before for axis in axes], [axis.size for axis in axes]
-    if group > 1:  # onnx.reference has no working ConvTranspose with groups.
+    # onnx.reference has no working ConvTranspose with groups, and onnxruntime's holds a table of all taps.
+    # A Conv stands in, unless it would spend most of its time on the zeros between and around the windows.
+    spacing = [it.reach // b.maximum(it.count, 1) if isinstance(it.reach, int) else it.stride for it in axes]
+    if is_few(*spacing) and (group > 1 or not is_few(*map(overlap, axes))):
         return _crop(b, _spread_by_conv(b, windows, w, axes, group), before, sizes)
     overhang = [axis.reach - axis.before - axis.size for axis in axes]
     static = [size for size in overhang if isinstance(size, int)]
     if len(static) == len(axes):
         pads, missed = before + [max(size, 0) for size in static], [max(-size, 0) for size in static]
-        return b.ConvTranspose(windows, w, pads=pads, output_padding=missed, **_steps(axes))
+        return b.ConvTranspose(windows, w, pads=pads, output_padding=missed, **_steps(axes, group))
     most_missed = [axis.stride - 1 for axis in axes]
-    padded = b.ConvTranspose(windows, w, output_padding=most_missed, **_steps(axes))
+    padded = b.ConvTranspose(windows, w, output_padding=most_missed, **_steps(axes, group))
     return _crop(b, padded, before, sizes)
 
 
@@ -148,8 +178,8 @@ def _spread_by_conv(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], 
     return convolve(b, windows, flipped, full, group)
 
 
-def _steps(axes: Sequence[Axis]) -> dict[str, list[int]]:
-    return {"strides": [axis.stride for axis in axes], "dilations": [axis.dilation for axis in axes]}
+def _steps(axes: Sequence[Axis], group: int) -> dict[str, object]:
+    return {"strides": [it.stride for it in axes], "dilations": [it.dilation for it in axes], "group": group}
 
 
 def _crop(b: Builder, x: Value, starts: Sequence[Size], sizes: Sequence[Size]) -> Value:

@@ -1,5 +1,7 @@
 import tomllib
 
+from gradcheck.catalog import EDITION
+
 
 def test_init_is_green_today_red_on_a_change_and_green_again_after_update(cli, project):
     path = project / "toy-WrongSin.gradcheck.toml"
@@ -10,7 +12,7 @@ def test_init_is_green_today_red_on_a_change_and_green_again_after_update(cli, p
     assert config == {
         "backend": "toy:WrongSin",
         "mode": "native",
-        "suite": 1,
+        "suite": EDITION,
         "cases": "cases",
         "dtypes": ["float32"],
         "unsupported": "fail",

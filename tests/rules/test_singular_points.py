@@ -51,6 +51,12 @@ def test_a_kink_gets_the_least_subgradient_and_a_tie_is_shared(body, x, expected
         ("n = Constant<value = double[3] {0, 1, 2}>()  y = Pow(x, n)", [0, 0, 0], 1, [0, 1, 0]),
         ("n = Constant<value = double[4] {0, 1, 2, 3}>()  y = Pow(x, n)", [0, 0, 0, 0], 2, [0, 0, 2, 0]),
         ("y = Sigmoid(x)", [0], 3, [-0.125]),
+        ("y = Tanh(x)", [-30, 10, 300], 1, np.cosh([-30, 10, 300]) ** -2.0),
+        ("y = Tanh(x)", [0, 10, 1e308], 2, [0, -2 * np.tanh(10) / np.cosh(10) ** 2, 0]),
+        ("y = Tanh(x)", [0], 3, [-2]),
+        ("n = Constant<value = double[2] {2, 1.5}>()  y = Pow(x, n)", [0, 0], 1, [0, 0]),
+        ("zero = Constant<value = double {0}>()  y = Pow(zero, x)", [2, 1.5, 0.5], 1, [0, 0, 0]),
+        ("zero = Constant<value = double {0}>()  y = Pow(zero, x)", [2, 1.5], 2, [0, 0]),
         ("y = Softplus(x)", [0], 2, [0.25]),
         ("y = Atan(x)", [0], 3, [-2]),
         ("y = Asinh(x)", [0], 3, [-1]),
@@ -70,6 +76,7 @@ def test_a_singular_formula_gives_the_finite_derivative(body, x, order, expected
         ("y = Acosh(x)", [1000], [1e-3]),
         ('y = Gelu<approximate = "tanh">(x)', [1000, -1000], [1, 0]),
         ("y = Selu<gamma = 2.0>(x)", [100], [2]),
+        ("y = Tanh(x)", [4, 60000], [1.3410e-3, 0]),
         ("y = Sigmoid(x)", [8], [3.3524e-4]),
         ("y = ReduceMax(x)", [1] * 4096, [1 / 4096] * 4096),
         ("y = ReduceMean(x)", [1] * 2**17, [2**-17] * 2**17),
@@ -78,3 +85,13 @@ def test_a_singular_formula_gives_the_finite_derivative(body, x, order, expected
 )
 def test_float16_neither_overflows_nor_cancels(body, x, expected):
     np.testing.assert_allclose(derivative(body, x, dtype="float16"), expected, rtol=3e-3)
+
+
+def test_the_tanh_in_gelu_keeps_its_digits_in_the_tail():
+    def gelu(x):
+        return x / (1 + np.exp(-np.sqrt(8 / np.pi) * (x + 0.044715 * x**3)))
+
+    expected = gelu(-8 + 1e-20j).imag / 1e-20
+    assert derivative('y = Gelu<approximate = "tanh">(x)', [-8]) == pytest.approx(
+        [expected], rel=1e-12, abs=0
+    )
