@@ -49,14 +49,16 @@ def _coordinates(s: Site) -> Array:
 
 
 def _enlarged(s: Site) -> Array:
-    """Twice the length, but for the batch and the channels, which few backends will resize."""
-    return s.aim(s.lengths * np.where((s.along(np.arange(s.x.ndim)) < 2) & (s.x.ndim > 2), 1, 2))
+    """A multiple of the length, but for the batch and the channels, which few backends will resize."""
+    return s.aim(
+        s.lengths * np.where((s.along(np.arange(s.x.ndim)) < 2) & (s.x.ndim > 2), 1, s.between(*_FEW))
+    )
 
 
 def _scales(s: Site) -> Array:
     """Rounded up, because the length is rounded down."""
-    scales = (_enlarged(s) / s.lengths).astype(np.float32)
-    return np.where(scales * s.lengths < _enlarged(s), np.nextafter(scales, np.inf), scales)
+    scales = ((sizes := _enlarged(s)) / s.lengths).astype(np.float32)
+    return np.where(scales * s.lengths < sizes, np.nextafter(scales, np.inf), scales)
 
 
 def _pads(s: Site) -> Array:
@@ -88,8 +90,8 @@ _ROLES: dict[str, Callable[[Site], ArrayLike]] = {
     "Expand.shape": lambda s: s.aim(np.where(s.lengths > 1, s.lengths, s.between(*_FEW))),
     "sizes CenterCropPad.shape": _enlarged,
     "scales": _scales,
-    "size image_shape output_shape ConstantOfShape.input": lambda s: s.aim(s.between(*_FEW)),
-    "repeats Loop.M depth block_shape dft_length frame_length frame_step": lambda s: s.between(*_FEW),
+    "size dft_length image_shape output_shape ConstantOfShape.input": lambda s: s.aim(s.between(*_FEW)),
+    "repeats Loop.M depth block_shape frame_length frame_step": lambda s: s.between(*_FEW),
     "TopK.K": lambda s: s.between(1, s.lengths + 1),
     "Gather.indices GatherElements.indices": lambda s: s.between(0, s.lengths),
     "Scatter.indices ScatterElements.indices": _scattered,

@@ -62,7 +62,11 @@ class Search:
         current, left = best, _MOST_WORK
         while any(best.flaws[:NOT_FINITE]) and left > 0:
             before, resize = self.trials.work, best.sizes and (not self.settings or self.rng.integers(2))
-            draw = self._resized(current, self._other_sizes(current)) if resize else self._reset(current)
+            # A size of 1 comes late: the oracle broadcasts it even where the standard does not.
+            least = 2 if current.flaws[BROKEN] and left > _MOST_WORK / 2 else 1
+            draw = (
+                self._resized(current, self._other_sizes(current, least)) if resize else self._reset(current)
+            )
             current = draw if self.rng.random() < _ESCAPES else min(draw, current, key=self._badness)
             best = min(best, current, key=self._badness)
             left -= np.clip(self.trials.work - before, *_DRAW_WORK)
@@ -71,7 +75,7 @@ class Search:
     def _is_small(self, draw: Draw) -> bool:
         return self.blanks.elements(draw.sizes) <= _FEW_FLOATS
 
-    def _badness(self, draw: Draw) -> list[float]:
+    def _badness(self, draw: Draw) -> list[int]:
         return [*draw.flaws, max(self.blanks.elements(draw.sizes), _FEW_FLOATS)]
 
     def _some(self, names: list[str]) -> dict[str, int]:
@@ -80,16 +84,18 @@ class Search:
         chosen = self.rng.permutation(names)[:count].tolist()
         return {name: int(self.rng.integers(len(DOMAINS))) for name in chosen}
 
-    def _other_sizes(self, draw: Draw) -> dict[str, int]:
+    def _other_sizes(self, draw: Draw, least: int) -> dict[str, int]:
         """A size that is among the clues is the likeliest to be wrong."""
         suspects = [key for key, size in draw.sizes.items() if size in draw.clues]
         keys = list(self._some(suspects if suspects and self.rng.integers(2) else list(draw.sizes)))
-        return draw.sizes | dict.fromkeys(keys, self._guess(draw, draw.sizes[keys[0]]))
+        return draw.sizes | dict.fromkeys(keys, max(self._guess(draw, draw.sizes[keys[0]]), least))
 
     def _reset(self, draw: Draw) -> Draw:
         """With some settings drawn anew, or with one integer changed as a size would be."""
         name, *_ = domains = self._some(self.settings)
-        x, start = np.array(draw.values[name]), int(self.rng.choice([0, draw.node]))
+        x, readers = np.array(draw.values[name]), self.trials.model.readers
+        served = readers and domains.keys() <= {name for *_, name in readers[draw.node].roles}
+        start = draw.node if served and self.rng.integers(2) else 0  # A later reader may be the stricter.
         if x.dtype not in (np.int32, np.int64) or not 0 < x.size <= MOST_AXES or self.rng.integers(2):
             return self._tried(replace(draw, domains=draw.domains | domains), domains, start)
         at, other = self.rng.integers(x.size, size=2)
@@ -97,7 +103,7 @@ class Search:
         x.flat[at] += step
         if x.flat[other] >= step and self.rng.integers(2):  # The sum may have to stay.
             x.flat[other] -= step
-        return self._tried(replace(draw, values=draw.values | {name: x}), ())
+        return min(draw, self._tried(replace(draw, values=draw.values | {name: x}), ()), key=self._badness)
 
     def _guess(self, draw: Draw, size: int) -> int:
         """A clue, or a size that would turn one clue into another as a term or as a factor."""

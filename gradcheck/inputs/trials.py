@@ -34,7 +34,7 @@ class Draw:
     sizes: dict[str, int]
     domains: dict[str, int]
     values: dict[str, Value]
-    flaws: list[float] = field(default_factory=list)
+    flaws: list[int] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)  # of the flaws that rule it out
     clues: list[int] = field(default_factory=list)  # sizes that met where it went wrong
     node: int = 0  # the last that was reached
@@ -128,7 +128,7 @@ class Trials:
         )
         for axis, (size, got) in enumerate(pairs):
             if (want := size if isinstance(size, int) else sizes.get(size or "", got)) != got:
-                draw.flaws[MISFIT if want == size else ODD] += 1 + abs(math.log((got + 1) / (want + 1)))
+                draw.flaws[MISFIT if want == size else ODD] += abs(got - want)
                 draw.clues += want, got
                 if want == size:
                     what = f"size {got} at axis {axis}" if len(declared) == len(shape) else f"rank {got}"

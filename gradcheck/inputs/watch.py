@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import helper, numpy_helper
 
-from gradcheck.graph import find_schema, opsets_of, required_inputs, subgraphs, without_weights
+from gradcheck.graph import without_weights
 from gradcheck.graph.upgrade import inline_functions
 from gradcheck.inputs.roles import CARRIERS, ROLES
 from gradcheck.oracle import Evaluator, Value, forward
+from gradcheck.protos import find_schema, opsets_of, output_names, required_inputs, subgraphs, used_names
 
 Watcher = Callable[[int, Sequence[Value]], None]
 _watcher: ContextVar[Watcher] = ContextVar("watcher")
@@ -36,6 +37,9 @@ class WatchedModel:
         self.readers: list[Reader] = []
         self._carried = defaultdict(list, {name: [name] for name in required_inputs(model)})
         self._add_watches(light.graph, opsets_of(light))
+        read = {name for node in light.graph.node for name in used_names(node)}
+        self._outputs = output_names(model)  # A backend may also run the nodes that these do not need.
+        self._ends = [name for node in light.graph.node for name in node.output if name and name not in read]
         self._evaluator, fed = Evaluator(light), set(required_inputs(light))
         self._weights = {t.name: numpy_helper.to_array(t) for t in model.graph.initializer if t.name in fed}
 
@@ -43,9 +47,10 @@ class WatchedModel:
         """The outputs. Before each node, `watcher` gets its index among the readers, and its inputs."""
         token = _watcher.set(watcher)
         try:
-            return self._evaluator.run({**self._weights, **feeds})
+            values = self._evaluator.run({**self._weights, **feeds}, self._outputs + self._ends)
         finally:
             _watcher.reset(token)
+        return {name: values[name] for name in self._outputs}
 
     def _add_watches(self, graph: onnx.GraphProto, opsets: Mapping[str, int]) -> None:
         for node in [node for node in graph.node if any(node.input) and node.output]:

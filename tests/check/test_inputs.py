@@ -141,7 +141,7 @@ def test_a_wrong_gradient_fails_at_generated_inputs(name, tampered):
         ("(float[2] x, int64[3, 1] i, float[3] u) => (float[2] y)", "y = ScatterND(x, i, u)", "repeat"),
         ("(float[2, 3] x, int64[3] a) => (float[?, ?] y)", "y = ReduceSum(x, a)", "axes"),
         ("(float[2, 3] x, int64[1] a) => (float[2, 2] y)", "y = ReduceSum(x, a)", "declared with 2"),
-        ("(float[7] x, int64[2] s) => (float[2, 3] y)", "y = Reshape(x, s)", "declared with"),
+        ("(float[7] x, int64[2] s) => (float[2, 3] y)", "y = Reshape(x, s)", "size 7"),
         ("(float[N, N] a) => (float[2, 3] y)", "y = Sin(a)", "set their dimensions"),
     ],
 )
@@ -167,6 +167,11 @@ def test_dims_are_kept_however_large_or_empty():
 def test_a_declared_size_that_no_input_can_change_is_ignored():
     text = model("(float[N, M] x) => (float[1, 3] y)", "y = Sin(x)")
     assert generated(text, N=5)["x"].shape == (5, 3)
+
+
+def test_a_size_that_is_wrongly_named_keeps_the_inputs_small():
+    text = model("(float[1, 1, T] x, float[1, 1, 3] w) => (float[1, 1, T] y)", "y = Conv(x, w)")
+    assert generated(text)["x"].shape == (1, 1, 3)
 
 
 @pytest.mark.parametrize("seed", range(8))
