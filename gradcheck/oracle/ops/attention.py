@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.oracle import special
 from gradcheck.oracle.compiler import Node
-from gradcheck.oracle.ops.shapes import concat, pad_constant
+from gradcheck.oracle.ops.shapes import agree, concat, pad_constant
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Array, onto, reshaped
 
@@ -49,6 +49,7 @@ def attention(
     """A query that may attend to no key gives zeros. A short mask is padded from opset 24 on."""
     packed = q.ndim == 4
     q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
+    agree("the batches", q.shape[1], k.shape[1], v.shape[1])
     offset: Array | int = 0
     if past_key is not None and past_value is not None:
         k, v, offset = concat(past_key, k, axis=2), concat(past_value, v, axis=2), past_key.shape[3]
@@ -92,7 +93,9 @@ def rotary_embedding(
 ) -> Array:
     heads = _heads(x, num_heads)
     width = rotary_embedding_dim or heads.shape[-1]
+    agree("the caches' shapes", cos.shape[1:], sin.shape[1:])
     cos, sin = ((it if positions is None else it[:, positions])[:, :, None] for it in (cos, sin))
+    agree("the angles and the pairs", cos.shape[1:], (heads.shape[1], 1, heads.shape[3], width // 2))
     first, second = (
         (slice(0, width, 2), slice(1, width, 2))
         if interleaved

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gradcheck.oracle.ops.shapes import agree
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import (
     FLOAT64,
@@ -119,6 +120,7 @@ def tensor_scatter(
     cache: Array, update: Array, write_indices: Array | None = None, *, axis: int, mode: str
 ) -> Array:
     axis = axis_of(cache, axis)
+    agree("the other axes", *(it.shape[1:axis] + it.shape[axis + 1 :] for it in (cache, update)))
     cache, update = spread_all([cache, update])
     y = cache.copy()
     starts = np.zeros(y.shape[1], np.intp) if write_indices is None else write_indices

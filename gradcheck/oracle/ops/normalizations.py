@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.oracle.compiler import Node
 from gradcheck.oracle.ops.reductions import p_norm
-from gradcheck.oracle.ops.shapes import pad
+from gradcheck.oracle.ops.shapes import agree, pad
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import Array, Ints, axis_of, onto, per_channel, reshaped
 
@@ -50,6 +50,7 @@ def batch_normalization(
 ) -> tuple[Array, ...]:
     """Before opset 14, a node is in training mode if it has more than one output."""
     shape, x = x.shape[1:], x[..., None] if x.ndim == 2 else x
+    agree("the channels", *(it.shape[1] for it in (scale, bias, mean, variance)), x.shape[2])
     statistics: tuple[Array, ...] = ()
     if any(node.proto.output[1:]) if training_mode is None else training_mode:
         own_mean, own_variance, centred = _moments(x, (1, *range(3, x.ndim)) if spatial else (1,))
@@ -65,6 +66,7 @@ def batch_normalization(
 
 @kernel("InstanceNormalization")
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+    agree("the channels", x.shape[2:3], scale.shape[1:], bias.shape[1:])
     return _affine(_standardized(x, 3, epsilon), scale, bias)
 
 

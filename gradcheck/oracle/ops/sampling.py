@@ -14,6 +14,7 @@ from gradcheck.oracle.interpolation import (
     zero_outside,
 )
 from gradcheck.oracle.ops.reductions import extreme
+from gradcheck.oracle.ops.shapes import agree
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import Array, ints, reshaped, shared, spread_all, within_limit
 
@@ -36,6 +37,7 @@ def grid_sample(
     mode, shape = mode.removeprefix("bi"), grid.shape[2:-1]
     if mode not in ("linear", "nearest", "cubic") or padding_mode not in ("zeros", "border", "reflection"):
         raise ValueError(f"unknown mode {mode!r} or padding_mode {padding_mode!r}")
+    agree("the batches and the axes", (batch, len(sizes)), (grid.shape[1], grid.shape[-1]))
     unit = reshaped(grid, batch, math.prod(shape), len(sizes))[..., ::-1]
     extent = np.array(sizes)
     at = (unit * (extent - 1 if align_corners else extent) + (extent - 1)) / 2
@@ -104,6 +106,7 @@ def roi_align(
     choose: Choose,
 ) -> Array:
     """Mode `max` takes the largest weighted corner of any sample, as the standard's own test has it."""
+    agree("the regions' shape and their indices", rois.shape[1:], (len(batch_indices), 4))
     shifted = coordinate_transformation_mode == "half_pixel"
     starts = rois[..., :2] * spatial_scale - (0.5 if shifted else 0)
     extents = (rois[..., 2:] - rois[..., :2]) * spatial_scale

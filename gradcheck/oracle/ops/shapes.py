@@ -26,6 +26,12 @@ def along(axis: int, index: slice | Array | int) -> tuple[slice | Array | int, .
     return (*[slice(None)] * axis, index)
 
 
+def agree(what: str, *sizes: object) -> None:
+    """For sizes that the standard wants equal, where NumPy would broadcast or reshape them."""
+    if len(set(sizes)) > 1:
+        raise ValueError(f"{what} must agree, but are {', '.join(map(str, sizes))}")
+
+
 @kernel("Identity", raw=True, unjittered=(0,))
 def identity(x: Value) -> Value:
     return x
