@@ -44,7 +44,7 @@ class EditableModel:
                 upgrade(b, nodes, opset)
             else:
                 b.nodes.extend(nodes)
-            refine_types(b, b.nodes, light.graph)
+            refine_types(b, b.nodes)
         except InputError:
             raise
         except MALFORMED as error:

@@ -3,48 +3,23 @@
 That one follows shape vectors wrongly through casts and matrices, and believes whatever a subgraph declares.
 It loses a rank at a computed Slice, and forgets that the result of a broadcast absorbs its operands. It drops
 the shape of a value that a Loop carries, and gives one name to a size that differs between the elements of a
-sequence. So its answer counts only for a value whose rank nothing else tells.
+sequence. So its answer counts only for a rank that nothing else tells, and for a user's operator.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
-from onnx import GraphProto
 
 from gradcheck.graph.convert import INVENTED
 from gradcheck.graph.emitter import Emitter
 from gradcheck.graph.folding import fold_sizes
 from gradcheck.graph.propagate import either, output_types
 from gradcheck.graph.values import BOOL, INT64, Node, Type, Value
-from gradcheck.protos import all_graphs
 
 
-def refine_types(builder: Emitter, nodes: Sequence[Node], source: GraphProto) -> None:
-    """Correct and complete the types of the nodes' outputs, which were read from `source`."""
-    if any("Sequence" in node.op_type or node.graphs for node in nodes):
-        loose = _sequence_size_names(source)
-        for value in _outputs(nodes):
-            if (shape := value.shape) is not None and not loose.isdisjoint(shape):
-                value.known = value.type._replace(shape=tuple(None if s in loose else s for s in shape))
-    _Refiner(builder).walk(nodes, trusted=True)
-
-
-def _sequence_size_names(graph: GraphProto) -> set[str]:
-    """The size names in the element types of a graph's sequences."""
-    names: set[str] = set()
-    for inner in all_graphs(graph):
-        for value in (*inner.input, *inner.value_info, *inner.output):
-            type_ = value.type.optional_type.elem_type if value.type.HasField("optional_type") else value.type
-            names.update(dim.dim_param for dim in type_.sequence_type.elem_type.tensor_type.shape.dim)
-    return names - {""}
-
-
-def _outputs(nodes: Sequence[Node]) -> Iterator[Value]:
-    for node in nodes:
-        yield from (value for value in node.outputs if value is not None and value.known is not None)
-        for graph in node.graphs:
-            yield from graph.inputs
-            yield from _outputs(graph.nodes)
+def refine_types(builder: Emitter, nodes: Sequence[Node]) -> None:
+    """Correct and complete the types of the nodes' outputs."""
+    _Refiner(builder).walk(nodes)
 
 
 class _Refiner:
@@ -52,23 +27,20 @@ class _Refiner:
         self._builder = builder
         self._declared: dict[Value, Type] = {}
 
-    def walk(self, nodes: Sequence[Node], trusted: bool) -> None:
-        """Where declared sizes are not `trusted`, only their number is."""
+    def walk(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             if node.graphs:
                 node.proto = None  # Its subgraphs are written again, without the annotations that were wrong.
-                self._enter(node, trusted)
+                self._enter(node)
             if node.op_type != "Constant" or node.domain:
                 for value, inferred in zip(node.outputs, output_types(self._builder, node), strict=False):
                     if value is not None:
-                        self._settle(
-                            value, inferred, bool(node.domain) or (trusted and node.op_type != "Loop")
-                        )
+                        self._settle(value, inferred, trusted=bool(node.domain))
                 self._builder.note_constants(node)
             if not node.domain and (first := node.outputs[0]) is not None and not first.is_float:
                 _note_sizes(node, first)
 
-    def _settle(self, value: Value, inferred: Type, trusted: bool) -> None:
+    def _settle(self, value: Value, inferred: Type, *, trusted: bool = False) -> None:
         declared = self._declared.setdefault(value, value.known or Type())
         shape = inferred.shape
         if declared.shape is not None and shape is None:
@@ -76,7 +48,7 @@ class _Refiner:
         value.known = (inferred if declared.dtype is None else declared)._replace(shape=shape)
         self._with_names(value)
 
-    def _enter(self, node: Node, trusted: bool) -> None:
+    def _enter(self, node: Node) -> None:
         given = [value.type for value in node.inputs if value is not None]
         if node.op_type == "Loop" and not node.domain:
             self._find_invariants(node)
@@ -91,8 +63,8 @@ class _Refiner:
         for graph in node.graphs:
             if not node.domain:
                 for value, type_ in zip(graph.inputs, given, strict=False):
-                    self._settle(value, type_, trusted)
-            self.walk(graph.nodes, trusted)
+                    self._settle(value, type_)
+            self.walk(graph.nodes)
 
     def _find_invariants(self, node: Node) -> None:
         """Assume that carried values keep their first shapes, and drop each size that the body changes."""
@@ -103,8 +75,8 @@ class _Refiner:
         types = [self._with_names(value) for value in node.inputs[2:] if value is not None]
         while True:
             for value, type_ in zip(carried, types, strict=True):
-                self._settle(value, type_, trusted=False)
-            self.walk(body.nodes, trusted=False)
+                self._settle(value, type_)
+            self.walk(body.nodes)
             wider = [either(old, result.type) for old, result in zip(types, body.outputs[1:], strict=False)]
             if [type_.shape for type_ in wider] == [type_.shape for type_ in types]:
                 return

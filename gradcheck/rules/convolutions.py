@@ -4,20 +4,10 @@ from collections.abc import Sequence
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.interpolation import Taps, sample, taps_around
+from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.positions import fit
 from gradcheck.rules.precision import widened
-from gradcheck.rules.windows import (
-    Axis,
-    convolve,
-    is_few,
-    overlap,
-    spatial_sizes,
-    spread,
-    summed,
-    to_rows,
-    unfold,
-    window_axes,
-)
+from gradcheck.rules.windows import Axis, convolve, spatial_sizes, spread, to_rows, unfold, window_axes
 
 
 @rule("Conv")
@@ -52,7 +42,7 @@ def _kernel_gradient(
     """A matrix product with the unfolded image. A Conv takes twice the time, but holds no such table."""
     batch, filters, channels = b.dim(image, 0), b.dim(w, 0) // group, b.dim(w, 1)
     rank, (pixels, count, taps) = 2 + len(axes), _totals(b, axes)
-    if not is_few(*map(overlap, axes)):  # Samples trade places with channels, and windows with taps.
+    if not is_few(*(axis.overlap for axis in axes)):  # Samples become channels, and windows taps.
         batch = b.maximum(batch, 1)  # A Conv needs a channel.
         image, windows = (fit(b, b.hint(x, x.shape or [None] * rank), 0, batch) for x in (image, windows))
         planes = b.transpose(b.reshape(image, [batch, group, channels, pixels]), [2, 1, 0, 3])

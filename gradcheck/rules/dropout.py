@@ -1,7 +1,7 @@
 """Dropout, which is linear once its mask is drawn."""
 
 from gradcheck.graph.values import BOOL, Type
-from gradcheck.rules import Builder, Gradients, Op, rule
+from gradcheck.rules import Builder, Gradients, Op, Value, rule
 
 # What the schema prescribes when the ratio is omitted.
 DEFAULT_RATIO = 0.5
@@ -18,6 +18,10 @@ def dropout(b: Builder, op: Op) -> Gradients:
         return op.cotangent
     mask = op.require_output(1)
     mask.known = Type(BOOL, x.shape)
-    g = b.widen(op.cotangent)
-    ratio = b.constant(DEFAULT_RATIO, g) if ratio is None else b.cast(ratio, g)
-    return b.cast(b.Where(mask, g / (1 - b.Where(training, ratio, 0)), 0), x)
+    return b.cast(kept(b, b.widen(op.cotangent), mask, ratio, training), x)
+
+
+def kept(b: Builder, x: Value, mask: Value, ratio: Value | None, training: Value | None) -> Value:
+    """Dropout of `x` with a mask that has been drawn."""
+    ratio = b.constant(DEFAULT_RATIO, x) if ratio is None else b.cast(ratio, x)
+    return b.Where(mask, x / (1 - b.Where(training, ratio, 0)), 0)

@@ -52,7 +52,7 @@ def _count(b: Builder, x: Value, axes: Axes) -> Value:
     return b.scalar(b.product(b.dim(x, axis) for axis in axes), x)
 
 
-def _axes_from(b: Builder, x: Value, first: int) -> Axes:
+def axes_from(b: Builder, x: Value, first: int) -> Axes:
     """The axes from `first` to the last."""
     if first < 0:
         return range(first, 0)
@@ -143,7 +143,7 @@ def layer_normalization(b: Builder, op: Op) -> Gradients:
     dB = dY, each summed back over its broadcast axes.
     """
     x, scale, bias, g = op.inputs[0], op.inputs[1], op.input(2), op.cotangent
-    layer = _Standardized(b, x, _axes_from(b, x, op.attr("axis")), op.attr("epsilon"))
+    layer = _Standardized(b, x, axes_from(b, x, op.attr("axis")), op.attr("epsilon"))
     dx = layer.back(g * scale)[0]
     if (d_mean := op.cotangent_of(1)) is not None:
         dx += layer.through_mean(d_mean)
@@ -161,7 +161,7 @@ def rms_normalization(b: Builder, op: Op) -> Gradients:
     Here r = 1 / sqrt(mean(X^2) + epsilon) and N = X r.
     """
     (x, scale), g = op.inputs, op.cotangent
-    axes = _axes_from(b, x, op.attr("axis"))
+    axes = axes_from(b, x, op.attr("axis"))
     count = _count(b, x, axes)
     root = b.Sqrt(b.sum(x**2, axes, keepdims=True) / count + op.attr("epsilon"))
     normal, scaled = x / root, g * scale
@@ -177,7 +177,7 @@ def mean_variance_normalization(b: Builder, op: Op) -> Gradients:
     Where all the elements are equal, the last term has the limit zero.
     """
     x, g = op.inputs[0], op.cotangent
-    axes = op.attr("axes") or _axes_from(b, x, 0)
+    axes = op.attr("axes") or axes_from(b, x, 0)
     count = _count(b, x, axes)
 
     def mean(value: Value) -> Value:

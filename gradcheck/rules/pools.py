@@ -5,19 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.normalization import axes_from
+from gradcheck.rules.parts import is_few, summed
+from gradcheck.rules.positions import flatten
 from gradcheck.rules.precision import widened
-from gradcheck.rules.windows import (
-    Axis,
-    fold,
-    is_few,
-    overlap,
-    spatial_sizes,
-    spread,
-    summed,
-    to_rows,
-    unfold,
-    window_axes,
-)
+from gradcheck.rules.windows import Axis, fold, spatial_sizes, spread, to_rows, unfold, window_axes
 
 
 @rule("MaxPool")
@@ -72,13 +64,13 @@ def _taps_before(b: Builder, axis: Axis, pixel: Size) -> Value:
 @rule("GlobalAveragePool")
 def global_average_pool(b: Builder, op: Op) -> Gradients:
     """dX = dY / n, repeated over the n pixels."""
-    return op.through(lambda x: b.ReduceMean(x, _pixel_axes(b, x)))
+    return op.through(lambda x: b.ReduceMean(x, b.ints(axes_from(b, x, 2))))
 
 
 @rule("GlobalMaxPool")
 def global_max_pool(b: Builder, op: Op) -> Gradients:
     """dY goes to the largest pixel. Pixels that tie share it evenly."""
-    return op.through(lambda x: b.ReduceMax(x, _pixel_axes(b, x)))
+    return op.through(lambda x: b.ReduceMax(x, b.ints(axes_from(b, x, 2))))
 
 
 @rule("GlobalLpPool")
@@ -92,9 +84,9 @@ def global_lp_pool(b: Builder, op: Op) -> Gradients:
 def max_unpool(b: Builder, op: Op) -> Gradients:
     """dX = dY at the indices. Of the elements with one index only the last, which Y holds, gets it."""
     x, g = op.inputs[0], op.cotangent
-    indices, order = b.reshape(op.inputs[1], [b.size(x)]), b.arange(b.size(x))
+    indices, order = flatten(b, op.inputs[1]), b.arange(b.size(x))
     last = b.ScatterElements(b.full([b.size(g)], 0, order), indices, order, reduction="max")
-    taken = b.Gather(b.reshape(g, [b.size(g)]), indices)
+    taken = b.Gather(flatten(b, g), indices)
     return b.reshape_like(b.Where(b.Equal(b.Gather(last, indices), order), taken, 0), x)
 
 
@@ -122,17 +114,13 @@ def _per_window(b: Builder, op: Op, share: Callable[..., Value], *pooled: Value,
         assert dx is not None
         return dx
 
-    if is_few(*map(overlap, axes)):
+    if is_few(*(axis.overlap for axis in axes)):
         dx = fold(b, share(unfold(b, x, axes, fill=fill), *(b.Unsqueeze(it, [1]) for it in rows)), axes)
     else:
         lengths = [axis.size // axis.kernel + 1 for axis in axes]
         blocks = [(axis.count - 1) // length + 1 for axis, length in zip(axes, lengths, strict=True)]
         dx = summed(b, b.product(blocks), of_block, x)
     return b.reshape_like(b.Transpose(dx), op.inputs[0])
-
-
-def _pixel_axes(b: Builder, x: Value) -> Value:
-    return b.Range(2, b.Size(b.shape(x)), 1) if x.shape is None else b.ints(range(2, x.rank))
 
 
 def _norm_slope(b: Builder, x: Value, norm: Value, p: int) -> Value:

@@ -1,9 +1,12 @@
 """The Reduce operators."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 from gradcheck.graph import END
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.positions import positions
 
 
 class Reduction:
@@ -34,15 +37,16 @@ class Reduction:
             return b.product(b.dim(self.x, int(axis)) for axis in self._axes.const)
         return b.size(self.x) // b.maximum(b.size(self.y), 1)
 
-    def over(self, name: str, value: Value) -> Value:
-        """Another reduction over the same axes, which it keeps."""
+    def over(self, kind: str, value: Value) -> Value:
+        """Another reduction, such as Sum, over the same axes, which it keeps."""
         if self._axes is None and self._noop:
             return value
-        return self._ranked(self._b.op(name, value, self._axes, noop_with_empty_axes=self._noop or None))
+        noop = self._noop or None
+        return self._ranked(self._b.op(f"Reduce{kind}", value, self._axes, noop_with_empty_axes=noop))
 
     def sum(self, value: Value) -> Value:
         """The sum over the same axes, which it keeps."""
-        return self.over("ReduceSum", value)
+        return self.over("Sum", value)
 
 
 @rule("ReduceSum")
@@ -116,19 +120,19 @@ def reduce_prod(b: Builder, op: Op) -> Gradients:
     product that underflows loses no gradient that does not.
     """
     r = Reduction(b, op)
-    x = b.widen(r.x)
-    position = b.reshape_like(b.arange(b.size(x)), x)
-    tied = b.Equal(abs(x), r.over("ReduceMin", abs(x)))
-    smallest = b.Equal(position, r.over("ReduceMin", b.Where(tied, position, END)))
+    return r.g * b.cast(product_of_others(b, b.widen(r.x), r.over), r.x)
+
+
+def product_of_others(b: Builder, x: Value, over: Callable[[str, Value], Value]) -> Value:
+    """For each element, the product of the rest of its group. `over` gives groups' Sum, Prod or Min."""
+    order, total = positions(b, x), partial(over, "Sum")
+    tied = b.Equal(abs(x), over("Min", abs(x)))
+    smallest = b.Equal(order, over("Min", b.Where(tied, order, END)))
     rest = b.Where(smallest, 1, x)
-    others = r.sum(b.Where(smallest, x, 0)) * _product_of_others(b, r, rest)
-    return r.g * b.cast(b.Where(smallest, r.over("ReduceProd", rest), others), r.x)
-
-
-def _product_of_others(b: Builder, r: Reduction, x: Value) -> Value:
-    zero = b.Equal(x, 0)
-    nonzero, zeros, flags = b.Where(zero, 1, x), b.Where(zero, x, 0), b.cast(zero, x)
-    count = r.sum(flags) - flags
+    zero = b.Equal(rest, 0)
+    nonzero, zeros, flags = b.Where(zero, 1, rest), b.Where(zero, rest, 0), b.cast(zero, x)
+    count = total(flags) - flags
     # One other zero enters as a factor rather than as the constant 0, so that its slope survives.
-    factor = b.Where(count < 1, 1, b.Where(count < 2, r.sum(zeros) - zeros, 0))
-    return r.over("ReduceProd", nonzero) / nonzero * factor
+    factor = b.Where(count < 1, 1, b.Where(count < 2, total(zeros) - zeros, 0))
+    others = over("Prod", nonzero) / nonzero * factor
+    return b.Where(smallest, over("Prod", rest), total(b.Where(smallest, x, 0)) * others)

@@ -7,8 +7,9 @@ import numpy as np
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.interpolation import Taps, pixel_rows, sample, taps_around
+from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.precision import widened
-from gradcheck.rules.windows import is_few, spatial_sizes, summed
+from gradcheck.rules.windows import spatial_sizes
 
 # The coefficient of PyTorch's bicubic kernel, to which GridSample's definition refers.
 GRID_CUBIC_A = -0.75
@@ -122,7 +123,7 @@ def _by_boxes(b: Builder, op: Op, pool: Callable[..., Value], tables: list[Value
             pooled = b.transpose(pool(x, *(b.slice(it, 0, first, stop) for it in per_box)), [0, 2, 1])
             return b.Pad(pooled, [first, 0, 0, boxes - stop, 0, 0])
 
-        if is_few(boxes) or is_few(points):
+        if is_few(4, boxes) or is_few(4, points):  # A point reads up to four pixels.
             return b.reshape_like(b.transpose(pool(x, *per_box), [0, 2, 1]), y)
         length = (b.size(x) + size) * boxes // b.maximum(size * points, 1) + 1
         return summed(b, (boxes - 1) // length + 1, of_run, y)

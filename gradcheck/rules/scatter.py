@@ -5,6 +5,7 @@ import math
 from gradcheck.graph import END
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.positions import around, flatten, positions
+from gradcheck.rules.reductions import product_of_others
 
 
 @rule("ScatterElements", "Scatter")
@@ -44,7 +45,7 @@ def scatter_nd(b: Builder, op: Op) -> Gradients:
     if op.attr("reduction") == "add":
         return g, None, gather(g)
     if op.attr("reduction") == "none":
-        return b.ScatterND(g, indices, _zeros(b, updates, g)), None, gather(g)
+        return b.ScatterND(g, indices, b.full(b.shape(updates), 0, g)), None, gather(g)
     return _reduced(b, op, flatten(b, gather(positions(b, data))))
 
 
@@ -67,15 +68,8 @@ def tensor_scatter(b: Builder, op: Op) -> Gradients:
 
 def _assigned(b: Builder, g: Value, indices: Value, axis: int) -> tuple[Value, Value]:
     """The gradients for the data and the updates of an assignment along one axis."""
-    return (
-        b.ScatterElements(g, indices, _zeros(b, indices, g), axis=axis),
-        b.GatherElements(g, indices, axis=axis),
-    )
-
-
-def _zeros(b: Builder, shaped: Value, typed: Value) -> Value:
-    # onnxruntime scatters bfloat16, but cannot Expand it.
-    return b.cast(b.full(b.shape(shaped), 0, b.widen(typed)), typed)
+    zeros = b.full(b.shape(indices), 0, g)
+    return b.ScatterElements(g, indices, zeros, axis=axis), b.GatherElements(g, indices, axis=axis)
 
 
 class _Groups:
@@ -91,10 +85,10 @@ class _Groups:
         """For each member, its group's element of a tensor that is shaped like the output."""
         return self._b.Gather(flatten(self._b, y), self._group)
 
-    def over(self, reduction: str, values: Value) -> Value:
-        """For each member, the reduction of `values` over its group."""
-        b = self._b
-        neutral = {"add": 0, "mul": 1, "min": math.inf if values.is_float else END}[reduction]
+    def over(self, kind: str, values: Value) -> Value:
+        """For each member, the Sum, Prod or Min of `values` over its group."""
+        b, top = self._b, math.inf if values.is_float else END
+        reduction, neutral = {"Sum": ("add", 0), "Prod": ("mul", 1), "Min": ("min", top)}[kind]
         start = b.full([self._count], neutral, values)
         return self.spread(b.ScatterElements(start, self._group, values, reduction=reduction))
 
@@ -105,25 +99,11 @@ def _reduced(b: Builder, op: Op, targets: Value) -> Gradients:
     groups = _Groups(b, data, updates, targets)
     x, g = groups.members, groups.spread(b.widen(op.cotangent))
     if op.attr("reduction") == "mul":
-        shares = g * _product_of_others(b, groups)
+        shares = g * product_of_others(b, x, groups.over)
     elif op.attr("reduction") == "mean":
-        shares = g / groups.over("add", b.full(b.shape(x), 1, x))
+        shares = g / groups.over("Sum", b.full(b.shape(x), 1, x))
     else:
         chosen = b.Equal(x, groups.spread(b.widen(op.output)))
-        shares = b.Where(chosen, g / b.Max(groups.over("add", b.cast(chosen, g)), 1), 0)
+        shares = b.Where(chosen, g / b.Max(groups.over("Sum", b.cast(chosen, g)), 1), 0)
     d_data, d_updates = b.slice(shares, 0, 0, b.size(data)), b.slice(shares, 0, b.size(data))
     return b.cast(b.reshape_like(d_data, data), data), None, b.cast(b.reshape_like(d_updates, updates), data)
-
-
-def _product_of_others(b: Builder, groups: _Groups) -> Value:
-    """For each member, the product of the rest of its group, without dividing by the group's smallest."""
-    x = groups.members
-    order = positions(b, x)
-    tied = b.Equal(abs(x), groups.over("min", abs(x)))
-    smallest = b.Equal(order, groups.over("min", b.Where(tied, order, END)))
-    rest = b.Where(smallest, 1, x)
-    zero = b.Equal(rest, 0)
-    divisor, flags = b.Where(zero, 1, rest), b.cast(zero, x)
-    # Beside two zeros a product and its slopes all vanish, so a constant 0 is right to second order.
-    others = b.Where(groups.over("add", flags) > flags, 0, groups.over("mul", divisor) / divisor)
-    return b.Where(smallest, groups.over("mul", rest), groups.over("add", b.Where(smallest, x, 0)) * others)

@@ -3,8 +3,8 @@
 from gradcheck.errors import InputError
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.attention import inverse_root, unpack_heads
+from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.precision import widened
-from gradcheck.rules.windows import is_few, summed
 
 # For each update rule of LinearAttention, whether it takes the inputs decay and beta.
 UPDATE_RULES = {
@@ -102,7 +102,6 @@ def causal_convolution(b: Builder, op: Op) -> Gradients:
             # Gathered, as Conv needs a static number of channels for its groups, and at least one sample.
             places = b.Unsqueeze(b.arange(length), [1]) + b.arange(number) * dilation
             windows = b.Gather(b.slice(samples, 2, first * dilation), places, axis=2)
-            windows = b.hint(windows, [batch, channels, length, number])
             return b.sum(windows * b.slice(weight, 2, first, first + number), [3])
 
         z = of_taps(0, taps) if is_few(taps) else summed(b, taps, of_taps, x)

@@ -10,6 +10,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph import Graph, Node, Type, Value
 from gradcheck.graph.values import FLOAT32, INT64
 from gradcheck.rules import Builder
+from gradcheck.rules.dropout import kept
 
 _DRAWS = {
     "Bernoulli",
@@ -19,9 +20,6 @@ _DRAWS = {
     "RandomUniform",
     "RandomUniformLike",
 }
-
-# Dropout's ratio when that input is omitted, from its definition.
-_DEFAULT_RATIO = 0.5
 
 
 def _is_random(node: Node) -> bool:
@@ -51,10 +49,7 @@ def recompute(b: Builder, graph: Graph, values: dict[Value, Value]) -> list[Node
         elif node.op_type == "Dropout" and (y := node.outputs[0]) is not None:
             x, ratio, training = (None if v is None else values.get(v, v) for v in node.inputs)
             assert x is not None
-            dropped = b.Where(
-                training, b.constant(_DEFAULT_RATIO, x) if ratio is None else b.cast(ratio, x), 0
-            )
-            values[y] = b.hint(b.Where(values[b.require_output(node, 1)], x / (1 - dropped), 0), y.shape)
+            values[y] = b.hint(kept(b, x, values[b.require_output(node, 1)], ratio, training), y.shape)
     return b.nodes[start:]
 
 

@@ -4,19 +4,14 @@ Windows are read with Gather along an axis of pixels that has the channels behin
 whole, which is several times faster than gathering or scattering single elements.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradcheck.graph import END
-from gradcheck.graph.convert import INVENTED
 from gradcheck.rules import Builder, Op, Size, Value
+from gradcheck.rules.parts import is_few
 
 SAME_PADDING = ("SAME_UPPER", "SAME_LOWER")
-
-# A rule may hold this many copies of an image at once: as many as the taps of a 3 x 3 x 3 window, the largest
-# of the common ones. Beyond that it takes a formula that is slower, or that fewer runtimes support.
-MOST_COPIES = 27
 
 
 @dataclass(frozen=True)
@@ -36,31 +31,15 @@ class Axis:
         """The distance from the start of the first window to the end of the last."""
         return (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
 
+    @property
+    def overlap(self) -> Size:
+        """The most windows that meet one pixel."""
+        return (self.kernel - 1) // self.stride + 1 if self.dilation == 1 else self.kernel
+
     def positions(self, b: Builder) -> Value:
         """The pixel under each tap, as [count, kernel]. Those in the pads are out of range."""
         starts = b.Unsqueeze(b.arange(self.count) * self.stride - self.before, [1])
         return starts + b.arange(self.kernel) * self.dilation
-
-
-def is_few(*factors: Size) -> bool:
-    """Whether the product of these is known to be a number of copies that a rule may hold."""
-    known = [factor for factor in factors if isinstance(factor, int)]
-    return len(known) == len(factors) and math.prod(known) <= MOST_COPIES
-
-
-def overlap(axis: Axis) -> Size:
-    """The most windows that meet one pixel."""
-    return (axis.kernel - 1) // axis.stride + 1 if axis.dilation == 1 else axis.kernel
-
-
-def summed(b: Builder, count: Size, term: Callable[[Value], Value], like: Value) -> Value:
-    """term(0) + term(1) + ... in the shape of `like`, in a Loop that holds one term at a time."""
-    size, shape = [b.size(like)], [b.fresh_name(INVENTED)]  # A size with a name needs no record of each trip.
-
-    def step(trip: Value, total: Value) -> list[Value]:
-        return [total + b.hint(b.alias(b.reshape(term(b.ints([trip])), size)), shape)]
-
-    return b.reshape_like(b.loop(count, step, [b.hint(b.full(size, 0, like), shape)])[0], like)
 
 
 def spatial_sizes(b: Builder, x: Value, rank: int) -> list[Size]:
@@ -105,7 +84,7 @@ def fold(b: Builder, taps: Value, axes: Sequence[Axis]) -> Value:
     for i, axis in enumerate(axes):
         pixel = b.Unsqueeze(b.arange(axis.size) + axis.before, [1])
         if axis.dilation == 1:  # Only every stride-th tap can meet a given pixel.
-            tap = pixel % axis.stride + b.arange(overlap(axis)) * axis.stride
+            tap = pixel % axis.stride + b.arange(axis.overlap) * axis.stride
         else:
             tap = b.arange(axis.kernel)
         start = pixel - tap * axis.dilation
@@ -148,7 +127,7 @@ def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: in
     # onnx.reference has no working ConvTranspose with groups, and onnxruntime's holds a table of all taps.
     # A Conv stands in, unless it would spend most of its time on the zeros between and around the windows.
     spacing = [it.reach // b.maximum(it.count, 1) if isinstance(it.reach, int) else it.stride for it in axes]
-    if is_few(*spacing) and (group > 1 or not is_few(*map(overlap, axes))):
+    if is_few(*spacing) and (group > 1 or not is_few(*(axis.overlap for axis in axes))):
         return _crop(b, _spread_by_conv(b, windows, w, axes, group), before, sizes)
     overhang = [axis.reach - axis.before - axis.size for axis in axes]
     static = [size for size in overhang if isinstance(size, int)]

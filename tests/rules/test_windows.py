@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from gradcheck import differentiate, gradcheck
 from gradcheck.backends import open_backend
 from gradcheck.oracle import Evaluator
+from gradcheck.rules import parts
 
 # Random nodes for each operator. Odd seeds have symbolic sizes, and settings that arrive at run time.
 SEEDS = 12
@@ -159,8 +160,10 @@ def _model(name, attrs, arrays, *, symbolic):
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 22)], ir_version=10), feeds
 
 
+@pytest.mark.parametrize("copies", [parts.MOST_COPIES, 1], ids=["whole", "in-parts"])
 @pytest.mark.parametrize("name", DRAW)
-def test_random_nodes_match_central_differences(name):
+def test_random_nodes_match_central_differences(name, copies, monkeypatch):
+    monkeypatch.setattr(parts, "MOST_COPIES", copies)
     for seed in range(SEEDS):
         rng = np.random.default_rng(seed)
         attrs, arrays = DRAW[name](rng, name)
