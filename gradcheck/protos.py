@@ -140,6 +140,18 @@ def _defined_names(graph: GraphProto) -> set[str]:
     return names.union(name for node in graph.node for name in node.output)
 
 
+def operator_of(node: NodeProto) -> str:
+    """The operator's name, behind its domain unless that is the default one."""
+    return f"{node.domain}.{node.op_type}" if canonical_domain(node.domain) else node.op_type
+
+
+def describe(node: NodeProto) -> str:
+    """A node as a message names it."""
+    if node.name:
+        return f"{operator_of(node)} node {node.name!r}"
+    return f"{operator_of(node)} that computes {next(filter(None, node.output), '')!r}"
+
+
 def is_gradient(node: NodeProto) -> bool:
     return node.op_type == "Gradient" and node.domain == TRAINING_DOMAIN
 

@@ -36,6 +36,17 @@ class Mismatch:
 
 
 @dataclass(frozen=True)
+class Blame:
+    """The operator at fault, which may lie inside a subgraph or a function."""
+
+    operator: str
+    output: str
+    """The first output of its node."""
+    emitted: bool = False
+    """Whether it is one of the gradient graph that the rules wrote, and not of the forward model."""
+
+
+@dataclass(frozen=True)
 class Result:
     """The verdict of one check. Truthy only for `pass`."""
 
@@ -44,11 +55,20 @@ class Result:
     message: str = ""
     mismatch: Mismatch | None = None
     judged: int = 0
-    """How many gradient elements decided the verdict."""
+    """How many gradient elements would be caught with their sign flipped, or are zero on both sides."""
     unjudged: int = 0
-    """How many could not be judged: those at a jump, or with a non-finite forward value."""
+    """How many others there are: at a jump, lost in rounding, or left out by a budget."""
     node: str | None = None
     """The node at fault, where it is known."""
+    unjudged_tensors: tuple[str, ...] = ()
+    """The variables that hold the unjudged elements."""
+    tensor: str | None = None
+    """The variable whose gradient decided against a pass, or the output that did."""
+    in_output: bool = False
+    """Whether `tensor` is an output."""
+    order: int = 1
+    """Of the last derivative that was checked."""
+    blame: Blame | None = None
 
     def __bool__(self) -> bool:
         return self.status == "pass"

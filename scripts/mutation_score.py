@@ -33,7 +33,7 @@ from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import open_backend
 from gradcheck.catalog import STATIC, Case, bundled_cases, case_id, installed_opset
 from gradcheck.check import examine
-from gradcheck.suite.examiners import CaseExaminer
+from gradcheck.suite.checks import CaseCheck
 
 EQUIVALENT = Path(__file__).with_name("equivalent_mutants.toml")
 JOURNAL = Path(__file__).parents[1] / "build" / "mutants.jsonl"
@@ -70,20 +70,20 @@ class Probe:
 
     engine = open_backend("precise")
 
-    def __init__(self, examiner: CaseExaminer, dtype: str, pose: str, paths: set[str]) -> None:
-        self.id = case_id(examiner.case, dtype, pose)
-        self.subject, self.order = examiner.subject, examiner.case.order
-        self.model, self.wrt = examiner.model(pose), list(examiner.case.scored(pose))
+    def __init__(self, check: CaseCheck, dtype: str, pose: str, paths: set[str]) -> None:
+        self.id = case_id(check.case, dtype, pose)
+        self.problem, self.order = check.problem, check.case.order
+        self.model, self.wrt = check.model(pose), list(check.case.scored(pose))
         with traced(paths) as self.lines:
             self.original = self.fingerprint()
 
     def graph(self) -> onnx.ModelProto:
         """The gradient graph that the rules now build, to the case's order."""
-        graph = gradient_graph(self.model, self.wrt, self.subject.of)
+        graph = gradient_graph(self.model, self.wrt, self.problem.of)
         if self.order == 1:
             return graph.model
-        wrt = [*(x for x in self.wrt if x not in self.subject.computed), *graph.cotangents.values()]
-        return gradient_graph(graph.model, wrt, [*self.subject.of, *graph.gradients.values()]).model
+        wrt = [*(x for x in self.wrt if x not in self.problem.computed), *graph.cotangents.values()]
+        return gradient_graph(graph.model, wrt, [*self.problem.of, *graph.gradients.values()]).model
 
     def fingerprint(self) -> bytes:
         return hashlib.sha256(self.graph().SerializeToString()).digest()
@@ -106,9 +106,9 @@ class Probe:
         return not outcome
 
     def _examine(self) -> Any:
-        self.subject._second.clear()  # The rules build the second order's subject.
+        self.problem._second.clear()  # The rules build the second order's problem.
         return examine(
-            self.subject, self.engine, model=self.model, wrt=self.wrt, order=self.order, locate=False
+            self.problem, self.engine, model=self.model, wrt=self.wrt, order=self.order, locate=False
         )
 
 
@@ -134,9 +134,9 @@ def probes(cases: Iterable[Case], paths: set[str]) -> Iterator[Probe]:
         dtypes = [dtype for dtype in ("float64", "float32") if dtype in case.dtypes] or case.dtypes[:1]
         for dtype in dtypes if case.opset <= installed_opset() else ():
             try:
-                examiner = CaseExaminer(case, dtype, 0)
+                check = CaseCheck(case, dtype, 0)
                 poses = case.poses() if dtype == dtypes[0] else (STATIC,)
-                yield from [Probe(examiner, dtype, pose, paths) for pose in poses]
+                yield from [Probe(check, dtype, pose, paths) for pose in poses]
             except ValueError as error:
                 print(f"left out: {case_id(case, dtype)}: {error}", file=sys.stderr)
 

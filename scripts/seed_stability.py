@@ -13,7 +13,7 @@ from functools import cache, partial
 
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import open_backend
-from gradcheck.suite import Config, Selection, examiner_for
+from gradcheck.suite import Config, Selection, check_for
 
 BACKENDS = ("precise", "onnxruntime")
 
@@ -47,10 +47,10 @@ def verdicts(index: int, ops: tuple[str, ...], seeds: range) -> dict[tuple[str, 
     task, found = tasks(ops)[index], defaultdict(list)
     engines = {name: Reusing(name) for name in BACKENDS}
     for seed in seeds:
-        examiner = examiner_for(task.entry, task.dtype, seed)
+        check = check_for(task.entry, task.dtype, seed)
         for name, engine in engines.items():
             for pose, case_id in zip(task.poses, task.ids, strict=True):
-                result = examiner.examine(pose, engine)
+                result = check.examine(pose, engine)
                 found[name, case_id].append((result.status, result.reason))
     return found
 

@@ -12,9 +12,8 @@ from gradcheck.autodiff import active_values, default_of, default_wrt
 from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES, STATIC, Case
 from gradcheck.catalog.writer import case_from_model
 from gradcheck.graph import find_schema, is_float, opsets_of, required_inputs
-from gradcheck.protos import canonical_domain
-
-_RANDOM = ("Bernoulli", "Multinomial", "RandomNormalLike", "RandomUniformLike")
+from gradcheck.oracle import Evaluator
+from gradcheck.protos import canonical_domain, output_names
 
 
 class _LeftOut(Exception):
@@ -65,7 +64,7 @@ def _case(test: Any, op: str) -> Case:
         raise _LeftOut("it has no output of type float16, bfloat16, float32 or float64")
     if any(value.dtype.name not in (*FLOAT_TYPES, *INTEGER_TYPES, "bool") for value in inputs.values()):
         raise _LeftOut("an input is text, or of a type narrower than a byte or a 16-bit float")
-    if any(node.op_type in _RANDOM or _drops_at_random(node, inputs) for node in graph.node):
+    if _is_random(model, inputs):
         raise _LeftOut("its output is random")
     wrt = [name for name in default_wrt(model) if name in active_values(model, name, default_of(model))]
     if not wrt:
@@ -79,10 +78,9 @@ def _array(value: Any) -> Any:
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else np.asarray(value)
 
 
-def _drops_at_random(node: onnx.NodeProto, inputs: dict[str, Any]) -> bool:
-    if node.op_type != "Dropout" or len(node.input) < 3:
-        return False
-    return bool(inputs.get(node.input[2], False)) and bool(inputs.get(node.input[1], True))
+def _is_random(model: onnx.ModelProto, inputs: dict[str, Any]) -> bool:
+    trace = Evaluator(model, rounded=True).trace(inputs, [], output_names(model))
+    return any(step.kernel.random for event in trace.outputs.values() for step in event.open)
 
 
 def _is_beyond_spec(model: onnx.ModelProto, name: str) -> bool:

@@ -1,7 +1,9 @@
-"""Checking the gradients of one model or function, and finding the node at fault."""
+"""Checking the gradients of one model or function: evidence, one decision, and then the node at fault."""
 
 from gradcheck.check.api import gradcheck
 from gradcheck.check.examination import examine
-from gradcheck.check.subject import Expected, Subject
+from gradcheck.check.problem import Expected, Problem
 
-__all__ = ["Expected", "Subject", "examine", "gradcheck"]
+Subject = Problem  # Its name in release 0.1.
+
+__all__ = ["Expected", "Problem", "Subject", "examine", "gradcheck"]

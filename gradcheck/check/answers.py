@@ -1,93 +1,141 @@
-"""Asking a backend for gradients, and the verdict on what it answers."""
+"""Asking a backend for gradients, and holding its answer against the oracle."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import onnx
 
 from gradcheck.backends import Engine
-from gradcheck.check.excuses import forward_excuse, nan_excuse, rounding_excuse, selects_past_infinity
+from gradcheck.check import pinning
+from gradcheck.check.evidence import Evidence, Malformed, wrong_form
 from gradcheck.check.leaves import leaves
-from gradcheck.check.subject import Subject
-from gradcheck.errors import BackendCrashError, BackendError, BackendTimeoutError, UnsupportedError
-from gradcheck.graph import required_inputs
-from gradcheck.numeric import Array, coarsest, compare_outputs
-from gradcheck.oracle import Value
-from gradcheck.result import Result
-
-Values = dict[str, Value]
+from gradcheck.check.pieces import exposing
+from gradcheck.check.problem import Problem, Values
+from gradcheck.errors import BackendError, BackendTimeoutError, UnsupportedError
+from gradcheck.numeric import Array, Cause, Discrepancy, coarsest, compare_output
+from gradcheck.protos import required_inputs
 
 REFUSALS = (UnsupportedError, BackendError)
 """What an engine raises in place of an answer."""
 
+_RANDOM_SHAPE = (
+    "the shape of an output is random, so no cotangent is sure to fit; try feeding the draws as inputs"
+)
+
+
+@dataclass(frozen=True)
+class Answer:
+    """A backend's answer, as far as it gave one."""
+
+    evidence: Evidence
+    problem: Problem
+    """As it was compared: following the backend's draws, and in a deep network its branches."""
+    gradients: Values = field(default_factory=dict)
+    shows_branches: bool = False
+
 
 def ask(
-    subject: Subject, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]
+    problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]
 ) -> tuple[Values, Values]:
-    """The backend's outputs and gradients for a pose of the subject."""
-    feeds = {name: subject.inputs[name] for name in required_inputs(model)}
-    return engine.vjp(model, feeds, subject.cotangents, wrt)
+    """The backend's outputs and gradients for a pose of the problem."""
+    feeds = {name: problem.inputs[name] for name in required_inputs(model)}
+    return engine.vjp(model, feeds, problem.cotangents, wrt)
 
 
-def refusal(error: Exception) -> Result:
-    """The result for one of `REFUSALS`."""
-    if isinstance(error, UnsupportedError):
-        return Result("unsupported", None, str(error))
-    if isinstance(error, BackendTimeoutError):
-        return Result("error", "timeout", str(error))
-    return Result("error", "crash" if isinstance(error, BackendCrashError) else "exception", str(error))
+def answer(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> Answer:
+    """Ask for the gradients of a pose, and for the values that show the backend's draws and branches."""
+    posed, shown = pinning.showing_choices(problem, model)
+    watched = exposing(posed, [*shown.values(), *pinning.deciding_values(problem)])
+    try:
+        try:
+            outputs, gradients = ask(problem, engine, watched, wrt)
+        except REFUSALS as error:
+            if watched is model or isinstance(error, BackendTimeoutError):
+                raise
+            outputs, gradients = ask(
+                problem, engine, model, wrt
+            )  # It may object only to the further outputs.
+    except REFUSALS as error:
+        random = isinstance(error, BackendError) and problem.has_random_shape
+        return Answer(Evidence(invalid=_RANDOM_SHAPE) if random else Evidence(refusal=error), problem)
+    if _malformed_output(problem, outputs) and problem.has_random_shape:
+        return Answer(Evidence(invalid=_RANDOM_SHAPE), problem)
+    pinned, shows_branches = pinning.following(problem, outputs, shown)
+    return Answer(weigh(pinned, outputs, gradients, wrt), pinned, gradients, shows_branches)
 
 
-def verdict(subject: Subject, outputs: Values, gradients: Values, wrt: Sequence[str]) -> Result:
-    """Judge the outputs, and then the gradients."""
-    forward = _forward(subject, outputs)
-    if forward is not None and forward.reason != "imprecise":
-        return forward
-    result = judge_gradients(subject, gradients, wrt)
-    return forward if forward is not None and result.status != "fail" else result
+def weigh(problem: Problem, outputs: Values, gradients: Values, wrt: Sequence[str]) -> Evidence:
+    """Compare the outputs, and unless one is plainly wrong, the gradients."""
+    evidence = weigh_outputs(problem, outputs, wrt)
+    if evidence.malformed or any(not it.cause and not it.is_imprecise for it in evidence.outputs):
+        return evidence
+    causes = {it.mismatch.name: it.cause for it in evidence.outputs if it.cause}
+    found = weigh_gradients(problem, gradients, wrt, causes)
+    return replace(found, outputs=evidence.outputs, unrelated=evidence.unrelated)
 
 
-def judge_gradients(subject: Subject, gradients: Values, wrt: Sequence[str]) -> Result:
-    """Judge the gradients of `wrt` alone."""
+def weigh_outputs(problem: Problem, outputs: Values, wrt: Sequence[str] = ()) -> Evidence:
+    """Compare the outputs alone."""
+    if malformed := _malformed_output(problem, outputs):
+        return Evidence(malformed=malformed)
+    related: list[Discrepancy] = []
+    unrelated: list[Discrepancy] = []
+    for name, event in problem.trace.outputs.items():
+        ideal, limits = (
+            leaves({name: problem.trace.results[name]}),
+            (problem.output_precision(name), event.terms),
+        )
+        for leaf, given in leaves({name: outputs.get(name)}).items():
+            # A backend without a fault draws its own numbers, so it is no witness where there are any.
+            witness = None if event.open else ideal[leaf][0, ...]
+            if found := compare_output(problem.function, leaf, given, *limits, witness):
+                found = replace(found, cause=_open_choice(problem, name) or found.cause)
+                (unrelated if found.cause and event.paths.keys().isdisjoint(wrt) else related).append(found)
+    return Evidence(outputs=tuple(related), unrelated=tuple(unrelated))
+
+
+def weigh_gradients(
+    problem: Problem, gradients: Values, wrt: Sequence[str], causes: Mapping[str, Cause] | None = None
+) -> Evidence:
+    """Compare the gradients of `wrt` alone. `causes` are those of outputs that differ."""
     claims: dict[str, Array] = {}
+    excused: dict[str, Cause] = {}
     for name in wrt:
-        wanted, given = leaves({name: subject.variables[name]}), leaves({name: gradients.get(name)})
-        if wanted and not given:
-            return Result("fail", "missing", f"gradient of {name}: the backend gave none")
-        if given.keys() != wanted.keys():
-            message = f"gradient of {name}: expected {_structure(wanted)}, got {_structure(given)}"
-            return Result("fail", "shape", message)
-        for gradient in given.values():
-            if (dtype := subject.types[name]) is not None and gradient.dtype != dtype:
-                return Result("fail", "dtype", f"gradient of {name}: expected {dtype}, got {gradient.dtype}")
+        wanted, given = leaves({name: problem.variables[name]}), leaves({name: gradients.get(name)})
+        if given and given.keys() != wanted.keys():
+            return Evidence(
+                malformed=Malformed("gradient", name, "shape", _structure(wanted), _structure(given))
+            )
+        for leaf, like in wanted.items():
+            if malformed := wrong_form(
+                "gradient", leaf if given else name, like, given.get(leaf), problem.types[name]
+            ):
+                return Evidence(malformed=malformed)
         claims |= given
-    result = subject.judge.verdict(claims)
-    if result.reason == "nan" and selects_past_infinity(subject):
-        result = subject.judge.verdict(claims, tainted=True)
-    if subject.is_compound and result.reason in ("nan", "wrong-value", "imprecise"):
-        return _excused(result, (nan_excuse if result.reason == "nan" else rounding_excuse)(subject))
-    if result and any(coarsest([x.dtype]).eps < subject.precision.eps for x in claims.values()):
-        note = f"judged at {subject.precision.name}, the coarsest type that the model computes in"
-        return replace(result, message=f"{result.message}\n{note}".lstrip())
-    return result
+        for y in (y for y, event in problem.trace.outputs.items() if name in event.paths):
+            own = ((causes or {}).get(leaf) for leaf in leaves({y: problem.trace.results[y]}))
+            if cause := _open_choice(problem, y) or next(filter(None, own), None):
+                excused |= dict.fromkeys(given, cause)
+    coarser = {x: it.name for x, g in claims.items() if (it := problem.precisions[x]) > coarsest([g.dtype])}
+    comparison = problem.gradient.compare(claims, excused)
+    return Evidence(gradients=comparison, coarser=coarser, may_be_empty=problem.may_be_empty)
+
+
+def _open_choice(problem: Problem, output: str) -> Cause | None:
+    """A draw or an order behind an output that the backend has not shown."""
+    for step in problem.open_steps:
+        if step in problem.trace.outputs[output].open and step.name not in problem.pins:
+            return Cause("unordered" if step.kernel.unordered else "random", step.description)
+    return None
 
 
 def _structure(tensors: Mapping[str, Array]) -> str:
     return f"a sequence of {len(tensors)}" if any("#" in name for name in tensors) else "a tensor"
 
 
-def _forward(subject: Subject, outputs: Values) -> Result | None:
-    given = leaves({name: outputs.get(name) for name in subject.of})
-    if odd := sorted(given.keys() ^ subject.function.outputs.keys()):
-        problem = "there should be none" if odd[0] in given else "the backend gave none"
-        return Result("fail", "forward", f"forward output {odd[0]}: {problem}")
-    failure = compare_outputs(subject.function, given, subject.precision)
-    if failure is None or failure.reason != "forward":
-        return failure
-    return _excused(failure, forward_excuse(subject))
-
-
-def _excused(failure: Result, excuse: str | None) -> Result:
-    if excuse is None:
-        return failure
-    return replace(failure, status="inconclusive", reason=None, message=f"{failure.message}\n{excuse}")
+def _malformed_output(problem: Problem, outputs: Values) -> Malformed | None:
+    given, expected = leaves({name: outputs.get(name) for name in problem.of}), problem.function.outputs
+    for name in sorted(given.keys() - expected.keys()):
+        return Malformed("output", name, "shape", "none", "one")
+    found = (wrong_form("output", name, like, given.get(name)) for name, like in expected.items())
+    return next(filter(None, found), None)

@@ -17,17 +17,17 @@ from gradcheck.autodiff import default_wrt, lower
 from gradcheck.backends import Engine, open_backend
 from gradcheck.check.callables import check_callable
 from gradcheck.check.dtypes import Types
+from gradcheck.check.evidence import Culprit
 from gradcheck.check.examination import examine
 from gradcheck.check.inputs import complete_inputs, take_inputs
-from gradcheck.check.nodes import Culprit
 from gradcheck.check.pieces import label
-from gradcheck.check.subject import Subject
+from gradcheck.check.problem import Problem
 from gradcheck.errors import GradcheckError, InputError
 from gradcheck.graph import ModelSource, opsets_of, required_inputs
 from gradcheck.graph.files import holding_model
 from gradcheck.numeric import is_float
 from gradcheck.oracle import Value
-from gradcheck.protos import TRAINING_DOMAIN, initializer_names
+from gradcheck.protos import TRAINING_DOMAIN, copy_of, initializer_names
 from gradcheck.result import Result
 
 
@@ -75,15 +75,16 @@ def gradcheck(
     else:
         if vjp is not None:
             raise InputError("`vjp` goes with a function; for a model, pass a backend that has a vjp method")
-        culprits: list[Culprit] = []
+        culprits: list[tuple[Culprit, Problem]] = []
         with ExitStack() as stack:
             loaded = stack.enter_context(holding_model(model))
             engine = (
                 backend if isinstance(backend, Engine) else stack.enter_context(open_backend(backend, mode))
             )
-            subject = _subject(loaded, inputs, wrt, weights, dims or {}, int(seed))
-            result = examine(subject, engine, order=order, on_culprit=culprits.append)
-        if save_case is not None and culprits and (line := _save(culprits[0], save_case)):
+            problem = _problem(loaded, inputs, wrt, weights, dims or {}, int(seed))
+            result = examine(problem, engine, order=order, on_culprit=lambda *found: culprits.append(found))
+        if save_case is not None and culprits:
+            line = _save(*culprits[0], save_case)
             result = replace(result, message=f"{result.message}\n{line}")
     if result.status == "fail":
         result = replace(result, message=f"{result.message}\nrerun with the same arguments and seed={seed}")
@@ -92,9 +93,9 @@ def gradcheck(
     return result
 
 
-def _subject(
+def _problem(
     model: onnx.ModelProto, inputs: object, wrt: Any, weights: bool, dims: Mapping[str, int], seed: int
-) -> Subject:
+) -> Problem:
     if TRAINING_DOMAIN in opsets_of(model):
         model = lower(model)
     given = take_inputs(model, inputs)
@@ -106,12 +107,11 @@ def _subject(
     if not variables:
         floats = "`wrt` is empty" if wrt is not None else "the model has no float input"
         raise InputError(f"there is nothing to differentiate by: {floats}; try the weights")
-    return Subject(model, complete_inputs(model, given, dims, seed), list(dict.fromkeys(variables)), seed)
+    return Problem(model, complete_inputs(model, given, dims, seed), list(dict.fromkeys(variables)), seed)
 
 
 def _with_weights(model: onnx.ModelProto, weights: Mapping[str, Value]) -> onnx.ModelProto:
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
+    result = copy_of(model)
     for tensor in result.graph.initializer:
         if tensor.name in weights:
             tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name], tensor.name))
@@ -133,12 +133,10 @@ def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
     return names
 
 
-def _save(culprit: Culprit, path: str | os.PathLike[str]) -> str | None:
+def _save(culprit: Culprit, alone: Problem, path: str | os.PathLike[str]) -> str:
     """Write the node at fault as a case file, and say so. A failure to write does not cost the verdict."""
     from gradcheck.catalog import case_from_model, write_cases
 
-    if (alone := culprit.alone) is None:
-        return None
     name = re.sub(r"[^A-Za-z0-9_.+]+", "-", label(culprit.node)).strip("-.") or "node"
     try:
         why = "A node of a larger model, at its real inputs."

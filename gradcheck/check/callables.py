@@ -11,13 +11,15 @@ from unittest import SkipTest
 import numpy as np
 
 from gradcheck.backends.values import to_value
+from gradcheck.check.evidence import Evidence, Malformed, wrong_form
 from gradcheck.check.inputs import as_array
-from gradcheck.errors import InputError
+from gradcheck.check.verdict import decide
+from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.numeric import (
     Array,
     Batch,
     Function,
-    Judge,
+    NumericGradient,
     batch_size,
     coarsest,
     draw_cotangents,
@@ -31,7 +33,10 @@ def check_callable(
     fn: Callable[..., Any], inputs: object, vjp: Callable[..., Any], wrt: object, seed: int
 ) -> Result:
     """The verdict on `vjp(cotangent, *inputs)` as the gradient of `fn(*inputs)`."""
-    call = _Call(fn, _arguments(inputs))
+    return decide(_evidence(_Call(fn, _arguments(inputs)), vjp, wrt, seed))
+
+
+def _evidence(call: "_Call", vjp: Callable[..., Any], wrt: object, seed: int) -> Evidence:
     variables = call.select(wrt)
     several, outputs = call.at_the_point()
     floats = {f"output {i}": y for i, y in enumerate(outputs) if is_float(y.dtype)}
@@ -40,30 +45,34 @@ def check_callable(
     dtypes = {name: y.dtype for name, y in floats.items()}
     precision = coarsest([*dtypes.values(), *(call.arrays[name].dtype for name in variables)])
     function = call.as_function(variables, outputs)
-    cotangents = draw_cotangents(function.outputs, dtypes, precision, seed)
+    cotangents = draw_cotangents(function.outputs, dtypes, dict.fromkeys(dtypes, precision), seed)
 
     seeds = [call.wrap(cotangents.get(f"output {i}", np.zeros_like(y))) for i, y in enumerate(outputs)]
     try:
         with _quietly():
             claimed = vjp(tuple(seeds) if several else seeds[0], *call.arguments({}))
-    except (NotImplementedError, SkipTest) as error:
-        return Result("unsupported", None, f"the vjp raised {type(error).__name__}: {error}")
     except Exception as error:
-        return Result("error", "exception", f"the vjp raised {type(error).__name__}: {error}")
+        kind = UnsupportedError if isinstance(error, NotImplementedError | SkipTest) else BackendError
+        return Evidence(refusal=kind(f"the vjp raised {type(error).__name__}: {error}"))
 
     gradients = {}
     for name, gradient in call.match(claimed, variables).items():
-        if gradient is None:
-            return Result("fail", "missing", f"gradient of {name}: the vjp gave none")
+        like = call.arrays[name]
         try:
-            array = gradients[name] = np.asarray(to_value(gradient, copy=False))
-        except (TypeError, ValueError) as error:
-            return Result("fail", "dtype", f"gradient of {name}: {error}")
-        exact = array.dtype.kind in "iu" and not array.any()
-        if not exact and (not is_float(array.dtype) or precision_of(array.dtype).eps > precision.eps):
-            message = f"gradient of {name}: expected {call.arrays[name].dtype}, got {array.dtype}"
-            return Result("fail", "dtype", message)
-    return Judge(function, cotangents, precision, seed).verdict(gradients)
+            array = None if gradient is None else np.asarray(to_value(gradient, copy=False))
+        except (TypeError, ValueError):
+            return Evidence(
+                malformed=Malformed("gradient", name, "dtype", like.dtype, type(gradient).__name__)
+            )
+        exact = array is None or (array.dtype.kind in "iu" and not array.any())
+        fine = exact or (
+            array is not None and is_float(array.dtype) and not precision < precision_of(array.dtype)
+        )
+        if malformed := wrong_form("gradient", name, like, array, None if fine else like.dtype):
+            return Evidence(malformed=malformed)
+        gradients[name] = np.asarray(array)
+    gradient = NumericGradient(function, cotangents, dict.fromkeys(variables, precision), seed)
+    return Evidence(gradients=gradient.compare(gradients))
 
 
 def _arguments(inputs: object) -> list[Any]:

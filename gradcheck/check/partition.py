@@ -8,10 +8,11 @@ import numpy as np
 
 from gradcheck.backends import Engine, open_backend
 from gradcheck.check import pinning
-from gradcheck.check.answers import REFUSALS, refusal, verdict
+from gradcheck.check.answers import REFUSALS, weigh
+from gradcheck.check.evidence import Evidence
 from gradcheck.check.pieces import exposing
-from gradcheck.check.subject import Subject
-from gradcheck.check.training import loss_subject
+from gradcheck.check.training import loss_problem
+from gradcheck.check.verdict import decide
 from gradcheck.errors import GradcheckError
 from gradcheck.graph import ModelSource
 from gradcheck.graph.training_info import with_graph
@@ -45,9 +46,9 @@ def check_partition(
         try:
             result = _examine(training_model, feeds, group, engine, seed)
         except CouplingError as error:
-            result = Result("inconclusive", None, str(error), node=error.node)
+            result = replace(decide(Evidence(invalid=str(error))), node=error.node)
         except REFUSALS as error:
-            result = refusal(error)
+            result = decide(Evidence(refusal=error))
     if raise_exception and not result:
         raise GradcheckError(result)
     return result
@@ -74,17 +75,12 @@ def _examine(
         mine = np.asarray(own.get(name, np.zeros_like(state[name])))
         gradients[name] = group.broadcast(mine, owner)
 
-    subject = _pinned(loss_subject(step, step.loss_model(), state | checked, seed), engine)
-    result = verdict(subject, {str(step.loss): np.asarray(loss)}, gradients, subject.wrt)
+    problem = loss_problem(step, step.loss_model(), state | checked, seed)
+    if deciding := pinning.deciding_values(problem):
+        seen = engine.run(exposing(problem.model, deciding), problem.inputs)
+        problem = pinning.following(problem, seen, {})[0]
+    result = decide(weigh(problem, {str(step.loss): np.asarray(loss)}, gradients, problem.wrt))
     if result.mismatch and result.mismatch.name in owners:
         where = f"rank {owners[result.mismatch.name]} of {group.size} owns this gradient"
         return replace(result, message=f"{result.message}\n{where}")
     return result
-
-
-def _pinned(subject: Subject, engine: Engine) -> Subject:
-    """A deep network follows the backend's branches."""
-    if not pinning.is_deep(subject):
-        return subject
-    seen = engine.run(exposing(subject.model, pinning.deciding_values(subject)), subject.inputs)
-    return subject.pinned(pinning.observed_branches(subject, seen) or pinning.own_branches(subject))

@@ -1,16 +1,17 @@
-"""Models made from parts of a model."""
+"""Models made from parts of a model, and the words for such a part."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from gradcheck.check.dtypes import Types
-from gradcheck.check.leaves import leaves, rebuild
-from gradcheck.graph import used_names, value_types
-from gradcheck.oracle import Value
-from gradcheck.protos import FREE_INITIALIZERS_IR
+from gradcheck.graph import value_types
+from gradcheck.oracle import Call, Value
+from gradcheck.protos import FREE_INITIALIZERS_IR, copy_of, describe, operator_of, output_names, used_names
+from gradcheck.result import Blame, Result
 
 
 def label(node: onnx.NodeProto) -> str:
@@ -18,35 +19,42 @@ def label(node: onnx.NodeProto) -> str:
     return node.name or next(filter(None, node.output), "")
 
 
-def describe(node: onnx.NodeProto) -> str:
-    """A node as a message names it."""
-    return (
-        f"{node.op_type} node {node.name!r}" if node.name else f"{node.op_type} that computes {label(node)!r}"
-    )
+def inside(within: Iterable[onnx.NodeProto]) -> str:
+    """The words for the nodes whose subgraphs or functions hold another."""
+    return "".join(f", inside the {describe(node)}" for node in within)
 
 
-def exposing(model: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
-    """The model with further outputs."""
-    present = {info.name for info in model.graph.output}
+def blamed(result: Result, node: onnx.NodeProto, line: str, *, emitted: bool = False) -> Result:
+    """A result with a node to blame, and a line that says so."""
+    blame = Blame(operator_of(node), next(filter(None, node.output), ""), emitted)
+    return replace(result, message=f"{result.message}\n{line}".lstrip(), blame=blame)
+
+
+def exposing(
+    model: onnx.ModelProto, names: Iterable[str], like: Mapping[str, Value] | None = None
+) -> onnx.ModelProto:
+    """The model with further outputs. Where no type can be inferred, it is that of the value in `like`."""
+    present = set(output_names(model))
     added = [name for name in dict.fromkeys(names) if name not in present]
     if not added:
         return model
-    types = value_types(model)
-    result = onnx.ModelProto()
-    result.CopyFrom(model)
+    types, result = value_types(model), copy_of(model)
     for name in added:
+        with suppress(UntypedError):
+            if name not in types and like:
+                types[name] = _type_of(like.get(name))
         result.graph.output.add(name=name, type=types.get(name))
     return result
 
 
-def as_typed(values: Mapping[str, Value], types: Types) -> dict[str, Value]:
-    """The oracle's float64 values, rounded to the types that they have in the model."""
-    typed = {}
-    with np.errstate(all="ignore"):
-        for name, value in values.items():
-            tensors = {leaf: x.astype(types[name] or x.dtype) for leaf, x in leaves({name: value}).items()}
-            typed[name] = rebuild(name, value, tensors)
-    return typed
+def excerpt_of(
+    model: onnx.ModelProto, call: Call, fed: Collection[str]
+) -> tuple[onnx.ModelProto, dict[str, Value]]:
+    """`excerpt`, for one run of a node at any depth."""
+    piece, feeds = excerpt(model, [call.step.proto], call.inputs, fed, call.outputs)
+    del piece.opset_import[:]
+    piece.opset_import.extend(helper.make_opsetid(*entry) for entry in call.step.opsets.items())
+    return piece, feeds
 
 
 def excerpt(

@@ -1,89 +1,103 @@
-"""Making the oracle take the backend's branches.
+"""Making the oracle follow the backend where the two may rightly part.
 
-Rounding flips a few of a deep network's millions of Relu and MaxPool branches, and each backend draws its
-own Dropout masks. With every branch pinned to the backend's, the network is smooth and the gradients agree.
+Each backend draws its own numbers and picks its own order, and rounding flips a few of a deep network's
+millions of branches. With all of these pinned to the backend's, the model is smooth and the gradients agree.
 """
 
 from collections.abc import Mapping
 
+import numpy as np
 import onnx
 
 from gradcheck.check.pieces import UntypedError, excerpt
-from gradcheck.check.subject import Subject
+from gradcheck.check.problem import Problem
 from gradcheck.errors import InputError
-from gradcheck.graph import all_names, used_names
 from gradcheck.numeric import Array
-from gradcheck.oracle import Evaluator, Value
+from gradcheck.oracle import Evaluator, Step, Value
+from gradcheck.protos import copy_of, namer
 
 # With fewer branches than this, inputs that keep clear of all of them are easy to find, and the judge can
 # afford to treat each kink in full.
 _MANY_BRANCHES = 2048
 
 
-def is_deep(subject: Subject) -> bool:
-    """Whether the subject has too many kinks inside to be judged without pins."""
-    if not subject.is_compound or subject.function.cost < _MANY_BRANCHES:
+def is_deep(problem: Problem) -> bool:
+    """Whether the problem has too many kinks inside to be judged without pins."""
+    if not problem.interior.is_chain or problem.function.cost < _MANY_BRANCHES:
         return False
-    return sum(subject.branches[node.output[0]].size for node in _piecewise(subject)) > _MANY_BRANCHES
+    return sum(problem.interior.branches[step.name].size for step in _piecewise(problem)) > _MANY_BRANCHES
 
 
-def _piecewise(subject: Subject) -> list[onnx.NodeProto]:
-    return [node for node in subject.model.graph.node if node.output[0] in subject.branches]
+def _piecewise(problem: Problem) -> list[Step]:
+    """The top-level nodes that can follow a branch."""
+    steps = (event.step for key, event in problem.trace.events.items() if key in problem.interior.branches)
+    fixed = (step for step in steps if step and step not in problem.open_steps and not step.kernel.pointwise)
+    return [step for step in fixed if step.name in problem.trace.events]
 
 
-def _drops(node: onnx.NodeProto, subject: Subject) -> bool:
-    if node.op_type != "Dropout" or len(node.input) < 3 or not node.input[2]:
-        return False
-    return bool(subject.evaluator.run(subject.inputs, [node.input[2]])[node.input[2]].any())
-
-
-def with_masks(subject: Subject, model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[str, str]]:
-    """A pose in which every Dropout that drops has a mask output, and the masks' names by node."""
-    positions = [index for index, node in enumerate(model.graph.node) if _drops(node, subject)]
-    if not positions:
+def showing_choices(problem: Problem, model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[Step, str]]:
+    """A pose in which each top-level node shows how it draws or orders, and the outputs that do so."""
+    steps = {it.name: it for it in problem.open_steps if it.name in problem.trace.events}
+    if not steps:
         return model, {}
-    result, masks, taken = onnx.ModelProto(), {}, all_names(model.graph)
-    result.CopyFrom(model)
-    for node in (result.graph.node[index] for index in positions):
-        if len(node.output) < 2 or not node.output[1]:
-            name = f"{node.output[0]}_mask"
-            while name in taken:
-                name += "_"
-            del node.output[1:]
-            node.output.append(name)
-        masks[node.output[0]] = node.output[1]
-    return result, masks
+    posed, shown, fresh = copy_of(model), {}, namer(model.graph)
+    for node in posed.graph.node:
+        if (step := steps.get(node.output[0])) and (index := step.kernel.shown_by) is not None:
+            node.output.extend([""] * (index + 1 - len(node.output)))
+            shown[step] = node.output[index] = node.output[index] or fresh(f"{step.name}_choice")
+    return posed, shown
 
 
-def deciding_values(subject: Subject) -> list[str]:
-    """The computed values on which branches depend."""
-    nodes = [node for node in _piecewise(subject) if node.op_type != "Dropout"]
-    return [name for node in nodes for name in used_names(node) if name in subject.computed]
+def deciding_values(problem: Problem) -> list[str]:
+    """The computed values on which the branches of a deep network depend."""
+    steps = _piecewise(problem) if is_deep(problem) else []
+    return [name for step in steps for name in step.reads if name in problem.computed]
 
 
-def observed_branches(subject: Subject, observed: Mapping[str, Value]) -> dict[str, Array] | None:
+def shown_choices(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, str]) -> dict[str, Array]:
+    """The pins that follow from a backend's values. An order is taken only if it has the right items."""
+    pins = {}
+    for step, name in shown.items():
+        own = problem.interior.branches.get(step.name)
+        if own is not None and isinstance(given := seen.get(name), np.ndarray) and given.shape == own.shape:
+            reordered = any(
+                np.array_equal(np.sort(given, axis), np.sort(own, axis)) for axis in range(own.ndim)
+            )
+            pins[step.name] = own if step.kernel.unordered and not reordered else given.astype(own.dtype)
+    return pins
+
+
+def following(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, str]) -> tuple[Problem, bool]:
+    """The problem pinned to what a backend's values show, and whether they show a deep network's branches."""
+    pins, observed = shown_choices(problem, seen, shown), None
+    if is_deep(problem):
+        observed = _observed_branches(problem, seen)
+        pins |= observed or {step.name: problem.interior.branches[step.name] for step in _piecewise(problem)}
+    if not pins:
+        return problem, False
+    pinned = problem.pinned(pins)
+    try:
+        pinned.interior  # noqa: B018 - a backend's draws may be ones on which the model does not run
+    except InputError:
+        return problem, False
+    return pinned, observed is not None
+
+
+def _observed_branches(problem: Problem, observed: Mapping[str, Value]) -> dict[str, Array] | None:
     """The branches that follow from a backend's own values, or `None` if it did not show them all."""
     pins = {}
-    for node in _piecewise(subject):
-        if node.op_type == "Dropout":
-            continue
-        names, key = used_names(node), node.output[0]
-        if any(name in subject.computed and name not in observed for name in names):
+    for step in _piecewise(problem):
+        names, key = step.reads, step.name
+        if any(name in problem.computed and name not in observed for name in names):
             return None
-        values = subject.evaluator.run(subject.inputs, [x for x in names if x not in subject.computed])
-        values |= {name: observed[name] for name in names if name in subject.computed}
+        values = problem.evaluator.run(problem.inputs, [x for x in names if x not in problem.computed])
+        values |= {name: observed[name] for name in names if name in problem.computed}
         try:
-            piece, feeds = excerpt(subject.model, [node], values, names, {})
+            piece, feeds = excerpt(problem.model, [step.proto], values, names, {})
             piece.graph.output.add(name=key)
             pins[key] = Evaluator(piece).branches(feeds)[key]
         except (InputError, UntypedError):
             return None
-        if pins[key].shape != subject.branches[key].shape:
+        if pins[key].shape != problem.interior.branches[key].shape:
             return None
     return pins
-
-
-def own_branches(subject: Subject) -> dict[str, Array]:
-    """The oracle's own branches, as pins."""
-    nodes = [node for node in _piecewise(subject) if node.op_type != "Dropout"]
-    return {node.output[0]: subject.branches[node.output[0]] for node in nodes}

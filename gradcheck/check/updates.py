@@ -1,27 +1,23 @@
 """What an optimizer should make of a given gradient, and by how much rounding may move that."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import onnx
 
+from gradcheck.check.evidence import Evidence, wrong_form
 from gradcheck.graph.editing import extract
-from gradcheck.numeric import Array, is_float, precision_of
-from gradcheck.numeric.wording import comparison, element, kept, locate
+from gradcheck.numeric import Array, Discrepancy, coarsest, is_float, tolerance
+from gradcheck.numeric.discrepancy import worst_element
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import TRAINING_DOMAIN, upstream
-from gradcheck.result import Mismatch, Result
 from gradcheck.training.stages import Stage
 
 Arrays = dict[str, Array]
 
 # The relative step that measures a sensitivity: far above float64's rounding, far below any curvature.
 _STEP = 2.0**-20
-# An update is a dozen operations, each correctly rounded to half an eps. Where the terms of a sum cancel,
-# the sensitivities carry that, so 16 eps leaves a margin of two or more.
-_SLACK = 16
-# Adam's 1 - beta^T and 1 - alpha^T keep the absolute error of the power: 2 eps in a good library.
-_POWER_ERROR = 2
 # Points across a gradient's allowed interval at which its effect on the update is taken.
 _SPREAD = np.linspace(-1, 1, 9)
 
@@ -42,12 +38,12 @@ class Updates:
         graph = self.model.graph
         self._rates = {tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self._optimizer = next((node for node in graph.node if node.domain == TRAINING_DOMAIN), None)
+        self._settings = self._evaluator.attributes(self._optimizer.output[0]) if self._optimizer else {}
 
     @property
     def squares(self) -> list[str]:
         """The variables that accumulate squared gradients, by whose root a step is divided."""
-        adaptive = self._optimizer is not None and self._optimizer.op_type in ("Adagrad", "Adam")
-        return self._roles()[-1] if adaptive else []
+        return self._roles()[-1] if "epsilon" in self._settings else []
 
     def feeds(self, state: Mapping[str, Array], gradients: Mapping[str, Array]) -> Arrays:
         values = {**state, **{self._step.gradients[name]: value for name, value in gradients.items()}}
@@ -66,15 +62,18 @@ class Updates:
         point = self._rates | self.feeds(state, gradients)
         point = {name: x.astype(np.float64) if is_float(x.dtype) else x for name, x in point.items()}
         values = self._run(point)
-        spans = {name: _SLACK * np.abs(value) for name, value in values.items()}
-        for names in self._roles():
-            slack = _SLACK + (self._bias_correction_error(point) if names == list(self._rates) else 0)
-            moved = self._run(point | {name: point[name] * (1 + _STEP) for name in names})
-            spans = {name: spans[name] + slack * np.abs(moved[name] - values[name]) / _STEP for name in spans}
+        moves = [self._run(point | {x: point[x] * (1 + _STEP) for x in names}) for names in self._roles()]
         allowed = {}
         for key, name in self.bound.items():
-            precision = precision_of(state[key].dtype) if is_float(state[key].dtype) else None
-            allowed[name] = precision.eps * spans[name] + precision.smallest if precision else 0 * spans[name]
+            precision = coarsest([state[key].dtype])
+            by_rate, *others = (np.abs(moved[name] - values[name]) / _STEP for moved in moves)
+            error = tolerance.update_rounding(sum(others, np.abs(values[name])), precision)
+            error = (
+                error
+                + tolerance.update_rounding(by_rate, precision, self._decays(point))
+                + precision.smallest
+            )
+            allowed[name] = error * is_float(state[key].dtype)
         if doubt:
             shifts = [{name: gradients[name] + t * doubt[name] for name in gradients} for t in _SPREAD]
             runs = [self._run(point | self.feeds(point, shifted)) for shifted in shifts]
@@ -84,29 +83,24 @@ class Updates:
                 )
         return values, allowed
 
-    def verdict(
-        self, state: Mapping[str, Array], gradients: Mapping[str, Array], results: Mapping[str, Array]
-    ) -> Result | None:
-        """A failure if `results` are not the update by these gradients."""
+    def weigh(
+        self,
+        evidence: Evidence,
+        state: Mapping[str, Array],
+        gradients: Mapping[str, Array],
+        results: Mapping[str, Array],
+    ) -> Evidence:
+        """The evidence, with how `results` differ from the update by these gradients."""
         expected, allowed = self.expected(state, gradients)
         for key, name in self.bound.items():
-            if (failure := wrong_form(key, state[key], results.get(name))) is not None:
-                return failure
+            if malformed := wrong_form("state", key, state[key], results.get(name), state[key].dtype):
+                return replace(evidence, malformed=malformed)
             actual = results[name].astype(np.float64)
-            error = np.abs(actual - expected[name])
-            if not (right := error <= allowed[name]).all():
-                with np.errstate(all="ignore"):
-                    ratios = np.where(right, 0, np.nan_to_num(error / allowed[name], nan=np.inf))
-                index = locate(int(ratios.argmax()), actual.shape)
-                tables = np.asarray(expected[name], np.float64), np.asarray(allowed[name]), actual
-                want, bound, got = (float(table[index]) for table in tables)
-                message = (
-                    f"the new {element(key, index)}: {comparison(want, bound, got)}\n"
-                    f"the gradient was right; the fault is in the update from {float(state[key][index]):.7g}"
-                )
-                mismatch = Mismatch(key, index, want, bound, got, None, actual.shape, *kept(*tables))
-                return Result("fail", "nan" if np.isnan(got) else "wrong-value", message, mismatch)
-        return None
+            if (wrong := ~(np.abs(actual - expected[name]) <= allowed[name])).any():
+                worst = worst_element(key, expected[name], allowed[name], actual, wrong)
+                old, precision = float(state[key][worst.index]), coarsest([state[key].dtype])
+                return replace(evidence, update=Discrepancy(worst, precision, np.inf, at=old))
+        return evidence
 
     def _run(self, point: Mapping[str, Array]) -> Arrays:
         return self._evaluator.run(point, list(self.bound.values()))
@@ -118,24 +112,8 @@ class Updates:
         kinds = [states[start : start + len(weights)] for start in range(0, len(states), len(weights))]
         return [list(self._rates), weights, gradients, *kinds]
 
-    def _bias_correction_error(self, point: Mapping[str, Array]) -> float:
-        """In eps, relative to the step."""
-        if (node := self._optimizer) is None or node.op_type != "Adam" or (count := point[node.input[1]]) < 1:
-            return 0.0
-        schema = onnx.defs.get_schema("Adam", 1, TRAINING_DOMAIN)
-        given = {it.name: it.f for it in node.attribute}
-        decays = (given.get(name, schema.attributes[name].default_value.f) for name in ("alpha", "beta"))
-        return sum(_POWER_ERROR / (1 - decay ** int(count)) for decay in decays)
-
-
-def wrong_form(key: str, old: Array, new: object) -> Result | None:
-    """A failure if `new` cannot be the next value of the variable `key`."""
-    if not isinstance(new, np.ndarray):
-        return Result("fail", "missing", f"the new {key}: the backend gave none")
-    if new.shape != old.shape:
-        return Result(
-            "fail", "shape", f"the new {key}: expected shape {list(old.shape)}, got {list(new.shape)}"
-        )
-    if new.dtype != old.dtype:
-        return Result("fail", "dtype", f"the new {key}: expected {old.dtype}, got {new.dtype}")
-    return None
+    def _decays(self, point: Mapping[str, Array]) -> tuple[float, ...]:
+        """An optimizer that decays its squared gradients corrects each average by 1 - decay^T."""
+        if self._optimizer is None or not self.squares or (count := int(point[self._optimizer.input[1]])) < 1:
+            return ()
+        return tuple(self._settings[name] ** count for name in ("alpha", "beta") if name in self._settings)

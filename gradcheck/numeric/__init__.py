@@ -1,21 +1,27 @@
-"""Finite differences with error bounds, and the judge that holds a gradient against them."""
+"""Finite differences with error bounds, and how claims compare with them. It sets no status."""
 
-from gradcheck.numeric.function import Array, Batch, Evaluate, Function, batch_size
-from gradcheck.numeric.judge import Judge
-from gradcheck.numeric.outputs import compare_outputs, output_allowance
+from gradcheck.numeric.discrepancy import Discrepancy
+from gradcheck.numeric.findings import State
+from gradcheck.numeric.function import Array, Batch, Cause, Evaluate, Function, batch_size
+from gradcheck.numeric.gradient import Comparison, NumericGradient
+from gradcheck.numeric.outputs import compare_output, output_allowance
 from gradcheck.numeric.precision import Precision, coarsest, is_float, precision_of
 from gradcheck.numeric.projection import draw_cotangents
 
 __all__ = [
     "Array",
     "Batch",
+    "Cause",
+    "Comparison",
+    "Discrepancy",
     "Evaluate",
     "Function",
-    "Judge",
+    "NumericGradient",
     "Precision",
+    "State",
     "batch_size",
     "coarsest",
-    "compare_outputs",
+    "compare_output",
     "draw_cotangents",
     "is_float",
     "output_allowance",

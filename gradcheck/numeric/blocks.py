@@ -1,19 +1,21 @@
-"""Judging large gradients along random directions, narrowing to the element on failure."""
+"""Comparing large gradients along random directions, narrowing to the element on failure."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradcheck.numeric.elements import judge_elements
+from gradcheck.numeric import tolerance
+from gradcheck.numeric.differences import Differences
+from gradcheck.numeric.elements import compare_elements
+from gradcheck.numeric.findings import Finding, Findings, State
 from gradcheck.numeric.function import Array, signed_uniform, typical
-from gradcheck.numeric.gauge import Gauge
 from gradcheck.numeric.precision import FLOAT32
 from gradcheck.numeric.probes import Direction, Directions, Elements, Part, Probes, step_scales
 from gradcheck.numeric.projection import root_sum_square
-from gradcheck.numeric.scrutiny import Finding, Scale, allowance, doubt_limit, scrutinise
+from gradcheck.numeric.second_look import first_look, second_look, with_cancellation, without_ladder
 from gradcheck.numeric.slopes import Slopes
-from gradcheck.numeric.tally import Tally
+from gradcheck.numeric.tolerance import Scale
 
 # A block hides a lone fault in the rounding of its other elements, so a variable is cut into as many as
 # this budget of touched elements pays for.
@@ -31,7 +33,7 @@ _ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**20, 16, 256
 _SEARCHES, _SEARCH_COST = 2, 2**22
 # No element counts for more in a direction than this many times the median.
 _HEAVIEST = 4
-# A split makes this many pieces, and a piece this small is judged element by element.
+# A split makes this many pieces, and a piece this small is compared element by element.
 _PIECES, _SMALL = 4, 8
 
 
@@ -56,47 +58,51 @@ Block = Sequence[Span]
 
 
 class Blocks:
-    """Judges the gradients of some large variables with a bounded number of evaluations."""
+    """Compares the gradients of some large variables with a bounded number of evaluations."""
 
-    def __init__(self, gauge: Gauge, tally: Tally, seed: int) -> None:
-        self.gauge, self.function, self.tally = gauge, gauge.function, tally
+    def __init__(self, differences: Differences, findings: Findings, seed: int) -> None:
+        self.differences, self.function, self.findings = differences, differences.function, findings
         self.rng = np.random.default_rng([seed, 0, 1])
         self._typical = 0.0
         """The typical size of a gradient. One far below it may be all rounding, and misleads a search."""
-        self.searches = _SEARCHES
+        self.searches = _SEARCHES if self.function.cost <= _SEARCH_COST else 0
         self.budget = int(np.clip(_ROUGH_BUDGET // self.function.cost, _LEAST_PROBES, _MOST_PROBES))
 
-    def judge(self, names: Sequence[str]) -> None:
-        """Add these variables to the tally."""
+    def compare(self, names: Sequence[str]) -> None:
+        """Add these variables to the findings."""
         for name in names:
-            self.tally.scales[name] = Scale.of(self.tally.gradients[name])
-        self._typical = typical(np.array([self.tally.scales[name].overall for name in names]))
-        spans = [span for name in names if (span := self._judgeable(name)).size]
+            self.findings.scales[name] = Scale.of(self.findings.gradients[name])
+        self._typical = typical(np.array([self.findings.scales[name].overall for name in names]))
+        spans = [span for name in names if (span := self._movable(name)).size]
         blocks = self._deal(spans) if spans else []
-        while blocks and not self.tally.fault:
+        while blocks:
             # Cheap blocks are measured together, and costly ones in turn, so that a fault ends the work.
             batches = [[block] for block in blocks] if self.function.is_costly else [blocks]
-            rough = [block for batch in batches if not self.tally.fault for block in self._judge(batch)]
+            rough = [block for batch in batches if self._goes_on(batch[0]) for block in self._compare(batch)]
             share = max(1, self.budget // max(1, len(rough)))
-            blocks = [piece for block in rough for piece in self._refine(block, share)]
+            blocks = [
+                piece for block in rough if self._goes_on(block) for piece in self._refine(block, share)
+            ]
 
-    def _judgeable(self, name: str) -> Span:
-        """The elements that a direction can move. Claims that are not finite are judged here."""
+    def _goes_on(self, block: Block) -> bool:
+        return not self.findings.is_over(block[0].name)
+
+    def _movable(self, name: str) -> Span:
+        """The elements that a direction can move. Claims that are not finite are compared here."""
         span = Span(name, self.function.flat[name].size)
-        finite, claimed = np.isfinite(self.function.flat[name]), np.isfinite(self.tally.gradients[name])
+        finite, claimed = np.isfinite(self.function.flat[name]), np.isfinite(self.findings.gradients[name])
         if finite.all() and claimed.all():
             return span
-        self.tally.unjudged += int((~finite).sum())
-        if not self.tally.fault:
+        if self._goes_on([span]):
             self._sample(span.take(finite & ~claimed), self.budget)
         return span.take(finite & claimed)
 
     def _deal(self, spans: list[Span]) -> list[Block]:
-        more = _NARROW_TYPES if self.gauge.precision.eps > FLOAT32.eps else 1
+        more = _NARROW_TYPES if self.differences.precision.eps > FLOAT32.eps else 1
         count = min(more * _MOST_BLOCKS, more**2 * _BLOCK_BUDGET // (self.function.cost * len(spans)))
         if count > 1:
             # Elements of like size go together, so that large ones do not drown the small.
-            orders = [np.argsort(np.abs(self.tally.gradients[span.name][span.at])) for span in spans]
+            orders = [np.argsort(np.abs(self.findings.gradients[span.name][span.at])) for span in spans]
             pieces = [np.array_split(order, min(count, len(order))) for order in orders]
             return [[span.take(at)] for span, parts in zip(spans, pieces, strict=True) for at in parts]
         spans = sorted(spans, key=self._norm)
@@ -104,10 +110,10 @@ class Blocks:
         return [[spans[index] for index in group] for group in groups]
 
     def _norm(self, span: Span) -> float:
-        return self.tally.scales[span.name].overall * self.function.scales[span.name] * span.size**0.5
+        return self.findings.scales[span.name].overall * self.function.scales[span.name] * span.size**0.5
 
-    def _direction(self, block: Block) -> tuple[Direction, Scale, float]:
-        """A random direction through a block, with the gradient's scale along it and its length."""
+    def _direction(self, block: Block) -> tuple[Direction, Scale]:
+        """A random direction through a block, with the gradient's scale along it."""
         norms = [self._norm(span) for span in block]
         middle = sorted(norms)[len(norms) // 2]
         weights = [min(max(middle / norm, 1 / _MOST_WEIGHT), _MOST_WEIGHT) if norm else 1 for norm in norms]
@@ -115,7 +121,7 @@ class Blocks:
         for span, weight in zip(block, weights, strict=True):
             at = slice(None) if span.indices is None else span.indices
             steps = step_scales(self.function, span.name, at)
-            claimed = self.tally.gradients[span.name][at] * steps
+            claimed = self.findings.gradients[span.name][at] * steps
             if heaviest := _HEAVIEST * typical(claimed):
                 shrink = np.maximum(np.abs(claimed) / heaviest, 1)
                 steps /= shrink
@@ -128,54 +134,65 @@ class Blocks:
             random *= steps
             random *= weight
             parts.append(Part(span.name, at, random))
-        lengths = [float(root_sum_square(part.weights)) for part in parts]
-        scales = [self.tally.scales[p.name].times(length) for p, length in zip(parts, lengths, strict=True)]
-        scale = Scale(max(s.usual for s in scales), max(s.overall for s in scales))
-        return parts, scale, max(lengths)
+        sized = [(self.findings.scales[p.name], float(root_sum_square(p.weights))) for p in parts]
+        along = [(scale.usual * length, scale.overall * length, length) for scale, length in sized]
+        return parts, Scale(*map(max, zip(*along, strict=True)))
 
-    def _judge(self, blocks: Sequence[Block]) -> Iterator[Block]:
-        """Judge blocks as wholes, and yield those that hold a kink or a point without a slope."""
-        precision = self.gauge.precision
-        directions, scales, lengths = zip(*map(self._direction, blocks), strict=True)
+    def _compare(self, blocks: Sequence[Block]) -> Iterator[Block]:
+        """Compare blocks as wholes, and yield those that hold a kink or a point without a slope."""
+        precision = self.differences.precision
+        directions, scales = zip(*map(self._direction, blocks), strict=True)
         probes = Directions(self.function, directions)
-        slopes = self.gauge.measure(probes)
-        allowed = allowance(slopes, precision)
-        close = slopes.excess(probes.slopes_of(self.tally.gradients)) <= allowed
-        references = np.array(list(map(Scale.reference, scales, lengths)))
-        clear = close & (allowed <= doubt_limit(slopes, references, precision))
+        slopes, claimed = self.differences.measure(probes), probes.slopes_of(self.findings.gradients)
+        states = first_look(slopes, claimed, np.array([scale.reference for scale in scales]), precision)
+        allowed = tolerance.first_look(slopes, precision)
         for row, block in enumerate(blocks):
-            if self.tally.fault:
+            if not self._goes_on(block):
                 return
+            rows = np.array([row])
             if np.isnan(slopes.value[row]) or slopes.width[row] > 0:
                 yield block
-            elif clear[row]:
-                self.tally.judged += sum(span.size for span in block)
-            else:
-                rows = np.array([row])
-                if not self._look_again(
-                    block, probes.select(rows), slopes.select(rows), scales[row], lengths[row]
-                ):
+            elif states[row] == State.SKIPPED:
+                if not self._look_again(block, probes.select(rows), slopes.select(rows), scales[row]):
                     yield block
+            else:
+                # Only a search, and an element's own digits, tell a small flipped sign from rounding.
+                if not self.searches or precision > FLOAT32:
+                    part = probes.select(rows), without_ladder(slopes.select(rows), scales[row]), scales[row]
+                    allowed[row] = with_cancellation(self.differences, *part)[0]
+                self._cover(directions[row], states[row], allowed[row] + slopes.excess(claimed)[row])
 
-    def _look_again(self, block: Block, probe: Probes, slopes: Slopes, scale: Scale, length: float) -> bool:
+    def _cover(self, direction: Direction, state: int, unseen: float) -> None:
+        """Give a block's state to those of its elements whose flipped sign would move it by over `unseen`."""
+        for part in direction:
+            shares = np.abs(self.findings.gradients[part.name][part.indices] * part.weights)
+            states = np.where(2 * shares > unseen, np.int8(state), np.int8(min(state, State.FAINT)))
+            states[shares == 0] = min(state, State.ZERO)
+            self.findings.states[part.name][part.indices] = states
+
+    def _look_again(self, block: Block, probe: Probes, slopes: Slopes, scale: Scale) -> bool:
         """Give a suspect block its second look, and say whether that settled it."""
         if not Scale.measured(slopes).overall:
             # The gradient is zero here, so a claim of rounding noise is no measure of its scale.
-            scale = Scale(0.0, 0.0)
-        (finding,) = scrutinise(self.gauge, probe, slopes, self.tally.gradients, scale, length)
-        if finding.kind == "singular":
+            scale = replace(scale, usual=0.0, overall=0.0)
+        (whole,) = second_look(self.differences, probe, slopes, self.findings.gradients, scale)
+        if whole.state == State.NO_SLOPE:
             return False
         # What rounding could explain in a block may still be one element's fault, so a few are searched.
-        search = self.searches > 0 and scale.overall > 0 and self.function.cost <= _SEARCH_COST
-        if finding.kind != "right" or search:
-            self.searches -= 1
+        plain = tolerance.first_look(slopes, self.differences.precision)[0]
+        suspect = scale.overall and abs(whole.claimed - whole.expected) > plain
+        if whole.kind != "agrees" or (self.searches and suspect):
+            self.searches = max(0, self.searches - 1)
             element = self._narrow(block)
-            if element.kind == "right" and element.width > 0:
+            if element.kind == "agrees" and element.width > 0:
                 return False
-            finding = (
-                element if element.kind == "wrong" or element.kind == finding.kind != "right" else finding
-            )
-        self.tally.note(finding, sum(span.size for span in block))
+            if element.is_fault or (whole.kind != "agrees" and (element.cause or element.kind == whole.kind)):
+                self.findings.note(element)
+                return True
+        if whole.kind == "agrees" and scale.overall:
+            self._cover(whole.direction, whole.state, whole.allowed + abs(whole.claimed - whole.expected))
+        else:
+            self.findings.note(whole)
         return True
 
     def _narrow(self, block: Block) -> Finding:
@@ -184,31 +201,35 @@ class Blocks:
             block = max(_split(block), key=self._error)
         (span,) = block
         # Most faults touch every element, and then the largest one saves the search.
-        largest = span.take(np.array([np.abs(self.tally.gradients[span.name][span.at]).argmax()]))
-        if self.function.is_costly and (element := self._element(largest)).kind == "wrong":
+        largest = span.take(np.array([np.abs(self.findings.gradients[span.name][span.at]).argmax()]))
+        if self.function.is_costly and (element := self._element(largest)).is_fault:
             return element
         while block[0].size > 1:
             block = max(_split(block), key=self._error)
         return self._element(block[0])
 
     def _element(self, span: Span) -> Finding:
-        probe, scale = Elements(self.function, span.name, span.at), self.tally.scales[span.name]
-        return scrutinise(self.gauge, probe, self.gauge.measure(probe), self.tally.gradients, scale)[0]
+        probe, scale = Elements(self.function, span.name, span.at), self.findings.scales[span.name]
+        return second_look(
+            self.differences, probe, self.differences.measure(probe), self.findings.gradients, scale
+        )[0]
 
     def _error(self, block: Block) -> float:
-        direction, scale, length = self._direction(block)
+        direction, scale = self._direction(block)
         probe = Directions(self.function, [direction])
-        slopes = self.gauge.glance(probe)[0] if self.function.is_costly else None
+        slopes = self.differences.glance(probe)[0] if self.function.is_costly else None
         if slopes is None or np.isnan(slopes.value[0]):
-            slopes = self.gauge.measure(probe)
-        excess = slopes.excess(probe.slopes_of(self.tally.gradients)) - slopes.bound
-        size = max(scale.overall, slopes.scale[0], self.gauge.precision.resolution * self._typical * length)
-        return float(np.nan_to_num(excess[0] / (size or length)))
+            slopes = self.differences.measure(probe)
+        excess = slopes.excess(probe.slopes_of(self.findings.gradients)) - slopes.bound
+        size = max(
+            scale.overall,
+            slopes.scale[0],
+            self.differences.precision.resolution * self._typical * scale.identity,
+        )
+        return float(np.nan_to_num(excess[0] / (size or scale.identity)))
 
     def _refine(self, block: Block, share: int) -> list[Block]:
         """Split a block that holds a kink or a jump, or sample it once splitting cannot help."""
-        if self.tally.fault:
-            return []
         span = block[0]
         if len(block) > 1:
             return _split(block)
@@ -217,28 +238,23 @@ class Blocks:
         equal = np.diff(values[order]) == 0
         # Kinks sit at repeated values, such as zeros and ties, far more often than anywhere else.
         repeated = np.append(equal, False) | np.insert(equal, 0, False)
-        if span.size <= _SMALL or repeated.all():
+        if repeated.any() and not repeated.all():
+            return [[span.take(order[repeated])], [span.take(order[~repeated])]]
+        if span.size <= _SMALL or repeated.all() or self.budget <= 0:
             self._sample(span, max(share, _SMALL) if self.budget > 0 else 1)
             return []
-        if self.budget <= 0:
-            # Past the budget these are not known to be kinks, and so they must not pass unseen.
-            self.tally.doubt = self.tally.doubt or _unexamined(span)
-            return []
         self.budget -= _PIECES
-        if repeated.any():
-            return [[span.take(order[repeated])], [span.take(order[~repeated])]]
         return _split([span.take(order)])
 
     def _sample(self, span: Span, count: int) -> None:
-        """Judge some elements of a span one by one: those with the extreme claims, and random others."""
+        """Compare some elements of a span one by one: those with the extreme claims, and random others."""
         if not span.size:
             return
-        order = np.argsort(self.tally.gradients[span.name][span.at])
+        order = np.argsort(self.findings.gradients[span.name][span.at])
         chosen = np.concatenate([order[[0, -1]], self.rng.permutation(span.size)[:count]])
         probes = Elements(self.function, span.name, span.take(np.unique(chosen)).at)
         self.budget -= len(probes)
-        self.tally.unsampled += span.size - len(probes)
-        judge_elements(self.gauge, probes, self.gauge.measure(probes), self.tally)
+        compare_elements(self.differences, probes, self.differences.measure(probes), self.findings)
 
 
 def _split(block: Block) -> list[Block]:
@@ -247,7 +263,3 @@ def _split(block: Block) -> list[Block]:
         return [[block[index] for index in group] for group in groups]
     (span,) = block
     return [[Span(span.name, len(at), at)] for at in np.array_split(span.at, min(_PIECES, span.size))]
-
-
-def _unexamined(span: Span) -> Finding:
-    return Finding("rough", [Part(span.name, span.at, np.ones(span.size))], *[np.nan] * 5)

@@ -1,32 +1,45 @@
-"""Central differences with one Richardson step: four evaluations, enough wherever a function is tame."""
+"""The slope of the quartic through a point and four around it, which is enough wherever a function is tame.
+
+Noise can pass for a smooth function by chance, so these slopes only ever confirm a claim. The ladder refutes.
+"""
 
 import numpy as np
 
-from gradcheck.numeric.function import Array
+from gradcheck.numeric.function import STENCIL, Array
+from gradcheck.numeric.precision import FLOAT64
 from gradcheck.numeric.probes import Probes
 from gradcheck.numeric.projection import Projection, root_sum_square
 from gradcheck.numeric.slopes import Slopes
 
-_STENCIL = np.array([1.0, -1.0, 0.5, -0.5])
-# Rows: the extrapolated slope; the gap between the two central differences, which is of order h²; and
-# half the gap between the one-sided slopes extrapolated to h = 0, which is of order h³ unless a kink,
-# a jump or noise lies within the stencil.
-_COMBINATIONS = np.array([[-1 / 6, 1 / 6, 4 / 3, -4 / 3], [0.5, -0.5, -1, 1], [-0.5, -0.5, 2, 2]])
+_STEPS = STENCIL[:-1]
+# Rows: the quartic's slope; its cubic term, which is of order h²; and its last term, which is of order h³
+# unless a kink, a jump or noise lies within the stencil. The last two are scaled to show errors in the first.
+_COMBINATIONS = np.linalg.inv(np.vander(_STEPS, 5, increasing=True)[:, 1:])[[0, 2, 3]] * [[1], [0.75], [0.75]]
 # The sum of the magnitudes in the first row, and twice that in the last with its centre weight.
-_SLOPE_ROUNDING, _KINK_ROUNDING = 3, 16
-# The extrapolated slope errs by about the square of the relative gap. This is the margin on that.
+_SLOPE_ROUNDING, _KINK_ROUNDING = 4, 24
+# The slope errs by about the square of the relative cubic term. This is the margin on that.
 _TRUNCATION_MARGIN = 100
 # Rounding may exceed the target by this factor before longer steps are worth looking for.
 _ROUNDING_MARGIN = 5
 # An output that does not move can hide a slope in its rounding. Under this, next to the slope of the
 # identity, it counts as no slope.
 HIDDEN_SLOPE = 1e-3
+# A smooth function leaves far less than this share of its change in the last row, over steps like rounding.
+_BEND = 1e-3
+
+
+def bends(values: Array) -> Array:
+    """Which columns are not smooth, given their values at the points of `STENCIL`."""
+    changes = values[:-1] - values[-1]
+    noise = _KINK_ROUNDING * FLOAT64.eps * np.abs(values).max(axis=0)
+    smooth = np.abs(_COMBINATIONS[-1] @ changes) <= _BEND * np.abs(changes).max(axis=0) + noise
+    return ~smooth & np.isfinite(values[-1])
 
 
 def central(projection: Projection, probes: Probes, step: float, target: float) -> tuple[Slopes, Array]:
     """Estimate slopes, and tell which of them are settled: smooth, and within the relative `target`."""
     steps = step * probes.unit
-    changes = projection.changes(probes, steps[:, None] * _STENCIL)
+    changes = projection.changes(probes, steps[:, None] * _STEPS)
     slope, gap, kink = (_COMBINATIONS @ changes / steps[:, None, None]).transpose(1, 0, 2)
     moved = (changes != 0).any(axis=1)
     scale, size, gap, kink = root_sum_square(np.stack([slope, moved * projection.sizes, gap, kink]))
@@ -42,6 +55,6 @@ def central(projection: Projection, probes: Probes, step: float, target: float) 
         & (_SLOPE_ROUNDING * noise <= _ROUNDING_MARGIN * target * usual)
         & ((scale > 0) | (eps * projection.least / steps <= HIDDEN_SLOPE))
     )
-    bound = target * scale + _SLOPE_ROUNDING * noise
+    bound = target * scale + _SLOPE_ROUNDING * np.where(scale > 0, noise, eps * projection.least / steps)
     terms = moved.sum(axis=1) * float(projection.bin)
     return Slopes(slope.sum(axis=1), bound, np.zeros(len(probes)), scale, terms, size, scale.copy()), settled

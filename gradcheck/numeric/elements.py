@@ -1,62 +1,68 @@
-"""Judging a gradient element by element."""
+"""Comparing a gradient element by element."""
 
 import numpy as np
 
-from gradcheck.numeric.gauge import Gauge
+from gradcheck.numeric import reach, tolerance
+from gradcheck.numeric.differences import Differences
+from gradcheck.numeric.findings import Finding, Findings, State
 from gradcheck.numeric.probes import Elements
-from gradcheck.numeric.reach import reaches_infinity
-from gradcheck.numeric.scrutiny import Finding, allowance, doubt_limit, scrutinise
+from gradcheck.numeric.second_look import first_look, second_look
 from gradcheck.numeric.slopes import Slopes
-from gradcheck.numeric.tally import Tally
 
 # A second look is costly and one confirmed fault decides, so the worst few suspects go first.
 _FIRST_SUSPECTS = 2
-# Claims of NaN that are traced to see whether an output that is not finite explains them.
-_TRACED = 32
+# Each claim of NaN takes an evaluation to trace. This many elements are touched for them, or so many traced.
+_TRACING_BUDGET, _LEAST_TRACED = 2**22, 32
 
 
-def judge_elements(gauge: Gauge, probes: Elements, slopes: Slopes, tally: Tally) -> None:
+def compare_elements(differences: Differences, probes: Elements, slopes: Slopes, findings: Findings) -> None:
     """Hold some elements of one gradient against their slopes."""
-    precision, scale = gauge.precision, tally.scales[probes.name]
-    claimed = probes.slopes_of(tally.gradients)
-    finite = np.isfinite(claimed)
-    known = np.abs(slopes.value) + slopes.width <= precision.largest
-    if tally.tainted or gauge.projection.partial:
-        # An element that feeds only outputs that are not finite claims zero or NaN, and never a number.
-        known &= (slopes.scale > 0) | (finite & (claimed != 0))
-        rows = np.flatnonzero(known & ~finite)
-        known[rows] = False
-        if rows.size and not tally.tainted:
-            rows = rows[np.unique(np.linspace(0, rows.size - 1, _TRACED).astype(int))]
-            known[rows] = ~reaches_infinity(gauge.function, probes.select(rows), precision.largest)
-    allowed = allowance(slopes, precision)
-    excess = np.where(finite, slopes.excess(claimed), np.inf)
-    clear = known & (excess <= allowed) & (allowed <= doubt_limit(slopes, scale.reference(), precision))
-    # Beside a huge element, the oracle's bound can look small and yet exceed this element's whole slope.
-    known &= ~(clear & (slopes.bound > np.maximum(slopes.scale, precision.resolution)))
-    clear &= known
-    tally.unjudged += int((~known).sum())
-    tally.judged += int(clear.sum())
-    kinks = tally.kinks.setdefault(probes.name, [])
-    kinks += probes.indices[clear & (slopes.width > 0)].tolist()
+    precision, name, scale = differences.precision, probes.name, findings.scales[probes.name]
+    claimed = probes.slopes_of(findings.gradients)
+    finite, known = np.isfinite(claimed), slopes.magnitude <= precision.largest
+    if differences.projection.partial:
+        # An element that feeds only outputs that are not finite claims zero, which says nothing.
+        known &= (slopes.scale > 0) | (claimed != 0)
+    states = np.where(known, first_look(slopes, claimed, scale.reference, precision), State.NO_SLOPE)
+    findings.states[name][probes.indices] = states
+    kinks = findings.kinks.setdefault(name, [])
+    kinks += probes.indices[(states == State.JUDGED) & (slopes.width > 0)].tolist()
+    if (rows := np.flatnonzero(known & ~finite)).size:
+        _trace(differences, probes.select(rows), slopes.select(rows), findings)
 
-    suspects = np.flatnonzero(known & ~clear)
+    suspects = np.flatnonzero(finite & (states == State.SKIPPED))
     if not suspects.size:
         return
-    for row in suspects[~finite[suspects]][:1]:
-        numbers = claimed[row], slopes.value[row], slopes.width[row], allowed[row], np.inf
-        tally.note(Finding("wrong", probes.direction(row), *map(float, numbers)))
-        return
-    severity = excess / (np.maximum(slopes.scale, scale.usual) + allowed)
+    severity = slopes.excess(claimed) / (
+        np.maximum(slopes.scale, scale.usual) + tolerance.first_look(slopes, precision)
+    )
     suspects = suspects[np.argsort(-severity[suspects], kind="stable")]
     for rows in np.split(suspects, [_FIRST_SUSPECTS]):
-        if not rows.size:
+        if not rows.size or findings.is_over(name):
             return
-        findings = scrutinise(gauge, probes.select(rows), slopes.select(rows), tally.gradients, scale)
-        for index, finding in zip(probes.indices[rows].tolist(), findings, strict=True):
-            tally.note(finding)
-            tally.allowed[probes.name, index] = finding.allowed
-            if finding.kind == "right" and finding.width > 0:
+        found = second_look(differences, probes.select(rows), slopes.select(rows), findings.gradients, scale)
+        for index, finding in zip(probes.indices[rows].tolist(), found, strict=True):
+            findings.note(finding)
+            findings.allowed[name, index] = finding.allowed
+            if finding.kind == "agrees" and finding.state == State.JUDGED and finding.width > 0:
                 kinks.append(index)
-        if any(finding.kind == "wrong" for finding in findings):
+
+
+def _trace(differences: Differences, probes: Elements, slopes: Slopes, findings: Findings) -> None:
+    """Take in claims that are not finite, where the function has a finite slope."""
+    count = min(len(probes), max(_LEAST_TRACED, _TRACING_BUDGET // differences.function.cost))
+    rows = np.unique(np.linspace(0, len(probes) - 1, count).astype(int))
+    claimed, allowed = (
+        probes.slopes_of(findings.gradients),
+        tolerance.first_look(slopes, differences.precision),
+    )
+    for row, cause in zip(rows, reach.infinities(differences, probes.select(rows)), strict=True):
+        if cause is not None and cause.kind == "not-finite":
+            findings.states[probes.name][probes.indices[row]] = State.NO_SLOPE
+            continue
+        if cause is None and (kink := reach.kink(differences, probes, row)) and kink.kind == "undeclared":
+            cause = kink
+        numbers = [float(values[row]) for values in (claimed, slopes.value, slopes.width, allowed)]
+        findings.note(Finding("differs", State.JUDGED, cause, probes.direction(row), *[*numbers, np.inf]))
+        if findings.is_over(probes.name):
             return

@@ -1,14 +1,14 @@
 """The function whose derivative is in question."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from gradcheck.numeric.precision import FLOAT64
+from gradcheck.numeric.precision import FLOAT64, Precision
 
 Array = NDArray[Any]
 Batch = Sequence[Array | None]
@@ -21,6 +21,50 @@ _SAMPLE = 1024
 _POSITIVE = np.array([np.nextafter(0.0, 1.0), np.inf])
 # At this many elements an evaluation takes milliseconds, and a ladder with its noise scan a second.
 _COSTLY = 2**18
+# Far above rounding, so that the effect can be measured, and far below any curvature.
+LEAST_JITTER = 1e-10
+# Draws of jitter. All four fall under a twentieth of their spread about once in a million times.
+JITTER_DRAWS = 4
+# Steps around a point, and the point itself. They are irregular: even ones can meet stairs in a line.
+STENCIL = np.array([1.0, -np.sqrt(0.83), np.sqrt(0.31), -np.sqrt(0.19), 0.0])
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why a right backend may differ from the oracle."""
+
+    kind: Literal[
+        "kink", "undeclared", "singular", "not-finite", "random", "unordered", "rounding", "overflow"
+    ]
+    node: str = ""
+    """The node that it comes from, as a message names it."""
+
+
+class Interior(Protocol):
+    """What can be seen inside a function that is made of operators."""
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether the chain rule joins several of them."""
+
+    @property
+    def coarsest(self) -> Precision:
+        """Among the types to which they round."""
+
+    def jittered(self, seed: int, size: float, coarser: bool) -> Evaluate:
+        """The function with a relative error in every value: of `size`, or with `coarser` of its own eps.
+
+        It takes the branches that rounding might, and at `LEAST_JITTER` its own throughout.
+        """
+
+    def kink(self, points: Batch) -> Cause | None:
+        """A kink among the points of a `STENCIL` at which the chain rule need not hold."""
+
+    def infinity(self, variable: str, point: Batch) -> Cause | None:
+        """A place where the variable's gradient meets an infinity, and where this point has a NaN."""
+
+    def fan_out(self, point: Batch) -> float:
+        """Into how many elements one operator spreads each NaN of this point, at most."""
 
 
 def batch_size(batch: Batch) -> int:
@@ -49,16 +93,10 @@ class Function:
     output_names: Sequence[str]
     eps: float = FLOAT64.eps
     """The rounding of `evaluate` itself."""
-    jitter: Callable[[int, float], Evaluate] | None = None
-    """Given a seed and a size, the same function with that relative error in every intermediate value.
-
-    At the least size, it takes the function's own branches throughout.
-    """
-    crosses_kink: Callable[[Batch], bool] | None = None
-    """Whether a kink inside the function lies between two points. The chain rule need not hold there."""
+    interior: Interior | None = None
     work: int = 0
     """How many elements one evaluation computes, if that is more than its outputs."""
-    _jittered: dict[tuple[int, float], "Function"] = field(default_factory=dict, init=False, repr=False)
+    _jittered: dict[tuple[int, float, bool], "Function"] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def outputs(self) -> dict[str, Array]:
@@ -94,12 +132,20 @@ class Function:
             for name, value in self.point.items()
         ]
 
-    def jittered(self, seed: int, size: float) -> "Function":
+    def jittered(self, seed: int, size: float, coarser: bool = False) -> "Function":
         """This function as rounding of a relative size might change it."""
-        if (seed, size) not in self._jittered:
-            evaluate = (self.jitter or self._jitter_variables)(seed, size)
-            self._jittered[seed, size] = replace(self, evaluate=evaluate)
-        return self._jittered[seed, size]
+        if (key := (seed, size, coarser)) not in self._jittered:
+            evaluate = self.interior.jittered(*key) if self.interior else self._jitter_variables(seed, size)
+            self._jittered[key] = replace(self, evaluate=evaluate)
+        return self._jittered[key]
+
+    def roundings(self, precision: Precision) -> Iterator[tuple["Function", float]]:
+        """Draws of this function as a precision might round it, each with the factor for its effect."""
+        size = max(precision.eps, LEAST_JITTER)
+        for draw in range(JITTER_DRAWS):
+            if self.interior and self.interior.coarsest > precision:
+                yield self.jittered(draw, precision.eps, coarser=True), 1.0
+            yield self.jittered(draw, size), precision.eps / size
 
     def _jitter_variables(self, seed: int, size: float) -> Evaluate:
         rng = np.random.default_rng(seed)

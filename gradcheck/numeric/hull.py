@@ -6,8 +6,8 @@ Every slope that occurs just beside the point is a valid one, so these are sampl
 
 import numpy as np
 
+from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.function import Array
-from gradcheck.numeric.gauge import Gauge
 from gradcheck.numeric.ladder import Sides
 from gradcheck.numeric.probes import Probes, step_scales
 
@@ -15,8 +15,6 @@ from gradcheck.numeric.probes import Probes, step_scales
 _RADII = np.array([1e-6, 1e-8])
 # The step of a sample's own central difference, as a share of its radius.
 _STEP = 1e-2
-# A sample's relative error: it lies a radius away, where the slopes of each branch have changed a little.
-HULL_ACCURACY = 1e-5
 # The two distances agree if they differ by less than this share of what the sample adds.
 _AGREEMENT = 0.05
 # A sample must stand out from the rounding of its difference by this factor.
@@ -25,15 +23,15 @@ _SIGNAL = 100
 _MOST_SAMPLES, _LEAST_SAMPLES, _BUDGET = 128, 8, 2**24
 
 
-def blind_spot(gauge: Gauge, probes: Probes, row: int, slopes: Array) -> Array:
+def blind_spot(differences: Differences, probes: Probes, row: int, slopes: Array) -> Array:
     """By how much each column's nearby slopes can leave its one-sided range unseen."""
-    rounding = gauge.function.eps * (gauge.projection.sizes + probes.reach[row] * np.abs(slopes))
-    return _SIGNAL * (rounding + gauge.noise) / (_STEP * probes.unit[row] * _RADII.min())
+    rounding = differences.function.eps * (differences.projection.sizes + probes.reach[row] * np.abs(slopes))
+    return _SIGNAL * (rounding + differences.noise()) / (_STEP * probes.unit[row] * _RADII.min())
 
 
-def widen(gauge: Gauge, probes: Probes, row: int, sides: Sides) -> tuple[float, float] | None:
+def widen(differences: Differences, probes: Probes, row: int, sides: Sides) -> tuple[float, float] | None:
     """The range of valid slopes along a probe, if it is wider than its one-sided slopes say."""
-    function, projection = gauge.function, gauge.projection
+    function, projection = differences.function, differences.projection
     values = np.concatenate([function.flat[p.name][p.indices] for p in probes.direction(row)])
     tied = {name: np.flatnonzero(np.isin(flat, values)) for name, flat in function.flat.items()}
     if sum(map(len, tied.values())) < 2:
@@ -61,7 +59,7 @@ def widen(gauge: Gauge, probes: Probes, row: int, sides: Sides) -> tuple[float, 
     far, near = (changes[::2] - changes[1::2]).reshape(len(_RADII), count, -1)
     low, high = sides.low[row], sides.high[row]
     added = np.maximum(low - far, far - high)
-    real = (added > blind_spot(gauge, probes, row, far)) & (np.abs(far - near) < _AGREEMENT * added)
+    real = (added > blind_spot(differences, probes, row, far)) & (np.abs(far - near) < _AGREEMENT * added)
     if not real.any():
         return None
     samples = np.where(real, far, low)

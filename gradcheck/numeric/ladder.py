@@ -32,6 +32,8 @@ _ONE_SIDED, _ONE_SIDED_ROUNDING = (1, 2, 3), 5.0
 _CENTRAL, _CENTRAL_ROUNDING = (2, 4), 2.0
 # Noise is only estimated, so short steps overrule long ones only by this many times their rounding.
 _DOUBT = 5
+# One side's estimate may err towards the other's by this many times their distance, within its own bound.
+_BEYOND = 3
 # A difference is signal when it is this many times the noise.
 _SIGNAL = 100
 # Slopes that grow by this much on each of the last three rungs diverge. That holds for h^p up to p = 0.95.
@@ -88,7 +90,7 @@ def _climb(
     step = steps[row].T[:, None]
     quotients = changes / step * np.array([[1.0], [-1.0]])
     floor = eps * projection.sizes[column] + measured[column]
-    if projection.function.jitter is None:
+    if projection.function.interior is None:
         floor = np.maximum(floor, staircase(changes, step / probes.unit[row], projection.sizes[column]))
     noise = (floor + eps * (np.abs(changes) + probes.reach[row] * np.abs(quotients))) / step
 
@@ -98,7 +100,10 @@ def _climb(
     estimates, bounds = np.stack([right, left, middle]), np.stack([right_bound, left_bound, middle_bound])
     best = bounds.argmin(axis=0), np.arange(len(row))
     value = np.where(kinked, (right + left) / 2, estimates[best])
-    bound = np.where(kinked, np.maximum(right_bound, left_bound), bounds[best])
+    # A kink that noise hides spoils one side, which may be the tighter, so the bound reaches to the other.
+    apart = np.abs(estimates[:2] - value)
+    other = np.fmax.reduce(apart + np.minimum(bounds[:2], _BEYOND * apart), axis=0)
+    bound = np.where(kinked, np.maximum(right_bound, left_bound), np.fmax(bounds[best], other))
     width = np.where(kinked, np.abs(right - left) / 2, 0.0)
     value[_diverges(changes, floor, rungs[row], step <= _LOCAL * probes.unit[row]).any(axis=0)] = np.nan
 
@@ -136,6 +141,10 @@ def _limit(quotients: Array, noise: Array, powers: tuple[int, ...], gain: float)
     near, far = np.abs(table[:-2] - table[1:-1]), np.abs(table[1:-1] - table[2:])
     far = np.maximum(far - rounding[2:], 0)
     decay = np.where(near > rounding[1:-1], np.minimum(far / near, _SLOWEST), 0.0)
+    # Rounding hides a slow convergence, so the last rate that stood clear of it goes on.
+    rungs = np.arange(len(near)).reshape(-1, *[1] * (near.ndim - 1))
+    last = np.maximum.accumulate(np.where(near > _SIGNAL * rounding[1:-1], rungs, 0), axis=0)
+    decay = np.maximum(decay, np.take_along_axis(decay, last, 0))
     table = table[:-2]
     bound = 2 * (near / (1 - decay) + far) + rounding[:-2]
 

@@ -2,13 +2,11 @@
 
 import numpy as np
 
-from gradcheck.numeric.function import Array, signed_uniform
+from gradcheck.numeric.function import LEAST_JITTER, Array, signed_uniform
 from gradcheck.numeric.precision import FLOAT64
 from gradcheck.numeric.probes import Directions, Part
 from gradcheck.numeric.projection import Projection
 
-# Far above rounding, so that the effect can be measured, and far below any curvature.
-LEAST_JITTER = 1e-10
 # One draw can cancel by chance. Three rarely do.
 _DRAWS = 3
 
@@ -28,7 +26,8 @@ _RESIDUAL = np.linalg.svd(_PARABOLAS)[0][:, 3:].T
 _SMOOTH_FALL = _RATIO**3 / 8
 # Noise shows at many spans and a kink at few, so a level must recur this often, within a factor.
 _RECURRENCES, _SAME_LEVEL = 3, 30
-# Steps that are larger than this, and than this share of the output, are meant: floor, not rounding.
+# Steps that are larger than this, and than this share of the output or of what moving the input by its own
+# size would change, are meant: floor, not rounding.
 _LARGEST_STEP, _LARGEST_SHARE = 1e-3, 3e-7
 # A staircase is rounding if it climbs this many stairs within this many natural lengths of a step.
 _STAIRS, _LONG = 1e3, 4
@@ -37,14 +36,17 @@ _STAIRS, _LONG = 1e3, 4
 def measure_noise(projection: Projection) -> Array:
     """The size of the rounding error in each column."""
     function = projection.function
-    if function.jitter is None:
-        noise = _unless_meant(_by_scan(projection, _SPANS), projection.sizes)
+    if function.interior is None:
+        noise = _unless_meant(*_by_scan(projection, _SPANS))
+        # An output that stays on one stair throughout the scan is as noisy as the others.
+        if (noisy := noise > _SAME_LEVEL * function.eps * projection.sizes).any():
+            noise[noise == 0] = np.median(noise[noisy])
     else:
         # Jitter misses what rounds inside a kernel. The scan sees that, and since slight jitter keeps
         # every branch, it cannot take the steps of a true staircase for noise.
         smooth = Projection(function.jittered(0, LEAST_JITTER), projection.cotangents, np.inf)
         spans = _SPANS[_FEW] if function.is_costly else _SPANS
-        noise = np.fmax(_by_jitter(projection), _by_scan(smooth, spans))
+        noise = np.fmax(_by_jitter(projection), _by_scan(smooth, spans)[0])
     return np.where(np.isfinite(noise), noise, 0.0)
 
 
@@ -56,8 +58,8 @@ def _by_jitter(projection: Projection) -> Array:
     return np.fmax.reduce(np.abs(changes), axis=0) * (function.eps / LEAST_JITTER)
 
 
-def _by_scan(projection: Projection, spans: Array) -> Array:
-    """Find the level at which the misfit of a parabola stops falling as its span shrinks."""
+def _by_scan(projection: Projection, spans: Array) -> tuple[Array, Array]:
+    """The level at which a parabola's misfit stops falling as its span shrinks, and the size that rounds."""
     function = projection.function
     rng = np.random.default_rng(0)
     direction = []
@@ -80,7 +82,9 @@ def _by_scan(projection: Projection, spans: Array) -> Array:
 
     both = np.nan_to_num(np.fmin(sides[0], sides[1]), posinf=0.0)
     level = np.sort(both, axis=0)[-_RECURRENCES]
-    return np.where(sides <= _SAME_LEVEL * level, sides, 0.0).max(axis=(0, 1))
+    moved = np.abs(changes[:, -1, 0]).min(axis=0) / _DISTANCE
+    noise = np.where(sides <= _SAME_LEVEL * level, sides, 0.0).max(axis=(0, 1))
+    return noise, np.fmax(projection.sizes, moved)
 
 
 def staircase(changes: Array, steps: Array, sizes: Array) -> Array:
@@ -92,7 +96,9 @@ def staircase(changes: Array, steps: Array, sizes: Array) -> Array:
     height = np.fmin.reduce(heights, axis=0).max(axis=0)
     climb = np.fmax.reduce(np.where(steps <= _LONG, heights, np.nan), axis=(0, 1))
     flat = (changes == 0).any(axis=0).all(axis=0)
-    return _unless_meant(np.where(flat & (_STAIRS * height <= climb), height, 0.0), sizes)
+    flight = (heights > _SAME_LEVEL * height) & (heights <= _STAIRS * height)
+    slope = np.fmax.reduce(np.where(flight, heights / steps, np.nan), axis=(0, 1))
+    return _unless_meant(np.where(flat & (_STAIRS * height <= climb), height, 0.0), np.fmax(sizes, slope))
 
 
 def _unless_meant(noise: Array, sizes: Array) -> Array:

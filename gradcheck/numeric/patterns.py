@@ -28,7 +28,7 @@ def find_pattern(expected: Array, actual: Array, allowed: Array) -> str | None:
         enough = 2 * both.sum() >= known.sum() and np.any(candidate[both])
         return bool(enough and np.abs(actual - candidate)[both].max() <= _FIT * error)
 
-    if not np.any(actual[known]):
+    if not np.any(actual):
         return "the gradient is all zeros"
     if fits(-expected):
         return "the sign is flipped"

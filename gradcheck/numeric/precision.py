@@ -26,6 +26,10 @@ class Precision:
     imprecise: float
     """A wrong value with a relative error under this is right to the next lower precision."""
 
+    def __lt__(self, other: "Precision") -> bool:
+        """The coarser type is the greater."""
+        return self.eps < other.eps
+
 
 # Slack: vectorised float32 tanh, erf and exp are good to a few eps, and a gradient multiplies several
 # such factors. 64 eps covers that and leaves a fault of 1e-4 visible. float64 can afford more. 16-bit
@@ -57,7 +61,6 @@ def precision_of(dtype: DTypeLike) -> Precision:
     return _BY_NAME[_name(np.dtype(dtype))]
 
 
-def coarsest(dtypes: Iterable[DTypeLike]) -> Precision:
+def coarsest(dtypes: Iterable[DTypeLike | None]) -> Precision:
     """The precision that limits a computation in these dtypes. Those that are not floats are ignored."""
-    floats = [precision_of(dtype) for dtype in dtypes if is_float(dtype)]
-    return max(floats, key=lambda precision: precision.eps, default=FLOAT64)
+    return max((precision_of(it) for it in dtypes if it is not None and is_float(it)), default=FLOAT64)

@@ -17,7 +17,10 @@ _BATCH_ELEMENTS = 2**19
 
 
 def draw_cotangents(
-    outputs: Mapping[str, Array], dtypes: Mapping[str, DTypeLike], precision: Precision, seed: int
+    outputs: Mapping[str, Array],
+    dtypes: Mapping[str, DTypeLike],
+    precisions: Mapping[str, Precision],
+    seed: int,
 ) -> dict[str, Array]:
     """Random cotangents with magnitudes from 0.75 to 1.5. An output that is not finite gets zero."""
     rng = np.random.default_rng([seed, len(outputs)])
@@ -30,7 +33,7 @@ def draw_cotangents(
             values[0] *= -1
         elif values.size > 1 and values.max() < 0:
             values[-1] *= -1
-        values[~(np.abs(output.reshape(-1)) <= precision.largest)] = 0
+        values[~(np.abs(output.reshape(-1)) <= precisions[name].largest)] = 0
         cotangents[name] = values.reshape(output.shape).astype(dtypes[name], copy=False)
     return cotangents
 

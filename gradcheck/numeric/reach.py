@@ -1,48 +1,89 @@
-"""Which outputs an element reaches, whether or not it moves them. A NaN put in its place shows that."""
+"""What a probe reaches, whether or not it moves it. A NaN put in its place shows that."""
+
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from gradcheck.numeric.function import Array, Function
-from gradcheck.numeric.probes import Elements, Probes
-from gradcheck.numeric.projection import Projection, root_sum_square
+from gradcheck.numeric import tolerance
+from gradcheck.numeric.differences import Differences
+from gradcheck.numeric.function import LEAST_JITTER, STENCIL, Array, Cause, Function
+from gradcheck.numeric.precision import KINK_RADIUS
+from gradcheck.numeric.probes import Direction, Elements, Probes
+from gradcheck.numeric.projection import root_sum_square
 
 # Values inside the domains of log and asin, and of acosh.
 _HEALTHY = (0.5, 1.5)
-# Terms that cancel have each been through a few operations.
-_ROUNDINGS = 4
+_NAN = np.array([np.nan])
 
 
-def hidden_error(projection: Projection, probes: Probes, eps: float, *, at_most: bool = False) -> Array:
+def hidden_error(differences: Differences, probes: Probes, *, at_most: bool = False) -> Array:
     """The error that outputs can hide which a probe reaches but does not move.
 
     One such as x - 1e38 absorbs every step, so the oracle misses its slope. One such as x / |x| is constant
-    because terms of the size of output / x cancel, and a backend rounds these by `eps`. With `at_most`,
-    nothing is evaluated and every output is taken to be such.
+    because its terms cancel. With `at_most`, nothing is evaluated and every output is taken to be such.
     """
-    sizes, own = projection.sizes, projection.function.eps
+    sizes, own = differences.projection.sizes, differences.function.eps
     reached = constant = np.ones((len(probes), len(sizes)), dtype=bool)
     if not at_most:
-        changes = projection.changes(probes, probes.longest[:, None] * np.array([np.nan, 1, -1]))
+        changes = differences.projection.changes(probes, probes.longest[:, None] * np.array([np.nan, 1, -1]))
         reached = np.isnan(changes[:, 0])
-        constant = reached & (np.abs(changes[:, 1:]) <= _ROUNDINGS * own * sizes).any(axis=1)
+        constant = reached & (np.abs(changes[:, 1:]) <= tolerance.constant_outputs(sizes, own)).any(axis=1)
     absorbed = own * root_sum_square(reached * sizes) / probes.longest
-    return absorbed + _ROUNDINGS * eps * root_sum_square(constant * sizes) / probes.unit
+    cancelled = root_sum_square(constant * sizes) / probes.unit
+    return absorbed + tolerance.constant_outputs(cancelled, differences.precision.eps)
 
 
-def reaches_infinity(function: Function, probes: Elements, largest: float) -> Array:
-    """Whether each element may feed an output that is NaN or beyond `largest`."""
-    bad = [~(np.abs(output) <= largest) for output in function.outputs.values()]
+def fan_out(function: Function, direction: Direction, gradients: Mapping[str, Array]) -> float:
+    """How many terms the longest sum of a backward pass has, for the largest gradient along a direction."""
+    if function.interior is None:
+        return 1.0
+    part = max(direction, key=lambda part: np.abs(gradients[part.name][part.indices]).max())
+    at = np.arange(len(function.flat[part.name]))[part.indices]
+    element = Elements(function, part.name, at[[np.abs(gradients[part.name][at]).argmax()]])
+    return function.interior.fan_out(function.batch(element.move(np.array([0]), _NAN)))
 
-    def tainted(point: dict[str, Array]) -> bool:
-        outputs = function.evaluate(function.batch({name: x[None] for name, x in point.items()}))
-        return any(np.isnan(output[0][mask]).any() for output, mask in zip(outputs, bad, strict=True))
 
-    # An output that is NaN already shows nothing, so look at a point where it is not.
+def kink(differences: Differences, probes: Probes, row: int) -> Cause | None:
+    """The kink inside the function that a step as short as rounding crosses, if there is one."""
+    function = differences.function
+    if function.interior is None or not function.interior.is_chain:
+        return None
+    step = max(KINK_RADIUS * differences.precision.eps, LEAST_JITTER) * probes.unit[row]
+    moved = probes.move(np.full(len(STENCIL), row), step * STENCIL)
+    return function.interior.kink(function.batch(moved))
+
+
+def lost_output(differences: Differences, probes: Probes, row: int) -> Cause | None:
+    """Whether a probe feeds an output that rounding decides, as in a softmax whose whole row is masked."""
+    function, projection, precision = differences.function, differences.projection, differences.precision
+    # Outputs that cancel to zero are all rounding too, but their gradients can still be judged.
+    if function.interior is None or not function.interior.is_chain or projection.largest <= LEAST_JITTER:
+        return None
+    moved = projection.weigh([y[None] for y in function.jittered(0, LEAST_JITTER).outputs.values()])[0]
+    lost = np.abs(moved) * max(1.0, precision.eps / LEAST_JITTER) > precision.resolution * projection.largest
+    if (
+        lost.any()
+        and np.isnan(projection.changes(probes.select(np.array([row])), _NAN[None])[0, 0, lost]).any()
+    ):
+        return Cause("rounding")
+    return None
+
+
+def infinities(differences: Differences, probes: Elements) -> Iterator[Cause | None]:
+    """For each element, the value that it feeds which is not finite, or has no finite slope."""
+    function, name = differences.function, probes.name
+    bad = [~(np.abs(output) <= differences.precision.largest) for output in function.outputs.values()]
+
+    def met(point: dict[str, Array]) -> Cause | None:
+        batch = function.batch({variable: x[None] for variable, x in point.items()})
+        if function.interior is not None:
+            return function.interior.infinity(name, batch)
+        pairs = zip(function.evaluate(batch), bad, strict=True)
+        return Cause("not-finite") if any(np.isnan(y[0][mask]).any() for y, mask in pairs) else None
+
+    # A value that is NaN already shows nothing, so look at a point where it is not.
     points = [function.flat, *({k: np.full_like(x, it) for k, x in function.flat.items()} for it in _HEALTHY)]
-    point = next((point for point in points if not tainted(point)), None)
-    if point is None:
-        return np.ones(len(probes), dtype=bool)
-    values = point[probes.name]
-    positions = np.arange(len(values))
-    spoilt = (np.where(positions == index, np.nan, values) for index in probes.indices)
-    return np.array([tainted(point | {probes.name: x}) for x in spoilt], dtype=bool)
+    point = next((point for point in points if not met(point)), function.flat)
+    positions = np.arange(len(point[name]))
+    for index in probes.indices:
+        yield met(point | {name: np.where(positions == index, np.nan, point[name])})

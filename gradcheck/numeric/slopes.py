@@ -31,6 +31,11 @@ class Slopes:
         """Slopes that are still to be measured."""
         return cls(np.full(count, np.nan), *np.zeros((len(fields(cls)) - 1, count)))
 
+    @property
+    def magnitude(self) -> Array:
+        """That of the steepest valid slope."""
+        return np.abs(self.value) + self.width
+
     def select(self, rows: Array) -> "Slopes":
         """A copy of some entries."""
         return Slopes(*(values[rows] for values in vars(self).values()))

@@ -6,7 +6,22 @@ The kernels follow the operators' specification and share nothing with the gradi
 from gradcheck.oracle import ops as ops
 from gradcheck.oracle.evaluator import Evaluator, near_kink
 from gradcheck.oracle.jitter import Jitter
+from gradcheck.oracle.program import Frame, Observer, Step
 from gradcheck.oracle.registry import forward
-from gradcheck.oracle.values import LimitError, Value
+from gradcheck.oracle.trace import Call, Trace
+from gradcheck.oracle.values import LimitError, Value, tensors_of
 
-__all__ = ["Evaluator", "Jitter", "LimitError", "Value", "forward", "near_kink"]
+__all__ = [
+    "Call",
+    "Evaluator",
+    "Frame",
+    "Jitter",
+    "LimitError",
+    "Observer",
+    "Step",
+    "Trace",
+    "Value",
+    "forward",
+    "near_kink",
+    "tensors_of",
+]

@@ -15,9 +15,10 @@ from onnx.defs import OpSchema
 
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.oracle.program import Frame, Program, Step
-from gradcheck.oracle.registry import KERNELS, Kernel, canonical
+from gradcheck.oracle.registry import KERNELS, Kernel
 from gradcheck.oracle.rounding import Signature, as_inferred, type_of
 from gradcheck.oracle.values import FLOAT64, FLOATS, Value, each, from_proto, widen
+from gradcheck.protos import canonical_domain, copy_of, find_schema, operator_of, opsets_of
 
 # Subgraphs and function calls recurse. Real models nest a handful deep; this fits Python's default stack.
 MAX_NESTING = 64
@@ -37,9 +38,7 @@ class Operator:
 
 @cache
 def _operator(domain: str, name: str, opset: int) -> Operator | None:
-    try:
-        schema = onnx.defs.get_schema(name, opset, domain)
-    except onnx.defs.SchemaError:
+    if (schema := find_schema(name, opset, domain)) is None:
         return None
     defaults = {
         key: _plain(it.default_value) for key, it in schema.attributes.items() if it.default_value.type
@@ -70,7 +69,7 @@ class Node:
 
     @property
     def schema(self) -> OpSchema:
-        return onnx.defs.get_schema(self.proto.op_type, self.version, canonical(self.proto.domain))
+        return onnx.defs.get_schema(self.proto.op_type, self.version, canonical_domain(self.proto.domain))
 
     def wants(self, index: int) -> bool:
         return index < len(self.proto.output) and bool(self.proto.output[index])
@@ -95,6 +94,7 @@ class Compiler:
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     rounded: bool
     types: Callable[[], Mapping[str, onnx.TypeProto]]  # of the model's top-level values
+    draw: int  # other numbers give the random operators other draws
     arguments: Mapping[str, AttributeProto] = field(default_factory=dict)  # of the function being compiled
     depth: int = 0
     missing: set[str] = field(default_factory=set)
@@ -109,7 +109,7 @@ class Compiler:
             raise InputError(f"the model's functions expand to more than {MAX_CALLS:,} calls")
         inner = replace(
             self._nested(),
-            opsets={**self.opsets, **_opsets(function)},
+            opsets={**self.opsets, **opsets_of(function)},
             arguments={attribute.name: attribute for attribute in (*function.attribute_proto, *given)},
         )
         return Program(inner._steps(function.node), function.input, function.output, self.rounded)
@@ -133,8 +133,7 @@ class Compiler:
         """`node` with the attributes of the function call in place of references to them."""
         if not any(attribute.ref_attr_name for attribute in node.attribute):
             return node
-        copy = onnx.NodeProto()
-        copy.CopyFrom(node)
+        copy = copy_of(node)
         del copy.attribute[:]
         for attribute in node.attribute:
             source = self.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
@@ -144,27 +143,23 @@ class Compiler:
         return copy
 
     def _step(self, proto: onnx.NodeProto) -> Step | None:
-        domain, op_type = canonical(proto.domain), proto.op_type
+        domain, op_type = canonical_domain(proto.domain), proto.op_type
         inputs, outputs = list(proto.input), list(proto.output)
         while inputs and not inputs[-1]:
             inputs.pop()
         reads = [name for name in inputs if name]
         name = next(filter(None, outputs), "")
-        label = f"{domain}.{op_type}" if domain else op_type
+        label = operator_of(proto)
+
+        step = partial(
+            Step, label, name, inputs, outputs, reads, rounded=self.rounded, proto=proto, opsets=self.opsets
+        )
 
         if self.functions and (local := self.functions.get((domain, op_type, proto.overload))):
-            call = partial(_call, body=self.function(local, proto.attribute), label=name)
-            return Step(label, name, inputs, outputs, reads, _CALL, call, None, self.rounded)
+            return step(_CALL, partial(_call, body=self.function(local, proto.attribute), label=name), None)
 
         operator = _operator(domain, op_type, self.opsets.get(domain, 1))
         kernel = KERNELS.get((domain, op_type))
-        if kernel is None and operator and _has_body(operator.schema):
-            call = partial(_call_standard, node=Node(proto, name, operator.version, self), bodies={})
-            return Step(label, name, inputs, outputs, reads, _CALL, call, operator.signature, self.rounded)
-        if kernel is None:
-            self.missing.add(label)
-            return None
-
         attributes = dict(operator.defaults) if operator else {}
         for attribute in proto.attribute:
             if attribute.type == AttributeProto.GRAPH:
@@ -172,6 +167,12 @@ class Compiler:
                 reads += body.captured
             else:
                 attributes[attribute.name] = _plain(attribute)
+        if kernel is None and operator and _has_body(operator.schema):
+            call = partial(_call_standard, node=Node(proto, name, operator.version, self), bodies={})
+            return step(_STANDARD, call, operator.signature, attributes=attributes)
+        if kernel is None:
+            self.missing.add(label)
+            return None
         if not kernel.parameters.issuperset(attributes) and not kernel.takes_any_attribute:
             self.missing.add(f"{label} with {' and '.join(sorted(attributes.keys() - kernel.parameters))}")
         if "node" in kernel.parameters:
@@ -179,12 +180,7 @@ class Compiler:
                 proto, name, operator.version if operator else self.opsets.get(domain, 1), self
             )
         function = partial(kernel.function, **attributes) if attributes else kernel.function
-        signature = operator.signature if operator else None
-        return Step(label, name, inputs, outputs, reads, kernel, function, signature, self.rounded)
-
-
-def _opsets(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
-    return {canonical(entry.domain): entry.version for entry in owner.opset_import}
+        return step(kernel, function, operator.signature if operator else None, attributes=attributes)
 
 
 def _has_body(schema: Any) -> bool:
@@ -222,6 +218,7 @@ def _call_standard(
     key = tuple(None if x is None else (x.dtype, x.shape[1:]) for x in inputs)
     if key not in bodies:
         bodies[key] = _standard_body(node, inputs)
+    frame = replace(frame, observer=None)  # To an observer it is one operator.
     results = _call(*(each(widen, x) for x in inputs), body=bodies[key], label=node.name, frame=frame)
     if not node.compiler.rounded:
         return results
@@ -229,6 +226,7 @@ def _call_standard(
 
 
 _CALL = Kernel(_call, raw=True)
+_STANDARD = Kernel(_call, raw=True, chained=True)
 
 
 def _value_types(model: onnx.ModelProto) -> Mapping[str, onnx.TypeProto]:
@@ -237,9 +235,9 @@ def _value_types(model: onnx.ModelProto) -> Mapping[str, onnx.TypeProto]:
     return value_types(model)
 
 
-def compile_model(model: onnx.ModelProto, rounded: bool) -> Program:
-    functions = {(canonical(it.domain), it.name, it.overload): it for it in model.functions}
-    compiler = Compiler(_opsets(model), functions, rounded, cache(partial(_value_types, model)))
+def compile_model(model: onnx.ModelProto, rounded: bool, draw: int) -> Program:
+    functions = {(canonical_domain(it.domain), it.name, it.overload): it for it in model.functions}
+    compiler = Compiler(opsets_of(model), functions, rounded, cache(partial(_value_types, model)), draw)
     program = compiler.graph(model.graph)
     compiler.refuse_missing()
     if program.captured:

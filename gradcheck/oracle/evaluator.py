@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
@@ -10,9 +11,10 @@ import onnx
 from gradcheck.errors import InputError
 from gradcheck.oracle.compiler import compile_model
 from gradcheck.oracle.jitter import Jitter
-from gradcheck.oracle.program import Frame, Program, Schedule
+from gradcheck.oracle.program import Frame, Observer, Program, Schedule
 from gradcheck.oracle.rounding import check_declared
-from gradcheck.oracle.values import FLOATS, Array, DivergedError, Value, each, lift, spread, widen
+from gradcheck.oracle.trace import Trace
+from gradcheck.oracle.values import FLOATS, Array, DivergedError, Value, each, lift, spread, tensors_of, widen
 
 # Intermediate values that one bound function keeps for reuse: a ResNet-50's at batch 1, with room to spare.
 REUSE_BYTES = 2**29
@@ -26,15 +28,15 @@ class Evaluator:
     """Evaluates a model with every float held as float64. A Cast between float types is the identity.
 
     With `rounded`, each node is still computed in float64, but its outputs are rounded to their ONNX types,
-    and a node whose inputs break its type constraints is an error.
+    and a node whose inputs break its type constraints is an error. Each `draw` has random numbers of its own.
 
     Raises UnsupportedError, naming them all, if operators have no forward. A node that cannot be evaluated
     raises InputError.
     """
 
-    def __init__(self, model: onnx.ModelProto, *, rounded: bool = False) -> None:
+    def __init__(self, model: onnx.ModelProto, *, rounded: bool = False, draw: int = 0) -> None:
         self._graph = model.graph
-        self._program = compile_model(model, rounded)
+        self._program = compile_model(model, rounded, draw)
 
     def run(self, feeds: Mapping[str, Value], outputs: Sequence[str] | None = None) -> dict[str, Value]:
         """The graph's outputs, or any top-level values. Feeds may override initializers."""
@@ -70,19 +72,44 @@ class Evaluator:
         jitter: Jitter | None = None,
         offsets: Mapping[str, Array] | None = None,
         pins: Mapping[str, Array] | None = None,
+        outputs: Sequence[str] | None = None,
+        observer: Observer | None = None,
     ) -> dict[str, Array]:
         """The branch that each piecewise node takes, per element, keyed by the node's first output.
 
         `offsets` holds one point, without a leading axis: it replaces an input or an initializer, and is
-        added to an intermediate value.
+        added to an intermediate value. With `outputs`, only the nodes that these need are run.
         """
         program = self._program
         changes = {name: each(widen, lift(x)) for name, x in (offsets or {}).items() if x is not None}
         self._known(changes)
         taken: dict[str, Array] = {}
+        frame = Frame(self._admit(feeds), jitter, pins or {}, taken, observer=observer)
         with np.errstate(all="ignore"):
-            _execute(program, program.whole, Frame(self._admit(feeds), jitter, pins or {}, taken), changes)
+            _execute(program, program.whole if outputs is None else program.schedule(outputs), frame, changes)
         return taken
+
+    def trace(
+        self,
+        feeds: Mapping[str, Value],
+        variables: Sequence[str],
+        outputs: Sequence[str],
+        *,
+        keep: bool = False,
+    ) -> Trace:
+        """What a `rounded` evaluation meets between `variables` and `outputs`. `keep` asks for its calls."""
+        with np.errstate(all="ignore"):
+            return Trace(
+                self._program, self._admit(feeds), self._known(variables), self._known(outputs), keep
+            )
+
+    def computes(self, name: str) -> bool:
+        """Whether a top-level value comes from a node."""
+        return name in self._program.producers
+
+    def attributes(self, name: str) -> Mapping[str, Any]:
+        """Those of the node that computes a top-level value, with their defaults."""
+        return self._program.producers[name].attributes
 
     def _known(self, names: Iterable[str]) -> list[str]:
         names = list(names)
@@ -113,14 +140,14 @@ class BoundFunction:
         self._kept = dict(frame.values)
         self._room = REUSE_BYTES
         self.work = 0  # the number of elements that one point computes
-        self._largest = max([1, *(x.size for x in _tensors(list(frame.values.values())))])
+        self._largest = max([1, *(x.size for x in tensors_of(list(frame.values.values())))])
         values = dict(frame.values)
         with np.errstate(all="ignore"):
             program.execute(program.schedule(outputs), Frame(values, frame.jitter, frame.pins), self._keep)
         self._base = [values[name] for name in outputs]
 
     def _keep(self, name: str, value: Value) -> Value:
-        tensors = _tensors(value)
+        tensors = tensors_of(value)
         self.work += sum(x.size for x in tensors)
         self._largest = max([self._largest, *(x.size for x in tensors)])
         if (size := sum(x.nbytes for x in tensors)) <= self._room:
@@ -140,7 +167,7 @@ class BoundFunction:
         }
         if not changes:
             return list(self._base)
-        count = max(map(len, _tensors(list(changes.values()))), default=1)
+        count = max(map(len, tensors_of(list(changes.values()))), default=1)
         size = max(1, GROUP_ELEMENTS // self._largest)
         pending = [np.arange(start, min(start + size, count)) for start in range(0, count, size)]
         done = []
@@ -193,12 +220,6 @@ def _execute(program: Program, schedule: Schedule, frame: Frame, changes: Mappin
         return value + offsets[name]
 
     program.execute(schedule, frame, shifted if offsets else None)
-
-
-def _tensors(value: Value) -> list[Array]:
-    if isinstance(value, list):
-        return [x for item in value for x in _tensors(item)]
-    return [value] if isinstance(value, np.ndarray) else []
 
 
 def _take(group: Array, x: Array) -> Array:

@@ -1,17 +1,17 @@
 """A stand-in for rounding: small, seeded, relative changes to what each node reads."""
 
 import zlib
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from gradcheck.oracle.values import FLOAT64, Array
 
-# Kernels of these operators are accurate to a few eps of 1, in value and slope, and not to their own small
-# size in a tail or near zero: they clamp, or compute exp(x) - 1 or 1 + erf(x).
-ABSOLUTE = frozenset("Tanh Sigmoid Erf Gelu Mish Swish Softplus Elu Selu Celu Sinh Asinh Atanh".split())  # noqa: SIM905
-# 16-bit kernels compute in float32 and round once, so a ripple beyond this size is not multiplied.
-_FEW, _LARGEST_RIPPLE = 4, 1e-5
+# 16-bit kernels compute in float32 and round once, so an error inside a kernel is never larger than this.
+_LARGEST_INSIDE = 1e-5
+# A kernel with an absolute error is good to this many eps.
+_FEW = 4
 
 
 @dataclass(frozen=True)
@@ -25,27 +25,30 @@ class Jitter:
 
     seed: int
     size: float
-    absolute: bool = False
-    """Whether the outputs of the `ABSOLUTE` operators get a ripple too."""
+    inside: bool = False
+    """Whether kernels err inside too: by an absolute error, and in the positions that they compute."""
+    coarser: Mapping[str, float] = field(default_factory=dict)
+    """A further error of this size in the outputs of some nodes, by their keys."""
 
     def ripple(self, x: Array, use: str) -> Array:
-        """An error for the output of an `ABSOLUTE` operator, with a value and a slope of a few `size`."""
+        """An absolute error for a kernel's output, with a value and a slope of a few `size`."""
         phase = self._rng(use).uniform(0, 2 * np.pi, (1, *x.shape[1:]))
-        return (
-            self.size
-            * (_FEW if abs(self.size) < _LARGEST_RIPPLE else 1)
-            * np.sin(np.where(np.isfinite(x), x, 0.0) + phase)
-        )
+        size = self.size * (_FEW if abs(self.size) < _LARGEST_INSIDE else 1)
+        return size * np.sin(np.where(np.isfinite(x), x, 0.0) + phase)
+
+    def inexact(self, x: Array, use: str) -> Array:
+        """A position that a kernel has computed, as rounding might leave it."""
+        return self.apply(x, use, float(np.clip(self.size, -_LARGEST_INSIDE, _LARGEST_INSIDE)))
 
     def _rng(self, use: str) -> np.random.Generator:
         return np.random.default_rng((self.seed % 2**64, zlib.crc32(use.encode())))
 
-    def apply(self, x: Array, use: str) -> Array:
+    def apply(self, x: Array, use: str, size: float | None = None) -> Array:
         if x.dtype != FLOAT64:
             return x
         u = self._rng(use).random((1, *x.shape[1:]))
         u -= 0.5
         u += np.copysign(0.5, u)
-        u *= self.size
+        u *= self.size if size is None else size
         u += 1.0
         return x * u

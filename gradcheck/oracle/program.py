@@ -12,11 +12,10 @@ import numpy as np
 import onnx
 
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.oracle.jitter import ABSOLUTE, Jitter
-from gradcheck.oracle.registry import Kernel
+from gradcheck.oracle.jitter import Jitter
+from gradcheck.oracle.registry import Kernel, Trait, apply_trait
 from gradcheck.oracle.rounding import Signature, round_outputs
 from gradcheck.oracle.values import (
-    FLOATS,
     MAX_ELEMENTS,
     Array,
     DivergedError,
@@ -30,10 +29,22 @@ from gradcheck.oracle.values import (
     widen,
     within_limit,
 )
+from gradcheck.protos import describe, in_order, is_float
 
 # What a value is made from, for jitter. A node takes the highest kind among its inputs.
 _SCALAR_WEIGHT, _EXACT, _DATA = range(3)
-_FLOAT_TYPES = frozenset(map(onnx.helper.np_dtype_to_tensor_dtype, FLOATS))
+
+
+class Observer:
+    """Sees every node run, at any depth, in an evaluation of one point."""
+
+    def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+        """The results to go on with. The node's inputs are still in `frame.values`."""
+        return results
+
+    def made_of(self, value: Value, parts: Sequence[Value]) -> Value:
+        """The value to go on with, where control flow has cut or stacked it from others."""
+        return value
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,10 @@ class Frame:
     taken: dict[str, Array] | None = None  # where to record branches
     scope: str = ""  # makes names unique inside subgraphs
     trips: Iterator[int] | None = None  # counts those of the outermost loop, and of all inside it
+    observer: Observer | None = None
+
+    def made_of(self, value: Value, *parts: Value) -> Value:
+        return self.observer.made_of(value, parts) if self.observer else value
 
     def call(self, program: Program, inputs: Sequence[Value], label: str) -> list[Value]:
         """Run a subgraph or a function body."""
@@ -71,7 +86,7 @@ class Frame:
 class Step:
     """A node with its kernel, and with its attributes bound."""
 
-    op_type: str
+    op_type: str  # with its domain
     name: str  # the first output
     inputs: list[str]  # "" for an omitted one
     outputs: list[str]
@@ -80,34 +95,60 @@ class Step:
     function: Callable[..., Any]
     signature: Signature | None
     rounded: bool
+    proto: onnx.NodeProto
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def description(self) -> str:
+        return describe(self.proto)
+
+    def arguments(self, frame: Frame) -> list[Value]:
+        return [frame.values[name] if name else None for name in self.inputs]
+
+    def trait(self, trait: Trait, frame: Frame) -> Any:
+        """What one of the kernel's traits says, in an evaluation of one point."""
+        if not callable(trait):
+            return trait
+        return apply_trait(trait, [each(shared, x) for x in self.arguments(frame)], self.attributes)
 
     def run(self, frame: Frame, jitter: Jitter | None) -> Sequence[Value]:
-        kernel, function = self.kernel, self.function
-        given = arguments = [frame.values[name] if name else None for name in self.inputs]
+        kernel, function, key = self.kernel, self.function, frame.scope + self.name
+        given = arguments = self.arguments(frame)
+        inside = jitter if jitter is not None and jitter.inside else None
         if self.rounded and not kernel.raw:
             arguments = [each(widen, x) for x in given]
         if jitter is not None:
             arguments = [
                 x
                 if index in kernel.fixed or index in kernel.unjittered
-                else each(partial(jitter.apply, use=f"{frame.scope}{self.name}:{index}"), x)
+                else each(partial(jitter.apply, use=f"{key}:{index}"), x)
                 for index, x in enumerate(arguments)
             ]
         results: Sequence[Value]
         if kernel.pointwise:
             results = _point_by_point(function, arguments, self.rounded)
+            if kernel.branches and frame.taken is not None:
+                plain = [each(shared, x) for x in arguments]
+                frame.taken[key] = np.asarray(apply_trait(kernel.branches, plain, self.attributes))
         else:
             if kernel.fixed:
                 arguments = [each(shared, x) if i in kernel.fixed else x for i, x in enumerate(arguments)]
             if "choose" in kernel.parameters:
                 function = partial(function, choose=partial(frame.choose, self.name, count()))
+            if "inexact" in kernel.parameters:
+                function = partial(
+                    function, inexact=partial(inside.inexact, use=key) if inside else np.asarray
+                )
             if "frame" in kernel.parameters:
                 function = partial(function, frame=frame)
             results = function(*arguments)
             if not isinstance(results, tuple):
                 results = (results,)
-        if jitter is not None and jitter.absolute and self.op_type in ABSOLUTE:
-            results = (results[0] + jitter.ripple(np.asarray(given[0]), frame.scope + self.name),)
+        if inside and kernel.absolute:
+            results = (results[0] + inside.ripple(np.asarray(given[0]), key), *results[1:])
+        if (coarse := frame.jitter) is not None and key in coarse.coarser:
+            results = [each(partial(coarse.apply, use=key, size=coarse.coarser[key]), y) for y in results]
         if any(self.outputs[len(results) :]):
             raise ValueError(f"it has {len(self.outputs)} outputs, but gives {len(results)}")
         if self.rounded and (self.signature is not None or not kernel.raw):
@@ -174,7 +215,11 @@ class Program:
             self.stored.update((tensor.name, tensor) for tensor in graph.initializer)
             self.stored.update((tensor.values.name, tensor) for tensor in graph.sparse_initializer)
         self.producers = {name: step for step in steps for name in step.outputs if name}
-        self.steps = _sorted(steps, self.producers)
+        self.steps = in_order(
+            steps,
+            lambda step: [self.producers[name] for name in step.reads if name in self.producers],
+            lambda step: f"the graph has a cycle through {step.name!r}",
+        )
         self.names = {*self.inputs, *self.stored, *self.producers}
         self.captured = {name for step in steps for name in step.reads}.union(outputs) - self.names
         self._initializers: dict[str, Array] = {}
@@ -217,11 +262,11 @@ class Program:
         """The steps that compute on shapes, integers, masks and constants only."""
         kinds = {}
         for info in self.graph.input if self.graph is not None else ():
-            if (elem_type := info.type.tensor_type.elem_type) and elem_type not in _FLOAT_TYPES:
+            if (elem_type := info.type.tensor_type.elem_type) and not is_float(elem_type):
                 kinds[info.name] = _EXACT
         for name, tensor in self.stored.items():
             if isinstance(tensor, onnx.TensorProto):
-                if tensor.data_type not in _FLOAT_TYPES:
+                if not is_float(tensor.data_type):
                     kinds[name] = _EXACT
                 elif all(size == 1 for size in tensor.dims):
                     kinds[name] = _SCALAR_WEIGHT
@@ -254,6 +299,8 @@ class Program:
                 for value in results:  # Kernels that can grow their inputs manyfold check beforehand.
                     if isinstance(value, np.ndarray) and value.size > MAX_ELEMENTS:
                         within_limit(value.shape[1:])
+                if frame.observer:
+                    results = frame.observer.see(frame, step, results)
             except (DivergedError, InputError, UnsupportedError):
                 raise
             except Exception as error:
@@ -263,23 +310,3 @@ class Program:
                 values[name] = amend(name, value) if amend else value
             for name in dead:
                 values.pop(name, None)
-
-
-def _sorted(steps: list[Step], producers: Mapping[str, Step]) -> list[Step]:
-    """The steps with each after those that it reads from, and otherwise in the order given."""
-    order: dict[Step, None] = {}
-    entered: set[Step] = set()
-    pending = steps[::-1]
-    while pending:
-        step = pending[-1]
-        waits_for = [
-            producers[name] for name in step.reads if name in producers and producers[name] not in order
-        ]
-        if not waits_for:
-            order[pending.pop()] = None
-        elif step in entered:
-            raise InputError(f"the graph has a cycle through {step.name!r}")
-        else:
-            entered.add(step)
-            pending += waits_for
-    return list(order)

@@ -1,25 +1,31 @@
 """The kernels, by domain and operator name."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
-from gradcheck.oracle.values import Array
+from gradcheck.errors import InputError
+from gradcheck.oracle.values import Array, Value
+from gradcheck.protos import canonical_domain
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # A piecewise kernel passes the branch that it would take through `choose`, and follows the answer.
 Choose: TypeAlias = Callable[[Array], Array]
+# A kernel passes a position that it has computed through `inexact`, so that jitter can round it.
+Inexact: TypeAlias = Callable[[Array], Array]
+# Always, never, or a function of the node's plain inputs and of those attributes that it names.
+Trait: TypeAlias = bool | Callable[..., Any]
 
 
 @dataclass(frozen=True)
 class Kernel:
     """An operator's forward function. Inputs are passed by position and attributes by name.
 
-    A parameter that is an attribute in old opsets and an input in new ones thus needs no code. Three
-    parameter names ask for more: `node` (a `Node`), `choose` (a `Choose`) and `frame` (a `Frame`).
+    A parameter that is an attribute in old opsets and an input in new ones thus needs no code. Four
+    parameter names ask for more: `node`, `choose`, `inexact` and `frame`.
     """
 
     function: Callable[..., Any]
@@ -28,6 +34,18 @@ class Kernel:
     pointwise: bool = False  # takes and gives plain values, and is called once per point
     raw: bool = False  # does no arithmetic itself, so it takes floats of any width
     discrete: bool = False  # its outputs are exact whatever the rounding of its inputs
+    random: Trait = False  # it draws numbers, which differ between backends
+    unordered: Trait = False  # its result depends on an order that the standard leaves open
+    shown_by: int | None = None  # the output that shows such a draw or order, which it passes to `choose`
+    singular: Trait = False  # where in its output the slope is infinite
+    absolute: bool = False  # accurate to a few eps of 1, and not of a small result: it clamps or cancels
+    selects: bool = False  # it reads values that it discards, and so may hide some that are not finite
+    chained: bool = False  # it takes one branch after another, so the chain rule crosses its own kinks
+    terms: Trait = (
+        False  # the length of its longest sum, where that is not its input's size over its output's
+    )
+    branches: Trait = False  # for a kernel without `choose`: the branch that each element takes
+    opaque: bool = False  # it may have kinks that it does not declare
 
     @cached_property
     def parameters(self) -> frozenset[str]:
@@ -35,15 +53,27 @@ class Kernel:
 
     @cached_property
     def takes_any_attribute(self) -> bool:
-        parameters = inspect.signature(self.function).parameters.values()
-        return any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        return _takes_any(self.function)
+
+
+def _takes_any(function: Callable[..., Any]) -> bool:
+    return any(it.kind is it.VAR_KEYWORD for it in inspect.signature(function).parameters.values())
+
+
+@cache
+def _wanted(trait: Callable[..., Any]) -> Collection[str] | None:
+    return None if _takes_any(trait) else inspect.signature(trait).parameters
+
+
+def apply_trait(trait: Trait, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
+    """What a trait says of one call. The inputs have no points axis."""
+    if not callable(trait):
+        return trait
+    wanted = _wanted(trait)
+    return trait(*inputs, **{key: it for key, it in attributes.items() if wanted is None or key in wanted})
 
 
 KERNELS: dict[tuple[str, str], Kernel] = {}
-
-
-def canonical(domain: str) -> str:
-    return "" if domain == "ai.onnx" else domain
 
 
 def kernel(*names: str, domain: str = "", **traits: Any) -> Callable[[F], F]:
@@ -51,20 +81,48 @@ def kernel(*names: str, domain: str = "", **traits: Any) -> Callable[[F], F]:
 
     def register(function: F) -> F:
         for name in names:
-            KERNELS[canonical(domain), name] = Kernel(function, **traits)
+            KERNELS[canonical_domain(domain), name] = Kernel(function, **traits)
         return function
 
     return register
 
 
-def forward(name: str, domain: str = "") -> Callable[[F], F]:
+def forward(
+    name: str,
+    domain: str = "",
+    *,
+    branches: Callable[..., Any] | None = None,
+    singular: Callable[..., Any] | None = None,
+    random: Trait = False,
+    unordered: Trait = False,
+    absolute: bool = False,
+    chained: bool = False,
+) -> Callable[[F], F]:
     """Register the float64 forward function of an operator, for the oracle.
 
     The function takes the node's inputs by position, as NumPy arrays (None for an omitted one), and its
     attributes by name. It returns an array, or a tuple of them, and must not write into its inputs::
 
-        @forward("Cube", domain="com.example")
-        def cube(x, scale=1.0):
-            return scale * x**3
+        @forward("Ramp", domain="com.example", branches=lambda x: x > 0)
+        def ramp(x, slope=1.0):
+            return slope * np.maximum(x, 0)
+
+    The keywords declare where backends may rightly differ. Those that are functions take the same inputs,
+    and any attributes that they name. `branches` gives the piece that each element is on, and `singular`
+    where the output has an infinite slope. docs/gradients.md describes them all.
     """
-    return kernel(name, domain=domain, pointwise=True)
+    for keyword, trait in {"branches": branches, "singular": singular}.items():
+        if trait is not None and not callable(trait):
+            raise InputError(f"`{keyword}` must be a function of the operator's inputs, not {trait!r}")
+    return kernel(
+        name,
+        domain=domain,
+        pointwise=True,
+        opaque=branches is None,
+        branches=branches or False,
+        singular=singular or False,
+        random=random,
+        unordered=unordered,
+        absolute=absolute,
+        chained=chained,
+    )

@@ -9,21 +9,19 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
 from gradcheck.errors import InputError
+from gradcheck.protos import FLOATS as FLOATS
 
 Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Any  # Array | list[Array] | None
 Ints: TypeAlias = Sequence[int] | Array  # an attribute in old opsets, an input in new ones
 
 FLOAT64 = np.dtype(np.float64)
-# The 8-bit and 4-bit float types are not listed: a cast to one of them is quantisation, not rounding.
-NARROW_FLOATS = frozenset(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16)))
-FLOATS = NARROW_FLOATS | {FLOAT64}
+NARROW_FLOATS = FLOATS - {FLOAT64}
 
 # 2 GiB in float64. Among the largest real tensors is XLM-RoBERTa's embedding, with 192 million elements.
 MAX_ELEMENTS = 2**28
@@ -52,6 +50,13 @@ def each(function: Callable[[Array], Array], value: Value) -> Value:
     if isinstance(value, list):
         return [each(function, item) for item in value]
     return value
+
+
+def tensors_of(value: Value) -> list[Array]:
+    """Those of a tensor, a sequence or an optional."""
+    if isinstance(value, list | tuple):
+        return [x for item in value for x in tensors_of(item)]
+    return [value] if isinstance(value, np.ndarray) else []
 
 
 def widen(x: Array) -> Array:

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import json
 import math
-import re
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -25,8 +24,6 @@ MOST_DRAWN = 40
 
 DIGITS = range(5, 18)
 """Significant digits of a tensor's values: from enough to read, to all that float64 has."""
-
-_BLAME = re.compile(r"^the backend (?:computes a wrong|lacks this|fails on this) (\S+) in the (.*)$", re.M)
 
 
 class _Table:
@@ -104,7 +101,10 @@ def _data(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> dict[str, A
 
 def _details(record: Record, drawing: str, texts: _Table) -> dict[str, Any]:
     result = record.result
-    blame = _BLAME.search(result.message)
+    blame, blamed = result.blame, result.node
+    if blame:
+        graph = "gradient graph" if blame.emitted else "forward model"
+        blamed = f"{blame.operator} in the {graph} (output {blame.output!r})"
     fields = {
         "verdict": verdict(result),
         "message": result.message,
@@ -112,11 +112,14 @@ def _details(record: Record, drawing: str, texts: _Table) -> dict[str, Any]:
         "rerun": record.rerun,
         "graph": record.graph,
         "drawing": drawing,
-        "blamed": f"{blame[1]} in the {blame[2]}" if blame else result.node,
+        "blamed": blamed,
+        "blamedOutput": blame and not blame.emitted and blame.output,
     }
     details: dict[str, Any] = {key: texts(text) for key, text in fields.items() if text}
     if result.mismatch:
-        details["mismatch"] = _mismatch(result.mismatch, result.reason == "forward", texts)
+        details["mismatch"] = _mismatch(
+            result.mismatch, result.in_output or result.reason == "forward", texts
+        )
     return details
 
 

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from gradcheck import __version__
 from gradcheck.catalog.reading import choose, expect, located, read_text
 from gradcheck.errors import InputError
-from gradcheck.result import Mismatch, Reason, Result, Status
+from gradcheck.result import Blame, Mismatch, Reason, Result, Status
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
 
 FORMAT = 1
@@ -60,7 +60,12 @@ def _entry(record: Record) -> dict[str, Any]:
         "unjudged": result.unjudged,
         "known": record.known,
         "note": record.note,
+        "unjudged_tensors": result.unjudged_tensors,
         "node": result.node,
+        "tensor": result.tensor,
+        "in_output": result.in_output,
+        "order": result.order > 1 and result.order,
+        "blame": result.blame and asdict(result.blame),
         "rerun": record.rerun,
         "graph": record.graph,
         "mismatch": result.mismatch and _mismatch_entry(result.mismatch),
@@ -137,6 +142,11 @@ def _record(item: object) -> Record:
         judged=expect(entry.get("judged", 0), int, "judged"),
         unjudged=expect(entry.get("unjudged", 0), int, "unjudged"),
         node=text("node") or None,
+        unjudged_tensors=tuple(expect(name, str, "a tensor") for name in entry.get("unjudged_tensors", ())),
+        tensor=text("tensor") or None,
+        in_output=bool(entry.get("in_output")),
+        order=expect(entry.get("order", 1), int, "order"),
+        blame=_blame(expect(entry["blame"], dict, "blame")) if entry.get("blame") else None,
     )
     return Record(
         id=expect(entry["id"], str, "id"),
@@ -149,6 +159,11 @@ def _record(item: object) -> Record:
         graph=text("graph"),
         rerun=rerun,
     )
+
+
+def _blame(entry: dict[str, Any]) -> Blame:
+    operator, output = (expect(entry[key], str, key) for key in ("operator", "output"))
+    return Blame(operator, output, bool(entry.get("emitted")))
 
 
 def _mismatch(entry: dict[str, Any]) -> Mismatch:

@@ -1,7 +1,6 @@
 """A failure as a script that needs only numpy, onnx and the backend."""
 
 import base64
-import re
 import textwrap
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,14 +10,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.backends.values import Value
+from gradcheck.check.problem import Values
+from gradcheck.check.trial import Trial
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.graph import write_atomically
 from gradcheck.protos import all_nodes, copy_of, output_names
 from gradcheck.report.standalone import opening
 from gradcheck.report.text import printable, verdict
 from gradcheck.result import Result
-from gradcheck.suite import Record, Run, Skipped, Suite
-from gradcheck.suite.trials import Source, Trial, Values, file_names, tensors
+from gradcheck.suite import CaseCheck, Check, Record, Run, Skipped, Suite, check_for
+from gradcheck.suite.export_folder import file_names
 
 WIDTH = 110
 """Columns."""
@@ -100,13 +101,13 @@ def save_reproducers(suite: Suite, run: Run, folder: Path) -> tuple[list[Path], 
     stems = file_names(list(failed))
     saved, left_out = [], []
     for task in suite.tasks:
-        source = None
+        check = None
         for pose, name in zip(task.poses, task.ids, strict=True):
             if name not in failed:
                 continue
             try:
-                source = source or Source(task, suite.config.seed, suite.backend.mode)
-                script = _script(suite, source, pose, failed[name])
+                check = check or check_for(task.entry, task.dtype, suite.config.seed)
+                script = _script(suite, check, pose, failed[name])
             except (InputError, UnsupportedError) as error:
                 left_out.append(Skipped(name, str(error)))
                 continue
@@ -115,34 +116,26 @@ def save_reproducers(suite: Suite, run: Run, folder: Path) -> tuple[list[Path], 
     return saved, left_out
 
 
-def _script(suite: Suite, source: Source, pose: str, record: Record) -> str:
+def _script(suite: Suite, check: Check, pose: str, record: Record) -> str:
     result, mode = record.result, suite.backend.mode
-    order = 2 if result.message.startswith("second order: ") else 1
-    question = source.question(pose, order)
-    if question and question.is_random and result.status == "fail":
-        raise InputError("its right answer depends on the random numbers that the backend draws")
-    if mode == "native" and suite.engine.has_vjp:
-        if not question:
-            raise InputError("a training step through a backend's vjp needs gradcheck's own trainer")
-        names, answers = {x: f"gradient of {x}" for x in question.wrt}, question.answers
-        trial = Trial(
-            question.model,
-            question.inputs,
-            answers.outputs | {names[x]: answers.gradients[x] for x in names},
-            answers.output_allowed | {names[x]: answers.allowed[x] for x in names},
-            names,
+    mode = "vjp" if mode == "native" and suite.engine.has_vjp else mode
+    problem = check.posed(pose, result.order, mode)[0] if isinstance(check, CaseCheck) else None
+    if problem and problem.open_steps and result.status == "fail":
+        raise InputError("its right answer depends on the random numbers or the order of the backend")
+    if mode == "vjp" and not problem:
+        raise InputError("a training step through a backend's vjp needs gradcheck's own trainer")
+    trial, call, more = check.trial(pose, result.order, mode), _RUN, []
+    if problem and mode == "vjp":
+        call, more = (
+            _VJP,
+            [_table("cotangents", problem.cotangents), f"wrt = {list(trial.graph.gradients)!r}"],
         )
-        call, more = _VJP, [_table("cotangents", question.subject.cotangents), f"wrt = {list(names)!r}"]
-    else:
-        trial, call, more = source.trial(pose, order), _RUN, []
-    if not question and not _fails_at_once(suite, trial):
+    if not problem and not _fails_at_once(suite, trial):
         raise InputError("a script runs one plain training step, and that does not show the fault")
 
-    dtypes = {name: question.subject.types[x] for x, name in trial.gradients.items()} if question else {}
-    check = _NO_ERROR
-    if result.status == "fail":
-        check = _CHECK.format(expected=_answers(trial, result, dtypes, source.precision.largest))
-    values = (*trial.model.graph.input, *trial.model.graph.output)
+    dtypes = {name: problem.types[x] for x, name in trial.graph.gradients.items()} if problem else {}
+    test = _CHECK.format(expected=_answers(trial, result, dtypes)) if result.status == "fail" else _NO_ERROR
+    values = (*trial.graph.model.graph.input, *trial.graph.model.graph.output)
     plain = all(value.type.tensor_type.elem_type < onnx.TensorProto.BFLOAT16 for value in values)
     hangs = result.reason == "timeout"
     heading = f"{record.id}: {verdict(result)}\n{suite.backend.whose_gradients}\n\n{record.message}\n"
@@ -150,36 +143,34 @@ def _script(suite: Suite, source: Source, pose: str, record: Record) -> str:
         # The first line is ours, since Python reads a file's encoding from a comment in the first two.
         heading=_comment(f"Written by gradcheck.\n\n{heading}"),
         watchdog=f"faulthandler.dump_traceback_later({suite.config.timeout:g}, exit=True)\n" * hangs,
-        model=_model(trial.model, same_onnx=suite.config.python is None),
+        model=_model(trial.graph.model, same_onnx=suite.config.python is None),
         data="\n".join([_table("inputs", trial.inputs), *more]),
         opening=opening(suite.config, plain_types=plain),
         call=call,
-        check=check,
+        check=test,
     )
 
 
 def _fails_at_once(suite: Suite, trial: Trial) -> bool:
     """A training case takes several steps, of which a script has the first."""
     try:
-        results = suite.engine.run(trial.model, trial.inputs)
+        results = suite.engine.run(trial.graph.model, trial.inputs)
     except BackendError:
         return True
     return not all(
         name in results
         and np.shape(results[name]) == np.shape(trial.expected[name])
         and np.all(np.abs(results[name] - trial.expected[name]) <= trial.allowed[name])
-        for name in output_names(trial.model)
+        for name in output_names(trial.graph.model)
     )
 
 
-def _answers(trial: Trial, result: Result, dtypes: Values, largest: float) -> str:
-    """Those for the value that the message begins with, or all of them if it names none."""
-    mismatch, message = result.mismatch, result.message.removeprefix("second order: ")
-    leads = {f"forward output {name}": name for name in trial.expected}
-    leads |= {f"gradient of {x}": name for x, name in trial.gradients.items()}
-    blamed = [name for lead, name in leads.items() if re.match(rf"{re.escape(lead)}[\[:# ]", message)]
-    if mismatch and not blamed and mismatch.name in trial.gradients:
-        blamed = [trial.gradients[mismatch.name]]
+def _answers(trial: Trial, result: Result, dtypes: Values) -> str:
+    """Those for the tensor at fault, or all of them if there is none."""
+    mismatch, largest = result.mismatch, trial.precision.largest
+    outputs = {y: y for y in trial.answers.outputs} if result.in_output else trial.graph.gradients
+    tensor = result.tensor or ""
+    blamed = [outputs[name] for name in (tensor, tensor.rpartition("#")[0]) if name in outputs][:1]
     lines = [
         "# From a float64 evaluation and its finite differences: the values (nan where no single one is",
         "# right), their allowed errors, the dtype and, at a kink, the answer that was found invalid.",
@@ -213,7 +204,7 @@ def _literal(value: Value, *, rough: bool = False) -> str:
     """Exact, unless `rough`. Numbers are written with the fewest digits that give them back."""
     if value is None or isinstance(value, list):
         return "None" if value is None else f"[{', '.join(_literal(item, rough=rough) for item in value)}]"
-    (array,) = tensors(value)
+    array = np.asarray(value)
     items: Iterable[str] = map(ascii, array.ravel().tolist())
     if rough or array.dtype.kind == "f":
         items = (f"{item:.3g}" if rough else str(item) for item in array.ravel())

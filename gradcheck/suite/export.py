@@ -18,18 +18,20 @@ from gradcheck import __version__
 from gradcheck.backends.values import Value
 from gradcheck.catalog import EDITION, Case
 from gradcheck.catalog.reading import choose
+from gradcheck.check.trial import Trial
 from gradcheck.errors import InputError, MissingRuleError, UnsupportedError
-from gradcheck.numeric import Precision
+from gradcheck.oracle import tensors_of
 from gradcheck.protos import copy_of
 from gradcheck.suite import export_folder, tolerances
+from gradcheck.suite.checks import CaseCheck, Check, check_for
 from gradcheck.suite.config import Config
 from gradcheck.suite.records import Skipped
 from gradcheck.suite.runner import process_count
 from gradcheck.suite.selection import Selection, Task
-from gradcheck.suite.trials import Source, Trial, file_names, tensors
 
 KINK = "a gradient at a kink or a jump has no single right value"
 RANDOM = "it draws random numbers, which differ between backends"
+OPEN = "its result depends on an order that the standard leaves open"
 NOT_FINITE = "an output or a gradient is not finite in its dtype"
 NO_TOLERANCE = "any rtol and atol that pass every right answer would hide a fault"
 
@@ -58,7 +60,7 @@ def export(
     """Write the selected cases into `folder`, all or nothing, in place of any earlier export there."""
     mode = choose(config.mode or "lowered", ("lowered", "native"), "mode")
     tasks, left_out = Selection(config).plan(mode)
-    stems = file_names([name for task in tasks for name in task.ids])
+    stems = export_folder.file_names([name for task in tasks for name in task.ids])
     tests = {}
     with export_folder.staged(folder) as stage, closing(_build_all(tasks, config.seed, mode, jobs)) as built:
         for done, items in enumerate(built, 1):
@@ -107,35 +109,37 @@ def _build_all(
 def _build(task: Task, seed: int, mode: str) -> list[_Test | Skipped]:
     if isinstance(task.entry, Case) and "kink" in task.entry.tags:
         return [Skipped(name, KINK) for name in task.ids]
-    source = Source(task, seed, mode)
+    check = check_for(task.entry, task.dtype, seed)
     built: list[_Test | Skipped] = []
     for pose, name in zip(task.poses, task.ids, strict=True):
-        for order in range(1, source.order + 1):
+        for order in range(1, 1 + (task.entry.order if isinstance(task.entry, Case) else 1)):
             try:
                 facts = {"format": export_folder.FORMAT, "id": name, "mode": mode, "order": order}
-                built.append(_Test(name, order, _files(_trial(source, pose, order), source.precision, facts)))
+                built.append(_Test(name, order, _files(_trial(check, pose, order, mode), facts)))
             except (_LeftOutError, UnsupportedError, MissingRuleError) as error:
                 built.append(Skipped(name, f"{'at second order, ' * (order == 2)}{error}"))
                 break
     return built
 
 
-def _trial(source: Source, pose: str, order: int) -> Trial:
-    if question := source.question(pose, order):
-        if question.is_random:
-            raise _LeftOutError(RANDOM)
-        if not all(np.isfinite(y).all() for y in tensors(list(question.answers.outputs.values()))):
+def _trial(check: Check, pose: str, order: int, mode: str) -> Trial:
+    if isinstance(check, CaseCheck):
+        problem = check.posed(pose, order, mode)[0]
+        if problem.open_steps:
+            raise _LeftOutError(OPEN if problem.open_steps[0].kernel.unordered else RANDOM)
+        if not all(np.isfinite(y).all() for y in problem.function.outputs.values()):
             raise _LeftOutError(NOT_FINITE)
-        if question.answers.kinked:
+        if check.answers(problem).kinked:
             raise _LeftOutError(KINK)
-    return source.trial(pose, order)
+    return check.trial(pose, order, mode)
 
 
-def _files(trial: Trial, precision: Precision, facts: dict[str, object]) -> dict[str, bytes]:
+def _files(trial: Trial, facts: dict[str, object]) -> dict[str, bytes]:
+    precision, gradients = trial.precision, dict(trial.graph.gradients)
     # One atol must serve every output. Where the forward ones would spoil it, the gradients go alone.
-    for names in (list(trial.expected), list(trial.gradients.values())):
+    for names in (list(trial.expected), list(gradients.values())):
         expected, allowed = (
-            list(tensors([table[name] for name in names])) for table in (trial.expected, trial.allowed)
+            tensors_of([table[name] for name in names]) for table in (trial.expected, trial.allowed)
         )
         if not all((np.abs(value) <= precision.largest).all() for value in expected):
             raise _LeftOutError(NOT_FINITE)
@@ -145,14 +149,14 @@ def _files(trial: Trial, precision: Precision, facts: dict[str, object]) -> dict
     else:
         raise _LeftOutError(NO_TOLERANCE)
 
-    model = copy_of(trial.model)
+    model = copy_of(trial.graph.model)
     graph = model.graph
     for index in reversed(range(len(graph.output))):
         if graph.output[index].name not in names:
             del graph.output[index]
     # Runners pair input_N.pb with the graph's Nth input, so those with initializers go last.
     graph.input.sort(key=lambda value: value.name not in trial.inputs)
-    facts = facts | {"rtol": fitted[0], "atol": fitted[1], "gradients": trial.gradients}
+    facts = facts | {"rtol": fitted[0], "atol": fitted[1], "gradients": gradients}
     files = {"model.onnx": model.SerializeToString(), "data.json": _json(facts)}
     sides = {
         "input": (graph.input[: len(trial.inputs)], trial.inputs),

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,6 +17,18 @@ DATA_SET = "test_data_set_0"
 
 _TEST_NAME = re.compile(r"test_\w+")
 _TEST_PART = re.compile(rf"model\.onnx|data\.json|{DATA_SET}(/(in|out)put_\d+\.pb)?")
+
+
+def file_names(ids: Sequence[str]) -> dict[str, str]:
+    """A name for each id that is safe and distinct on any file system, case-blind ones included."""
+    names, taken = {}, set()
+    for name in ids:
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", name)
+        while stem.lower() in taken:
+            stem += "_"
+        names[name] = stem
+        taken.add(stem.lower())
+    return names
 
 
 @contextmanager

@@ -18,8 +18,8 @@ from gradcheck.catalog.strategies import cases
 from gradcheck.catalog.values import derive_seed
 from gradcheck.errors import InputError
 from gradcheck.result import Result
+from gradcheck.suite.checks import CaseRunner
 from gradcheck.suite.config import DEFAULT_DTYPES, Config
-from gradcheck.suite.examiners import Bench
 from gradcheck.suite.records import BackendInfo
 from gradcheck.suite.selection import LOWERED_OPSET, Task
 
@@ -166,7 +166,7 @@ class _Search:
         return len(verdicts) == 1
 
     def _examine(self, case: Case, pose: str) -> Example:
-        outcome = Bench(self._engine, seed=0).examine(Task(case, case.dtypes[0], (pose,)), pose)
+        outcome = CaseRunner(self._engine, seed=0).examine(Task(case, case.dtypes[0], (pose,)), pose)
         return Example(case, pose, outcome.result, outcome.own_fault)
 
 

@@ -16,8 +16,7 @@ from typing import cast
 
 from gradcheck.backends import Engine
 from gradcheck.errors import InputError
-from gradcheck.result import Result
-from gradcheck.suite.examiners import Bench, Outcome
+from gradcheck.suite.checks import CaseRunner, Outcome, own_fault
 from gradcheck.suite.selection import Task
 
 STOP_SECONDS = 5.0
@@ -93,7 +92,7 @@ class _Worker:
             f"gradcheck's own process ended with status {self._process.exitcode} on this case. "
             "If memory ran out, try fewer --jobs."
         )
-        return Outcome(Result("inconclusive", message=message))
+        return own_fault(message)
 
 
 def _serve(connection: Connection, open_engine: Callable[[], Engine], seed: int) -> None:
@@ -107,9 +106,9 @@ def _serve(connection: Connection, open_engine: Callable[[], Engine], seed: int)
             connection.send(InputError(str(error)))
             return
         with engine:
-            bench = Bench(engine, seed)
+            runner = CaseRunner(engine, seed)
             while True:
-                for outcome in bench.run(connection.recv()):
+                for outcome in runner.run(connection.recv()):
                     connection.send(outcome)
 
 

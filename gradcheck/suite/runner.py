@@ -11,8 +11,8 @@ from importlib.machinery import PathFinder
 from gradcheck.backends import Engine
 from gradcheck.catalog import EDITION, Case, case_id, instantiate
 from gradcheck.result import Result
+from gradcheck.suite.checks import CaseRunner, Outcome
 from gradcheck.suite.config import Config
-from gradcheck.suite.examiners import Bench, Outcome
 from gradcheck.suite.expectations import Expectations
 from gradcheck.suite.patterns import literal
 from gradcheck.suite.records import BackendInfo, Record, Run
@@ -30,8 +30,8 @@ class Suite(AbstractContextManager["Suite"]):
         self.selection = Selection(config)
         self._needs_config = _expose_backend_beside(config)
         self._open_engine = partial(config.open_engine, self.selection.imports)
-        self._bench: Bench | None = None
-        engine = self._ready_bench().engine
+        self._runner: CaseRunner | None = None
+        engine = self._ready_runner().engine
         try:
             self.backend = BackendInfo.of(engine)
             self.tasks, self.skipped = self.selection.plan(engine.mode)
@@ -44,7 +44,7 @@ class Suite(AbstractContextManager["Suite"]):
 
     @property
     def engine(self) -> Engine:
-        return self._ready_bench().engine
+        return self._ready_runner().engine
 
     @property
     def size(self) -> int:
@@ -52,7 +52,7 @@ class Suite(AbstractContextManager["Suite"]):
 
     def examine(self, task: Task, pose: str) -> Record:
         """Run one id."""
-        return self._record(task, pose, self._ready_bench().examine(task, pose))
+        return self._record(task, pose, self._ready_runner().examine(task, pose))
 
     def run(self, jobs: int | None = 1, on_record: Callable[[Record], None] = lambda record: None) -> Run:
         """Run every id; `jobs=None` uses all cores. After Ctrl-C it returns what has finished."""
@@ -86,16 +86,16 @@ class Suite(AbstractContextManager["Suite"]):
         }
 
     def close(self) -> None:
-        bench, self._bench = self._bench, None
-        if bench:
-            bench.engine.close()
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.engine.close()
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _ready_bench(self) -> Bench:
-        self._bench = self._bench or Bench(self._open_engine(), self.config.seed)
-        return self._bench
+    def _ready_runner(self) -> CaseRunner:
+        self._runner = self._runner or CaseRunner(self._open_engine(), self.config.seed)
+        return self._runner
 
     def _records(self, jobs: int | None) -> Generator[Record, None, None]:
         jobs = process_count(jobs, len(self.tasks))

@@ -5,10 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from gradcheck.numeric import Array, Precision
-
-RESOLUTION_SHARE = 0.6
-"""Of the fault that a pass must rule out. The judge allows at most half, and storing the answer rounds it."""
+from gradcheck.numeric import Array, Precision, tolerance
 
 _CANDIDATES = 24
 """Values of rtol tried. From float64's epsilon to 1 %, they are a factor of four apart."""
@@ -25,10 +22,9 @@ def fit(tensors: Sequence[tuple[Array, Array]], precision: Precision) -> tuple[f
     if not parts:
         return 0.0, 0.0
     size, needed = (np.concatenate(column) for column in zip(*parts, strict=True))
-    # Rounding the stored answer to its dtype moves it by half an epsilon, and so may the comparison.
-    needed = needed + precision.eps * size
+    needed = needed + tolerance.storage(size, precision)
     scale = np.concatenate([_scale(*part) for part in parts])
-    limit = RESOLUTION_SHARE * precision.resolution
+    limit = tolerance.EXPORTED_SHARE * precision.resolution
     if not np.isfinite(needed).all():
         return None
     options = []

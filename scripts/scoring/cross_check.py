@@ -17,10 +17,10 @@ import onnx
 
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import Engine, open_backend
-from gradcheck.check import Subject, examine
+from gradcheck.check import Problem, examine
 from gradcheck.errors import InputError
 from gradcheck.graph import required_inputs
-from gradcheck.suite import CaseExaminer, Record, Task, examiner_for
+from gradcheck.suite import CaseCheck, Record, Task, check_for
 from scoring.columns import TIMEOUT, Column
 
 WITNESSES = ("onnxruntime-noopt", "reference")
@@ -45,18 +45,18 @@ def cross_check(column: Column, failures: Sequence[tuple[Record, Task, str]]) ->
         witnesses = [stack.enter_context(open_backend(n, isolated=True, timeout=TIMEOUT)) for n in names]
         for number, (record, task, pose) in enumerate(failures):
             outcomes[record.id] = NO_WITNESS
-            examiner = examiner_for(task.entry, task.dtype, 0)
-            if not isinstance(examiner, CaseExaminer):
+            check = check_for(task.entry, task.dtype, 0)
+            if not isinstance(check, CaseCheck):
                 continue
-            subject, model = examiner.subject, examiner.model(pose)
-            wrt = list(examiner.case.scored(pose, native=column.mode == "native"))
+            problem, model = check.problem, check.model(pose)
+            wrt = list(check.case.scored(pose, native=column.mode == "native"))
             if record.result.message.startswith("second order"):
-                subject = subject.second_order(wrt)
-                model, wrt = subject.model, subject.wrt
+                problem = problem.second_order(wrt)
+                model, wrt = problem.model, problem.wrt
             for witness in witnesses:
-                if examine(subject, witness, model=model, wrt=wrt, locate=False):
+                if examine(problem, witness, model=model, wrt=wrt, locate=False):
                     job = folder / str(number)
-                    jobs[job] = record.id, witness.name, _pose(job, column, witness, subject, model, wrt)
+                    jobs[job] = record.id, witness.name, _pose(job, column, witness, problem, model, wrt)
                     break
         _call_directly(column, list(jobs))
         for job, (name, witness, expected) in jobs.items():
@@ -68,25 +68,25 @@ def cross_check(column: Column, failures: Sequence[tuple[Record, Task, str]]) ->
 
 
 def _pose(
-    job: Path, column: Column, witness: Engine, subject: Subject, model: onnx.ModelProto, wrt: list[str]
+    job: Path, column: Column, witness: Engine, problem: Problem, model: onnx.ModelProto, wrt: list[str]
 ) -> Arrays:
     """Write the job, and return the witness's answer to it."""
-    feeds = {name: subject.inputs[name] for name in required_inputs(model)}
+    feeds = {name: problem.inputs[name] for name in required_inputs(model)}
     request: dict[str, object] = {"timeout": TIMEOUT}
     arrays = {}
     if column.mode == "native":
-        outputs, gradients = witness.vjp(model, feeds, subject.cotangents, wrt)
-        expected = {f"value:{y}": outputs[y] for y in subject.of} | {
+        outputs, gradients = witness.vjp(model, feeds, problem.cotangents, wrt)
+        expected = {f"value:{y}": outputs[y] for y in problem.of} | {
             f"gradient:{x}": gradients[x] for x in wrt
         }
-        request |= {"wrt": wrt, "of": subject.of}
-        arrays = {f"cotangent:{y}": value for y, value in subject.cotangents.items()}
+        request |= {"wrt": wrt, "of": problem.of}
+        arrays = {f"cotangent:{y}": value for y, value in problem.cotangents.items()}
     else:
-        graph = gradient_graph(model, wrt, subject.of)
+        graph = gradient_graph(model, wrt, problem.of)
         model = graph.model
-        feeds |= {graph.cotangents[y]: value for y, value in subject.cotangents.items()}
+        feeds |= {graph.cotangents[y]: value for y, value in problem.cotangents.items()}
         results = witness.run(model, feeds)
-        expected = {f"value:{y}": results[y] for y in (*subject.of, *graph.gradients.values())}
+        expected = {f"value:{y}": results[y] for y in (*problem.of, *graph.gradients.values())}
     job.mkdir()
     onnx.save(model, job / "model.onnx")
     np.savez(job / "arrays.npz", **arrays, **{f"input:{name}": value for name, value in feeds.items()})

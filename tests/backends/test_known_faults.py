@@ -10,7 +10,7 @@ import pytest
 
 from gradcheck.backends import BUILTINS
 from gradcheck.catalog import STATIC, bundled_cases
-from gradcheck.suite import examiner_for
+from gradcheck.suite import check_for
 
 FAULTS = [
     ("onnx-ad", "0.3.0", "Conv/asymmetric-pads", "wrong-value", "shifted"),
@@ -40,7 +40,7 @@ def cases():
 
 def verdict(engine, name):
     op, case, pose, *_ = [*name.split("/"), STATIC]
-    return examiner_for(cases()[f"{op}/{case}"], "float32", 0).examine(pose, engine)
+    return check_for(cases()[f"{op}/{case}"], "float32", 0).examine(pose, engine)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import pytest
 from gradcheck.backends import open_backend
 from gradcheck.catalog import bundled_cases
 from gradcheck.check import examine
-from gradcheck.suite.examiners import CaseExaminer
+from gradcheck.suite.checks import CaseCheck
 
 PRECISE = open_backend("precise")
 
@@ -188,10 +188,10 @@ FAULTS = [
 def test_a_case_fails_the_faulty_engine_and_passes_its_sound_twin(op, fault, reason):
     faulty, sound = open_backend(Faulty(fault)), open_backend(Faulty(lambda call: call.right))
     for case in (case for case in bundled_cases() if case.op == op and "float64" in case.dtypes):
-        examiner = CaseExaminer(case, "float64", 0)
+        check = CaseCheck(case, "float64", 0)
         for pose in case.poses(native=True):
-            model, wrt = examiner.model(pose), case.scored(pose, native=True)
-            if examine(examiner.subject, faulty, model=model, wrt=wrt, locate=False).reason == reason:
-                assert examine(examiner.subject, sound, model=model, wrt=wrt)
+            model, wrt = check.model(pose), case.scored(pose, native=True)
+            if examine(check.problem, faulty, model=model, wrt=wrt, locate=False).reason == reason:
+                assert examine(check.problem, sound, model=model, wrt=wrt)
                 return
     pytest.fail(f"no case of {op} fails with the reason {reason}")

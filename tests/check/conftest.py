@@ -1,8 +1,14 @@
+from functools import partial
+
+import numpy as np
 import onnx
 import pytest
 from onnx import helper, numpy_helper
 
+from gradcheck import forward, rule
 from gradcheck.backends import open_backend
+from gradcheck.oracle.registry import KERNELS
+from gradcheck.rules import registry
 
 
 class Skewed:
@@ -50,13 +56,33 @@ class Skewed:
 class Tampered:
     """A native backend that hands our gradients on onnxruntime to `change(outputs, gradients)` first."""
 
-    def __init__(self, change):
-        self.change, self.engine = change, open_backend("onnxruntime")
+    def __init__(self, change, backend="onnxruntime"):
+        self.change, self.engine = change, open_backend(backend)
 
     def vjp(self, model, inputs, cotangents, wrt):
         outputs, gradients = self.engine.vjp(model, inputs, cotangents, wrt)
         self.change(outputs, gradients)
         return outputs, gradients
+
+
+@pytest.fixture
+def times():
+    """Makes a backend whose gradients are all off by a factor."""
+
+    def scale(factor, outputs, gradients):
+        gradients.update({x: np.asarray(g * factor).astype(g.dtype) for x, g in gradients.items()})
+
+    return lambda factor, backend="onnxruntime": Tampered(partial(scale, factor), backend)
+
+
+@pytest.fixture
+def register():
+    """`rule` and `forward` for the domain `my`, undone after the test."""
+    before = dict(KERNELS), dict(registry._RULES)
+    yield partial(rule, domain="my"), partial(forward, domain="my")
+    for table, entries in zip((KERNELS, registry._RULES), before, strict=True):
+        table.clear()
+        table.update(entries)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import onnx_ir
 import pytest
 
 from gradcheck import GradcheckError, gradcheck
-from gradcheck.check import Subject
+from gradcheck.check import Problem
 
 DENSE = """
 <ir_version: 9, opset_import: ["" : 18]>
@@ -161,5 +161,5 @@ def test_a_bad_argument_names_its_cause(options, cause):
 
 def test_expected_values_are_exact_where_curvature_jumps():
     celu = onnx.parser.parse_model(model("(double[1] x) => (double[1] y)", "y = Elu(x)"))
-    subject = Subject(celu, {"x": np.zeros(1)}, ["x"])
-    assert subject.expected().gradients["x"] == pytest.approx(subject.cotangents["y"], rel=1e-12)
+    problem = Problem(celu, {"x": np.zeros(1)}, ["x"])
+    assert problem.expected().gradients["x"] == pytest.approx(problem.cotangents["y"], rel=1e-12)

@@ -8,7 +8,7 @@ from onnx import numpy_helper
 from gradcheck import gradcheck
 from gradcheck.backends import open_backend
 from gradcheck.catalog import instantiate, read_cases
-from gradcheck.check import Subject, examine
+from gradcheck.check import Problem, examine
 
 NETWORK = """
 <ir_version: 9, opset_import: ["" : 18]>
@@ -72,10 +72,10 @@ def test_the_saved_node_fails_again_on_its_own(network, skewed, tmp_path):
     assert str(path) in quietly(network, weights=True, backend=backend, save_case=path).message
     (case,) = read_cases(path)
     instance = instantiate(case, "float32", 0)
-    subject = Subject(instance.model, instance.inputs, case.wrt)
+    problem = Problem(instance.model, instance.inputs, case.wrt)
     assert [node.op_type for node in instance.model.graph.node] == ["Conv"]
-    assert examine(subject, open_backend(backend)).status == "fail"
-    assert examine(subject, open_backend("onnxruntime"))
+    assert examine(problem, open_backend(backend)).status == "fail"
+    assert examine(problem, open_backend("onnxruntime"))
 
 
 class Runtime:

@@ -12,7 +12,7 @@ from onnx.backend.test.runner import Runner
 
 from gradcheck.backends.adapters.onnxruntime import OnnxRuntime
 from gradcheck.numeric import precision_of
-from gradcheck.suite import export, tolerances, trials
+from gradcheck.suite import checks, export, tolerances
 
 SMALL = ("--cases", "cases", "--quick")
 
@@ -74,7 +74,7 @@ def test_a_fault_of_one_per_cent_fails_every_test_in_every_pose(cli):
 
 def test_both_modes_have_the_oracle_s_answers_and_native_needs_no_rule(cli, monkeypatch):
     cli("export", "lowered", *SMALL)
-    monkeypatch.delattr(trials, "gradient_graph")
+    monkeypatch.delattr(checks, "gradient_graph")
     assert cli("export", "native", "--mode", "native", *SMALL).status == 0
     for mode in ("lowered", "native"):
         test = Path(mode, "test_Sin_c_float32")

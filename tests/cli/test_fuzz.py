@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 from gradcheck.catalog import read_cases
-from gradcheck.suite import Config, examiners
+from gradcheck.suite import Config, checks
 from gradcheck.suite.fuzz import fuzz
 
 ENGINE = """
@@ -98,7 +98,7 @@ def test_our_own_rules_pass_and_a_seed_repeats_its_cases():
 
 
 def test_a_fault_of_gradcheck_itself_ends_the_run_without_blaming_the_backend(monkeypatch):
-    monkeypatch.setattr(examiners, "instantiate", lambda *_: 1 / 0)
+    monkeypatch.setattr(checks, "instantiate", lambda *_: 1 / 0)
     campaign = fuzz(Config("sine:Right", ops=("Sin",)), examples=5)
     assert not campaign.ok
     assert campaign.counts == {"inconclusive": 1}

@@ -13,8 +13,7 @@ from gradcheck.backends import BUILTINS
 from gradcheck.report.reproducer import _script
 from gradcheck.report.standalone import opening
 from gradcheck.result import Result
-from gradcheck.suite import Config, Record, Suite
-from gradcheck.suite.trials import Source
+from gradcheck.suite import Config, Record, Suite, check_for
 
 WITHOUT_GRADCHECK = "import runpy, sys; sys.modules['gradcheck'] = None; runpy.run_path(sys.argv[1])"
 
@@ -104,7 +103,7 @@ def test_a_script_carries_a_built_in_adapter(project, backend, mode, module):
     with Suite(Config(backend, mode, cases=Path("cases"), ops=("Exp",), quick=True)) as suite:
         record = Record("Exp/c/float32", "Exp", "float32", Result("fail", "wrong-value"))
         Path("script.py").write_text(
-            _script(suite, Source(suite.tasks[0], 0, mode), "static", record), "utf-8"
+            _script(suite, check_for(suite.tasks[0].entry, "float32", 0), "static", record), "utf-8"
         )
     done = run("script.py")
     assert done.stdout == "right\n", done.stderr

@@ -1,6 +1,6 @@
 import pytest
 
-from gradcheck.result import Mismatch, Result
+from gradcheck.result import Blame, Mismatch, Result
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
 
 GRAPH = '<ir_version: 8, opset_import: ["" : 18]> g (float[2,2] x) => (float[2,2] y) { y = Sin(x) }'
@@ -33,7 +33,8 @@ def make_run():
 def wrong():
     values = (1, 2, float("nan"), 4), (1e-6,) * 4, (1, -2, 3, 4)
     message = "gradient of x[0, 1]\nthe backend computes a wrong Cos in the gradient graph (output 'c')"
-    return Result("fail", "wrong-value", message, Mismatch("x", (0, 1), 2, 1e-6, -2, None, (2, 2), *values))
+    mismatch = Mismatch("x", (0, 1), 2, 1e-6, -2, None, (2, 2), *values)
+    return Result("fail", "wrong-value", message, mismatch, tensor="x", blame=Blame("Cos", "c", True))
 
 
 @pytest.fixture

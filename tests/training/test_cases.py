@@ -10,14 +10,14 @@ import pytest
 from gradcheck import lower
 from gradcheck.backends import open_backend
 from gradcheck.catalog.training import TrainingCase, training_cases
-from gradcheck.suite import examiner_for
+from gradcheck.suite import check_for
 from gradcheck.suite.config import Config
 from gradcheck.suite.export import export
 from gradcheck.suite.selection import bundled_entries
 
 
-def examiner(name, dtype="float32"):
-    return examiner_for(TrainingCase(*name.split("-")), dtype, 0)
+def check(name, dtype="float32"):
+    return check_for(TrainingCase(*name.split("-")), dtype, 0)
 
 
 class Tampered:
@@ -55,7 +55,7 @@ def longer(name, factor):
 def test_right_backends_pass(case):
     assert case in bundled_entries()
     for backend, dtype in (("onnxruntime", "float32"), ("precise", "float64")):
-        result = examiner(case.name, dtype).examine("static", open_backend(backend))
+        result = check(case.name, dtype).examine("static", open_backend(backend))
         assert result and result.judged > 100 and not result.unjudged, result
 
 
@@ -89,7 +89,7 @@ def test_right_backends_pass(case):
     ],
 )
 def test_wrong_twins_fail(name, change, reason, words):
-    result = examiner(name).examine("static", open_backend(Tampered(change)))
+    result = check(name).examine("static", open_backend(Tampered(change)))
     assert (result.status, result.reason) == ("fail", reason) and words in result.message, result
 
 
@@ -99,7 +99,7 @@ def test_adam_with_its_epsilon_where_pytorch_has_it_fails():
         root = np.sqrt(new["w1_squares_new"] / (1 - 0.999**count))
         return {"w1_new": old["w1"] - 0.1 * new["w1_velocity_new"] / (1 - 0.9**count) / (root + 1e-6)}
 
-    assert examiner("mlp-adam").examine("static", open_backend(Tampered(change))).reason == "wrong-value"
+    assert check("mlp-adam").examine("static", open_backend(Tampered(change))).reason == "wrong-value"
 
 
 def test_a_step_made_of_rounding_noise_passes():
@@ -109,15 +109,15 @@ def test_a_step_made_of_rounding_noise_passes():
         seen.append((abs(new["bias_grad"]).max(), abs(new["bias_new"] - old["bias"]).max()))
         return {}
 
-    assert examiner("cnn-adagrad").examine("static", open_backend(Tampered(watch)))
+    assert check("cnn-adagrad").examine("static", open_backend(Tampered(watch)))
     gradient, step = np.max(seen, axis=0)
     assert gradient < 1e-6 and step > 1e-4
 
 
 def test_an_engine_with_its_own_gradients_is_judged_on_them():
-    result = examiner("cnn-adam").examine("static", open_backend(OwnGradients(1)))
+    result = check("cnn-adam").examine("static", open_backend(OwnGradients(1)))
     assert result and "only the gradients were judged" in result.message
-    assert examiner("cnn-adam").examine("static", open_backend(OwnGradients(1.01))).reason == "wrong-value"
+    assert check("cnn-adam").examine("static", open_backend(OwnGradients(1.01))).reason == "wrong-value"
 
 
 def test_a_backend_that_runs_the_training_operators_itself_is_judged_on_its_optimizer():
@@ -131,19 +131,21 @@ def test_a_backend_that_runs_the_training_operators_itself_is_judged_on_its_opti
 
         return open_backend(SimpleNamespace(prepare=prepare), "native")
 
-    result = examiner("mlp-momentum").examine("static", backend(1))
+    result = check("mlp-momentum").examine("static", backend(1))
     assert result and not result.message
-    assert "step 2 of 3: the new" in examiner("mlp-momentum").examine("static", backend(1.01)).message
+    assert "step 2 of 3: the new" in check("mlp-momentum").examine("static", backend(1.01)).message
 
 
 @pytest.mark.parametrize("name", ["mlp-sgd", "cnn-adam", "cnn-adagrad", "transformer-momentum"])
 def test_the_plain_step_holds_a_right_runtime_and_would_show_one_percent(name):
-    step = examiner(name).one_step()
-    session = onnxruntime.InferenceSession(lower(step.model).SerializeToString())
-    for (output, expected), actual in zip(step.expected.items(), session.run(None, step.inputs), strict=True):
+    step = check(name).trial("static", 1, "lowered")
+    session = onnxruntime.InferenceSession(step.graph.model.SerializeToString())
+    results = session.run(list(step.expected), step.inputs)
+    assert len(results) == len(step.graph.model.graph.output)
+    for (output, expected), actual in zip(step.expected.items(), results, strict=True):
         assert (abs(actual - expected) <= step.allowed[output]).all(), output
         assert step.allowed[output].max() < 1e-3, output
-    for weight, gradient in step.gradients.items():
+    for weight, gradient in step.graph.gradients.items():
         if weight != "bias":  # Its gradient is zero.
             assert (0.01 * abs(step.expected[gradient]) > step.allowed[gradient]).any(), weight
             moved = step.expected[f"{weight}_new"] - step.inputs[weight]

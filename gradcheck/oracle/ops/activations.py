@@ -36,20 +36,20 @@ def prelu(x: Array, slope: Array, *, choose: Choose) -> Array:
 
 @kernel("ThresholdedRelu")
 def thresholded_relu(x: Array, *, alpha: float, choose: Choose) -> Array:
-    return np.where(choose(x > alpha), x, 0)
+    return np.where(choose(~(x <= alpha)), x, 0)
 
 
-@kernel("Elu")
+@kernel("Elu", absolute=True)
 def elu(x: Array, *, alpha: float, choose: Choose) -> Array:
     return np.where(choose(~(x <= 0)), x, alpha * np.expm1(x))
 
 
-@kernel("Selu")
+@kernel("Selu", absolute=True)
 def selu(x: Array, *, alpha: float, gamma: float, choose: Choose) -> Array:
     return gamma * elu(x, alpha=alpha, choose=choose)
 
 
-@kernel("Celu")
+@kernel("Celu", absolute=True)
 def celu(x: Array, *, alpha: float, choose: Choose) -> Array:
     return np.where(choose(~(x <= 0)), x, alpha * np.expm1(x / alpha))
 
@@ -73,16 +73,16 @@ def hard_swish(x: Array, *, choose: Choose) -> Array:
 @kernel("Shrink")
 def shrink(x: Array, *, bias: float, lambd: float, choose: Choose) -> Array:
     """The branch is -1 below -lambd, 1 above lambd and 0 between."""
-    side = choose(np.where(x < -lambd, np.int8(-1), (x > lambd).view(np.int8)))
+    side = choose(np.where(x < -lambd, np.int8(-1), (~(x <= lambd)).view(np.int8)))
     return np.where(side == 0, 0, x - side * bias).astype(x.dtype, copy=False)
 
 
-@kernel("Sigmoid")
+@kernel("Sigmoid", absolute=True)
 def sigmoid(x: Array) -> Array:
     return special.sigmoid(x)
 
 
-@kernel("Softplus")
+@kernel("Softplus", absolute=True)
 def softplus(x: Array) -> Array:
     return special.softplus(x)
 
@@ -92,17 +92,17 @@ def softsign(x: Array) -> Array:
     return x / (1 + np.abs(x))
 
 
-@kernel("Mish")
+@kernel("Mish", absolute=True)
 def mish(x: Array) -> Array:
     return x * np.tanh(special.softplus(x))
 
 
-@kernel("Swish")
+@kernel("Swish", absolute=True)
 def swish(x: Array, *, alpha: float) -> Array:
     return x * special.sigmoid(alpha * x)
 
 
-@kernel("Gelu")
+@kernel("Gelu", absolute=True)
 def gelu(x: Array, *, approximate: str) -> Array:
     """1 + erf(u) is erfc(-u) and 1 + tanh(u) is 2 sigmoid(2u), neither of which cancels for negative u."""
     if approximate == "tanh":

@@ -53,10 +53,12 @@ class _Trips:
         return results
 
 
-def _stacked(rows: Sequence[Array], body: Program, index: int, node: Node, axis: int = 0) -> Array:
+def _stacked(
+    rows: Sequence[Array], body: Program, index: int, node: Node, frame: Frame, axis: int = 0
+) -> Array:
     """Output `index` of the body over all trips. With no trips, the body's declared type is all there is."""
     if rows:
-        return np.stack(spread_all(rows), position(axis, rows[0].ndim))
+        return frame.made_of(np.stack(spread_all(rows), position(axis, rows[0].ndim)), *rows)
     assert body.graph is not None
     declared = body.graph.output[index].type.tensor_type
     shape = [1, *(dim.dim_value for dim in declared.shape.dim)]
@@ -86,9 +88,10 @@ def loop(
         trip += 1
     first = 1 + len(state)
     scans = (
-        _stacked([row[i - first] for row in rows], body, i, node) for i in range(first, len(body.outputs))
+        _stacked([row[i - first] for row in rows], body, i, node, frame)
+        for i in range(first, len(body.outputs))
     )
-    return (*state, *scans)
+    return tuple(y if condition is None else frame.made_of(y, y, going) for y in (*state, *scans))
 
 
 @kernel("Scan", raw=True)
@@ -115,13 +118,15 @@ def scan(
         ]
         runner, rows = _Trips(frame, body, len(state), planned=len(tapes[0])), []
         for trip, items in enumerate(zip(*tapes, strict=True)):
-            results = runner.run([*state, *items], f"{label}/{trip}")
+            results = runner.run([*state, *map(frame.made_of, items, scanned)], f"{label}/{trip}")
             state = results[: len(state)]
             rows.append(results[len(state) :])
         zeros = [0] * (len(body.outputs) - len(state))
         layouts = zip(scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
         return state + [
-            _stacked([row[i] for row in rows[:: -1 if backwards else 1]], body, len(state) + i, node, axis)
+            _stacked(
+                [row[i] for row in rows[:: -1 if backwards else 1]], body, len(state) + i, node, frame, axis
+            )
             for i, (axis, backwards) in enumerate(layouts)
         ]
 
@@ -135,12 +140,11 @@ def scan(
     samples = []
     for sample, length in enumerate([longest] * batch if lengths is None else shared(lengths).tolist()):
         own = [x[:, sample] if i < carried else x[:, sample, :length] for i, x in enumerate(batched)]
-        results = run(own, f"{node.name}/{sample}")
+        results = run([*map(frame.made_of, own, batched)], f"{node.name}/{sample}")
         widths = [(0, 0), (0, longest - length)]
-        samples.append(
-            results[:carried] + [np.pad(y, widths + [(0, 0)] * (y.ndim - 2)) for y in results[carried:]]
-        )
-    return tuple(np.stack(spread_all(column), 1) for column in zip(*samples, strict=True))
+        padded = [frame.made_of(np.pad(y, widths + [(0, 0)] * (y.ndim - 2)), y) for y in results[carried:]]
+        samples.append(results[:carried] + padded)
+    return tuple(frame.made_of(np.stack(spread_all(it), 1), *it) for it in zip(*samples, strict=True))
 
 
 @kernel("SequenceMap", raw=True)

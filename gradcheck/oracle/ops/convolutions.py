@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gradcheck.oracle.interpolation import cell_of, interpolate, linear_taps, zero_outside
-from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.registry import Choose, Inexact, kernel
 from gradcheck.oracle.values import Array, Ints, ints, per_channel, reshaped
 from gradcheck.oracle.windows import Axis, per_axis, shared_windows, sliding
 
@@ -128,13 +128,14 @@ def deform_conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
     choose: Choose,
+    inexact: Inexact,
 ) -> Array:
     """The branch is the cell in which each sample falls."""
     _, batch, channels, *sizes = x.shape
     windows = sliding(sizes, _kernel_of(x, w, kernel_shape), strides, dilations, pads)
     (taps, count), planes, rank = windows.places.shape, batch * offset_group, len(sizes)
     at = reshaped(offset, planes, taps, rank, count).swapaxes(2, 3) + np.array(windows.coordinates())
-    at = reshaped(at, planes, rank, taps * count)
+    at = inexact(reshaped(at, planes, rank, taps * count))
     cell = choose(cell_of(at))
     neighbours = [zero_outside(linear_taps(at[:, :, i], cell[:, :, i]), size) for i, size in enumerate(sizes)]
     columns = interpolate(reshaped(x, planes, channels // offset_group, *sizes), neighbours)

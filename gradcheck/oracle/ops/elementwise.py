@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial, reduce
+from typing import Any
 
 import numpy as np
 
+from gradcheck.numeric.precision import precision_of
 from gradcheck.oracle import special
 from gradcheck.oracle.registry import Choose, kernel
-from gradcheck.oracle.values import FLOAT64, Array, align
+from gradcheck.oracle.values import FLOAT64, FLOATS, Array, align
 
 Unary = Callable[[Array], Array]
 Binary = Callable[[Array, Array], Array]
@@ -46,6 +48,15 @@ def _extreme(beats: Binary, /, *inputs: Array, choose: Choose) -> Array:
     return best
 
 
+def _at_zero(x: Array) -> Array:
+    """Backends may flush a subnormal number to zero, and its reciprocal overflows anyway."""
+    return np.abs(x) <= (precision_of(x.dtype).smallest if x.dtype in FLOATS else 0)
+
+
+def _at_one(x: Array) -> Array:
+    return np.abs(x) == 1
+
+
 _UNARY: dict[str, Unary] = {
     "Acos": np.arccos,
     "Acosh": np.arccosh,
@@ -69,6 +80,12 @@ _UNARY: dict[str, Unary] = {
     "Tan": np.tan,
     "Tanh": np.tanh,
 }
+_UNARY_TRAITS: dict[str, dict[str, Any]] = {
+    **{name: {"singular": _at_zero} for name in ("Log", "Reciprocal", "Sqrt")},
+    **{name: {"singular": _at_one} for name in ("Acos", "Acosh", "Asin")},
+    **{name: {"absolute": True} for name in ("Asinh", "Sinh", "Tanh")},
+    "Atanh": {"singular": _at_one, "absolute": True},
+}
 _BINARY: dict[str, Binary] = {
     "Add": np.add,
     "And": np.logical_and,
@@ -90,7 +107,7 @@ _COMPARISONS: dict[str, Binary] = {
 }
 
 for _name, _one in _UNARY.items():
-    kernel(_name)(partial(_unary, _one))
+    kernel(_name, **_UNARY_TRAITS.get(_name, {}))(partial(_unary, _one))
 for _name, _two in _BINARY.items():
     kernel(_name)(partial(_binary, _two))
 for _name, _one in _STAIRCASES.items():
@@ -107,7 +124,7 @@ def is_inf(x: Array, *, detect_negative: int, detect_positive: int) -> Array:
     return np.isinf(x) & np.where(np.signbit(x), bool(detect_negative), bool(detect_positive))
 
 
-@kernel("Erf")
+@kernel("Erf", absolute=True)
 def erf(x: Array) -> Array:
     return special.erf(x.astype(FLOAT64, copy=False)).astype(x.dtype, copy=False)
 
@@ -118,7 +135,7 @@ def absolute(x: Array, *, choose: Choose) -> Array:
     return np.where(choose(~np.signbit(x) if x.dtype == FLOAT64 else x >= 0), x, -x)
 
 
-@kernel("Div")
+@kernel("Div", singular=lambda a, b: _at_zero(b))
 def divide(a: Array, b: Array) -> Array:
     """Integers are rounded toward zero."""
     a, b = align(a, b)
@@ -137,7 +154,7 @@ def modulo(a: Array, b: Array, *, fmod: int, choose: Choose) -> Array:
     return remainder if chosen is quotient else remainder + (quotient - chosen) * b
 
 
-@kernel("Pow", unjittered=(1,))
+@kernel("Pow", unjittered=(1,), singular=lambda x, p: _at_zero(x) & (p < 1) & (p != 0))
 def power(x: Array, exponent: Array) -> Array:
     """The exponent is not jittered: a negative base needs it whole, and the base's jitter does as much."""
     x, exponent = align(x, exponent)
@@ -158,7 +175,7 @@ def mean(*inputs: Array) -> Array:
     return total(*inputs) / len(inputs)
 
 
-@kernel("Where", raw=True)
+@kernel("Where", raw=True, selects=True)
 def where(condition: Array, x: Array, y: Array) -> Array:
     condition, x, y = align(condition, x, y)
     return np.where(condition, x, y)

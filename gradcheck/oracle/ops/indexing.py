@@ -1,6 +1,8 @@
 """Gathering and scattering by index."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -101,14 +103,31 @@ def scatter(data: Array, places: Array, updates: Array, reduction: str, choose: 
     return reshaped(y, *data.shape[1:])
 
 
-@kernel("Scatter", "ScatterElements", fixed=(1,))
+def most_hits(places: Array) -> int:
+    """How many updates go to the busiest place."""
+    return int(np.unique(places, return_counts=True)[1].max(initial=0))
+
+
+def _scattering(places: Callable[[Array, Array, int], Array]) -> dict[str, Any]:
+    """The traits of a scatter: updates to one place are summed, or assigned in an open order."""
+
+    def terms(data: Array, indices: Array, _: Array, axis: int = 0) -> int:
+        return most_hits(places(data[None], indices, axis))
+
+    def unordered(*inputs: Array, axis: int = 0, reduction: str = "none") -> bool:
+        return reduction == "none" and terms(inputs[0], inputs[1], inputs[2], axis) > 1
+
+    return {"terms": terms, "unordered": unordered}
+
+
+@kernel("Scatter", "ScatterElements", fixed=(1,), **_scattering(_element_places))
 def scatter_elements(
     data: Array, indices: Array, updates: Array, *, axis: int, reduction: str = "none", choose: Choose
 ) -> Array:
     return scatter(data, _element_places(data, indices, axis), updates, reduction, choose)
 
 
-@kernel("ScatterND", fixed=(1,))
+@kernel("ScatterND", fixed=(1,), **_scattering(_slice_places))
 def scatter_nd(
     data: Array, indices: Array, updates: Array, *, reduction: str = "none", choose: Choose
 ) -> Array:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck.oracle.compiler import Node
-from gradcheck.oracle.ops.indexing import scatter
+from gradcheck.oracle.ops.indexing import most_hits, scatter
 from gradcheck.oracle.ops.reductions import extreme, p_norm
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped, within_limit
@@ -50,7 +50,7 @@ def max_pool(
     return y, (planes[:1] + place).astype(np.int64)
 
 
-@kernel("MaxUnpool", fixed=(1, 2))
+@kernel("MaxUnpool", fixed=(1, 2), unordered=lambda x, indices, *_: most_hits(indices) > 1)
 def max_unpool(
     x: Array,
     indices: Array,

@@ -12,10 +12,15 @@ from gradcheck.oracle.values import Array, Ints, reshaped, scalar, within_limit
 
 def _generator(seed: float | None, node: Node) -> np.random.RandomState:
     """The legacy generator, because its stream is frozen, and ONNX's stored Dropout masks come from it."""
-    return np.random.RandomState(zlib.crc32(node.name.encode()) if seed is None else int(seed) % 2**32)
+    start = zlib.crc32(node.name.encode()) if seed is None else int(seed)
+    return np.random.RandomState((start + node.compiler.draw) % 2**32)
 
 
-@kernel("Dropout", fixed=(2,), unjittered=(1,))
+def _drops(x: Array, ratio: Array | float | None = None, training_mode: Array | None = None) -> bool:
+    return training_mode is not None and bool(training_mode) and (ratio is None or bool(ratio))
+
+
+@kernel("Dropout", fixed=(2,), unjittered=(1,), random=_drops, shown_by=1)
 def dropout(
     x: Array,
     ratio: Array | float | None = None,
@@ -33,7 +38,7 @@ def dropout(
     return (x * mask / (1 - rate)).astype(x.dtype, copy=False), mask
 
 
-@kernel("RandomNormal", "RandomNormalLike", raw=True, discrete=True)
+@kernel("RandomNormal", "RandomNormalLike", raw=True, discrete=True, random=True, shown_by=0)
 def random_normal(
     like: Array | None = None,
     *,
@@ -43,12 +48,13 @@ def random_normal(
     seed: float | None = None,
     shape: Ints = (),
     node: Node,
+    choose: Choose,
 ) -> Array:
     draws = _generator(seed, node).normal(mean, scale, _shape(like, shape))
-    return _typed(draws, like, dtype, node)
+    return _typed(choose(draws), like, dtype, node)
 
 
-@kernel("RandomUniform", "RandomUniformLike", raw=True, discrete=True)
+@kernel("RandomUniform", "RandomUniformLike", raw=True, discrete=True, random=True, shown_by=0)
 def random_uniform(
     like: Array | None = None,
     *,
@@ -58,8 +64,10 @@ def random_uniform(
     seed: float | None = None,
     shape: Ints = (),
     node: Node,
+    choose: Choose,
 ) -> Array:
-    return _typed(_generator(seed, node).uniform(low, high, _shape(like, shape)), like, dtype, node)
+    draws = _generator(seed, node).uniform(low, high, _shape(like, shape))
+    return _typed(choose(draws), like, dtype, node)
 
 
 def _shape(like: Array | None, shape: Ints) -> list[int]:
@@ -70,14 +78,14 @@ def _typed(draws: Array, like: Array | None, dtype: int | None, node: Node) -> A
     return draws.astype(node.dtype(dtype) if dtype else like.dtype if like is not None else draws.dtype)
 
 
-@kernel("Bernoulli", raw=True, discrete=True)
+@kernel("Bernoulli", raw=True, discrete=True, random=True, shown_by=0)
 def bernoulli(
     p: Array, *, dtype: int | None = None, seed: float | None = None, node: Node, choose: Choose
 ) -> Array:
     return _typed(choose(_generator(seed, node).random_sample(_shape(p, ())) < p), p, dtype, node)
 
 
-@kernel("Multinomial", discrete=True)
+@kernel("Multinomial", discrete=True, random=True, shown_by=0)
 def multinomial(
     logits: Array, *, dtype: int, sample_size: int, seed: float | None = None, node: Node, choose: Choose
 ) -> Array:

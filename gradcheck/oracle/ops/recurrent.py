@@ -128,7 +128,7 @@ def _unroll(
     return np.moveaxis(y, 3, 1) if layout else y, *last
 
 
-@kernel("RNN", fixed=(4,))
+@kernel("RNN", fixed=(4,), chained=True)
 def rnn(
     x: Array,
     w: Array,
@@ -146,7 +146,7 @@ def rnn(
     return _unroll(cell, ["Tanh"], x, w, r, bias, lengths, [initial_h], choose=choose, **attributes)
 
 
-@kernel("GRU", fixed=(4,))
+@kernel("GRU", fixed=(4,), chained=True)
 def gru(
     x: Array,
     w: Array,
@@ -174,7 +174,7 @@ def gru(
     )
 
 
-@kernel("LSTM", fixed=(4,))
+@kernel("LSTM", fixed=(4,), chained=True)
 def lstm(
     x: Array,
     w: Array,

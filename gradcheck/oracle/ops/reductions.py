@@ -99,7 +99,7 @@ kernel("ArgMax", discrete=True)(partial(_arg_extreme, np.argmax))
 kernel("ArgMin", discrete=True)(partial(_arg_extreme, np.argmin))
 
 
-@kernel("TopK", fixed=(1,))
+@kernel("TopK", fixed=(1,), unordered=lambda *_, sorted=1: not sorted, shown_by=1)
 def top_k(
     x: Array, k: Array | int, *, axis: int, largest: int = 1, sorted: int = 1, choose: Choose
 ) -> tuple[Array, Array]:
@@ -123,7 +123,7 @@ def _running(operation: np.ufunc, /, x: Array, axis: Array, *, exclusive: int, r
     return np.moveaxis(operation.accumulate(x, -1, dtype=x.dtype)[..., :: -1 if reverse else 1], -1, at)
 
 
-kernel("CumSum", fixed=(1,))(partial(_running, np.add))
+kernel("CumSum", fixed=(1,), terms=lambda x, axis: x.shape[scalar(axis)])(partial(_running, np.add))
 kernel("CumProd", fixed=(1,))(partial(_running, np.multiply))
 
 

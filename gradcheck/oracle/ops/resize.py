@@ -9,7 +9,7 @@ import numpy as np
 
 from gradcheck.oracle.compiler import Node
 from gradcheck.oracle.interpolation import cubic_weight
-from gradcheck.oracle.registry import kernel
+from gradcheck.oracle.registry import Inexact, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, axis_of, ints, within_limit
 
 _NEAREST: dict[str, Callable[[Array], Array]] = {
@@ -101,6 +101,7 @@ def resize(
     mode: str,
     nearest_mode: str | None = None,
     node: Node,
+    inexact: Inexact,
 ) -> Array:
     """The defaults are for opset 10, whose text is silent: it rounds down to enlarge and up to shrink."""
     if node.version < 11:
@@ -125,6 +126,7 @@ def resize(
             nearest = _NEAREST[nearest_mode or ("ceil" if scale < 1 else "floor")]
             y = y.take(nearest(at).astype(np.intp), axis, mode="clip")
         else:
+            at = inexact(at[None])[0]
             widening = max(1.0, float(1 / scale)) if antialias else 1.0
             taps = zip(*_filter(at, length, mode, cubic_coeff_a, widening, exclude_outside), strict=True)
             terms = (
@@ -139,5 +141,5 @@ def resize(
 
 
 @kernel("Upsample", fixed=(1,))
-def upsample(x: Array, scales: Array | list[float], *, mode: str, node: Node) -> Array:
-    return resize(x, np.asarray(scales), mode="linear" if mode == "bilinear" else mode, node=node)
+def upsample(x: Array, scales: Array | list[float], *, mode: str, node: Node, inexact: Inexact) -> Array:
+    return resize(x, np.asarray(scales), mode=mode.removeprefix("bi"), node=node, inexact=inexact)

@@ -15,7 +15,7 @@ from gradcheck.oracle.interpolation import (
 )
 from gradcheck.oracle.ops.reductions import extreme
 from gradcheck.oracle.ops.shapes import agree
-from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.registry import Choose, Inexact, kernel
 from gradcheck.oracle.values import Array, ints, reshaped, shared, spread_all, within_limit
 
 # GridSample's text names no coefficient. This is PyTorch's, to which it refers, and Resize's default.
@@ -30,7 +30,14 @@ def _reflected(at: Array, size: int, align_corners: int) -> Array:
 
 @kernel("GridSample")
 def grid_sample(
-    x: Array, grid: Array, *, align_corners: int, mode: str, padding_mode: str, choose: Choose
+    x: Array,
+    grid: Array,
+    *,
+    align_corners: int,
+    mode: str,
+    padding_mode: str,
+    choose: Choose,
+    inexact: Inexact,
 ) -> Array:
     """The branch is, per axis, the cell in which each sample falls, or the nearest element."""
     _, batch, channels, *sizes = x.shape
@@ -40,7 +47,7 @@ def grid_sample(
     agree("the batches and the axes", (batch, len(sizes)), (grid.shape[1], grid.shape[-1]))
     unit = reshaped(grid, batch, math.prod(shape), len(sizes))[..., ::-1]
     extent = np.array(sizes)
-    at = (unit * (extent - 1 if align_corners else extent) + (extent - 1)) / 2
+    at = inexact((unit * (extent - 1 if align_corners else extent) + (extent - 1)) / 2)
     if mode == "nearest" and padding_mode == "reflection":
         at = np.stack([_reflected(at[..., i], size, align_corners) for i, size in enumerate(sizes)], -1)
     cells = choose(cell_of(np.rint(at) if mode == "nearest" else at))
@@ -71,7 +78,7 @@ def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
 
 
 def _bin_taps(
-    start: Array, extent: Array, bins: int, ratio: int, size: int, choose: Choose
+    start: Array, extent: Array, bins: int, ratio: int, size: int, choose: Choose, inexact: Inexact
 ) -> tuple[int, Taps]:
     """The samples per bin along one axis of one region, and their taps, of shape (points, bins, samples).
 
@@ -79,7 +86,7 @@ def _bin_taps(
     """
     count = ratio or int(shared(choose(np.maximum(np.ceil(extent / bins), 0))))
     steps = np.arange(bins)[:, None] + (np.arange(within_limit([count])[0]) + 0.5) / count
-    at = start[:, None, None] + steps * (extent / bins)[:, None, None]
+    at = inexact(start[:, None, None] + steps * (extent / bins)[:, None, None])
     cell = choose(np.where(at == size, size - 1, cell_of(at).clip(-2, size)))
     inside = (cell >= -1) & (cell < size)
     at = np.where(cell < 0, 0, np.where(cell >= size - 1, size - 1, at))
@@ -91,7 +98,7 @@ def _joined(regions: list[Array], x: Array, height: int, width: int) -> Array:
     return np.stack(spread_all(regions), 1) if regions else np.zeros((1, 0, x.shape[2], height, width))
 
 
-@kernel("RoiAlign", fixed=(2,))
+@kernel("RoiAlign", fixed=(2,), chained=True)
 def roi_align(
     x: Array,
     rois: Array,
@@ -104,6 +111,7 @@ def roi_align(
     sampling_ratio: int,
     spatial_scale: float,
     choose: Choose,
+    inexact: Inexact,
 ) -> Array:
     """Mode `max` takes the largest weighted corner of any sample, as the standard's own test has it."""
     agree("the regions' shape and their indices", rois.shape[1:], (len(batch_indices), 4))
@@ -115,7 +123,7 @@ def roi_align(
     regions = []
     for roi, image in enumerate(ints(batch_indices)):
         (rows, down), (columns, across) = (
-            _bin_taps(starts[:, roi, i], extents[:, roi, i], bins, sampling_ratio, size, choose)
+            _bin_taps(starts[:, roi, i], extents[:, roi, i], bins, sampling_ratio, size, choose, inexact)
             for i, bins, size in ((1, output_height, x.shape[3]), (0, output_width, x.shape[4]))
         )
         grid = (output_height, output_width, rows, columns)

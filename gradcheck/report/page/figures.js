@@ -70,7 +70,7 @@ function graphFigure(drawing, blamed) {
     const label = title.length > BOX.letters ? `${title.slice(0, BOX.letters - 1)}…` : title;
     const row = Math.max(-1, ...sources.map((source) => source.row)) + 1;
     const box = { kind, title, label, sources, row, width: label.length * BOX.letter + BOX.padding };
-    box.blamed = kind === "node" && outputs.some((name) => blamed.endsWith(`forward model (output '${name}')`));
+    box.blamed = kind === "node" && Boolean(blamed) && outputs.includes(blamed);
     for (const name of outputs.filter(Boolean)) producers.set(name, box);
     return box;
   });

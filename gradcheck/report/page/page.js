@@ -158,7 +158,7 @@ function explanation(run, place) {
     text("message") && el("pre", { class: "message" }, text("message")),
     details.mismatch && mismatchFigures(details.mismatch, texts),
     text("graph") && [el("h3", {}, "Forward graph"), el("div", { class: "panels" },
-      text("drawing") && graphFigure(JSON.parse(text("drawing")), text("blamed")), el("pre", {}, text("graph")))],
+      text("drawing") && graphFigure(JSON.parse(text("drawing")), text("blamedOutput")), el("pre", {}, text("graph")))],
     text("rerun") && [el("h3", {}, "Rerun"),
       el("div", { class: "rerun" }, command, el("button", { class: "control", click: copy }, "Copy"))]);
 }

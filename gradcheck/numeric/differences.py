@@ -1,14 +1,13 @@
 """Measures slopes by the cheapest method that settles them."""
 
-from collections.abc import Mapping
-from functools import cached_property
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from gradcheck.numeric.central import central
 from gradcheck.numeric.function import Array, Function
 from gradcheck.numeric.ladder import Sides, climb
-from gradcheck.numeric.noise import LEAST_JITTER, measure_noise
 from gradcheck.numeric.precision import FLOAT64, Precision
 from gradcheck.numeric.probes import Elements, Probes
 from gradcheck.numeric.projection import Projection
@@ -21,25 +20,26 @@ _FLOAT64_TARGET, _TARGET = 1e-10, 1e-7
 # target. A direction moves many elements, so it meets more curvature and more kinks, and steps shorter.
 _FLOAT64_STEPS, _FLOAT64_DIRECTION_STEPS = (4.1e-4, 2.3e-5), (3.1e-5,)
 _STEPS, _DIRECTION_STEPS = (2.3e-5,), (1.1e-6, 4.3e-8)
-# Draws of jitter. All four fall under a twentieth of their spread about once in a million times.
-JITTER_DRAWS = 4
 
 
-class Gauge:
-    """Finite differences of cotangents · function."""
+@dataclass(frozen=True)
+class Differences:
+    """Finite differences of cotangents · function, for claims of one precision."""
 
-    def __init__(self, function: Function, cotangents: Mapping[str, Array], precision: Precision) -> None:
-        self.function, self.precision = function, precision
-        self.projection = Projection(function, cotangents, precision.largest)
+    projection: Projection
+    precision: Precision
+    noise: Callable[[], Array]
+    """The rounding error of each column, which is measured when it is first needed."""
 
-    @cached_property
-    def noise(self) -> Array:
-        """The rounding error of each column."""
-        return measure_noise(self.projection)
+    @property
+    def function(self) -> Function:
+        return self.projection.function
 
     def measure(self, probes: Probes) -> Slopes:
         """The slopes along some probes."""
         slopes, rest = self.glance(probes)
+        if not slopes.scale.any() and not self.function.is_costly:
+            rest = np.arange(len(probes))  # A gradient that vanishes may show over longer steps.
         if rest.size:
             slopes.fill(rest, self.climb(probes.select(rest))[0])
         return slopes
@@ -64,15 +64,20 @@ class Gauge:
 
     def climb(self, probes: Probes) -> tuple[Slopes, Sides]:
         """The slopes along some probes, from the whole ladder of steps."""
-        return climb(self.projection, probes, self.noise)
+        return climb(self.projection, probes, self.noise())
 
-    def sensitivity(self, probes: Probes, slopes: Slopes, draw: int) -> Array:
-        """How far slopes move when values are off by one eps of the dtype, for one draw of such errors."""
-        size = max(self.precision.eps, LEAST_JITTER)
-        jittered = Gauge(self.function.jittered(draw, size), self.projection.cotangents, self.precision)
-        moved, rest = jittered.glance(probes)
-        if rest.size:
-            moved.fill(rest, climb(jittered.projection, probes.select(rest), self.noise)[0])
-        shift = np.maximum(slopes.excess(moved.value) + moved.width - slopes.bound - moved.bound, 0)
-        shift = np.where((slopes.width > 0) & (moved.width > 0), slopes.excess(moved.value), shift)
-        return np.where(np.isnan(shift), np.inf, shift) * (self.precision.eps / size)
+    def sensitivities(self) -> Iterator[Callable[[Probes, Slopes], Array]]:
+        """For each draw of rounding errors, a function that tells how far it moves some slopes."""
+        for function, gain in self.function.roundings(self.precision):
+
+            def shift(
+                probes: Probes, slopes: Slopes, function: Function = function, gain: float = gain
+            ) -> Array:
+                projection = Projection(function, self.projection.cotangents, self.precision.largest)
+                moved = Differences(projection, self.precision, self.noise).measure(probes)
+                excess = slopes.excess(moved.value)
+                shift = np.maximum(excess + moved.width - slopes.bound - moved.bound, 0)
+                shift = np.where((slopes.width > 0) & (moved.width > 0), excess, shift)
+                return np.where(np.isnan(shift), np.inf, shift) * gain
+
+            yield shift

@@ -1,0 +1,80 @@
+"""What is known about one answer, before anything is decided."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import numpy as np
+import onnx
+
+from gradcheck.numeric import Array, Comparison, Discrepancy
+from gradcheck.result import Result
+
+
+@dataclass(frozen=True)
+class Malformed:
+    """A tensor of the answer that is missing, or has the wrong shape or type."""
+
+    role: Literal["output", "gradient", "state"]
+    name: str
+    reason: Literal["missing", "shape", "dtype"]
+    expected: object = None
+    given: object = None
+    """A shape as a tuple, a dtype, or words."""
+
+
+@dataclass(frozen=True)
+class Culprit:
+    """A node with a wrong gradient."""
+
+    node: onnx.NodeProto
+    result: Result
+    reproduced: bool
+    """Whether it fails as a model of its own, as opposed to only inside its graph."""
+    within: tuple[onnx.NodeProto, ...] = ()
+    """The nodes whose subgraphs or functions hold it, innermost first."""
+
+
+@dataclass(frozen=True)
+class NodeEvidence:
+    """What the nodes showed, each at its real inputs."""
+
+    culprit: Culprit | None = None
+    chain: Comparison | None = None
+    """If every link of the backend's own chain rule was seen to be right: the counts of the last ones."""
+    branches_explain: bool = False
+    """Whether each node passes alone, and branches that rounding or ties decide may explain the whole."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    invalid: str | None = None
+    """Why the question has no fixed answer, or the oracle has none."""
+    refusal: Exception | None = None
+    """What the backend raised in place of an answer."""
+    malformed: Malformed | None = None
+    outputs: tuple[Discrepancy, ...] = ()
+    """The outputs that differ."""
+    unrelated: tuple[Discrepancy, ...] = ()
+    """Those that differ for a cause, and that no gradient in question flows through."""
+    gradients: Comparison = field(default_factory=Comparison)
+    coarser: Mapping[str, str] = field(default_factory=dict)
+    """The gradients that flow through a coarser type than their own, each with that type."""
+    may_be_empty: bool = False
+    """Whether the question is the shape of a gradient, should it have no elements."""
+    nodes: NodeEvidence = field(default_factory=NodeEvidence)
+    statistic: Discrepancy | None = None
+    """In training: a running statistic that differs."""
+    update: Discrepancy | None = None
+    """In training: a variable that is not the update by the backend's own gradient."""
+
+
+def wrong_form(
+    role: Literal["output", "gradient", "state"], name: str, like: Array, given: object, dtype: object = None
+) -> Malformed | None:
+    """How a value falls short of being a tensor shaped like another, and of `dtype` if there is one."""
+    if not isinstance(given, np.ndarray):
+        return Malformed(role, name, "missing")
+    if dtype is not None and given.dtype != dtype:
+        return Malformed(role, name, "dtype", dtype, given.dtype)
+    return None if given.shape == like.shape else Malformed(role, name, "shape", like.shape, given.shape)

@@ -1,0 +1,1 @@
+"""Finding the node or the operator at fault, at any depth of subgraph or function."""

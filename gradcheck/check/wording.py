@@ -1,0 +1,144 @@
+"""The message of a result. It formats the evidence, and decides nothing."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from gradcheck.check.evidence import Evidence, Malformed
+from gradcheck.numeric import Comparison, Discrepancy, State
+from gradcheck.numeric.discrepancy import MOST_LISTED
+from gradcheck.numeric.patterns import describe_shape
+from gradcheck.result import Status
+
+_ROLES = {"output": "forward output", "gradient": "gradient of", "state": "the new"}
+_UNJUDGED = {
+    State.NO_SLOPE: "they are at a jump or an infinite slope, or their output is too large or not finite",
+    State.FAINT: "they are so small that rounding would hide a flipped sign",
+    State.SKIPPED: "they are among too many kinks or singular points, which were only sampled",
+    State.UNTIED: "each is valid alone, but they share too many ties for all to be added up",
+}
+_CAUSES = {
+    "kink": "the point is on a kink inside the graph, at {}, where the chain rule may rightly miss the "
+    "derivative\ntry inputs away from the kink, or check that operator alone",
+    "undeclared": "{} is not smooth at this point, so the chain rule may rightly miss the derivative\n"
+    "try other inputs, or check that operator alone",
+    "singular": "{} overflows or has an infinite slope, and the chain rule then gives NaN on any backend; "
+    "try other inputs",
+    "random": "{} draws other numbers on each backend, and this one hides them; try feeding them as inputs",
+    "unordered": "the result of {} depends on an order that the standard leaves open; try inputs that fix it",
+    "rounding": "rounding in {dtype} decides the outputs here; try inputs without huge offsets or masks",
+    "overflow": "the model overflows or loses an output in {dtype} on any backend; try smaller inputs",
+}
+
+
+def message(
+    evidence: Evidence, gradients: Comparison, status: Status, ground: Discrepancy | Malformed | None
+) -> str:
+    """What to say of a verdict, given the part of the evidence that decided it."""
+    if evidence.invalid is not None or evidence.refusal is not None:
+        return evidence.invalid or str(evidence.refusal)
+    if isinstance(ground, Malformed):
+        return _malformed(ground)
+    lines = _notes(evidence, gradients, status) if ground is None else _discrepancy(evidence, ground, status)
+    return "\n".join(lines)
+
+
+def _malformed(it: Malformed) -> str:
+    subject = f"{_ROLES[it.role]} {it.name}"
+    if it.reason == "missing":
+        return f"{subject}: the backend gave none"
+    if not (isinstance(it.expected, tuple) and isinstance(it.given, tuple)):
+        return f"{subject}: expected {it.expected}, got {it.given}"
+    pattern = describe_shape(it.expected, it.given) if it.role == "gradient" else None
+    return f"{subject}: expected shape {list(it.expected)}, got {list(it.given)}\n{pattern or ''}".rstrip()
+
+
+def _discrepancy(evidence: Evidence, it: Discrepancy, status: Status) -> Iterator[str]:
+    name, dtype, is_output = it.mismatch.name, it.precision.name, any(it is y for y in evidence.outputs)
+    place = _element(name, it.mismatch.index)
+    if it is evidence.update:
+        yield f"the new {place}: {_numbers(it)}"
+        yield f"the gradient was right; the fault is in the update from {it.at:.7g}"
+    elif it is evidence.statistic:
+        yield f"a running statistic is wrong: forward output {place}: {_numbers(it)}"
+    else:
+        yield f"{f'forward output {place}' if is_output else _probe(it)}: {_numbers(it)}"
+    if it.cause:
+        yield _cause(it)
+    elif it is evidence.gradients.doubt:
+        yield f"rounding here could hide a fault of {100 * it.precision.resolution:g} %"
+        wider = "" if dtype == "float64" else "float64, or "
+        yield f"try {wider}inputs at which the function is better conditioned: no saturation, offset or noise"
+    elif it.is_imprecise:
+        yield f"the relative error of {it.error:.1g} is too large for {dtype}"
+    elif is_output:
+        yield "the gradient was not judged"
+    if it.differing:
+        count, measured = it.differing
+        some = "" if measured == np.prod(it.mismatch.shape) else "measured "
+        yield f"{count:,} of {measured:,} {some}elements of {name} differ"
+    if it.mismatch.pattern:
+        yield it.mismatch.pattern
+    if status != "fail" and evidence.nodes.branches_explain:
+        yield "each node passes alone, and flipped branches or ties may explain this; try other inputs"
+
+
+def _cause(it: Discrepancy) -> str:
+    assert it.cause is not None
+    node = f"the {it.cause.node}" if it.cause.node else "an operator"
+    return _CAUSES[it.cause.kind].format(node, dtype=it.precision.name)
+
+
+def _notes(evidence: Evidence, gradients: Comparison, status: Status) -> Iterator[str]:
+    total = gradients.count(*State)
+    if evidence.nodes.chain:
+        yield "judged node by node: ties or rounding decide some branches"
+    for state, why in _UNJUDGED.items():
+        if names := [name for name, counts in gradients.counts.items() if counts[state]]:
+            share = f"{gradients.count(state):,} of {total:,} elements"
+            yield f"{share} could not be judged, in {_listed(names)}: {why}"
+    for it in evidence.unrelated:
+        yield f"the output {it.mismatch.name} was not judged: {_cause(it)}"
+    if status == "pass":
+        for dtype in dict.fromkeys(evidence.coarser.values()):
+            names = [name for name, it in evidence.coarser.items() if it == dtype]
+            yield f"judged at {dtype}, the coarsest type that the gradient flows through: {_listed(names)}"
+    elif not total:
+        yield "the gradient has no elements to judge; try inputs that are not empty"
+    elif gradients.count(State.FAINT):
+        yield "too little is left to decide; try float64, or inputs at which the gradient does not vanish"
+    else:
+        yield "none is left to decide; try inputs inside the function's domain and away from jumps"
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
+    return ", ".join(names[:MOST_LISTED]) + more
+
+
+def _element(name: str, index: tuple[int, ...]) -> str:
+    return f"{name}[{', '.join(map(str, index))}]" if index else name
+
+
+def _probe(it: Discrepancy) -> str:
+    names, count = [_element(*member) for member in it.members], sum(count for _, count in it.moved)
+    if count == 1:
+        return f"gradient of {names[0]} (input value {it.at:.9g})"
+    if count <= MOST_LISTED:
+        return f"slope when {', '.join(names[:-1])} and {names[-1]} move together"
+    return f"slope when {count:,} elements of {_listed([name for name, _ in it.moved])} move together"
+
+
+def _numbers(it: Discrepancy) -> str:
+    """`expected 1.5 ± 1e-05, got 1.6`, with enough digits to show the difference."""
+    allowed, actual = it.mismatch.allowed, it.mismatch.actual
+    expected, width = it.kink or (it.mismatch.expected, 0.0)
+    gap, digits = abs(actual - expected) - width, 6
+    if 0 < gap < abs(expected):
+        digits = int(np.clip(np.log10(abs(expected) / gap) + 4, 6, 17))
+    if width:
+        low, high = (0.0 if abs(end) <= allowed else end for end in (expected - width, expected + width))
+        valid = f"a subgradient from {low:.{digits}g} to {high:.{digits}g}"
+    else:
+        valid = f"{expected + 0.0:.{digits}g}"
+    return f"expected {valid} ± {allowed:.2g}, got {actual + 0.0:.{digits}g}"

@@ -1,0 +1,91 @@
+"""What has been learnt about one set of claimed gradients."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Literal
+
+import numpy as np
+
+from gradcheck.numeric.function import Array, Cause
+from gradcheck.numeric.probes import Direction
+from gradcheck.numeric.tolerance import Scale
+
+Kind = Literal["agrees", "vague", "differs"]
+"""`vague`: rounding explains the error, but would explain a fault as well."""
+
+
+class State(IntEnum):
+    """What the comparison can say of one element. The last two are judged."""
+
+    SKIPPED = 0
+    """A budget or a sample left it out, or a fault ended the work."""
+    UNTIED = 1
+    """It is valid alone, but a budget left out the tie that it shares."""
+    NO_SLOPE = 2
+    """It is at a jump or an infinite slope, or it feeds only outputs that are not finite."""
+    EXCUSED = 3
+    """It differs, and no backend could be expected to agree."""
+    FAINT = 4
+    """Rounding would hide its sign."""
+    ZERO = 5
+    """The claim and the measurement are both as good as zero."""
+    JUDGED = 6
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a second look at one claimed slope showed."""
+
+    kind: Kind
+    state: State
+    cause: Cause | None
+    """Why a right backend may differ here."""
+    direction: Direction
+    claimed: float
+    expected: float
+    width: float
+    allowed: float
+    error: float
+    """How far the claim is from the valid slopes, relative to their scale."""
+
+    @property
+    def is_fault(self) -> bool:
+        return self.kind == "differs" and self.cause is None
+
+
+@dataclass
+class Findings:
+    """The running state of one comparison."""
+
+    gradients: dict[str, Array]
+    """The claims, as flat float64 arrays."""
+    excused: Mapping[str, Cause]
+    """Variables in which no difference is a fault."""
+    states: dict[str, Array] = field(init=False)
+    scales: dict[str, Scale] = field(default_factory=dict)
+    kinks: dict[str, list[int]] = field(default_factory=dict)
+    allowed: dict[tuple[str, int], float] = field(default_factory=dict)
+    """The allowed error of the elements that needed more than a kernel's rounding."""
+    doubt: Finding | None = None
+    fault: Finding | None = None
+
+    def __post_init__(self) -> None:
+        self.states = {name: np.zeros(len(gradient), np.int8) for name, gradient in self.gradients.items()}
+
+    def is_over(self, name: str) -> bool:
+        """Whether more work on a variable can change nothing."""
+        return self.fault is not None or (self.doubt is not None and name in self.excused)
+
+    def note(self, finding: Finding, *, covers: bool = True) -> None:
+        """Take in a finding, which `covers` the elements of its direction unless it is about their tie."""
+        if finding.kind == "differs" and finding.cause is None:
+            causes = (self.excused[part.name] for part in finding.direction if part.name in self.excused)
+            finding = replace(finding, cause=next(causes, None))
+        for part in finding.direction if covers else ():
+            self.states[part.name][part.indices] = State.EXCUSED if finding.cause else finding.state
+        if finding.is_fault:
+            if self.fault is None or finding.error > self.fault.error:
+                self.fault = finding
+        elif finding.kind != "agrees":
+            self.doubt = self.doubt or finding

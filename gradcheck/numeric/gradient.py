@@ -1,0 +1,159 @@
+"""The measured gradient of a function, against which claims are held."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache, partial
+
+import numpy as np
+
+from gradcheck.numeric import tolerance
+from gradcheck.numeric.blocks import Blocks
+from gradcheck.numeric.differences import Differences
+from gradcheck.numeric.discrepancy import MOST_KEPT, Discrepancy, of_fault, of_finding
+from gradcheck.numeric.elements import compare_elements
+from gradcheck.numeric.findings import Findings, State
+from gradcheck.numeric.function import Array, Cause, Function
+from gradcheck.numeric.noise import measure_noise
+from gradcheck.numeric.precision import FLOAT64, Precision
+from gradcheck.numeric.probes import Elements
+from gradcheck.numeric.projection import Projection
+from gradcheck.numeric.second_look import with_cancellation
+from gradcheck.numeric.slopes import Slopes
+from gradcheck.numeric.ties import compare_ties
+from gradcheck.numeric.tolerance import Scale
+
+# Up to this many elements in all are compared one by one, if that touches no more than the budget. Among
+# larger variables, one that takes no more probes than its blocks would is compared so too.
+_SMALL, _TINY, _BUDGET = 512, 16, 2**21
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """How one set of claims compares with the measurements."""
+
+    counts: Mapping[str, Array] = field(default_factory=dict)
+    """For each variable, how many of its elements are in each `State`."""
+    fault: Discrepancy | None = None
+    """The worst difference that nothing explains."""
+    doubt: Discrepancy | None = None
+    """A difference that has a cause, or an agreement too loose to rule out a fault."""
+
+    def count(self, *states: State) -> int:
+        return sum(int(counts[state]) for counts in self.counts.values() for state in states)
+
+    @property
+    def judged(self) -> int:
+        return self.count(State.ZERO, State.JUDGED)
+
+    @property
+    def unjudged(self) -> dict[str, int]:
+        """The number of other elements, for each variable that has some."""
+        return {name: count for name, it in self.counts.items() if (count := int(it[: State.ZERO].sum()))}
+
+
+class NumericGradient:
+    """One vector-Jacobian product by finite differences. What is measured for one claim is kept for the next.
+
+    `precisions` gives that of each variable's claims.
+    """
+
+    def __init__(
+        self,
+        function: Function,
+        cotangents: Mapping[str, Array],
+        precisions: Mapping[str, Precision],
+        seed: int = 0,
+    ) -> None:
+        with np.errstate(all="ignore"):
+            projection = Projection(function, cotangents, max([FLOAT64, *precisions.values()]).largest)
+        noise = cache(partial(measure_noise, projection))
+        self._differences = {it: Differences(projection, it, noise) for it in set(precisions.values())}
+        self._function, self._precisions, self._seed = function, precisions, seed
+        self._measured: dict[str, tuple[Elements, Slopes]] = {}
+
+    def compare(
+        self, gradients: Mapping[str, Array], excused: Mapping[str, Cause] | None = None
+    ) -> Comparison:
+        """Compare the gradients of some variables, which have the variables' shapes."""
+        with np.errstate(all="ignore"):
+            flat = {name: np.asarray(g, dtype=np.float64).reshape(-1) for name, g in gradients.items()}
+            findings = Findings({name: g for name, g in flat.items() if g.size}, excused or {})
+            self._gather(findings)
+            fault = doubt = None
+            if findings.fault:
+                name = findings.fault.direction[0].name
+                fault = of_fault(self._for(name), findings, findings.fault, *self._surroundings(name))
+            elif findings.doubt:
+                doubt = of_finding(self._for(findings.doubt.direction[0].name), findings.doubt)
+        counts = {name: np.bincount(it, minlength=len(State)) for name, it in findings.states.items()}
+        return Comparison(counts, fault, doubt)
+
+    def expected(self, name: str) -> tuple[Array, Array]:
+        """A variable's gradient (NaN where it has no single one), and all that a second look would allow."""
+        differences, precision = self._for(name), self._precisions[name]
+        tables = np.full((2, self._function.flat[name].size), np.nan)
+        with np.errstate(all="ignore"):
+            if len(probes := self._finite(name)):
+                slopes = differences.climb(probes)[0]  # Plain differences are off where curvature jumps.
+                scale = Scale.measured(slopes)
+                shift = np.max([shift(probes, slopes) for shift in differences.sensitivities()], axis=0)
+                allowed = with_cancellation(differences, probes, slopes, scale)
+                allowed += tolerance.conditioning(shift, precision)
+                allowed = np.fmin(allowed, tolerance.passing_limit(slopes, scale.reference, precision))
+                allowed = np.maximum(allowed, tolerance.first_look(slopes, precision))
+                tables[:, probes.indices] = np.where(slopes.width > 0, np.nan, slopes.value), allowed
+        value, allowed = tables.reshape(2, *self._function.point[name].shape)
+        return np.asarray(value), np.asarray(allowed)
+
+    def _for(self, name: str) -> Differences:
+        return self._differences[self._precisions[name]]
+
+    def _gather(self, findings: Findings) -> None:
+        large: dict[tuple[Precision, bool], list[str]] = {}
+        for name, gradient in findings.gradients.items():
+            findings.states[name][~np.isfinite(self._function.flat[name])] = State.NO_SLOPE
+            if not self._is_small(name):
+                large.setdefault((self._precisions[name], name in findings.excused), []).append(name)
+                continue
+            probes, slopes = self._elements(name)
+            # Short steps may not move the outputs at all where a slope is tiny.
+            if (rows := np.flatnonzero((slopes.secant == 0) & (gradient[probes.indices] != 0))).size:
+                slopes = slopes.select(np.arange(len(probes)))
+                slopes.fill(rows, self._for(name).climb(probes.select(rows))[0])
+            findings.scales[name] = Scale.measured(slopes)
+            compare_elements(self._for(name), probes, slopes, findings)
+        for names in large.values():
+            if not findings.fault:
+                Blocks(self._for(names[0]), findings, self._seed).compare(names)
+        if findings.gradients and not findings.fault:
+            compare_ties(self._for, findings)
+
+    def _is_small(self, name: str) -> bool:
+        flat, cost = self._function.flat, self._function.cost
+        total = sum(map(len, flat.values()))
+        if total <= _SMALL:
+            return total * cost <= _BUDGET or total <= _TINY
+        return len(flat[name]) <= _TINY and len(flat) * _TINY * cost <= _BUDGET
+
+    def _finite(self, name: str) -> Elements:
+        return Elements(self._function, name, np.flatnonzero(np.isfinite(self._function.flat[name])))
+
+    def _elements(self, name: str) -> tuple[Elements, Slopes]:
+        if name not in self._measured:
+            probes = self._finite(name)
+            self._measured[name] = probes, self._for(name).measure(probes)
+        return self._measured[name]
+
+    def _surroundings(self, name: str) -> tuple[Elements, Slopes]:
+        """The slopes of the variable at fault, or of as many of its elements as are affordable."""
+        if name in self._measured:
+            return self._measured[name]
+        finite = self._finite(name).indices
+        count = min(MOST_KEPT, len(finite), 4 * _BUDGET // self._function.cost)
+        chosen = np.random.default_rng(self._seed).choice(finite, count, replace=False)
+        probes = Elements(self._function, name, np.sort(chosen))
+        if count == len(finite):
+            return probes, self._for(name).measure(probes)
+        slopes, unsettled = self._for(name).glance(probes)
+        slopes.value[unsettled] = np.nan
+        return probes, slopes

@@ -1,0 +1,143 @@
+"""Putting one task to a backend."""
+
+import traceback
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import singledispatch
+from typing import Protocol
+
+import onnx
+
+from gradcheck.autodiff import gradient_graph
+from gradcheck.backends import Engine, gradient_node
+from gradcheck.catalog import Case, instantiate
+from gradcheck.catalog.training import TrainingCase
+from gradcheck.check import Expected, Problem, examine
+from gradcheck.check.evidence import Evidence
+from gradcheck.check.training import TrainingCheck
+from gradcheck.check.trial import Trial
+from gradcheck.check.verdict import decide
+from gradcheck.errors import InputError
+from gradcheck.graph import without_weights
+from gradcheck.protos import GradientGraph, required_inputs
+from gradcheck.result import Result
+from gradcheck.suite.selection import Task
+
+MAX_GRAPH_TEXT = 20_000
+"""Characters: a few hundred nodes. It keeps a real model's weights out of the reports."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    graph: str = ""
+    own_fault: bool = False
+    """Whether gradcheck failed to pose or to judge the case."""
+
+
+def own_fault(why: str) -> Outcome:
+    """The outcome of a case that gradcheck failed to pose or to judge, which is not the backend's fault."""
+    return Outcome(decide(Evidence(invalid=why)), own_fault=True)
+
+
+class Check(Protocol):
+    """One case at one dtype and seed. It keeps whatever the poses share."""
+
+    def examine(self, pose: str, engine: Engine) -> Result: ...
+
+    def model(self, pose: str) -> onnx.ModelProto: ...
+
+    def trial(self, pose: str, order: int, mode: str) -> Trial:
+        """The answers are the oracle's in every mode."""
+
+
+@singledispatch
+def check_for(entry: object, dtype: str, seed: int) -> Check:
+    """Each kind of case registers its own check, in the module that defines the kind or in this one."""
+    raise TypeError(f"no check is registered for {type(entry).__name__}")
+
+
+@check_for.register
+def _for_training(case: TrainingCase, dtype: str, seed: int) -> Check:
+    return TrainingCheck(*case.instantiate(dtype, seed), seed)
+
+
+class CaseCheck:
+    def __init__(self, case: Case, dtype: str, seed: int) -> None:
+        self.case = case
+        self.instance = it = instantiate(case, dtype, seed)
+        self.problem = Problem(it.model, it.inputs, list(case.wrt), it.seed, may_be_empty=True)
+        self._answers: dict[Problem, Expected] = {}
+
+    def examine(self, pose: str, engine: Engine) -> Result:
+        wrt = list(self.case.scored(pose, native=engine.mode == "native"))
+        return examine(self.problem, engine, model=self.model(pose), wrt=wrt, order=self.case.order)
+
+    def model(self, pose: str) -> onnx.ModelProto:
+        return self.instance.posed(pose)
+
+    def posed(self, pose: str, order: int, mode: str) -> tuple[Problem, onnx.ModelProto, Sequence[str]]:
+        """The problem of some order, its model in a pose, and the variables that a mode asks about."""
+        problem, model, wrt = self.problem, self.model(pose), self.case.scored(pose, native=mode != "lowered")
+        if order == 1:
+            return problem, model, wrt
+        second = problem.second_order(wrt)
+        return second, gradient_graph(model, wrt, problem.of).model, second.wrt
+
+    def answers(self, problem: Problem) -> Expected:
+        if problem not in self._answers:
+            self._answers[problem] = problem.expected()
+        return self._answers[problem]
+
+    def trial(self, pose: str, order: int, mode: str) -> Trial:
+        """The rules or a Gradient node make the model. In the mode `vjp` it stays the forward one."""
+        problem, model, wrt = self.posed(pose, order, mode)
+        seeds = problem.cotangents
+        if mode == "lowered":
+            graph = gradient_graph(model, list(wrt), list(seeds))
+        elif mode == "native":
+            graph = gradient_node.wrap(model, seeds, wrt)
+        else:
+            graph = GradientGraph(model, {}, {x: f"gradient of {x}" for x in wrt})
+        feeds = problem.inputs | {name: seeds[y] for y, name in graph.cotangents.items()}
+        inputs = {name: feeds[name] for name in required_inputs(graph.model)}
+        return Trial(graph, inputs, self.answers(problem), problem.precision)
+
+
+check_for.register(Case, CaseCheck)
+
+
+class CaseRunner:
+    """Examines poses on one engine. It remembers the last case, so that the oracle runs once for it."""
+
+    def __init__(self, engine: Engine, seed: int) -> None:
+        self.engine = engine
+        self._seed = seed
+        self._last: tuple[tuple[str, str, str], Check] | None = None
+
+    def run(self, task: Task) -> Iterator[Outcome]:
+        return (self.examine(task, pose) for pose in task.poses)
+
+    def examine(self, task: Task, pose: str) -> Outcome:
+        """A fault on our side costs one result, and is not blamed on the backend."""
+        try:
+            key = task.entry.op, task.entry.name, task.dtype
+            if self._last is None or self._last[0] != key:
+                self._last = key, check_for(task.entry, task.dtype, self._seed)
+            check = self._last[1]
+            result = check.examine(pose, self.engine)
+            if result.status in ("pass", "unsupported"):
+                return Outcome(result)
+            return Outcome(result, _text(check.model(pose)))
+        except InputError as error:
+            return own_fault(f"The case cannot be posed: {error}")
+        except Exception:
+            trace = traceback.format_exc(limit=-4).rstrip()
+            return own_fault(f"gradcheck itself failed. Please report this.\n{trace}")
+
+
+def _text(model: onnx.ModelProto) -> str:
+    if model.ByteSize() > MAX_GRAPH_TEXT:
+        model = without_weights(model)
+    text = onnx.printer.to_text(model)
+    return text if len(text) <= MAX_GRAPH_TEXT else f"{text[:MAX_GRAPH_TEXT]}\n..."
