@@ -9,9 +9,10 @@ from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import required_inputs
 from gradcheck.graph.convert import type_from_proto
 from gradcheck.inputs.blanks import Blanks, check_size
-from gradcheck.inputs.given import Values, conform, tensors_in, to_array
+from gradcheck.inputs.given import Values, conform, to_array
 from gradcheck.inputs.search import Search
 from gradcheck.numeric import Array
+from gradcheck.oracle import tensors_of
 
 
 def take_inputs(model: onnx.ModelProto, given: object) -> Values:
@@ -31,7 +32,7 @@ def take_inputs(model: onnx.ModelProto, given: object) -> Values:
     }
     values = conform(given, {name: type_from_proto(type_) for name, type_ in types.items()}, required)
     for name, value in values.items():
-        for x in tensors_in([value]):
+        for x in tensors_of(value):
             check_size(f"input {name!r}", x.shape)
     return values
 

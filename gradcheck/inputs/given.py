@@ -1,7 +1,7 @@
 """Holding the values that a caller gives to the types that a model declares."""
 
 import difflib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -59,12 +59,6 @@ def to_array(what: str, value: Any) -> Array:
     if (nans := np.asarray(array != array)).any():
         raise InputError(f"{what} is NaN at {np.argwhere(nans)[0].tolist()}, where no gradient is defined")
     return array
-
-
-def tensors_in(values: Iterable[Value]) -> list[Array]:
-    """The tensors among the values and in their sequences."""
-    nested = (tensors_in(value) if isinstance(value, list) else [value] for value in values)
-    return [x for items in nested for x in items if isinstance(x, np.ndarray)]
 
 
 def _conform(name: str, value: Any, type_: Type) -> Value:

@@ -1,18 +1,21 @@
 """Values to try for an input that holds sizes, axes or indices, and values that the standard forbids."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import onnx
 from numpy.typing import ArrayLike
 
 from gradcheck.numeric import Array
+from gradcheck.protos import find_schema, opsets_of, required_inputs, subgraphs
 
 # Sizes and counts that nothing fixes are in this range: cheap, but an order or a sum can be wrong.
 _FEW = (2, 5)
 # The first input of these keeps its role in their output, as do all the inputs of a Concat.
-CARRIERS = {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+_CARRIERS = {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
 
 
 class Site(NamedTuple):
@@ -106,6 +109,38 @@ _ROLES: dict[str, Callable[[Site], ArrayLike]] = {
 ROLES = {name: propose for names, propose in _ROLES.items() for name in names.split()}
 
 
+class Reader(NamedTuple):
+    node: onnx.NodeProto
+    formals: list[str]  # the schema's name for each input
+    roles: list[tuple[str, int, str]]  # a role, its position, and an input of the model that ends up there
+
+
+def readers_of(model: onnx.ModelProto) -> list[Reader]:
+    """The nodes that read something, those in subgraphs included."""
+    readers, opsets = [], opsets_of(model)
+    carried = defaultdict(list, {name: [name] for name in required_inputs(model)})
+
+    def visit(graph: onnx.GraphProto) -> None:
+        for node in (node for node in graph.node if any(node.input) and node.output):
+            inputs, schema = node.input, find_schema(node.op_type, opsets.get(node.domain, 1), node.domain)
+            formals = [formal.name for formal in schema.inputs] if schema else []
+            roles = [
+                (role, position, source)
+                for position, formal in enumerate(formals[: len(inputs)])
+                for role in ROLES.keys() & {formal, f"{node.op_type}.{formal}"}
+                for source in carried[inputs[position]]
+            ]
+            readers.append(Reader(node, formals, roles))
+            passed = inputs if node.op_type == "Concat" else inputs[:1] if node.op_type in _CARRIERS else []
+            carried[node.output[0]] = sorted({it for name in passed for it in carried[name]})
+            for body in subgraphs(node):
+                carried.update({it.name: carried[x] for it, x in zip(body.input, inputs, strict=False)})
+                visit(body)
+
+    visit(model.graph)
+    return readers
+
+
 def forbidden(formal: str, s: Site) -> str | None:
     """What the standard rules out about an integer input, though the oracle may compute it."""
     if formal == "B" and s.op_type in ("Div", "Mod"):
@@ -113,11 +148,5 @@ def forbidden(formal: str, s: Site) -> str | None:
     if formal == "sequence_lens":
         return None if (s.value <= _steps(s)).all() else "a length exceeds the sequence"
     if formal == "axes" and s.op_type != "Unsqueeze":
-        places = s.value % s.x.ndim
-    elif formal != "indices" or "updates" not in s.named or s.named.get("reduction", b"none") != b"none":
-        return None
-    elif s.op_type == "ScatterND":
-        places = np.ravel(np.ravel_multi_index(tuple(s.value.T), s.x.shape[: s.value.shape[-1]], "wrap"))
-    else:
-        places = (s.value % s.lengths).swapaxes(s.named["axis"], -1)
-    return None if np.diff(np.sort(places)).all() else f"its {formal} repeat"
+        return None if np.diff(np.sort(s.value % s.x.ndim)).all() else "its axes repeat"
+    return None

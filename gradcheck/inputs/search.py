@@ -8,8 +8,8 @@ import onnx
 
 from gradcheck.errors import InputError
 from gradcheck.inputs.blanks import DOMAINS, MOST_AXES, Blanks
+from gradcheck.inputs.draws import BROKEN, FLAT, NOT_FINITE, ODD, Draw, DrawRunner
 from gradcheck.inputs.kinks import clear_of_kinks
-from gradcheck.inputs.trials import BROKEN, FLAT, NOT_FINITE, ODD, Draw, Trials
 from gradcheck.oracle import Value
 
 # Free sizes are made equal if distinct ones do not run: small, and then as image networks need them.
@@ -28,8 +28,8 @@ _FLOAT_DRAWS, _FEW_FLOATS = 24, 2048
 class Search:
     def __init__(self, model: onnx.ModelProto, given: dict[str, Value], blanks: Blanks) -> None:
         self.model, self.given, self.blanks, self.rng = model, given, blanks, blanks.rng
-        self.trials = Trials(model, given, blanks.known, blanks.rng)
-        with_role = {name for reader in self.trials.model.readers for *_, name in reader.roles}
+        self.runner = DrawRunner(model, given, blanks.known, blanks.rng)
+        with_role = {name for reader in self.runner.readers for *_, name in reader.roles}
         self.floats = [name for name in blanks.floats if name not in with_role]
         self.settings = [name for name in blanks.types if name not in self.floats]
         self.stale: set[str] | None = None  # What no draw changes is wrongly declared, and not our doing.
@@ -61,7 +61,7 @@ class Search:
                 best = draw if not draw.flaws[BROKEN] and draw.flaws < best.flaws else best
         current, left = best, _MOST_WORK
         while any(best.flaws[:NOT_FINITE]) and left > 0:
-            before, resize = self.trials.work, best.sizes and (not self.settings or self.rng.integers(2))
+            before, resize = self.runner.work, best.sizes and (not self.settings or self.rng.integers(2))
             # A size of 1 comes late: the oracle broadcasts it even where the standard does not.
             least = 2 if current.flaws[BROKEN] and left > _MOST_WORK / 2 else 1
             draw = (
@@ -69,7 +69,7 @@ class Search:
             )
             current = draw if self.rng.random() < _ESCAPES else min(draw, current, key=self._badness)
             best = min(best, current, key=self._badness)
-            left -= np.clip(self.trials.work - before, *_DRAW_WORK)
+            left -= np.clip(self.runner.work - before, *_DRAW_WORK)
         return best
 
     def _is_small(self, draw: Draw) -> bool:
@@ -93,7 +93,7 @@ class Search:
     def _reset(self, draw: Draw) -> Draw:
         """With some settings drawn anew, or with one integer changed as a size would be."""
         name, *_ = domains = self._some(self.settings)
-        x, readers = np.array(draw.values[name]), self.trials.model.readers
+        x, readers = np.array(draw.values[name]), self.runner.readers
         served = readers and domains.keys() <= {name for *_, name in readers[draw.node].roles}
         start = draw.node if served and self.rng.integers(2) else 0  # A later reader may be the stricter.
         if x.dtype not in (np.int32, np.int64) or not 0 < x.size <= MOST_AXES or self.rng.integers(2):
@@ -120,9 +120,9 @@ class Search:
         """`base` with new values for `names`. The first node from `start` on with a role for one fills it."""
         fresh = {name: self.blanks.draw(name, base.sizes, base.domains[name]) for name in names}
         draw = Draw(base.sizes, base.domains, base.values | fresh)
-        outputs = self.trials.run(draw, set(names), start)
+        outputs = self.runner.run(draw, set(names), start)
         if self.floats and self._is_small(draw) and not any(draw.flaws):
-            draw.flaws[FLAT] = self.trials.is_flat(draw, self.floats, outputs)
+            draw.flaws[FLAT] = self.runner.is_flat(draw, self.floats, outputs)
         if not draw.flaws[BROKEN]:
             self.stale = set(draw.causes) if self.stale is None else self.stale & set(draw.causes)
         return draw

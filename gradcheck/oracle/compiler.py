@@ -59,7 +59,7 @@ def _plain(attribute: AttributeProto) -> Any:
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeInfo:
     """What a kernel may need to know about its node, besides inputs and attributes."""
 
     proto: onnx.NodeProto
@@ -168,7 +168,7 @@ class Compiler:
             else:
                 attributes[attribute.name] = _plain(attribute)
         if kernel is None and operator and _has_body(operator.schema):
-            call = partial(_call_standard, node=Node(proto, name, operator.version, self), bodies={})
+            call = partial(_call_standard, node=NodeInfo(proto, name, operator.version, self), bodies={})
             return step(_STANDARD, call, operator.signature, attributes=attributes)
         if kernel is None:
             self.missing.add(label)
@@ -176,7 +176,7 @@ class Compiler:
         if not kernel.parameters.issuperset(attributes) and not kernel.takes_any_attribute:
             self.missing.add(f"{label} with {' and '.join(sorted(attributes.keys() - kernel.parameters))}")
         if "node" in kernel.parameters:
-            attributes["node"] = Node(
+            attributes["node"] = NodeInfo(
                 proto, name, operator.version if operator else self.opsets.get(domain, 1), self
             )
         function = partial(kernel.function, **attributes) if attributes else kernel.function
@@ -192,7 +192,7 @@ def _call(*inputs: Value, body: Program, label: str, frame: Frame) -> tuple[Valu
     return tuple(frame.call(body, [*inputs, *omitted], label))
 
 
-def _standard_body(node: Node, inputs: Sequence[Value]) -> Program:
+def _standard_body(node: NodeInfo, inputs: Sequence[Value]) -> Program:
     """The function body that the operator's schema gives for these inputs, to be run in float64."""
     schema: Any = node.schema
     if schema.has_function:
@@ -213,7 +213,7 @@ def _standard_body(node: Node, inputs: Sequence[Value]) -> Program:
 
 
 def _call_standard(
-    *inputs: Value, node: Node, bodies: dict[object, Program], frame: Frame
+    *inputs: Value, node: NodeInfo, bodies: dict[object, Program], frame: Frame
 ) -> tuple[Value, ...]:
     key = tuple(None if x is None else (x.dtype, x.shape[1:]) for x in inputs)
     if key not in bodies:

@@ -38,6 +38,9 @@ _SCALAR_WEIGHT, _EXACT, _DATA = range(3)
 class Observer:
     """Sees every node run, at any depth, in an evaluation of one point."""
 
+    def before(self, frame: Frame, step: Step) -> None:
+        """The node is about to run. An InputError stops the evaluation."""
+
     def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
         """The results to go on with. The node's inputs are still in `frame.values`."""
         return results
@@ -106,11 +109,13 @@ class Step:
     def arguments(self, frame: Frame) -> list[Value]:
         return [frame.values[name] if name else None for name in self.inputs]
 
+    def plain_arguments(self, frame: Frame) -> list[Value]:
+        """Without their points axis, in an evaluation of one point."""
+        return each(shared, self.arguments(frame))
+
     def trait(self, trait: Trait, frame: Frame) -> Any:
         """What one of the kernel's traits says, in an evaluation of one point."""
-        if not callable(trait):
-            return trait
-        return apply_trait(trait, [each(shared, x) for x in self.arguments(frame)], self.attributes)
+        return apply_trait(trait, self.plain_arguments(frame), self.attributes) if callable(trait) else trait
 
     def run(self, frame: Frame, jitter: Jitter | None) -> Sequence[Value]:
         kernel, function, key = self.kernel, self.function, frame.scope + self.name
@@ -295,6 +300,8 @@ class Program:
         exact = self._exact_steps if frame.jitter else ()
         for step, dead in schedule.steps:
             try:
+                if frame.observer:
+                    frame.observer.before(frame, step)
                 results = step.run(frame, None if step in exact else frame.jitter)
                 for value in results:  # Kernels that can grow their inputs manyfold check beforehand.
                     if isinstance(value, np.ndarray) and value.size > MAX_ELEMENTS:

@@ -6,7 +6,7 @@ list of such tensors, and an empty optional is None.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, ValuesView
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -53,8 +53,8 @@ def each(function: Callable[[Array], Array], value: Value) -> Value:
 
 
 def tensors_of(value: Value) -> list[Array]:
-    """Those of a tensor, a sequence or an optional."""
-    if isinstance(value, list | tuple):
+    """Those of a tensor, a sequence or an optional, or of several."""
+    if isinstance(value, list | tuple | ValuesView):
         return [x for item in value for x in tensors_of(item)]
     return [value] if isinstance(value, np.ndarray) else []
 

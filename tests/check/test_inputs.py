@@ -6,6 +6,7 @@ import pytest
 from gradcheck import InputError, gradcheck
 from gradcheck.check.inputs import complete_inputs
 from gradcheck.graph import load_model
+from gradcheck.inputs.draws import DrawRunner
 from gradcheck.oracle import Evaluator, near_kink
 
 _, *BLOCKS = Path(__file__).with_name("demanding_models.txt").read_text().split("\n\n# ")
@@ -110,9 +111,9 @@ def generated(text, seed=0, given=None, **dims):
 
 @pytest.fixture
 def runs(monkeypatch):
-    """The oracle's runs of a whole model."""
-    calls, run = [], Evaluator.run
-    monkeypatch.setattr(Evaluator, "run", lambda *args: calls.append(1) or run(*args))
+    """The runs of a draw on the oracle."""
+    calls, run = [], DrawRunner.run
+    monkeypatch.setattr(DrawRunner, "run", lambda *args: calls.append(1) or run(*args))
     return calls
 
 

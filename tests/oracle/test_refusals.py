@@ -25,3 +25,9 @@ def test_sizes_that_must_agree_are_not_broadcast(op):
     text = f'<ir_version: 11, opset_import: ["": 24]> g ({names}) => (y) {{ y = {op}({names}) }}'
     with pytest.raises(InputError, match="must agree"):
         Evaluator(onnx.parser.parse_model(text)).run(feeds)
+
+
+def test_an_instance_without_a_spatial_axis_is_not_normalized():
+    text = '<ir_version: 11, opset_import: ["": 24]> g (x, s) => (y) { y = InstanceNormalization(x, s, s) }'
+    with pytest.raises(InputError, match="has rank 2"):
+        Evaluator(onnx.parser.parse_model(text)).run({"x": np.ones((2, 3)), "s": np.ones(3)})

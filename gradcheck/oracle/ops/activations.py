@@ -9,7 +9,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gradcheck.oracle import special
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import Array, axis_of, matrix, onto
 
@@ -128,7 +128,7 @@ def geglu(a: Array, b: Array, *, approximate: str) -> Array:
     return _gated(gelu(a, approximate=approximate), b)
 
 
-def _along(function: Callable[[Array, int], Array], x: Array, axis: int, node: Node) -> Array:
+def _along(function: Callable[[Array, int], Array], x: Array, axis: int, node: NodeInfo) -> Array:
     """Before opset 13 these operators work on all axes from `axis` on, taken together."""
     if node.version >= 13:
         return function(x, axis_of(x, axis))
@@ -137,17 +137,17 @@ def _along(function: Callable[[Array, int], Array], x: Array, axis: int, node: N
 
 
 @kernel("Softmax")
-def softmax(x: Array, *, axis: int, node: Node) -> Array:
+def softmax(x: Array, *, axis: int, node: NodeInfo) -> Array:
     return _along(special.softmax, x, axis, node)
 
 
 @kernel("LogSoftmax")
-def log_softmax(x: Array, *, axis: int, node: Node) -> Array:
+def log_softmax(x: Array, *, axis: int, node: NodeInfo) -> Array:
     return _along(special.log_softmax, x, axis, node)
 
 
 @kernel("Hardmax", discrete=True)
-def hardmax(x: Array, *, axis: int, node: Node, choose: Choose) -> Array:
+def hardmax(x: Array, *, axis: int, node: NodeInfo, choose: Choose) -> Array:
     """The branch is the index of the first maximum."""
 
     def one_hot(x: Array, axis: int) -> Array:

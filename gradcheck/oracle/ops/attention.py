@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gradcheck.oracle import special
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.shapes import agree, concat, pad_constant
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Array, onto, reshaped
@@ -44,7 +44,7 @@ def attention(
     scale: float | None = None,
     softcap: float,
     softmax_precision: int | None = None,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Array, Array, Array, Array]:
     """A query that may attend to no key gives zeros. A short mask is padded from opset 24 on."""
     packed = q.ndim == 4

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.delegate import on_reference
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import FLOAT64, FLOATS, Array, reshaped, shared, widen, within_limit
@@ -15,7 +15,7 @@ _LITERAL_TYPES = {"float": np.float32, "int": np.int64, "string": object}
 
 
 @kernel("Constant", raw=True)
-def constant(*, node: Node, **attributes: Any) -> Array:
+def constant(*, node: NodeInfo, **attributes: Any) -> Array:
     ((name, value),) = attributes.items()
     x = np.asarray(value, _LITERAL_TYPES.get(name.removeprefix("value_").removesuffix("s")))[None]
     x.flags.writeable = False
@@ -23,13 +23,13 @@ def constant(*, node: Node, **attributes: Any) -> Array:
 
 
 @kernel("ConstantOfShape", fixed=(0,), raw=True)
-def constant_of_shape(shape: Array, *, value: Array | None = None, node: Node) -> Array:
+def constant_of_shape(shape: Array, *, value: Array | None = None, node: NodeInfo) -> Array:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
     return np.broadcast_to(fill if node.compiler.rounded else widen(fill), (1, *within_limit(shape)))
 
 
 @kernel("EyeLike", raw=True, discrete=True)
-def eye_like(x: Array, *, dtype: int | None = None, k: int, node: Node) -> Array:
+def eye_like(x: Array, *, dtype: int | None = None, k: int, node: NodeInfo) -> Array:
     _, rows, columns = x.shape
     return np.eye(rows, columns, k, node.dtype(dtype) if dtype else x.dtype)[None]
 
@@ -49,7 +49,7 @@ def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, cho
 
 
 @kernel("Cast", raw=True)
-def cast(x: Array, *, to: int, node: Node, choose: Choose, **conversion: Any) -> Array:
+def cast(x: Array, *, to: int, node: NodeInfo, choose: Choose, **conversion: Any) -> Array:
     """From a float to an integer or a boolean, the branch is the result."""
     dtype = node.dtype(to)
     if x.dtype == dtype:
@@ -67,7 +67,7 @@ def cast(x: Array, *, to: int, node: Node, choose: Choose, **conversion: Any) ->
 
 
 @kernel("CastLike", raw=True, unjittered=(1,))
-def cast_like(x: Array, like: Array, *, node: Node, choose: Choose, **conversion: Any) -> Array:
+def cast_like(x: Array, like: Array, *, node: NodeInfo, choose: Choose, **conversion: Any) -> Array:
     return cast(
         x, to=onnx.helper.np_dtype_to_tensor_dtype(like.dtype), node=node, choose=choose, **conversion
     )

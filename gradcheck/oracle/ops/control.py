@@ -8,7 +8,7 @@ from itertools import count
 import numpy as np
 import onnx
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.program import Frame, Program
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import (
@@ -29,7 +29,7 @@ MAX_TRIPS = 100_000
 
 @kernel("If", fixed=(0,), raw=True)
 def if_(
-    condition: Array, *, then_branch: Program, else_branch: Program, node: Node, frame: Frame
+    condition: Array, *, then_branch: Program, else_branch: Program, node: NodeInfo, frame: Frame
 ) -> tuple[Value, ...]:
     body, label = (then_branch, "then") if condition.item() else (else_branch, "else")
     return tuple(frame.call(body, [], f"{node.name}/{label}"))
@@ -54,7 +54,7 @@ class _Trips:
 
 
 def _stacked(
-    rows: Sequence[Array], body: Program, index: int, node: Node, frame: Frame, axis: int = 0
+    rows: Sequence[Array], body: Program, index: int, node: NodeInfo, frame: Frame, axis: int = 0
 ) -> Array:
     """Output `index` of the body over all trips. With no trips, the body's declared type is all there is."""
     if rows:
@@ -72,7 +72,7 @@ def loop(
     condition: Array | None = None,
     *initial: Value,
     body: Program,
-    node: Node,
+    node: NodeInfo,
     frame: Frame,
 ) -> tuple[Value, ...]:
     """Without a condition input, the condition that the body gives is ignored."""
@@ -104,7 +104,7 @@ def scan(
     scan_input_directions: Ints | None = None,
     scan_output_axes: Ints | None = None,
     scan_output_directions: Ints | None = None,
-    node: Node,
+    node: NodeInfo,
     frame: Frame,
 ) -> tuple[Value, ...]:
     def run(inputs: Sequence[Value], label: str) -> list[Value]:
@@ -148,7 +148,7 @@ def scan(
 
 
 @kernel("SequenceMap", raw=True)
-def sequence_map(*inputs: Value, body: Program, node: Node, frame: Frame) -> tuple[Value, ...]:
+def sequence_map(*inputs: Value, body: Program, node: NodeInfo, frame: Frame) -> tuple[Value, ...]:
     columns = [x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs]
     rows = [frame.call(body, items, f"{node.name}/{i}") for i, items in enumerate(zip(*columns, strict=True))]
     return tuple([row[index] for row in rows] for index in range(len(body.outputs)))

@@ -4,7 +4,7 @@ from typing import Any
 
 import onnx
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.delegate import on_reference
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Value
@@ -35,5 +35,5 @@ _ML = "ai.onnx.ml"
     pointwise=True,
     raw=True,
 )
-def delegated(*inputs: Value, node: Node, **_: Any) -> tuple[Value, ...]:
+def delegated(*inputs: Value, node: NodeInfo, **_: Any) -> tuple[Value, ...]:
     return on_reference(node.proto, node.compiler.opsets, inputs)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.reductions import p_norm
 from gradcheck.oracle.ops.shapes import agree, pad
 from gradcheck.oracle.registry import Choose, kernel
@@ -46,7 +46,7 @@ def batch_normalization(
     momentum: float,
     spatial: int = 1,
     training_mode: int | None = None,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Array, ...]:
     """Before opset 14, a node is in training mode if it has more than one output."""
     shape, x = x.shape[1:], x[..., None] if x.ndim == 2 else x
@@ -66,13 +66,22 @@ def batch_normalization(
 
 @kernel("InstanceNormalization")
 def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+    if x.ndim < 4:
+        raise ValueError(f"its input has rank {x.ndim - 1}, and needs a batch, channels and a spatial axis")
     agree("the channels", x.shape[2:3], scale.shape[1:], bias.shape[1:])
     return _affine(_standardized(x, 3, epsilon), scale, bias)
 
 
 @kernel("GroupNormalization")
 def group_normalization(
-    x: Array, scale: Array, bias: Array, *, epsilon: float, num_groups: int, stash_type: int = 1, node: Node
+    x: Array,
+    scale: Array,
+    bias: Array,
+    *,
+    epsilon: float,
+    num_groups: int,
+    stash_type: int = 1,
+    node: NodeInfo,
 ) -> Array:
     """Scale and bias are per group in opset 18, and per channel from opset 21."""
     groups = reshaped(x, x.shape[1], num_groups, x.shape[2] // num_groups, math.prod(x.shape[3:]))
@@ -89,7 +98,7 @@ def layer_normalization(
     axis: int,
     epsilon: float,
     stash_type: int,
-    node: Node,
+    node: NodeInfo,
 ) -> tuple[Array, Array, Array]:
     mean, variance, centred = _moments(x, tuple(range(axis_of(x, axis), x.ndim)))
     inverse = 1 / np.sqrt(variance + epsilon)

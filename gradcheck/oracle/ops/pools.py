@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.indexing import most_hits, scatter
 from gradcheck.oracle.ops.reductions import extreme, p_norm
 from gradcheck.oracle.registry import Choose, kernel
@@ -32,7 +32,7 @@ def lp_pool(x: Array, *, p: float, choose: Choose, **geometry: Any) -> Array:
 
 @kernel("MaxPool")
 def max_pool(
-    x: Array, *, storage_order: int = 0, node: Node, choose: Choose, **geometry: Any
+    x: Array, *, storage_order: int = 0, node: NodeInfo, choose: Choose, **geometry: Any
 ) -> tuple[Array, ...]:
     """The branch is the position of each window's first maximum within its plane, flattened by rows."""
     windows = sliding(x.shape[3:], **geometry)

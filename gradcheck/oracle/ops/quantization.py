@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import onnx
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.constants import cast
 from gradcheck.oracle.ops.reductions import extreme
 from gradcheck.oracle.ops.shapes import pad_constant
@@ -34,7 +34,7 @@ def dequantize(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-    node: Node,
+    node: NodeInfo,
 ) -> Array:
     y = (x.astype(FLOAT64) - _fitted(zero, x, axis, block_size)) * _fitted(scale, x, axis, block_size)
     return y.astype(node.dtype(output_dtype) if output_dtype else scale.dtype)
@@ -51,7 +51,7 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-    node: Node,
+    node: NodeInfo,
     choose: Choose,
 ) -> Array:
     """The branch is the result. The quotient has its specified precision: its rounding picks the level."""
@@ -69,7 +69,7 @@ def quantize(
 
 
 @kernel("DynamicQuantizeLinear", raw=True)
-def dynamic_quantize(x: Array, *, node: Node, choose: Choose) -> tuple[Array, Array, Array]:
+def dynamic_quantize(x: Array, *, node: NodeInfo, choose: Choose) -> tuple[Array, Array, Array]:
     """The range always includes 0. If it holds nothing else, the scale is 1."""
     values = pad_constant(reshaped(x, x[0].size).astype(FLOAT64), [(1, 0)], 0)
     low, high = (extreme(largest, values, choose)[:, 0] for largest in (False, True))
@@ -85,7 +85,7 @@ def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
 
 
 @kernel("BitCast", raw=True, unjittered=(0,))
-def bit_cast(x: Array, *, to: int, node: Node) -> Array:
+def bit_cast(x: Array, *, to: int, node: NodeInfo) -> Array:
     """To its own type it is the identity. To another, a float held as float64 first goes back to its own."""
     source, target = x.dtype, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to))
     if source == FLOAT64 and not node.compiler.rounded:

@@ -5,12 +5,12 @@ import zlib
 import numpy as np
 
 from gradcheck.oracle import special
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import Array, Ints, reshaped, scalar, within_limit
 
 
-def _generator(seed: float | None, node: Node) -> np.random.RandomState:
+def _generator(seed: float | None, node: NodeInfo) -> np.random.RandomState:
     """The legacy generator, because its stream is frozen, and ONNX's stored Dropout masks come from it."""
     start = zlib.crc32(node.name.encode()) if seed is None else int(seed)
     return np.random.RandomState((start + node.compiler.draw) % 2**32)
@@ -27,7 +27,7 @@ def dropout(
     training_mode: Array | None = None,
     *,
     seed: int | None = None,
-    node: Node,
+    node: NodeInfo,
     choose: Choose,
 ) -> tuple[Array, Array]:
     """The branch is the mask. Training mode came with opset 12, and before opset 10 the mask is a float."""
@@ -47,7 +47,7 @@ def random_normal(
     scale: float,
     seed: float | None = None,
     shape: Ints = (),
-    node: Node,
+    node: NodeInfo,
     choose: Choose,
 ) -> Array:
     draws = _generator(seed, node).normal(mean, scale, _shape(like, shape))
@@ -63,7 +63,7 @@ def random_uniform(
     low: float,
     seed: float | None = None,
     shape: Ints = (),
-    node: Node,
+    node: NodeInfo,
     choose: Choose,
 ) -> Array:
     draws = _generator(seed, node).uniform(low, high, _shape(like, shape))
@@ -74,20 +74,20 @@ def _shape(like: Array | None, shape: Ints) -> list[int]:
     return [1, *within_limit(shape if like is None else like.shape[1:])]
 
 
-def _typed(draws: Array, like: Array | None, dtype: int | None, node: Node) -> Array:
+def _typed(draws: Array, like: Array | None, dtype: int | None, node: NodeInfo) -> Array:
     return draws.astype(node.dtype(dtype) if dtype else like.dtype if like is not None else draws.dtype)
 
 
 @kernel("Bernoulli", raw=True, discrete=True, random=True, shown_by=0)
 def bernoulli(
-    p: Array, *, dtype: int | None = None, seed: float | None = None, node: Node, choose: Choose
+    p: Array, *, dtype: int | None = None, seed: float | None = None, node: NodeInfo, choose: Choose
 ) -> Array:
     return _typed(choose(_generator(seed, node).random_sample(_shape(p, ())) < p), p, dtype, node)
 
 
 @kernel("Multinomial", discrete=True, random=True, shown_by=0)
 def multinomial(
-    logits: Array, *, dtype: int, sample_size: int, seed: float | None = None, node: Node, choose: Choose
+    logits: Array, *, dtype: int, sample_size: int, seed: float | None = None, node: NodeInfo, choose: Choose
 ) -> Array:
     draws = _generator(seed, node).random_sample(within_limit([logits.shape[1], sample_size, 1]))
     bounds = special.softmax(logits, 2).cumsum(2)[:, :, None, :-1]

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.interpolation import cubic_weight
 from gradcheck.oracle.registry import Inexact, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, axis_of, ints, within_limit
@@ -100,7 +100,7 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str,
     nearest_mode: str | None = None,
-    node: Node,
+    node: NodeInfo,
     inexact: Inexact,
 ) -> Array:
     """The defaults are for opset 10, whose text is silent: it rounds down to enlarge and up to shrink."""
@@ -141,5 +141,5 @@ def resize(
 
 
 @kernel("Upsample", fixed=(1,))
-def upsample(x: Array, scales: Array | list[float], *, mode: str, node: Node, inexact: Inexact) -> Array:
+def upsample(x: Array, scales: Array | list[float], *, mode: str, node: NodeInfo, inexact: Inexact) -> Array:
     return resize(x, np.asarray(scales), mode=mode.removeprefix("bi"), node=node, inexact=inexact)

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import (
     Array,
@@ -106,7 +106,7 @@ def pieces(x: Array, axis: int, sizes: list[int]) -> list[Array]:
 
 @kernel("Split", fixed=(1,), raw=True)
 def split(
-    x: Array, split: Ints | None = None, *, axis: int, num_outputs: int | None = None, node: Node
+    x: Array, split: Ints | None = None, *, axis: int, num_outputs: int | None = None, node: NodeInfo
 ) -> tuple[Array, ...]:
     axis = axis_of(x, axis)
     if split is None or not len(split):

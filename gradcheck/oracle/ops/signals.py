@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradcheck.oracle.compiler import Node
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Array, axis_of, scalar, within_limit
 
@@ -42,7 +42,7 @@ def stft(
 
 
 def _cosine_window(
-    size: Array, periodic: int, coefficients: tuple[float, ...], elem_type: int, node: Node
+    size: Array, periodic: int, coefficients: tuple[float, ...], elem_type: int, node: NodeInfo
 ) -> Array:
     (length,) = within_limit(size)
     angle = 2 * np.pi * np.arange(length)[None] / (length if periodic else length - 1)
@@ -52,7 +52,7 @@ def _cosine_window(
 
 # The coefficients are those of the operators' definitions.
 @kernel("HannWindow", fixed=(0,))
-def hann_window(size: Array, *, output_datatype: int, periodic: int, node: Node) -> Array:
+def hann_window(size: Array, *, output_datatype: int, periodic: int, node: NodeInfo) -> Array:
     return _cosine_window(size, periodic, (0.5, -0.5), output_datatype, node)
 
 
@@ -64,11 +64,11 @@ def hamming_window(
     beta: float = 21 / 46,
     output_datatype: int,
     periodic: int,
-    node: Node,
+    node: NodeInfo,
 ) -> Array:
     return _cosine_window(size, periodic, (alpha, -beta), output_datatype, node)
 
 
 @kernel("BlackmanWindow", fixed=(0,))
-def blackman_window(size: Array, *, output_datatype: int, periodic: int, node: Node) -> Array:
+def blackman_window(size: Array, *, output_datatype: int, periodic: int, node: NodeInfo) -> Array:
     return _cosine_window(size, periodic, (0.42, -0.5, 0.08), output_datatype, node)

@@ -9,14 +9,17 @@ import numpy as np
 import onnx
 
 from gradcheck.errors import InputError
+from gradcheck.graph import without_weights
 from gradcheck.graph.convert import type_from_proto
+from gradcheck.graph.upgrade import inline_functions
 from gradcheck.graph.values import Shape
 from gradcheck.inputs.blanks import MOST_AXES, MOST_ELEMENTS
-from gradcheck.inputs.given import tensors_in
-from gradcheck.inputs.roles import ROLES, Site, forbidden
-from gradcheck.inputs.watch import Reader, WatchedModel
+from gradcheck.inputs.given import Values
+from gradcheck.inputs.roles import ROLES, Reader, Site, forbidden, readers_of
 from gradcheck.numeric import is_float
-from gradcheck.oracle import LimitError, Value
+from gradcheck.oracle import Evaluator, Frame, LimitError, Observer, Step, Value, tensors_of
+from gradcheck.oracle.values import each, from_proto, shared
+from gradcheck.protos import required_inputs, used_names
 
 # The flaws of a draw, the worst first: nodes that were not reached; sizes that are not the declared numbers;
 # empty values, or sizes that are not the declared names; outputs that are not finite; no gradient.
@@ -40,44 +43,45 @@ class Draw:
     node: int = 0  # the last that was reached
 
 
-class Trials:
+class DrawRunner(Observer):
     def __init__(
-        self,
-        model: onnx.ModelProto,
-        given: Mapping[str, Value],
-        known: Mapping[str, int],
-        rng: np.random.Generator,
+        self, model: onnx.ModelProto, given: Values, known: Mapping[str, int], rng: np.random.Generator
     ) -> None:
-        self.model, self.work = WatchedModel(model), 0
-        self._given, self._known, self._rng = given, known, rng
+        light = inline_functions(without_weights(model))
+        self.readers, self.work = readers_of(light), 0
+        for index, reader in enumerate(self.readers):
+            reader.node.name = f"{__name__}/{index}"
+        self._indices = {reader.node.name: index for index, reader in enumerate(self.readers)}
         self._declared = {info.name: type_from_proto(info.type).shape for info in model.graph.output}
+        # A backend may also run the nodes that the outputs do not need.
+        read = {name for node in light.graph.node for name in used_names(node)}
+        self._ends = [name for node in light.graph.node for name in node.output if name and name not in read]
+        self._evaluator, fed = Evaluator(light), set(required_inputs(light))
+        self._given = {t.name: from_proto(t) for t in model.graph.initializer if t.name in fed} | given
+        self._known, self._rng = known, rng
 
     def run(self, draw: Draw, pending: set[str], start: int) -> dict[str, Value]:
         """The outputs. A pending input is filled by the first node from `start` on that has a role for it."""
-        unreached, waiting, first = set(range(len(self.model.readers))), len(pending), not self.work
-        draw.flaws, last = [0] * (FLAT + 1), list[Value]()
-
-        def watch(index: int, arguments: Sequence[Value]) -> None:
-            unreached.discard(index)
-            draw.node, last[:] = index, arguments
-            self.work += _NODE_WORK + sum(x.size for x in tensors_in(arguments))
-            draw.flaws[ODD] += any(is_float(x.dtype) and not x.size for x in tensors_in(arguments[:1]))
-            self._serve(self.model.readers[index], arguments, draw, pending if index >= start else set())
-
+        feeds, waiting, first = self._given | draw.values, len(pending), not self.work
+        self._draw, self._pending, self._start = draw, pending, start
+        self._unreached, self._last = set(range(len(self.readers))), list[Value]()
+        outputs: Values = {name: feeds.get(name) for name in self._declared}
+        self._outputs = outputs
+        draw.flaws = [0] * (FLAT + 1)
         try:
-            outputs = self.model.run({**self._given, **draw.values}, watch)
+            self._evaluator.branches(feeds, outputs=[*outputs, *self._ends], observer=self)
         except InputError as error:
             if len(pending) < waiting:
                 return self.run(draw, pending, start)
             if first and isinstance(error, LimitError):
                 raise
-            draw.flaws[BROKEN], draw.causes = 1 + len(unreached), [str(error)]
-            for x in tensors_in(last):
+            draw.flaws[BROKEN], draw.causes = 1 + len(self._unreached), [str(error)]
+            for x in tensors_of(self._last):
                 numbers = x.ravel().tolist() if x.dtype == np.int64 and 0 < x.size <= MOST_AXES else []
                 sizes = {*x.shape, x.ndim, x.size, *numbers, abs(math.prod(numbers))}
                 draw.clues += (size for size in sizes if 0 < size <= MOST_ELEMENTS)
             return {}
-        for y in tensors_in(outputs.values()):
+        for y in tensors_of(outputs.values()):
             draw.flaws[ODD] += not y.size
             draw.flaws[NOT_FINITE] += is_float(y.dtype) and int((~np.isfinite(y)).sum())
         for name, y in outputs.items():
@@ -91,12 +95,27 @@ class Trials:
         moved = {name: x * (1 + _STEP * rng.random(x.shape)) for name, x in data.items()}
         moved = {name: list(x) if isinstance(draw.values[name], list) else x for name, x in moved.items()}
         after = self.run(Draw(draw.sizes, {}, draw.values | moved), set(), 0)
-        return all(map(np.array_equal, tensors_in(outputs.values()), tensors_in(after.values())))
+        return all(map(np.array_equal, tensors_of(outputs.values()), tensors_of(after.values())))
 
-    def _serve(self, reader: Reader, arguments: Sequence[Value], draw: Draw, pending: set[str]) -> None:
+    def before(self, frame: Frame, step: Step) -> None:
+        if (index := self._indices.get(step.proto.name)) is not None:
+            self._unreached.discard(index)
+            self._draw.node, self._last = index, step.plain_arguments(frame)
+            self.work += _NODE_WORK + sum(x.size for x in tensors_of(self._last))
+            self._draw.flaws[ODD] += any(is_float(x.dtype) and not x.size for x in tensors_of(self._last[:1]))
+            self._serve(self.readers[index], frame, step, self._pending if index >= self._start else set())
+
+    def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+        for name, y in zip(step.outputs, results, strict=False):
+            if name in self._outputs and not frame.scope:
+                self._outputs[name] = each(shared, y)
+        return results
+
+    def _serve(self, reader: Reader, frame: Frame, step: Step, pending: set[str]) -> None:
         """Stop the run if the node fills an input, or if the standard forbids what it is given."""
+        draw, arguments = self._draw, self._last
         inputs = {formal: x for formal, x in zip(reader.formals, arguments, strict=False) if x is not None}
-        site = Site(reader.node.op_type, arguments[0], None, reader.attributes | inputs, [], self._rng)
+        site = Site(reader.node.op_type, arguments[0], None, {**step.attributes, **inputs}, [], self._rng)
         for role, position, name in reversed(reader.roles):  # Axes come last in a node, and decide the rest.
             if name in pending:
                 pending.remove(name)
@@ -116,6 +135,8 @@ class Trials:
             causes = [
                 forbidden(it, site._replace(value=x)) for it, x in inputs.items() if x.dtype.kind in "iu"
             ]
+            if "updates" in inputs and step.trait(step.kernel.unordered, frame):
+                causes.append("its indices repeat")
         for cause in filter(None, causes):
             raise InputError(f"{site.op_type} for {reader.node.output[0]!r} is undefined: {cause}")
 
