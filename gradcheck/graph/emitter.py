@@ -27,19 +27,19 @@ class _Scope:
     memo: dict[Any, Any] = field(default_factory=dict)
 
 
-class _Signature(NamedTuple):
+class _Formals(NamedTuple):
     positions: dict[str, int]  # Inputs that may be given by keyword.
     variables: list[str]  # The type variable of each input.
     fixed: list[DType | None]  # Each input's dtype, where the schema leaves no real choice.
 
 
 @cache
-def _signature(op_type: str, opset: int, domain: str) -> _Signature:
+def _formals(op_type: str, opset: int, domain: str) -> _Formals:
     schema = find_schema(op_type, opset, domain)
     if schema is None:
         if not domain:
             raise ValueError(f"opset {opset} has no operator {op_type}")
-        return _Signature({}, ["T"], [None])
+        return _Formals({}, ["T"], [None])
     fixed: list[DType | None] = []
     for formal in schema.inputs:
         names = {name.removeprefix("tensor(").removesuffix(")") for name in allowed_types(schema, formal)}
@@ -47,7 +47,7 @@ def _signature(op_type: str, opset: int, domain: str) -> _Signature:
         fixed.append(np.dtype(only) if only in ("float32", "int32", "int64", "bool") else None)
     positions = {f.name: index for index, f in enumerate(schema.inputs) if f.name not in schema.attributes}
     variables = ["T" if op_type == "Pow" else formal.type_str for formal in schema.inputs]
-    return _Signature(positions, variables, fixed)
+    return _Formals(positions, variables, fixed)
 
 
 class Emitter:
@@ -104,12 +104,12 @@ class Emitter:
     def _arguments(
         self, op_type: str, domain: str, inputs: Sequence[Any], attrs: dict[str, Any]
     ) -> list[Value | None]:
-        signature = _signature(op_type, self.opsets.get(domain, 1), domain)
+        formals = _formals(op_type, self.opsets.get(domain, 1), domain)
         given = list(inputs)
         for name, value in list(attrs.items()):
             if value is None:
                 del attrs[name]
-            elif (position := signature.positions.get(name)) is not None:
+            elif (position := formals.positions.get(name)) is not None:
                 given += [None] * (position + 1 - len(given))
                 given[position] = attrs.pop(name)
         if op_type == "GridSample" and "mode" in attrs:
@@ -122,18 +122,18 @@ class Emitter:
                 if len(self._scopes) > 1 and value.const is not None and value.const.dtype.kind in "ib":
                     given[index] = self.constant(value.const)  # Inference cannot see into outer scopes.
             elif value is not None:
-                given[index] = self._literal(value, index, given, signature)
+                given[index] = self._literal(value, index, given, formals)
         return given
 
-    def _literal(self, literal: Any, index: int, given: list[Any], signature: _Signature) -> Value:
+    def _literal(self, literal: Any, index: int, given: list[Any], formals: _Formals) -> Value:
         if isinstance(literal, list | tuple) and any(type(item) is Value for item in literal):
             return self.ints(literal)
-        last = len(signature.variables) - 1
-        variable = signature.variables[min(index, last)]
-        if (dtype := signature.fixed[min(index, last)]) is not None:
+        last = len(formals.variables) - 1
+        variable = formals.variables[min(index, last)]
+        if (dtype := formals.fixed[min(index, last)]) is not None:
             return self.constant(literal, dtype)
         for position, other in enumerate(given):
-            if type(other) is Value and signature.variables[min(position, last)] == variable:
+            if type(other) is Value and formals.variables[min(position, last)] == variable:
                 return self.constant(literal, other)
         return self.constant(literal)
 
