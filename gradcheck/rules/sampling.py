@@ -126,7 +126,7 @@ def _by_boxes(b: Builder, op: Op, pool: Callable[..., Value], tables: list[Value
         if is_few(4, boxes) or is_few(4, points):  # A point reads up to four pixels.
             return b.reshape_like(b.transpose(pool(x, *per_box), [0, 2, 1]), y)
         length = (b.size(x) + size) * boxes // b.maximum(size * points, 1) + 1
-        return summed(b, (boxes - 1) // length + 1, of_run, y)
+        return summed(b, b.maximum(boxes - 1, 0) // length + 1, of_run, y)  # Some runtimes need a trip.
 
     return op.through(forward)
 

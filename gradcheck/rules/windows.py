@@ -7,7 +7,6 @@ whole, which is several times faster than gathering or scattering single element
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from gradcheck.graph import END
 from gradcheck.rules import Builder, Op, Size, Value
 from gradcheck.rules.parts import is_few
 
@@ -127,7 +126,8 @@ def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: in
     # onnx.reference has no working ConvTranspose with groups, and onnxruntime's holds a table of all taps.
     # A Conv stands in, unless it would spend most of its time on the zeros between and around the windows.
     spacing = [it.reach // b.maximum(it.count, 1) if isinstance(it.reach, int) else it.stride for it in axes]
-    if is_few(*spacing) and (group > 1 or not is_few(*(axis.overlap for axis in axes))):
+    crowded = not is_few(*(it.overlap for it in axes if isinstance(it.kernel, int)))
+    if is_few(*spacing) and (group > 1 or crowded):
         return _crop(b, _spread_by_conv(b, windows, w, axes, group), before, sizes)
     overhang = [axis.reach - axis.before - axis.size for axis in axes]
     static = [size for size in overhang if isinstance(size, int)]
@@ -149,7 +149,8 @@ def _spread_by_conv(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], 
         windows = b.reshape(spaced, [*lead, *(axis.count * axis.stride for axis in axes)])
     filters, channels, kernel = b.dim(w, 0) // group, b.dim(w, 1), [axis.kernel for axis in axes]
     swapped = b.transpose(b.reshape(w, [group, filters, channels, b.product(kernel)]), [0, 2, 1, 3])
-    flipped = b.reshape(b.slice(swapped, 3, -1, -END, -1), [group * channels, filters, *kernel])
+    backwards = b.dim(swapped, 3) - 1 - b.arange(b.dim(swapped, 3))  # tract fails on this as a Slice.
+    flipped = b.reshape(b.Gather(swapped, backwards, axis=3), [group * channels, filters, *kernel])
     full = []
     for axis, size in zip(axes, spatial_sizes(b, windows, rank), strict=True):
         pad = (axis.kernel - 1) * axis.dilation
