@@ -71,6 +71,27 @@ def find_schema(name: str, opset: int, domain: str = "") -> onnx.defs.OpSchema |
         return None
 
 
+@cache
+def default_attributes(name: str, opset: int, domain: str = "") -> Mapping[str, Any]:
+    """The plain values of an operator's attributes that have a default."""
+    declared = schema.attributes.values() if (schema := find_schema(name, opset, domain)) else ()
+    return {it.name: plain_attribute(it.default_value) for it in declared if it.default_value.type}
+
+
+def has_body(schema: Any) -> bool:
+    """Whether an operator's schema defines it as a function."""
+    return schema.has_function or schema.has_context_dependent_function
+
+
+def plain_attribute(attribute: onnx.AttributeProto) -> Any:
+    """An attribute as a Python value, with text as `str`."""
+    if attribute.type == attribute.STRING:
+        return attribute.s.decode(errors="surrogateescape")
+    if attribute.type == attribute.STRINGS:
+        return [text.decode(errors="surrogateescape") for text in attribute.strings]
+    return helper.get_attribute_value(attribute)
+
+
 def allowed_types(schema: onnx.defs.OpSchema, formal: onnx.defs.OpSchema.FormalParameter) -> set[str]:
     """What an input or output may be, such as "tensor(float)". In onnx 1.20, `formal.types` raises."""
     for constraint in schema.type_constraints:

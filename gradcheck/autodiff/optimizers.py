@@ -1,13 +1,11 @@
 """Momentum, Adagrad and Adam in standard operators, following the pseudo code in their definitions."""
 
 from collections.abc import Callable
-from typing import Any
 
 from gradcheck.autodiff.lowering import LOWERINGS
 from gradcheck.errors import InputError
-from gradcheck.graph import Node, Value, find_schema
-from gradcheck.graph.convert import plain_attribute
-from gradcheck.protos import TRAINING_DOMAIN
+from gradcheck.graph import Node, Value
+from gradcheck.protos import TRAINING_DOMAIN, default_attributes
 from gradcheck.rules import Builder
 
 _Update = Callable[..., tuple[Value, ...]]
@@ -27,7 +25,7 @@ def _optimizer(name: str, states: int) -> Callable[[_Update], _Update]:
                 raise InputError(f"{name} takes R, T and {2 + states} inputs for each tensor that it updates")
             if len(node.outputs) != tensors * (1 + states):
                 raise InputError(f"{name} has {1 + states} outputs for each tensor that it updates")
-            attributes = _attributes(node)
+            attributes = {**default_attributes(name, 1, TRAINING_DOMAIN), **node.attrs}
             decay = attributes.pop("norm_coefficient")
             rows = []
             for index in range(tensors):
@@ -40,13 +38,6 @@ def _optimizer(name: str, states: int) -> Callable[[_Update], _Update]:
         return update
 
     return register
-
-
-def _attributes(node: Node) -> dict[str, Any]:
-    schema = find_schema(node.op_type, 1, TRAINING_DOMAIN)
-    assert schema is not None
-    defaults = {name: it.default_value for name, it in schema.attributes.items() if not it.required}
-    return {name: plain_attribute(value) for name, value in defaults.items()} | node.attrs
 
 
 def _scalar(b: Builder, value: Value, like: Value) -> Value:

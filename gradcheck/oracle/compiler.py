@@ -18,7 +18,16 @@ from gradcheck.oracle.program import Frame, Program, Step
 from gradcheck.oracle.registry import KERNELS, Kernel
 from gradcheck.oracle.rounding import Signature, as_inferred, type_of
 from gradcheck.oracle.values import FLOAT64, FLOATS, Value, each, from_proto, widen
-from gradcheck.protos import canonical_domain, copy_of, find_schema, operator_of, opsets_of
+from gradcheck.protos import (
+    canonical_domain,
+    copy_of,
+    default_attributes,
+    find_schema,
+    has_body,
+    operator_of,
+    opsets_of,
+    plain_attribute,
+)
 
 # Subgraphs and function calls recurse. Real models nest a handful deep; this fits Python's default stack.
 MAX_NESTING = 64
@@ -26,36 +35,14 @@ MAX_NESTING = 64
 MAX_CALLS = 100_000
 
 
-@dataclass(frozen=True)
-class Operator:
-    """One version of a standard operator."""
-
-    schema: OpSchema
-    version: int
-    defaults: dict[str, Any]
-    signature: Signature
-
-
 @cache
-def _operator(domain: str, name: str, opset: int) -> Operator | None:
-    if (schema := find_schema(name, opset, domain)) is None:
-        return None
-    defaults = {
-        key: _plain(it.default_value) for key, it in schema.attributes.items() if it.default_value.type
-    }
-    return Operator(schema, schema.since_version, defaults, Signature(schema))
+def _signature(domain: str, name: str, opset: int) -> Signature | None:
+    return Signature(schema) if (schema := find_schema(name, opset, domain)) else None
 
 
 def _plain(attribute: AttributeProto) -> Any:
-    value = helper.get_attribute_value(attribute)
-    match attribute.type:
-        case AttributeProto.STRING:
-            return value.decode(errors="surrogateescape")
-        case AttributeProto.STRINGS:
-            return [item.decode(errors="surrogateescape") for item in value]
-        case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
-            return from_proto(value)
-    return value
+    stored = attribute.type in (AttributeProto.TENSOR, AttributeProto.SPARSE_TENSOR)
+    return from_proto(plain_attribute(attribute)) if stored else plain_attribute(attribute)
 
 
 @dataclass(frozen=True)
@@ -158,33 +145,29 @@ class Compiler:
         if self.functions and (local := self.functions.get((domain, op_type, proto.overload))):
             return step(_CALL, partial(_call, body=self.function(local, proto.attribute), label=name), None)
 
-        operator = _operator(domain, op_type, self.opsets.get(domain, 1))
-        kernel = KERNELS.get((domain, op_type))
-        attributes = dict(operator.defaults) if operator else {}
+        opset, kernel = self.opsets.get(domain, 1), KERNELS.get((domain, op_type))
+        schema, signature = find_schema(op_type, opset, domain), _signature(domain, op_type, opset)
+        node = NodeInfo(proto, name, schema.since_version if schema else opset, self)
+        attributes = dict(default_attributes(op_type, opset, domain))
         for attribute in proto.attribute:
             if attribute.type == AttributeProto.GRAPH:
                 body = attributes[attribute.name] = self._nested().graph(attribute.g)
                 reads += body.captured
             else:
                 attributes[attribute.name] = _plain(attribute)
-        if kernel is None and operator and _has_body(operator.schema):
-            call = partial(_call_standard, node=NodeInfo(proto, name, operator.version, self), bodies={})
-            return step(_STANDARD, call, operator.signature, attributes=attributes)
+        if kernel is None and schema and has_body(schema):
+            return step(
+                _STANDARD, partial(_call_standard, node=node, bodies={}), signature, attributes=attributes
+            )
         if kernel is None:
             self.missing.add(label)
             return None
         if not kernel.parameters.issuperset(attributes) and not kernel.takes_any_attribute:
             self.missing.add(f"{label} with {' and '.join(sorted(attributes.keys() - kernel.parameters))}")
         if "node" in kernel.parameters:
-            attributes["node"] = NodeInfo(
-                proto, name, operator.version if operator else self.opsets.get(domain, 1), self
-            )
+            attributes["node"] = node
         function = partial(kernel.function, **attributes) if attributes else kernel.function
-        return step(kernel, function, operator.signature if operator else None, attributes=attributes)
-
-
-def _has_body(schema: Any) -> bool:
-    return schema.has_function or schema.has_context_dependent_function
+        return step(kernel, function, signature, attributes=attributes)
 
 
 def _call(*inputs: Value, body: Program, label: str, frame: Frame) -> tuple[Value, ...]:

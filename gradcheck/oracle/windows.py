@@ -74,6 +74,10 @@ class Windows:
             flat = np.concatenate([flat, np.full((*flat.shape[:-1], 1), fill, x.dtype)], -1)
         return flat.take(self.places, -1)
 
+    def image(self, y: Array) -> Array:
+        """(N, C, windows) to (N, C, *counts), at each point."""
+        return y.reshape(*y.shape[:3], *self.counts)
+
     def fold(self, columns: Array) -> Array:
         """(..., taps, windows) to (..., *sizes), adding where windows overlap."""
         places, rows = self.places, np.moveaxis(columns, (-2, -1), (0, 1))

@@ -5,6 +5,7 @@ With a kink at zero, the branch is True on the positive side. NaN counts as posi
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -77,14 +78,8 @@ def shrink(x: Array, *, bias: float, lambd: float, choose: Choose) -> Array:
     return np.where(side == 0, 0, x - side * bias).astype(x.dtype, copy=False)
 
 
-@kernel("Sigmoid", absolute=True)
-def sigmoid(x: Array) -> Array:
-    return special.sigmoid(x)
-
-
-@kernel("Softplus", absolute=True)
-def softplus(x: Array) -> Array:
-    return special.softplus(x)
+kernel("Sigmoid", absolute=True)(special.sigmoid)
+kernel("Softplus", absolute=True)(special.softplus)
 
 
 @kernel("Softsign")
@@ -128,7 +123,7 @@ def geglu(a: Array, b: Array, *, approximate: str) -> Array:
     return _gated(gelu(a, approximate=approximate), b)
 
 
-def _along(function: Callable[[Array, int], Array], x: Array, axis: int, node: NodeInfo) -> Array:
+def _along(function: Callable[[Array, int], Array], /, x: Array, axis: int, node: NodeInfo) -> Array:
     """Before opset 13 these operators work on all axes from `axis` on, taken together."""
     if node.version >= 13:
         return function(x, axis_of(x, axis))
@@ -136,14 +131,8 @@ def _along(function: Callable[[Array, int], Array], x: Array, axis: int, node: N
     return y.reshape(len(y), *x.shape[1:])
 
 
-@kernel("Softmax")
-def softmax(x: Array, *, axis: int, node: NodeInfo) -> Array:
-    return _along(special.softmax, x, axis, node)
-
-
-@kernel("LogSoftmax")
-def log_softmax(x: Array, *, axis: int, node: NodeInfo) -> Array:
-    return _along(special.log_softmax, x, axis, node)
+kernel("Softmax")(partial(_along, special.softmax))
+kernel("LogSoftmax")(partial(_along, special.log_softmax))
 
 
 @kernel("Hardmax", discrete=True)

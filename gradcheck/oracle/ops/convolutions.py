@@ -54,7 +54,7 @@ def conv(
         _filtered(windows.unfold(x[:, i : i + step], 0), w, group) for i in range(0, x.shape[1] or 1, step)
     ]
     y = parts[0] if len(parts) == 1 else np.concatenate(parts, 1)
-    return _biased(y.reshape(*y.shape[:3], *windows.counts), bias)
+    return _biased(windows.image(y), bias)
 
 
 @kernel("ConvTranspose")
@@ -142,4 +142,4 @@ def deform_conv(
     if mask is not None:
         columns = columns * reshaped(mask, planes, 1, taps * count)
     y = _filtered(reshaped(columns, batch, channels, taps, count), w, group)
-    return _biased(y.reshape(*y.shape[:3], *windows.counts), bias)
+    return _biased(windows.image(y), bias)

@@ -7,8 +7,7 @@ import numpy as np
 
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Array, align, widen
-
-_TRAINING = "ai.onnx.preview.training"
+from gradcheck.protos import TRAINING_DOMAIN
 
 
 def _per_tensor(rate: Array, inputs: tuple[Array, ...], roles: int) -> Iterator[list[Array]]:
@@ -24,7 +23,7 @@ def _by_role(rows: list[tuple[Array, ...]], inputs: tuple[Array, ...]) -> tuple[
     )
 
 
-@kernel("Momentum", domain=_TRAINING, fixed=(1,), raw=True)
+@kernel("Momentum", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
 def momentum(
     rate: Array, step: Array, *inputs: Array, alpha: float, beta: float, mode: str, norm_coefficient: float
 ) -> tuple[Array, ...]:
@@ -36,7 +35,7 @@ def momentum(
     return _by_role(rows, inputs)
 
 
-@kernel("Adagrad", domain=_TRAINING, fixed=(1,), raw=True)
+@kernel("Adagrad", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
 def adagrad(
     rate: Array, step: Array, *inputs: Array, decay_factor: float, epsilon: float, norm_coefficient: float
 ) -> tuple[Array, ...]:
@@ -48,7 +47,7 @@ def adagrad(
     return _by_role(rows, inputs)
 
 
-@kernel("Adam", domain=_TRAINING, fixed=(1,), raw=True)
+@kernel("Adam", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
 def adam(
     rate: Array,
     step: Array,

@@ -10,24 +10,20 @@ from gradcheck.oracle.ops.indexing import most_hits, scatter
 from gradcheck.oracle.ops.reductions import extreme, p_norm
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped, within_limit
-from gradcheck.oracle.windows import Windows, per_axis, sliding
-
-
-def _image(y: Array, windows: Windows) -> Array:
-    return y.reshape(*y.shape[:3], *windows.counts)
+from gradcheck.oracle.windows import per_axis, sliding
 
 
 @kernel("AveragePool")
 def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
     """What ceil_mode lets a window hang over the pads is not padding, and never counts."""
     windows = sliding(x.shape[3:], **geometry)
-    return _image(windows.unfold(x, 0).sum(-2) / windows.taps_inside(bool(count_include_pad)), windows)
+    return windows.image(windows.unfold(x, 0).sum(-2) / windows.taps_inside(bool(count_include_pad)))
 
 
 @kernel("LpPool")
 def lp_pool(x: Array, *, p: float, choose: Choose, **geometry: Any) -> Array:
     windows = sliding(x.shape[3:], **geometry)
-    return _image(p_norm(windows.unfold(x, 0), p, -2, choose), windows)
+    return windows.image(p_norm(windows.unfold(x, 0), p, -2, choose))
 
 
 @kernel("MaxPool")
@@ -40,7 +36,7 @@ def max_pool(
     lowest = -np.inf if x.dtype == FLOAT64 else np.iinfo(x.dtype).min
     place = windows.places[windows.unfold(x, lowest).argmax(-2), every]
     first_inside = windows.places[(windows.places >= 0).argmax(0), every]
-    place = choose(_image(np.where(place < 0, first_inside, place), windows))
+    place = choose(windows.image(np.where(place < 0, first_inside, place)))
     planes = np.arange(math.prod(x.shape[:3])).reshape(x.shape[:3] + (1,) * len(windows.axes)) * area
     y = np.where(place < 0, lowest, x.take(planes + place))
     if not node.wants(1):

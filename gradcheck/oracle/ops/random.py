@@ -1,6 +1,7 @@
 """Random operators. Each node draws the same numbers at every call, from its seed or else from its name."""
 
 import zlib
+from typing import Any
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from gradcheck.oracle import special
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import Array, Ints, reshaped, scalar, within_limit
+
+_DRAWN: dict[str, Any] = {"raw": True, "discrete": True, "random": True, "shown_by": 0}
 
 
 def _generator(seed: float | None, node: NodeInfo) -> np.random.RandomState:
@@ -38,35 +41,22 @@ def dropout(
     return (x * mask / (1 - rate)).astype(x.dtype, copy=False), mask
 
 
-@kernel("RandomNormal", "RandomNormalLike", raw=True, discrete=True, random=True, shown_by=0)
-def random_normal(
+@kernel("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", **_DRAWN)
+def random_tensor(
     like: Array | None = None,
     *,
     dtype: int | None = None,
-    mean: float,
-    scale: float,
+    high: float = 1.0,
+    low: float = 0.0,
+    mean: float = 0.0,
+    scale: float = 1.0,
     seed: float | None = None,
     shape: Ints = (),
     node: NodeInfo,
     choose: Choose,
 ) -> Array:
-    draws = _generator(seed, node).normal(mean, scale, _shape(like, shape))
-    return _typed(choose(draws), like, dtype, node)
-
-
-@kernel("RandomUniform", "RandomUniformLike", raw=True, discrete=True, random=True, shown_by=0)
-def random_uniform(
-    like: Array | None = None,
-    *,
-    dtype: int | None = None,
-    high: float,
-    low: float,
-    seed: float | None = None,
-    shape: Ints = (),
-    node: NodeInfo,
-    choose: Choose,
-) -> Array:
-    draws = _generator(seed, node).uniform(low, high, _shape(like, shape))
+    rng, size = _generator(seed, node), _shape(like, shape)
+    draws = rng.normal(mean, scale, size) if "Normal" in node.proto.op_type else rng.uniform(low, high, size)
     return _typed(choose(draws), like, dtype, node)
 
 
@@ -78,7 +68,7 @@ def _typed(draws: Array, like: Array | None, dtype: int | None, node: NodeInfo) 
     return draws.astype(node.dtype(dtype) if dtype else like.dtype if like is not None else draws.dtype)
 
 
-@kernel("Bernoulli", raw=True, discrete=True, random=True, shown_by=0)
+@kernel("Bernoulli", **_DRAWN)
 def bernoulli(
     p: Array, *, dtype: int | None = None, seed: float | None = None, node: NodeInfo, choose: Choose
 ) -> Array:

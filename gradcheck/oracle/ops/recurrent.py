@@ -12,9 +12,12 @@ from gradcheck.oracle.ops import activations as ops
 from gradcheck.oracle.ops import elementwise
 from gradcheck.oracle.ops.linalg import product
 from gradcheck.oracle.registry import Choose, kernel
-from gradcheck.oracle.values import Array, spread_all
+from gradcheck.oracle.values import Array, Value, spread_all
 
 Activation: TypeAlias = Callable[[Array], Array]
+
+# The positions of the recurrence weights and of LSTM's peepholes among the inputs.
+_R, _P = 2, 7
 
 
 def _float32(value: float) -> float:
@@ -83,10 +86,12 @@ def _unroll(
     x: Array,
     w: Array,
     r: Array,
-    bias: Array | None,
-    lengths: Array | None,
-    initial: list[Array | None],
+    bias: Array | None = None,
+    lengths: Array | None = None,
+    initial_h: Array | None = None,
+    initial_c: Array | None = None,
     *,
+    states: int = 1,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
     activations: Sequence[str] = (),
@@ -97,6 +102,7 @@ def _unroll(
     choose: Choose,
 ) -> tuple[Array, ...]:
     """Past its length a sequence keeps its state, and gives zeros."""
+    initial = [initial_h, initial_c][:states]
     if layout:
         x, initial = x.swapaxes(1, 2), [it if it is None else it.swapaxes(1, 2) for it in initial]
     (_, steps, batch, _), (_, count, width, hidden) = x.shape, r.shape
@@ -129,37 +135,16 @@ def _unroll(
 
 
 @kernel("RNN", fixed=(4,), chained=True)
-def rnn(
-    x: Array,
-    w: Array,
-    r: Array,
-    bias: Array | None = None,
-    lengths: Array | None = None,
-    initial_h: Array | None = None,
-    *,
-    choose: Choose,
-    **attributes: Any,
-) -> tuple[Array, ...]:
+def rnn(*inputs: Value, choose: Choose, **attributes: Any) -> tuple[Array, ...]:
     def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
         return [it.activate(0, driven + it.recur(state[0]))]
 
-    return _unroll(cell, ["Tanh"], x, w, r, bias, lengths, [initial_h], choose=choose, **attributes)
+    return _unroll(cell, ["Tanh"], *inputs, choose=choose, **attributes)
 
 
 @kernel("GRU", fixed=(4,), chained=True)
-def gru(
-    x: Array,
-    w: Array,
-    r: Array,
-    bias: Array | None = None,
-    lengths: Array | None = None,
-    initial_h: Array | None = None,
-    *,
-    linear_before_reset: int,
-    choose: Choose,
-    **attributes: Any,
-) -> tuple[Array, ...]:
-    hidden = r.shape[-1]
+def gru(*inputs: Value, linear_before_reset: int, choose: Choose, **attributes: Any) -> tuple[Array, ...]:
+    hidden = inputs[_R].shape[-1]
     gates, rest = slice(2 * hidden), slice(2 * hidden, None)
 
     def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
@@ -169,28 +154,13 @@ def gru(
         recalled = reset * it.recur(h, rest) if linear_before_reset else it.recur(reset * h, rest)
         return [(1 - update) * it.activate(1, driven[..., rest] + recalled) + update * h]
 
-    return _unroll(
-        cell, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, [initial_h], choose=choose, **attributes
-    )
+    return _unroll(cell, ["Sigmoid", "Tanh"], *inputs, choose=choose, **attributes)
 
 
 @kernel("LSTM", fixed=(4,), chained=True)
-def lstm(
-    x: Array,
-    w: Array,
-    r: Array,
-    bias: Array | None = None,
-    lengths: Array | None = None,
-    initial_h: Array | None = None,
-    initial_c: Array | None = None,
-    peepholes: Array | None = None,
-    *,
-    input_forget: int,
-    choose: Choose,
-    **attributes: Any,
-) -> tuple[Array, ...]:
+def lstm(*inputs: Value, input_forget: int, choose: Choose, **attributes: Any) -> tuple[Array, ...]:
     """`clip` bounds the four gates' inputs, not the cell state. Coupled gates have forget = 1 - input."""
-    hidden = r.shape[-1]
+    hidden, peepholes = inputs[_R].shape[-1], inputs[_P] if len(inputs) > _P else None
 
     def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
         h, c = state
@@ -198,16 +168,12 @@ def lstm(
 
         def gate(number: int, c: Array) -> Array:
             part = slice(number * hidden, (number + 1) * hidden)
-            peeped = (
-                total[..., part]
-                if peepholes is None
-                else total[..., part] + peepholes[:, it.index, None, part] * c
-            )
-            return it.activate(0, peeped)
+            if peepholes is None:
+                return it.activate(0, total[..., part])
+            return it.activate(0, total[..., part] + peepholes[:, it.index, None, part] * c)
 
         admit = gate(0, c)
         c = (1 - admit if input_forget else gate(2, c)) * c + admit * it.activate(1, total[..., 3 * hidden :])
         return [gate(1, c) * it.activations[2](c), c]
 
-    names, initial = ["Sigmoid", "Tanh", "Tanh"], [initial_h, initial_c]
-    return _unroll(cell, names, x, w, r, bias, lengths, initial, choose=choose, **attributes)
+    return _unroll(cell, ["Sigmoid", "Tanh", "Tanh"], *inputs[:_P], states=2, choose=choose, **attributes)

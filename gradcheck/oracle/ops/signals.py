@@ -1,5 +1,7 @@
 """Fourier transforms and window functions. A last axis of length 2 holds real and imaginary parts."""
 
+from functools import partial
+
 import numpy as np
 
 from gradcheck.oracle.compiler import NodeInfo
@@ -42,18 +44,17 @@ def stft(
 
 
 def _cosine_window(
-    size: Array, periodic: int, coefficients: tuple[float, ...], elem_type: int, node: NodeInfo
+    coefficients: tuple[float, ...], /, size: Array, *, output_datatype: int, periodic: int, node: NodeInfo
 ) -> Array:
     (length,) = within_limit(size)
     angle = 2 * np.pi * np.arange(length)[None] / (length if periodic else length - 1)
     terms = [coefficient * np.cos(k * angle) for k, coefficient in enumerate(coefficients)]
-    return np.sum(terms, 0).astype(node.dtype(elem_type))
+    return np.sum(terms, 0).astype(node.dtype(output_datatype))
 
 
 # The coefficients are those of the operators' definitions.
-@kernel("HannWindow", fixed=(0,))
-def hann_window(size: Array, *, output_datatype: int, periodic: int, node: NodeInfo) -> Array:
-    return _cosine_window(size, periodic, (0.5, -0.5), output_datatype, node)
+kernel("HannWindow", fixed=(0,))(partial(_cosine_window, (0.5, -0.5)))
+kernel("BlackmanWindow", fixed=(0,))(partial(_cosine_window, (0.42, -0.5, 0.08)))
 
 
 @kernel("HammingWindow", fixed=(0,))
@@ -66,9 +67,4 @@ def hamming_window(
     periodic: int,
     node: NodeInfo,
 ) -> Array:
-    return _cosine_window(size, periodic, (alpha, -beta), output_datatype, node)
-
-
-@kernel("BlackmanWindow", fixed=(0,))
-def blackman_window(size: Array, *, output_datatype: int, periodic: int, node: NodeInfo) -> Array:
-    return _cosine_window(size, periodic, (0.42, -0.5, 0.08), output_datatype, node)
+    return _cosine_window((alpha, -beta), size, output_datatype=output_datatype, periodic=periodic, node=node)
