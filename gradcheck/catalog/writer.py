@@ -105,29 +105,28 @@ def _model(case: Case, stem: Path) -> Any:
     if isinstance(case.model, Path):
         return _bring(case.model, stem.parent)
     assert case.model is not None
-    if len(case.model) <= MAX_TEXT_BYTES and (text := _faithful_text(case.model)):
+    text = len(case.model) <= MAX_TEXT_BYTES and faithful_text(onnx.load_from_string(case.model))
+    if text and "$" not in text:
         return _text(text)
     file = stem.with_name(f"{stem.name}.onnx")
     write_atomically(file, case.model)
     return file.name
 
 
-def _faithful_text(serialized: bytes) -> str | None:
+def faithful_text(model: onnx.ModelProto) -> str | None:
     """The model as text, unless reading that back would lose digits or trip over a name."""
-    model = onnx.load_from_string(serialized)
     try:
         text = onnx.printer.to_text(model)
         again = onnx.parser.parse_model(text)
-    except (onnx.parser.ParseError, ValueError, RuntimeError):
+    except (onnx.parser.ParseError, ValueError, TypeError, RuntimeError):
         return None
-    same = onnx.printer.to_text(again) == text and _numbers(again) == _numbers(model)
-    return text if same and "$" not in text else None
+    return text if onnx.printer.to_text(again) == text and _numbers(again) == _numbers(model) else None
 
 
 def _numbers(message: Any) -> list[Any]:
-    """Every float attribute and stored tensor below a protobuf message."""
+    """Every float attribute and stored tensor below a protobuf message, however the tensor is stored."""
     if isinstance(message, onnx.TensorProto):
-        return [onnx.numpy_helper.to_array(message).tobytes()]
+        return [onnx.numpy_helper.from_array(onnx.numpy_helper.to_array(message)).SerializeToString()]
     found = [message.f, *message.floats] if isinstance(message, onnx.AttributeProto) else []
     for descriptor, value in message.ListFields():
         if descriptor.message_type is not None:

@@ -4,6 +4,7 @@ import base64
 import hashlib
 import json
 import math
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from importlib.resources import files
@@ -64,9 +65,7 @@ def _data(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> dict[str, A
             marks[places[record.id]] = str(CATEGORIES.index(word))
             if word != "pass" or record.result.message:
                 details[places[record.id]] = _details(record, drawing(record.graph), texts)
-        skipped: dict[str, int] = {}
-        for item in run.skipped:
-            skipped[item.why] = skipped.get(item.why, 0) + 1
+        skipped = Counter(item.why for item in run.skipped)
         name = printable(run.backend.name)
         columns.append(
             {

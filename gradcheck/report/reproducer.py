@@ -7,14 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper
 
 from gradcheck.backends.values import Value
+from gradcheck.catalog.writer import faithful_text
 from gradcheck.check.problem import Values
 from gradcheck.check.trial import Trial
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.graph import write_atomically
-from gradcheck.protos import all_nodes, copy_of, output_names
+from gradcheck.protos import output_names
 from gradcheck.report.standalone import opening
 from gradcheck.report.text import printable, verdict
 from gradcheck.result import Result
@@ -126,10 +127,8 @@ def _script(suite: Suite, check: Check, pose: str, record: Record) -> str:
         raise InputError("a training step through a backend's vjp needs gradcheck's own trainer")
     trial, call, more = check.trial(pose, result.order, mode), _RUN, []
     if problem and mode == "vjp":
-        call, more = (
-            _VJP,
-            [_table("cotangents", problem.cotangents), f"wrt = {list(trial.graph.gradients)!r}"],
-        )
+        call = _VJP
+        more = [_table("cotangents", problem.cotangents), f"wrt = {list(trial.graph.gradients)!r}"]
     if not problem and not _fails_at_once(suite, trial):
         raise InputError("a script runs one plain training step, and that does not show the fault")
 
@@ -217,47 +216,19 @@ def _literal(value: Value, *, rough: bool = False) -> str:
 
 
 def _wrapped(text: str, indent: int) -> str:
-    margin = " " * indent
-    return textwrap.fill(
-        text,
-        WIDTH,
-        initial_indent=margin,
-        subsequent_indent=margin,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
+    lines = textwrap.fill(text, WIDTH - indent, break_long_words=False, break_on_hyphens=False)
+    return textwrap.indent(lines, " " * indent)
 
 
 def _model(model: onnx.ModelProto, *, same_onnx: bool) -> str:
     """As text if that gives the same model back. Another interpreter's onnx may not read this one's text."""
     text = onnx.printer.to_text(model)
-    if same_onnx and text == printable(text) and "'''" not in text and _reads_back(text, model):
+    if same_onnx and text == printable(text) and "'''" not in text and faithful_text(model):
         return f"model = onnx.parser.parse_model(r'''\n{text}\n''')"
     encoded = textwrap.fill(base64.b64encode(model.SerializeToString()).decode(), WIDTH)
     outline = "\n".join(line if len(line) <= WIDTH else f"{line[:WIDTH]} ..." for line in text.split("\n"))
     loading = f'model = onnx.load_from_string(base64.b64decode("""\n{encoded}\n"""))'
     return f"import base64\n\n{_comment(outline)}\n{loading}"
-
-
-def _reads_back(text: str, model: onnx.ModelProto) -> bool:
-    try:
-        return _essence(onnx.parser.parse_model(text)) == _essence(model)
-    except (onnx.parser.ParseError, ValueError, TypeError, RuntimeError):
-        return False
-
-
-def _essence(model: onnx.ModelProto) -> bytes:
-    """Serialized, but for how its tensors are stored and whether empty names are spelled out."""
-    model = copy_of(model)
-    nodes = list(all_nodes(model.graph))
-    constants = [attribute.t for node in nodes for attribute in node.attribute if attribute.HasField("t")]
-    for tensor in (*model.graph.initializer, *constants):
-        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
-    for node in nodes:
-        node.name, node.domain = node.name, node.domain
-    for entry in model.opset_import:
-        entry.domain = entry.domain
-    return model.SerializeToString()
 
 
 def _comment(text: str) -> str:

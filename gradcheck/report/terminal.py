@@ -16,7 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gradcheck.report.changes import Comparison
-from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels, notes
+from gradcheck.report.summary import CATEGORIES, by_operator, category, conclusion, grouped, labels, notes
 from gradcheck.report.text import details, printable, verdict
 from gradcheck.result import Result
 from gradcheck.suite import Record, Run, Skipped
@@ -31,13 +31,9 @@ PROGRESS_LINES = 10
 FEW_RECORDS = 10
 """A run this small is someone looking into a case, who wants every message and no progress lines."""
 
-_STYLES = {
+_STYLES = dict.fromkeys(CATEGORIES, "bold red") | {
     "pass": "green",
-    "fail": "bold red",
-    "error": "bold red",
     "inconclusive": "bold magenta",
-    "unexpected pass": "bold red",
-    "newly unsupported": "bold red",
     "known": "yellow",
     "expected": "yellow",
     "unsupported": "dim",

@@ -21,7 +21,7 @@ from gradcheck.catalog.reading import choose
 from gradcheck.check.trial import Trial
 from gradcheck.errors import InputError, MissingRuleError, UnsupportedError
 from gradcheck.oracle import tensors_of
-from gradcheck.protos import copy_of
+from gradcheck.protos import copy_of, discard
 from gradcheck.suite import export_folder, tolerances
 from gradcheck.suite.checks import CaseCheck, Check, check_for
 from gradcheck.suite.config import Config
@@ -151,9 +151,7 @@ def _files(trial: Trial, facts: dict[str, object]) -> dict[str, bytes]:
 
     model = copy_of(trial.graph.model)
     graph = model.graph
-    for index in reversed(range(len(graph.output))):
-        if graph.output[index].name not in names:
-            del graph.output[index]
+    discard(graph.output, lambda value: value.name not in names)
     # Runners pair input_N.pb with the graph's Nth input, so those with initializers go last.
     graph.input.sort(key=lambda value: value.name not in trial.inputs)
     facts = facts | {"rtol": fitted[0], "atol": fitted[1], "gradients": gradients}

@@ -2,12 +2,11 @@
 
 import math
 
-from onnx import TensorProto
-
 from gradcheck.catalog.case import Tensor
 from gradcheck.catalog.strategies.draft import Draft, Verbatim, recipe
+from gradcheck.protos import FLOAT_CODES
 
-_FLOATS = {"float32": TensorProto.FLOAT, "float64": TensorProto.DOUBLE, "float16": TensorProto.FLOAT16}
+_FLOATS = ("float32", "float64", "float16")
 _INT64_MAX = 2**63 - 1
 
 
@@ -22,7 +21,7 @@ def cast(d: Draft) -> None:
     if d.op == "CastLike":
         d.node(x, d.add(Tensor((1,), kind, frozen=True)))
     else:
-        d.node(x, to=_FLOATS[kind] if d.op == "Cast" else Verbatim("$T"))
+        d.node(x, to=FLOAT_CODES[kind] if d.op == "Cast" else Verbatim("$T"))
 
 
 @recipe("Reshape")
