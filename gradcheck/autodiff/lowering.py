@@ -35,86 +35,75 @@ def lower(model: ModelSource) -> ModelProto:
 def _lower_graph(model: ModelProto) -> ModelProto:
     editable = EditableModel(model)
     editable.builder.nodes.clear()
-    _Lowerer(editable).lower(editable.nodes, editable.values)
+    _emit(editable.builder, editable.nodes, editable.values)
     editable.builder.opsets.pop(TRAINING_DOMAIN, None)
     return editable.write()
 
 
-class _Lowerer:
-    """Emits a graph's nodes again in order, each training node as the nodes that replace it."""
+def _emit(b: Builder, nodes: Sequence[Node], scope: dict[str, Value]) -> None:
+    """Emit `nodes` again, each training node as those that replace it. `scope` has what they may name."""
+    for node in _scheduled(nodes, scope):
+        if node.domain == TRAINING_DOMAIN:
+            _replace(b, node, scope)
+            continue
+        for graph in node.graphs:
+            inner, graph.nodes = graph.nodes, []
+            own = (*graph.inputs, *(y for source in inner for y in source.outputs))
+            with b.inside(graph):
+                _emit(b, inner, scope | {v.name: v for v in own if v is not None and v.name})
+            graph.nodes = live_nodes(graph.nodes, graph.outputs)
+        b.nodes.append(node)
 
-    def __init__(self, editable: EditableModel) -> None:
-        self.b = editable.builder
 
-    def lower(self, nodes: Sequence[Node], scope: dict[str, Value]) -> None:
-        """Emit `nodes` into the graph now being built. `scope` has the values that they may name."""
-        for node in _scheduled(nodes, scope):
-            if node.domain == TRAINING_DOMAIN:
-                self._replace(node, scope)
-                continue
-            for graph in node.graphs:
-                inner, graph.nodes = graph.nodes, []
-                own = (*graph.inputs, *(y for source in inner for y in source.outputs))
-                with self.b.inside(graph):
-                    self.lower(inner, scope | {v.name: v for v in own if v is not None and v.name})
-                graph.nodes = live_nodes(graph.nodes, graph.outputs)
-            self.b.nodes.append(node)
+def _replace(b: Builder, node: Node, scope: dict[str, Value]) -> None:
+    if node.op_type == "Gradient":
+        results: Sequence[Value | None] = _gradient(b, node, scope)
+    elif node.op_type in LOWERINGS:
+        results = LOWERINGS[node.op_type](b, node)
+    else:
+        raise InputError(f"{TRAINING_DOMAIN}.{node.op_type} cannot be lowered")
+    for output, result in zip(node.outputs, results, strict=False):
+        if output is not None and result is not None:
+            b.define(output, result)
 
-    def _replace(self, node: Node, scope: dict[str, Value]) -> None:
-        if node.op_type == "Gradient":
-            results: Sequence[Value | None] = self._gradient(node, scope)
-        elif node.op_type in LOWERINGS:
-            results = LOWERINGS[node.op_type](self.b, node)
-        else:
-            raise InputError(f"{TRAINING_DOMAIN}.{node.op_type} cannot be lowered")
-        for output, result in zip(node.outputs, results, strict=False):
-            if output is not None and result is not None:
-                self.b.define(output, result)
 
-    def _gradient(self, node: Node, scope: dict[str, Value]) -> list[Value | None]:
-        b = self.b
-        xs, zs, (y,) = (_named(node, key, scope) for key in ("xs", "zs", "y"))
-        named = [*xs, *zs]
-        if len(set(named)) < len(named):
-            raise InputError("a Gradient node names one tensor twice in `xs` and `zs`")
-        if len(node.inputs) != len(named) or None in node.inputs:
-            raise InputError(
-                f"a Gradient node names {len(named)} tensors in `xs` and `zs`, and needs an input for each"
-            )
-        if len(node.outputs) > len(xs):
-            raise InputError(
-                f"a Gradient node has {len(node.outputs)} outputs for the {len(xs)} tensors in `xs`"
-            )
-        wrt = [x for x, output in zip(xs, node.outputs, strict=False) if output is not None]
-        for value in (*wrt, y):
-            if not value.is_float:
-                raise InputError(
-                    f"a Gradient node names {value}, which holds {value.dtype} and has no gradient"
-                )
-        nodes = live_nodes(b.visible_nodes(), [y], named)
-        fed = {old: new for old, new in zip(named, node.inputs, strict=True) if new is not None}
-        for old, new in fed.items():
-            if old.type.dtype is not None and new.type.dtype is not None and old.dtype != new.dtype:
-                raise InputError(f"a Gradient node feeds {new}, of {new.dtype}, for {old}, of {old.dtype}")
-        values: dict[Value, Value] = {}
-        if any(old is not new for old, new in fed.items()):  # The derivative is wanted at another point.
-            values = {old: b.alias(new) for old, new in fed.items()}
-            moved, affected = set(named), []
-            for source in nodes:
-                if not moved.isdisjoint(source.operands):
-                    moved.update(value for value in source.outputs if value is not None)
-                    affected.append(source)
-            start = len(b.nodes)
-            b.replay(affected, values, same_types=all(same_shape(*pair) for pair in fed.items()))
-            nodes = b.nodes[start:]
-        y = values.get(y, y)
-        seed = b.hint(b.full(b.shape(y), 1, y), y.shape)
-        variables = [values.get(x, x) for x in wrt]
-        gradients = b.backward(nodes, [(y, seed)], variables, {values.get(x, x) for x in named})
-        found = dict(zip(wrt, gradients, strict=True))
-        return [
-            None if x not in found else b.zeros_like(fed[x]) if found[x] is None else found[x] for x in xs
-        ]
+def _gradient(b: Builder, node: Node, scope: dict[str, Value]) -> list[Value | None]:
+    xs, zs, (y,) = (_named(node, key, scope) for key in ("xs", "zs", "y"))
+    named = [*xs, *zs]
+    if len(set(named)) < len(named):
+        raise InputError("a Gradient node names one tensor twice in `xs` and `zs`")
+    if len(node.inputs) != len(named) or None in node.inputs:
+        raise InputError(
+            f"a Gradient node names {len(named)} tensors in `xs` and `zs`, and needs an input for each"
+        )
+    if len(node.outputs) > len(xs):
+        raise InputError(f"a Gradient node has {len(node.outputs)} outputs for the {len(xs)} tensors in `xs`")
+    wrt = [x for x, output in zip(xs, node.outputs, strict=False) if output is not None]
+    for value in (*wrt, y):
+        if not value.is_float:
+            raise InputError(f"a Gradient node names {value}, which holds {value.dtype} and has no gradient")
+    nodes = live_nodes(b.visible_nodes(), [y], named)
+    fed = {old: new for old, new in zip(named, node.inputs, strict=True) if new is not None}
+    for old, new in fed.items():
+        if old.type.dtype is not None and new.type.dtype is not None and old.dtype != new.dtype:
+            raise InputError(f"a Gradient node feeds {new}, of {new.dtype}, for {old}, of {old.dtype}")
+    values: dict[Value, Value] = {}
+    if any(old is not new for old, new in fed.items()):  # The derivative is wanted at another point.
+        values = {old: b.alias(new) for old, new in fed.items()}
+        moved, affected = set(named), []
+        for source in nodes:
+            if not moved.isdisjoint(source.operands):
+                moved.update(value for value in source.outputs if value is not None)
+                affected.append(source)
+        start = len(b.nodes)
+        b.replay(affected, values, same_types=all(same_shape(*pair) for pair in fed.items()))
+        nodes = b.nodes[start:]
+    y = values.get(y, y)
+    seed = b.hint(b.full(b.shape(y), 1, y), y.shape)
+    variables = [values.get(x, x) for x in wrt]
+    gradients = b.backward(nodes, [(y, seed)], variables, {values.get(x, x) for x in named})
+    found = dict(zip(wrt, gradients, strict=True))
+    return [None if x not in found else b.zeros_like(fed[x]) if found[x] is None else found[x] for x in xs]
 
 
 def _named(node: Node, key: str, scope: dict[str, Value]) -> list[Value]:

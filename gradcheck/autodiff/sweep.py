@@ -103,9 +103,8 @@ class Sweep(Builder):
             return ()
         for y, cotangent in zip(node.outputs, cotangents, strict=True):
             if y is not None and cotangent is not None and y.shape is not None:
-                cotangent.known = (
-                    y.type
-                )  # One value may be the cotangent of several, whose sizes differ in name.
+                # One value may be the cotangent of several, whose sizes differ in name.
+                cotangent.known = y.type
         try:
             gradients = function(self, Op(self, node, cotangents, wanted))
         except InputError as error:
