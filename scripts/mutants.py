@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from onnx import defs
 
-from gradcheck.graph.convert import plain_attribute
+from gradcheck.protos import plain_attribute
 
 SIGNS = {ast.Add: ast.Sub, ast.Sub: ast.Add}
 OPERATORS = {

@@ -11,11 +11,11 @@ from onnx import helper, numpy_helper
 
 from gradcheck.catalog.case import Case
 from gradcheck.catalog.reading import suggestion
-from gradcheck.catalog.schemas import ONNX_TYPE_NAMES, nesting, standard_operators
+from gradcheck.catalog.schemas import ONNX_TYPE_NAMES, standard_operators
 from gradcheck.catalog.values import Array, numpy_type
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import load_model
-from gradcheck.graph.files import MAX_NESTING
+from gradcheck.graph.files import MAX_NESTING, nesting
 from gradcheck.graph.stand_ins import infer_with_stand_ins
 from gradcheck.protos import FLOAT_CODES, FREE_INITIALIZERS_IR, all_nodes, copy_of, declaration
 

@@ -3,17 +3,16 @@
 import re
 from collections.abc import Collection
 from functools import cache
-from itertools import accumulate
 
 from onnx import TensorProto, defs
 
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES
 from gradcheck.graph import allowed_types
+from gradcheck.graph.files import code_in
 from gradcheck.protos import FLOAT_CODES, find_schema
 
 ONNX_TYPE_NAMES = {name: TensorProto.DataType.Name(code).lower() for name, code in FLOAT_CODES.items()}
 
-_STRING_OR_COMMENT = re.compile(r'"(?:[^"\\]|\\.)*"|#.*')
 _CALL = re.compile(r"=\s*([A-Z]\w*)\s*(?:<|\((?![^()]*\)\s*=>))")
 
 
@@ -29,13 +28,7 @@ def standard_operators() -> frozenset[str]:
 
 def operators_in(text: str) -> frozenset[str]:
     """The default domain's operators that ONNX text calls, in subgraphs and functions too."""
-    return frozenset(_CALL.findall(_STRING_OR_COMMENT.sub("", text)))
-
-
-def nesting(text: str) -> int:
-    """How deep the brackets of ONNX text go."""
-    brackets = re.findall(r"[{}()]", _STRING_OR_COMMENT.sub("", text))
-    return max(accumulate(1 if bracket in "{(" else -1 for bracket in brackets), default=0)
+    return frozenset(_CALL.findall(code_in(text)))
 
 
 @cache

@@ -11,7 +11,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from gradcheck.graph.values import FLOAT32, INT64, Graph, Node, Owner, Type, Value
-from gradcheck.protos import FLOATS, SMALL_TENSOR, canonical_domain, find_schema
+from gradcheck.protos import FLOATS, SMALL_TENSOR, canonical_domain, find_schema, plain_attribute
 
 # How onnx's shape inference names the sizes that it invents.
 INVENTED = "unk__"
@@ -102,15 +102,17 @@ def read_graph(builder: Owner, proto: GraphProto, scope: Scope, *, nested: bool 
             value.stored = numpy_helper.to_array(tensor)
             value.const = value.stored if nested or value.dtype not in FLOATS else None
         if nested and name not in own:
-            value.node = Node("Constant", "", [], {"sparse_value" if sparse else "value": tensor})
-            value.node.outputs = [value]
+            value.node = Node("Constant", "", [], {"sparse_value" if sparse else "value": tensor}, [value])
             nodes.append(value.node)
     for source in proto.node:
         inputs_ = [scope[name] if name else None for name in source.input]
-        node = Node(source.op_type, canonical_domain(source.domain), inputs_, {})
-        node.proto, node.name = source, source.name
-        for attribute in source.attribute:
-            node.attrs[attribute.name] = read_attribute(builder, attribute, scope)
+        attrs = {
+            it.name: read_graph(builder, it.g, ChainMap({}, scope), nested=True)
+            if it.type == AttributeProto.GRAPH
+            else plain_attribute(it)
+            for it in source.attribute
+        }
+        node = Node(source.op_type, canonical_domain(source.domain), inputs_, attrs, [], source.name, source)
         for name in source.output:
             output = None
             if name:
@@ -120,22 +122,6 @@ def read_graph(builder: Owner, proto: GraphProto, scope: Scope, *, nested: bool 
         builder.note_constants(node)
         nodes.append(node)
     return Graph(inputs, nodes, [scope[value.name] for value in proto.output])
-
-
-def read_attribute(builder: Owner, attribute: AttributeProto, scope: Scope) -> Any:
-    """An attribute as a Python value: text as `str`, a subgraph as a `Graph`, a tensor as its proto."""
-    if attribute.type == AttributeProto.GRAPH:
-        return read_graph(builder, attribute.g, ChainMap({}, scope), nested=True)
-    return plain_attribute(attribute)
-
-
-def plain_attribute(attribute: AttributeProto) -> Any:
-    """An attribute other than a subgraph as a Python value."""
-    if attribute.type == AttributeProto.STRING:
-        return attribute.s.decode(errors="surrogateescape")
-    if attribute.type == AttributeProto.STRINGS:
-        return [text.decode(errors="surrogateescape") for text in attribute.strings]
-    return helper.get_attribute_value(attribute)
 
 
 def constant_of(node: Node) -> np.ndarray[Any, Any] | None:

@@ -233,8 +233,7 @@ class Emitter:
 
     def define(self, value: Value, result: Value) -> None:
         """Make `value`, whose own node is being replaced, stand for `result`."""
-        value.node = Node("Identity", "", [result], {})
-        value.node.outputs = [value]
+        value.node = Node("Identity", "", [result], {}, [value])
         self.nodes.append(value.node)
         if value.known is None or value.shape is None:
             value.known = result.type if result.type.dtype is not None else value.known

@@ -8,6 +8,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Union
 
@@ -20,7 +21,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph.editing import sort_nodes, without_weights
 from gradcheck.graph.inference import annotate
 from gradcheck.graph.reading import read_bytes, read_text
-from gradcheck.protos import all_graphs, all_nodes, copy_except, find_schema, opsets_of
+from gradcheck.protos import all_graphs, all_nodes, copy_except, copy_of, find_schema, opsets_of
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -84,8 +85,7 @@ def _validate(model: ModelProto) -> tuple[ModelProto, ModelProto]:
     except InputError as error:
         if "topologically sorted" not in str(error):
             raise
-        unsorted, model = model, ModelProto()
-        model.CopyFrom(unsorted)
+        model = copy_of(model)
         for graph in all_graphs(model.graph):
             sort_nodes(graph)
         _check(model)
@@ -108,14 +108,21 @@ def _read(source: ModelSource) -> ModelProto:
     )
 
 
+def code_in(text: str) -> str:
+    """ONNX text without its strings and comments."""
+    return re.sub(r'"(?:[^"\\]|\\.)*"|#.*', "", text)
+
+
+def nesting(text: str) -> int:
+    """How deep the brackets of ONNX text go."""
+    brackets = re.findall(r"[{}()]", code_in(text))
+    return max(accumulate(1 if bracket in "{(" else -1 for bracket in brackets), default=0)
+
+
 def _parse(text: str, origin: str) -> ModelProto:
     text = text.removeprefix("\ufeff")
-    code = re.sub(r'"(?:[^"\\]|\\.)*"|#.*', "", text)
-    depth = 0
-    for bracket in re.findall(r"[{}()]", code):  # onnx's parser recurses without a limit of its own.
-        depth += 1 if bracket in "{(" else -1
-        if depth > MAX_NESTING + 4:
-            raise InputError(f"{origin} is nested more than {MAX_NESTING} deep")
+    if nesting(text) > MAX_NESTING + 4:  # onnx's parser recurses without a limit of its own.
+        raise InputError(f"{origin} is nested more than {MAX_NESTING} deep")
     try:
         model = onnx.parser.parse_model(text)
     except (onnx.parser.ParseError, DecodeError, ValueError, IndexError, RuntimeError, TypeError) as error:

@@ -6,11 +6,11 @@ from contextlib import suppress
 import onnx
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from gradcheck.graph.convert import declared_types, plain_attribute, type_from_proto, type_to_proto
+from gradcheck.graph.convert import declared_types, type_from_proto, type_to_proto
 from gradcheck.graph.editing import replace_nodes
 from gradcheck.graph.shapes import CORRECTED, LIKE_FIRST_INPUT, corrected
 from gradcheck.graph.values import Type
-from gradcheck.protos import all_graphs, canonical_domain, subgraphs
+from gradcheck.protos import all_graphs, canonical_domain, copy_of, discard, plain_attribute, subgraphs
 
 INFERENCE_ERRORS = (
     onnx.shape_inference.InferenceError,
@@ -27,8 +27,7 @@ def infer_with_stand_ins(model: ModelProto, infer: Callable[[ModelProto], ModelP
     """`infer(model)`, where an input of the right type stands in for each output that onnx gets wrong."""
     if not any(_is_suspect(node) for graph in all_graphs(model.graph) for node in graph.node):
         return infer(model)
-    copy = ModelProto()
-    copy.CopyFrom(model)
+    copy = copy_of(model)
     for graph in all_graphs(copy.graph):
         replace_nodes(graph, [new for node in graph.node for new in _detached(node)])
     # A correction changes what later nodes are given, so this goes on until none is left.
@@ -87,9 +86,7 @@ def _correct(graph: GraphProto, inferred: GraphProto, main: GraphProto, outer: d
 
 def _restore(graph: GraphProto, original: GraphProto) -> None:
     """Put the original nodes back, keeping the inferred types."""
-    for index in reversed(range(len(graph.value_info))):
-        if graph.value_info[index].name.startswith(_TEMPORARY):
-            del graph.value_info[index]
+    discard(graph.value_info, lambda value: value.name.startswith(_TEMPORARY))
     kept = [node for node in graph.node if not any(name.startswith(_TEMPORARY) for name in node.input)]
     for node, source in zip(kept, original.node, strict=True):
         if _is_suspect(source):

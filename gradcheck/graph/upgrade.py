@@ -4,7 +4,7 @@ Between opsets 7 and 18 only the operators below changed in more than their type
 because onnx's converter changes the result of Resize-10, and rejects several valid models.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from onnx import ModelProto
 from gradcheck.errors import InputError
 from gradcheck.graph.builder import END, GraphBuilder
 from gradcheck.graph.values import FLOAT32, INT64, Graph, Node, Value
-from gradcheck.protos import opsets_of, subgraphs
+from gradcheck.protos import all_nodes, opsets_of
 
 BASE_OPSET = 18
 
@@ -38,17 +38,12 @@ def inline_functions(model: ModelProto, kept: Sequence[tuple[str, str]] = ()) ->
     originals = list(model.functions) if kept else []  # A function that stays may call any other.
     # onnx's inliner ignores default attributes. So they are filled in, one level of calls at a time.
     while pending := {(f.domain, f.name) for f in model.functions} - set(kept):
-        called = {
-            (node.domain, node.op_type)
-            for f in model.functions
-            if (f.domain, f.name) in pending
-            for node in _all_nodes(f.node)
-        }
-        outermost = pending - called
+        bodies = [f for f in model.functions if (f.domain, f.name) in pending]
+        outermost = pending - {(node.domain, node.op_type) for node in all_nodes(*bodies)}
         if not outermost:
             raise InputError("the model's functions call each other in a cycle")
         defaults = {(f.domain, f.name, f.overload): f.attribute_proto for f in model.functions}
-        for node in _all_nodes(model.graph.node):
+        for node in all_nodes(model.graph):
             given = {attribute.name for attribute in node.attribute}
             node.attribute.extend(
                 a for a in defaults.get((node.domain, node.op_type, node.overload), ()) if a.name not in given
@@ -63,13 +58,6 @@ def inline_functions(model: ModelProto, kept: Sequence[tuple[str, str]] = ()) ->
     del model.functions[:]
     model.functions.extend(originals)
     return model
-
-
-def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from _all_nodes(graph.node)
 
 
 def reach_oldest_opset(model: ModelProto) -> ModelProto:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -49,6 +50,13 @@ class Owner(Protocol):
     def infer(self, value: Value) -> Type: ...
     def note_constants(self, node: Node) -> None: ...
     def fresh_name(self, stem: str) -> str: ...
+
+
+def _operator(op_type: str, *, reflected: bool = False) -> Callable[[Value, Operand], Value]:
+    """A method for one of Python's binary operators."""
+    if reflected:
+        return lambda self, other: self.builder.op(op_type, other, self)
+    return lambda self, other: self.builder.op(op_type, self, other)
 
 
 class Value:
@@ -120,20 +128,11 @@ class Value:
     def __sub__(self, other: Operand) -> Value:
         return self if _is(other, 0) else self.builder.op("Sub", self, other)
 
-    def __rsub__(self, other: Operand) -> Value:
-        return self.builder.op("Sub", other, self)
-
     def __mul__(self, other: Operand) -> Value:
         return self if _is(other, 1) else self.builder.op("Mul", self, other)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
-
     def __truediv__(self, other: Operand) -> Value:
         return self if _is(other, 1) else self.builder.op("Div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Value:
-        return self.builder.op("Div", other, self)
 
     def __floordiv__(self, other: Operand) -> Value:
         return self if _is(other, 1) else (self - self % other) / other  # ONNX's Div rounds toward zero.
@@ -141,22 +140,10 @@ class Value:
     def __rfloordiv__(self, other: Operand) -> Value:
         return (other - self.__rmod__(other)) / self
 
-    def __mod__(self, other: Operand) -> Value:
-        return self.builder.op("Mod", self, other)
-
-    def __rmod__(self, other: Operand) -> Value:
-        return self.builder.op("Mod", other, self)
-
     def __pow__(self, other: Operand) -> Value:
         return (
             self * self if _is(other, 2) else self if _is(other, 1) else self.builder.op("Pow", self, other)
         )
-
-    def __matmul__(self, other: Operand) -> Value:
-        return self.builder.op("MatMul", self, other)
-
-    def __rmatmul__(self, other: Operand) -> Value:
-        return self.builder.op("MatMul", other, self)
 
     def __neg__(self) -> Value:
         return self.builder.op("Neg", self)
@@ -164,45 +151,40 @@ class Value:
     def __abs__(self) -> Value:
         return self.builder.op("Abs", self)
 
-    def __lt__(self, other: Value | float) -> Value:
-        return self.builder.op("Less", self, other)
-
-    def __le__(self, other: Value | float) -> Value:
-        return self.builder.op("LessOrEqual", self, other)
-
-    def __gt__(self, other: Value | float) -> Value:
-        return self.builder.op("Greater", self, other)
-
-    def __ge__(self, other: Value | float) -> Value:
-        return self.builder.op("GreaterOrEqual", self, other)
-
-    def __and__(self, other: Operand) -> Value:
-        return self.builder.op("And", self, other)
-
-    def __or__(self, other: Operand) -> Value:
-        return self.builder.op("Or", self, other)
-
     def __invert__(self) -> Value:
         return self.builder.op("Not", self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+    __rsub__ = _operator("Sub", reflected=True)
+    __rtruediv__ = _operator("Div", reflected=True)
+    __mod__ = _operator("Mod")
+    __rmod__ = _operator("Mod", reflected=True)
+    __matmul__ = _operator("MatMul")
+    __rmatmul__ = _operator("MatMul", reflected=True)
+    __lt__ = _operator("Less")
+    __le__ = _operator("LessOrEqual")
+    __gt__ = _operator("Greater")
+    __ge__ = _operator("GreaterOrEqual")
+    __and__ = _operator("And")
+    __or__ = _operator("Or")
 
 
 def _is(operand: object, number: int) -> bool:
     return isinstance(operand, int | float) and operand == number
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Node:
     """One operator call. `proto` is the model's own node, for as long as this one still equals it."""
 
-    __slots__ = ("attrs", "domain", "inputs", "name", "op_type", "outputs", "proto")
-
-    def __init__(self, op_type: str, domain: str, inputs: list[Value | None], attrs: dict[str, Any]) -> None:
-        self.op_type = op_type
-        self.domain = domain
-        self.inputs = inputs
-        self.attrs = attrs
-        self.outputs: list[Value | None] = []
-        self.name = ""
-        self.proto: onnx.NodeProto | None = None
+    op_type: str
+    domain: str
+    inputs: list[Value | None]
+    attrs: dict[str, Any]
+    outputs: list[Value | None] = field(default_factory=list)
+    name: str = ""
+    proto: onnx.NodeProto | None = None
 
     @property
     def graphs(self) -> list[Graph]:
@@ -217,15 +199,13 @@ class Node:
         return [*self.inputs, *dict.fromkeys(value for graph in graphs for value in graph.captured)]
 
 
+@dataclass(slots=True, eq=False, repr=False)
 class Graph:
     """A list of nodes in order, with its inputs and outputs."""
 
-    __slots__ = ("inputs", "nodes", "outputs")
-
-    def __init__(self, inputs: list[Value], nodes: list[Node], outputs: list[Value]) -> None:
-        self.inputs = inputs
-        self.nodes = nodes
-        self.outputs = outputs
+    inputs: list[Value]
+    nodes: list[Node]
+    outputs: list[Value]
 
     @property
     def captured(self) -> list[Value]:

@@ -2,11 +2,10 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
-from functools import cache
 from typing import Any, TypeAlias
 
 from gradcheck.graph import GraphBuilder, Node, Value, find_schema
-from gradcheck.graph.convert import plain_attribute
+from gradcheck.protos import default_attributes
 
 # One gradient per input, in order. None, or a list that ends early, means zero.
 Gradients: TypeAlias = Value | Sequence[Value | None] | None
@@ -60,15 +59,6 @@ class Builder(GraphBuilder, ABC):
         return [found.get(index) for index in range(len(inputs))]
 
 
-@cache
-def _defaults(name: str, opset: int, domain: str) -> dict[str, Any]:
-    schema = find_schema(name, opset, domain)
-    declared = schema.attributes.values() if schema else ()
-    return {
-        entry.name: plain_attribute(entry.default_value) for entry in declared if entry.default_value.type
-    }
-
-
 class Op:
     """One call of an operator on the way back. At least one output has a cotangent.
 
@@ -103,7 +93,7 @@ class Op:
     def attrs(self) -> dict[str, Any]:
         """The attributes, with the schema's defaults filled in. Text is `str`."""
         node = self.node
-        return _defaults(node.op_type, self._builder.opsets[node.domain], node.domain) | node.attrs
+        return {**default_attributes(self.name, self._builder.opsets[node.domain], node.domain), **node.attrs}
 
     def attr(self, name: str, default: Any = None) -> Any:
         """One attribute, the schema's default for it, or else `default`."""

@@ -12,7 +12,7 @@ from typing import Literal, TypeVar
 import onnx
 
 from gradcheck.graph import Value, allowed_types, find_schema
-from gradcheck.protos import canonical_domain
+from gradcheck.protos import canonical_domain, has_body
 from gradcheck.rules.context import Builder, Gradients, Op
 
 # The rules were written against the operator definitions up to this opset. Raise it after reading what a
@@ -122,7 +122,7 @@ def find_rule(name: str, opset: int, domain: str = "") -> Rule:
             return entry
     if entries:
         return Rule("missing", f"the rule does not cover version {version} of its definition")
-    if schema and (schema.has_function or schema.has_context_dependent_function):  # type: ignore[attr-defined]
+    if schema and has_body(schema):
         return Rule("body", "Differentiated through its function body.")
     return Rule("missing", "no rule yet")
 
