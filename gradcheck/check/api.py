@@ -15,10 +15,10 @@ from onnx import numpy_helper
 
 from gradcheck.autodiff import default_wrt, lower
 from gradcheck.backends import Engine, open_backend
-from gradcheck.check.callables import check_callable
 from gradcheck.check.dtypes import Types
 from gradcheck.check.evidence import Culprit
 from gradcheck.check.examination import examine
+from gradcheck.check.functions.examination import check_function
 from gradcheck.check.inputs import complete_inputs, take_inputs
 from gradcheck.check.pieces import label
 from gradcheck.check.problem import Problem
@@ -45,6 +45,8 @@ def gradcheck(
     vjp: Callable[..., Any] | None = None,
     dims: Mapping[str, int] | None = None,
     save_case: str | os.PathLike[str] | None = None,
+    jvp: Callable[..., Any] | None = None,
+    forward_ad: bool = False,
 ) -> Result:
     """Check gradients against finite differences.
 
@@ -53,8 +55,10 @@ def gradcheck(
     intermediate values and defaults to the float inputs; `weights` adds the initializers. `order=2` also
     checks second derivatives. If one node is at fault, `save_case` is the case file to write it to.
 
-    For a function, `inputs` is the tuple of its arguments, and `vjp(cotangent, *inputs)` returns one
-    gradient for each.
+    For a function or a torch module, `inputs` is the tuple of its arguments, which may be nested. With
+    torch or JAX tensors the framework's own autodiff is judged, and `forward_ad` adds its forward mode.
+    Otherwise `vjp(cotangent, *inputs)` returns one gradient for each, or `jvp(tangent, *inputs)` the
+    outputs' tangents. `weights` adds a module's parameters.
 
     Raises `GradcheckError` unless the check passes or `raise_exception` is false, and `InputError`, a
     `ValueError`, for bad arguments.
@@ -65,16 +69,17 @@ def gradcheck(
     if not isinstance(seed, Integral) or seed < 0:
         raise InputError(f"`seed` must be a whole number from 0 up, not {seed!r}")
     if callable(model):
-        if not callable(vjp):
-            raise InputError("a function needs its gradient: pass vjp=lambda g, *inputs: gradients")
-        if order != 1 or weights or mode or dims or save_case or backend != "onnxruntime":
-            raise InputError(
-                "`order`, `weights`, `backend`, `mode`, `dims` and `save_case` are for ONNX models"
-            )
-        result = check_callable(model, inputs, vjp, wrt, int(seed))
+        if not all(it is None or callable(it) for it in (vjp, jvp)):
+            raise InputError("`vjp` and `jvp` must be functions: pass vjp=lambda g, *inputs: gradients")
+        if mode or dims or save_case or backend != "onnxruntime":
+            raise InputError("`backend`, `mode`, `dims` and `save_case` are for ONNX models")
+        options = {"wrt": wrt, "weights": weights, "vjp": vjp, "jvp": jvp}
+        result = check_function(model, inputs, order=order, forward_ad=forward_ad, seed=int(seed), **options)
     else:
         if vjp is not None:
             raise InputError("`vjp` goes with a function; for a model, pass a backend that has a vjp method")
+        if jvp is not None or forward_ad:
+            raise InputError("`jvp` and `forward_ad` go with a function")
         culprits: list[tuple[Culprit, Problem]] = []
         with ExitStack() as stack:
             loaded = stack.enter_context(holding_model(model))

@@ -10,12 +10,14 @@ import onnx
 from gradcheck.numeric import Array, Comparison, Discrepancy
 from gradcheck.result import Result
 
+Role = Literal["output", "gradient", "tangent", "state"]
+
 
 @dataclass(frozen=True)
 class Malformed:
     """A tensor of the answer that is missing, or has the wrong shape or type."""
 
-    role: Literal["output", "gradient", "state"]
+    role: Role
     name: str
     reason: Literal["missing", "shape", "dtype"]
     expected: object = None
@@ -42,6 +44,8 @@ class NodeEvidence:
     culprit: Culprit | None = None
     chain: Comparison | None = None
     """If every link of the backend's own chain rule was seen to be right: the counts of the last ones."""
+    links_hold: bool = False
+    """Whether none of those links was seen to be wrong, so that the chain rule itself loses the gradient."""
     branches_explain: bool = False
     """Whether each node passes alone, and branches that rounding or ties decide may explain the whole."""
 
@@ -67,11 +71,15 @@ class Evidence:
     """In training: a running statistic that differs."""
     update: Discrepancy | None = None
     """In training: a variable that is not the update by the backend's own gradient."""
+    condition: str = ""
+    """For a function: the way of using its backward that this is about, if not the ordinary one."""
+    at_unseen_kink: bool = False
+    """For a function: whether the fault is at a kink, inside which the chain rule may be at work."""
+    untraced: tuple[str, ...] = ()
+    """For a function: the outputs that its autodiff does not follow."""
 
 
-def wrong_form(
-    role: Literal["output", "gradient", "state"], name: str, like: Array, given: object, dtype: object = None
-) -> Malformed | None:
+def wrong_form(role: Role, name: str, like: Array, given: object, dtype: object = None) -> Malformed | None:
     """How a value falls short of being a tensor shaped like another, and of `dtype` if there is one."""
     if not isinstance(given, np.ndarray):
         return Malformed(role, name, "missing")

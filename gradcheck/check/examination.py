@@ -48,8 +48,12 @@ def examine(
         return decide(Evidence(invalid=str(error)))
     given = answer(subject, engine, model, wrt)
     evidence, deep = given.evidence, pinning.is_deep(subject)
-    found = evidence.malformed or evidence.gradients.fault or any(not y.cause for y in evidence.outputs)
-    if (found and locate) or (deep and (found or evidence.gradients.doubt)):
+    fault, doubt = evidence.gradients.fault, evidence.gradients.doubt
+    # At a kink the chain rule may miss the derivative, but each of its links still needs a subgradient.
+    unsure = doubt and (deep or (doubt.cause and doubt.cause.kind in ("kink", "undeclared")))
+    if (evidence.malformed or fault or unsure or any(not y.cause for y in evidence.outputs)) and (
+        locate or deep
+    ):
         nodes = Nodes(subject, engine, model, wrt)
         evidence = replace(evidence, nodes=_by_node(nodes, given, deep))
         if on_culprit and (culprit := evidence.nodes.culprit) and (alone := nodes.problem_of(culprit.node)):
@@ -71,15 +75,16 @@ def examine(
 
 def _by_node(nodes: Nodes, given: Answer, deep: bool) -> NodeEvidence:
     """Look for the node at fault. In a deep network there may be none, but only a flipped branch."""
-    evidence = given.evidence
-    in_values = bool(evidence.gradients.fault or evidence.gradients.doubt)
-    if in_values and (watched := nodes.in_place()):
-        found, gradients = watched
-        if found.culprit or (found.chain and _same_gradients(given, gradients, nodes.wrt)):
-            return found if found.culprit or deep else NodeEvidence()
+    gradients, holds = given.evidence.gradients, False
+    if (gradients.fault or gradients.doubt) and (watched := nodes.in_place()):
+        found, seen = watched
+        holds = not found.culprit and _same_gradients(given, seen, nodes.wrt)
+        # In a small graph the whole has the last word: its links can excuse it, but not make it pass.
+        if found.culprit or (deep and holds and found.chain):
+            return found
     culprit, complete = nodes.one_by_one()
-    explain = deep and complete and evidence.gradients.fault is not None
-    return NodeEvidence(culprit, branches_explain=explain and _branches_explain(given, nodes.wrt))
+    explain = deep and complete and gradients.fault is not None and _branches_explain(given, nodes.wrt)
+    return NodeEvidence(culprit, links_hold=holds and not culprit, branches_explain=explain)
 
 
 def _same_gradients(given: Answer, others: Values, wrt: Sequence[str]) -> bool:
@@ -87,12 +92,15 @@ def _same_gradients(given: Answer, others: Values, wrt: Sequence[str]) -> bool:
     mine, theirs = (leaves({x: it.get(x) for x in wrt}) for it in (given.gradients, others))
     if mine.keys() != theirs.keys() or any(mine[name].shape != theirs[name].shape for name in mine):
         return False
-    pairs = (
-        (mine[x].astype(np.float64), theirs[x].astype(np.float64), given.problem.precisions[x]) for x in mine
-    )
-    return all(
-        np.linalg.norm(a - b) <= tolerance.rounding(float(np.linalg.norm(a)), it) for a, b, it in pairs
-    )
+    for name, precision in given.problem.precisions.items():
+        if name in mine and not np.array_equal(np.isfinite(mine[name]), np.isfinite(theirs[name])):
+            return False
+        a, b = (
+            np.nan_to_num(np.asarray(it.get(name, 0), float), posinf=0, neginf=0) for it in (mine, theirs)
+        )
+        if np.linalg.norm(a - b) > tolerance.rounding(float(np.linalg.norm(a)), precision):
+            return False
+    return True
 
 
 def _branches_explain(given: Answer, wrt: Sequence[str]) -> bool:

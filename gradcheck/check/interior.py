@@ -31,7 +31,10 @@ class _Watch(Observer):
 
 
 class ModelInterior:
-    """The outputs of a `trace` as a function of `variables`, with some nodes following `pins`."""
+    """The outputs of a `trace` as a function of `variables`, with some nodes following `pins`.
+
+    `lost` marks outputs whose cotangents are zero or not finite, which an infinite slope makes into NaN.
+    """
 
     def __init__(
         self,
@@ -40,10 +43,11 @@ class ModelInterior:
         variables: Mapping[str, Value],
         trace: Trace,
         pins: Branches,
+        lost: Mapping[str, Array],
     ) -> None:
         self._evaluator, self._inputs, self._variables = evaluator, inputs, variables
         self._trace, self._pins, self._of = trace, pins, list(trace.results)
-        self._point = leaves(variables)
+        self._point, self._lost = leaves(variables), lost
         self.is_chain = any(event.computed and event.chained for event in trace.events.values())
         self.coarsest = max([FLOAT64, *(event.own for event in trace.events.values())])
         self._exact, work = self._bind(None, pins)
@@ -78,19 +82,23 @@ class ModelInterior:
                 floats = [y.reshape(-1) for y in tensors_of(results) if y.dtype in FLOATS]
                 opaque.setdefault(frame.scope + step.name, []).append(np.concatenate([[], *floats]))
 
-        count = batch_size(points) if any(it.step and it.step.kernel.opaque for it in events.values()) else 2
+        count, is_opaque = (
+            batch_size(points),
+            any(it.step and it.step.kernel.opaque for it in events.values()),
+        )
         try:
-            first, last, *_ = (self._branches(points, row, observer=_Watch(look)) for row in range(count))
+            rows = range(count) if is_opaque else (0, 1, count - 1)
+            *around, centre = (self._branches(points, row, observer=_Watch(look)) for row in rows)
         except InputError:
             return Cause("kink")
-        for key in {**first, **last}:
+        for side, key in ((it, key) for it in around for key in {**it, **centre}):
             node = key if key in events else re.sub(r"#\d+$", "", key)  # A node numbers its further choices.
-            same = key in first and key in last and np.array_equal(first[key], last[key], equal_nan=True)
+            same = key in side and key in centre and np.array_equal(side[key], centre[key], equal_nan=True)
             if not same and node not in self._trace.unchained:
                 return Cause("kink", self._describe(node))
-        for key, rows in opaque.items():
-            whole = len(rows) == count and len(set(map(len, rows))) == 1
-            if key not in self._trace.unchained and (not whole or bends(np.array(rows)).any()):
+        for key, seen in opaque.items():
+            whole = len(seen) == count and len(set(map(len, seen))) == 1
+            if key not in self._trace.unchained and (not whole or bends(np.array(seen)).any()):
                 return Cause("undeclared", self._describe(key))
         return None
 
@@ -136,7 +144,8 @@ class ModelInterior:
     def _not_finite(self) -> dict[str, Array]:
         types = leaves(self._trace.results)
         return {
-            y: ~(np.abs(it) <= coarsest([types[y].dtype]).largest) for y, it in self.function.outputs.items()
+            y: ~(np.abs(it) <= coarsest([types[y].dtype]).largest) | self._lost.get(y, False)
+            for y, it in self.function.outputs.items()
         }
 
     def _follow(self, point: Batch, look: Look) -> None:

@@ -69,8 +69,16 @@ class Problem:
         self.model, self.inputs, self.wrt, self.seed = model, dict(inputs), list(wrt), seed
         self.types, self.pins, self.may_be_empty = Types(model), pins or {}, may_be_empty
         self._second: dict[tuple[str, ...], Problem] = {}
+        self._lost = {name: ~np.isfinite(it) | (it == 0) for name, it in leaves(cotangents or {}).items()}
         if cotangents is not None:
-            self.cotangents, self.of = dict(cotangents), list(cotangents)
+            finite = {
+                name: np.where(self._lost[name], 0, it).astype(it.dtype)
+                for name, it in leaves(cotangents).items()
+            }
+            self.cotangents, self.of = (
+                {y: rebuild(y, it, finite) for y, it in cotangents.items()},
+                list(cotangents),
+            )
 
     @cached_property
     def evaluator(self) -> Evaluator:
@@ -102,7 +110,7 @@ class Problem:
 
     @cached_property
     def interior(self) -> ModelInterior:
-        return ModelInterior(self.evaluator, self.inputs, self.variables, self.trace, self.pins)
+        return ModelInterior(self.evaluator, self.inputs, self.variables, self.trace, self.pins, self._lost)
 
     @property
     def function(self) -> Function:

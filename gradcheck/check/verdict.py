@@ -57,7 +57,7 @@ def _decide(evidence: Evidence) -> tuple[Status, Reason | None, Ground]:
         return "fail", nodes.culprit.result.reason, fault or doubt
     if nodes.chain:
         return "pass" if _has_evidence(nodes.chain) else "inconclusive", None, None
-    if fault and not nodes.branches_explain:
+    if fault and not (fault is gradients.fault and (nodes.links_hold or nodes.branches_explain)):
         return "fail", _reason(fault), fault
     if fault or doubt:
         return "inconclusive", None, fault or doubt
@@ -85,7 +85,7 @@ def in_turn(results: Sequence[Result], place: str) -> Result:
     notes = list(dict.fromkeys(filter(None, (result.message for result in results))))
     return replace(
         last,
-        message="\n".join(notes[:1]) if last else f"{place}: {last.message}",
+        message="\n".join(notes) if last else ": ".join(filter(None, (place, last.message))),
         judged=sum(result.judged for result in results),
         unjudged=sum(result.unjudged for result in results),
         unjudged_tensors=tuple(dict.fromkeys(name for result in results for name in result.unjudged_tensors)),

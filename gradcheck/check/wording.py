@@ -10,8 +10,9 @@ from gradcheck.numeric.discrepancy import MOST_LISTED
 from gradcheck.numeric.patterns import describe_shape
 from gradcheck.result import Status
 
-_ROLES = {"output": "forward output", "gradient": "gradient of", "state": "the new"}
+_ROLES = {"output": "forward output", "gradient": "gradient of", "tangent": "tangent of", "state": "the new"}
 _UNJUDGED = {
+    State.UNASKED: "it is not marked as a variable, and got no gradient",
     State.NO_SLOPE: "they are at a jump or an infinite slope, or their output is too large or not finite",
     State.FAINT: "they are so small that rounding would hide a flipped sign",
     State.SKIPPED: "they are among too many kinks or singular points, which were only sampled",
@@ -26,6 +27,8 @@ _CAUSES = {
     "try other inputs",
     "random": "{} draws other numbers on each backend, and this one hides them; try feeding them as inputs",
     "unordered": "the result of {} depends on an order that the standard leaves open; try inputs that fix it",
+    "stairs": "the function climbs in stairs, as if it rounded to 16 bits inside, and this is their "
+    "slope; try it in one precision throughout",
     "rounding": "rounding in {dtype} decides the outputs here; try inputs without huge offsets or masks",
     "overflow": "the model overflows or loses an output in {dtype} on any backend; try smaller inputs",
 }
@@ -36,10 +39,13 @@ def message(
 ) -> str:
     """What to say of a verdict, given the part of the evidence that decided it."""
     if evidence.invalid is not None or evidence.refusal is not None:
-        return evidence.invalid or str(evidence.refusal)
-    if isinstance(ground, Malformed):
-        return _malformed(ground)
-    lines = _notes(evidence, gradients, status) if ground is None else _discrepancy(evidence, ground, status)
+        lines = [evidence.invalid or str(evidence.refusal)]
+    elif isinstance(ground, Malformed):
+        lines = [_malformed(ground)]
+    else:
+        lines = [*(_discrepancy(evidence, ground, status) if ground else _notes(evidence, gradients, status))]
+    if evidence.condition:
+        lines.append(f"the backward goes wrong {evidence.condition}, and not before")
     return "\n".join(lines)
 
 
@@ -79,6 +85,11 @@ def _discrepancy(evidence: Evidence, it: Discrepancy, status: Status) -> Iterato
         yield f"{count:,} of {measured:,} {some}elements of {name} differ"
     if it.mismatch.pattern:
         yield it.mismatch.pattern
+    if evidence.at_unseen_kink:
+        yield "this is a kink or a singular point: the chain rule inside the function may be the reason"
+    if status != "fail" and evidence.nodes.links_hold and it is evidence.gradients.fault:
+        yield "each link of the chain rule is right, so any backend loses this gradient between them"
+        yield "try inputs at which no gradient inside overflows, underflows or meets a singular point"
     if status != "fail" and evidence.nodes.branches_explain:
         yield "each node passes alone, and flipped branches or ties may explain this; try other inputs"
 
@@ -99,6 +110,8 @@ def _notes(evidence: Evidence, gradients: Comparison, status: Status) -> Iterato
             yield f"{share} could not be judged, in {_listed(names)}: {why}"
     for it in evidence.unrelated:
         yield f"the output {it.mismatch.name} was not judged: {_cause(it)}"
+    if evidence.untraced:
+        yield f"autodiff does not follow {_listed(evidence.untraced)}, which got no cotangent"
     if status == "pass":
         for dtype in dict.fromkeys(evidence.coarser.values()):
             names = [name for name, it in evidence.coarser.items() if it == dtype]

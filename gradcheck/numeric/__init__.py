@@ -2,7 +2,7 @@
 
 from gradcheck.numeric.discrepancy import Discrepancy
 from gradcheck.numeric.findings import State
-from gradcheck.numeric.function import Array, Batch, Cause, Evaluate, Function, batch_size
+from gradcheck.numeric.function import Array, Batch, Cause, Evaluate, Function, batch_size, signed_uniform
 from gradcheck.numeric.gradient import Comparison, NumericGradient
 from gradcheck.numeric.outputs import compare_output, output_allowance
 from gradcheck.numeric.precision import Precision, coarsest, is_float, precision_of
@@ -26,4 +26,5 @@ __all__ = [
     "is_float",
     "output_allowance",
     "precision_of",
+    "signed_uniform",
 ]

@@ -31,10 +31,14 @@ _MOST_WEIGHT = 30.0
 _ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**20, 16, 256
 # Blocks that pass only on a second look are searched for a lone fault, this often and up to this cost.
 _SEARCHES, _SEARCH_COST = 2, 2**22
+# Under this many elements to an evaluation, a search can afford the ladder.
+_CHEAP = 2**15
 # No element counts for more in a direction than this many times the median.
 _HEAVIEST = 4
 # A split makes this many pieces, and a piece this small is compared element by element.
 _PIECES, _SMALL = 4, 8
+# A block up to this size fails only by one of its elements.
+_AFFORDABLE = 64
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,35 @@ class Blocks:
                 piece for block in rough if self._goes_on(block) for piece in self._refine(block, share)
             ]
 
+    def screen(self, count: int) -> bool:
+        """Whether `count` blocks of each variable, or with 0 one of all, are smooth and plainly agree."""
+        gradients, precision = self.findings.gradients, self.differences.precision
+        if not all(
+            np.isfinite(it[name]).all() for name in gradients for it in (gradients, self.function.flat)
+        ):
+            return False
+        self.findings.scales |= {name: Scale.of(it) for name, it in gradients.items()}
+        spans = [Span(name, it.size) for name, it in gradients.items()]
+        blocks = self._sorted(spans, count) if count else [spans]
+        directions, scales = zip(*map(self._direction, blocks), strict=True)
+        probes = Directions(self.function, directions)
+        slopes, claimed = self.differences.measure(probes), probes.slopes_of(gradients)
+        states = first_look(slopes, claimed, np.array([scale.reference for scale in scales]), precision)
+        allowed, excess = tolerance.first_look(slopes, precision), slopes.excess(claimed)
+        for direction, state, unseen in zip(directions, states, allowed + excess, strict=True):
+            self._cover(direction, max(state, State.FAINT), unseen)
+        return bool((excess <= allowed).all() and not slopes.width.any())
+
+    def _sorted(self, spans: Sequence[Span], count: int) -> list[Block]:
+        """Elements of like size go together, so that large ones do not drown the small. Zeros stand apart."""
+        blocks: list[Block] = []
+        for span in spans:
+            sizes = np.abs(self.findings.gradients[span.name][span.at])
+            zeros, others = np.split(np.argsort(sizes), [span.size - np.count_nonzero(sizes)])
+            pieces = [zeros, *np.array_split(others, min(count, span.size))]
+            blocks += [[span.take(at)] for at in pieces if at.size]
+        return blocks
+
     def _goes_on(self, block: Block) -> bool:
         return not self.findings.is_over(block[0].name)
 
@@ -101,10 +134,7 @@ class Blocks:
         more = _NARROW_TYPES if self.differences.precision.eps > FLOAT32.eps else 1
         count = min(more * _MOST_BLOCKS, more**2 * _BLOCK_BUDGET // (self.function.cost * len(spans)))
         if count > 1:
-            # Elements of like size go together, so that large ones do not drown the small.
-            orders = [np.argsort(np.abs(self.findings.gradients[span.name][span.at])) for span in spans]
-            pieces = [np.array_split(order, min(count, len(order))) for order in orders]
-            return [[span.take(at)] for span, parts in zip(spans, pieces, strict=True) for at in parts]
+            return self._sorted(spans, count)
         spans = sorted(spans, key=self._norm)
         groups = np.array_split(np.arange(len(spans)), min(_SHARED_BLOCKS, len(spans)))
         return [[spans[index] for index in group] for group in groups]
@@ -181,11 +211,21 @@ class Blocks:
         # What rounding could explain in a block may still be one element's fault, so a few are searched.
         plain = tolerance.first_look(slopes, self.differences.precision)[0]
         suspect = scale.overall and abs(whole.claimed - whole.expected) > plain
-        if whole.kind != "agrees" or (self.searches and suspect):
+        # One doubt is enough to name. Only a possible fault is worth more searches than that.
+        named = whole.kind == "vague" and self.findings.doubt is not None
+        if (whole.kind != "agrees" and not named) or (self.searches and suspect):
             self.searches = max(0, self.searches - 1)
             element = self._narrow(block)
             if element.kind == "agrees" and element.width > 0:
                 return False
+            if (
+                element.kind == "agrees"
+                and whole.is_fault
+                and len(block) == 1
+                and block[0].size <= _AFFORDABLE
+            ):
+                self._sample(block[0], _AFFORDABLE)  # Its elements know their own conditioning best.
+                return True
             if element.is_fault or (whole.kind != "agrees" and (element.cause or element.kind == whole.kind)):
                 self.findings.note(element)
                 return True
@@ -202,7 +242,9 @@ class Blocks:
         (span,) = block
         # Most faults touch every element, and then the largest one saves the search.
         largest = span.take(np.array([np.abs(self.findings.gradients[span.name][span.at]).argmax()]))
-        if self.function.is_costly and (element := self._element(largest)).is_fault:
+        if (self.function.is_costly or not self.function.interior) and (
+            element := self._element(largest)
+        ).is_fault:
             return element
         while block[0].size > 1:
             block = max(_split(block), key=self._error)
@@ -217,8 +259,9 @@ class Blocks:
     def _error(self, block: Block) -> float:
         direction, scale = self._direction(block)
         probe = Directions(self.function, [direction])
-        slopes = self.differences.glance(probe)[0] if self.function.is_costly else None
-        if slopes is None or np.isnan(slopes.value[0]):
+        slopes, unsettled = self.differences.glance(probe)
+        # An estimate is enough to choose a piece, unless the ladder is cheap.
+        if np.isnan(slopes.value[0]) or (unsettled.size and self.function.cost < _CHEAP):
             slopes = self.differences.measure(probe)
         excess = slopes.excess(probe.slopes_of(self.findings.gradients)) - slopes.bound
         size = max(

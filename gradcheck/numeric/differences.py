@@ -50,11 +50,14 @@ class Differences:
         if self.function.eps > FLOAT64.eps:
             return slopes, rest
         single = isinstance(probes, Elements)
+        attempts = [(step, _TARGET) for step in (_STEPS if single else _DIRECTION_STEPS)]
         if self.precision is FLOAT64:
-            target, steps = _FLOAT64_TARGET, _FLOAT64_STEPS if single else _FLOAT64_DIRECTION_STEPS
-        else:
-            target, steps = _TARGET, _STEPS if single else _DIRECTION_STEPS
-        for step in steps:
+            # Where the ladder is dear, fewer digits from steps that pass between the kinks come first.
+            finest = [
+                (step, _FLOAT64_TARGET) for step in (_FLOAT64_STEPS if single else _FLOAT64_DIRECTION_STEPS)
+            ]
+            attempts = finest + attempts * (self.function.is_costly and not single)
+        for step, target in attempts:
             if rest.size:
                 part = probes if rest.size == len(probes) else probes.select(rest)
                 found, settled = central(self.projection, part, step, target)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.numeric import tolerance
 from gradcheck.numeric.differences import Differences
-from gradcheck.numeric.findings import Finding, Findings
+from gradcheck.numeric.findings import Finding, Findings, State
 from gradcheck.numeric.function import Array, Cause
 from gradcheck.numeric.patterns import find_pattern, is_partial_sum
 from gradcheck.numeric.precision import Precision
@@ -18,6 +18,7 @@ from gradcheck.result import Mismatch
 # Tensors up to this size are kept whole in a mismatch, for reports.
 MOST_KEPT = 1024
 MOST_LISTED = 4
+TIE = "each share of this tie or kink is valid alone, but together they are not"
 
 
 @dataclass(frozen=True)
@@ -103,10 +104,15 @@ def of_fault(
 
     pattern = None
     if not lone and any(findings.kinks.values()):
-        pattern = "each share of this tie or kink is valid alone, but together they are not"
+        pattern = TIE
     elif np.isfinite(fault.claimed):
         pattern = find_pattern(expected.reshape(shape), actual.reshape(shape), allowed.reshape(shape))
-        if pattern is None and lone and fault.error > precision.imprecise:
+        if (
+            pattern is None
+            and lone
+            and fault.error > precision.imprecise
+            and not differences.function.is_costly
+        ):
             element = Elements(differences.function, probes.name, np.asarray(fault.direction[0].indices))
             if is_partial_sum(differences.climb(element)[1].low[0], fault.claimed, fault.allowed):
                 pattern = "a sum is missing: this is one of the terms that should add up"
@@ -121,7 +127,10 @@ def of_fault(
 def _count(differences: Differences, findings: Findings, probes: Elements, slopes: Slopes) -> tuple[int, int]:
     """How many of the measured elements would not pass, and how many were measured."""
     precision, scale = differences.precision, findings.scales[probes.name]
-    excess, known = slopes.excess(probes.slopes_of(findings.gradients)), np.isfinite(slopes.value)
+    excess, states = slopes.excess(probes.slopes_of(findings.gradients)), findings.states[probes.name]
+    known = (slopes.magnitude <= precision.largest) & ~np.isin(
+        states[probes.indices], (State.NO_SLOPE, State.EXCUSED)
+    )
     wrong = known & ~(excess <= tolerance.first_look(slopes, precision))
     unsure = np.flatnonzero(wrong & (excess <= tolerance.passing_limit(slopes, scale.reference, precision)))
     if differences.function.is_costly:
@@ -130,4 +139,5 @@ def _count(differences: Differences, findings: Findings, probes: Elements, slope
         part = probes.select(unsure), without_ladder(slopes.select(unsure), scale)
         plain = with_cancellation(differences, *part, scale)
         wrong[unsure] = excess[unsure] > explained(differences, *part, plain, excess[unsure])
+    states[probes.indices[wrong]] = State.JUDGED
     return int(wrong.sum()), int(known.sum())

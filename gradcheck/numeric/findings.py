@@ -28,9 +28,11 @@ class State(IntEnum):
     """It differs, and no backend could be expected to agree."""
     FAINT = 4
     """Rounding would hide its sign."""
-    ZERO = 5
+    UNASKED = 5
+    """A function's argument that is not marked as a variable, and for which no gradient was given."""
+    ZERO = 6
     """The claim and the measurement are both as good as zero."""
-    JUDGED = 6
+    JUDGED = 7
 
 
 @dataclass(frozen=True)
@@ -79,9 +81,9 @@ class Findings:
 
     def note(self, finding: Finding, *, covers: bool = True) -> None:
         """Take in a finding, which `covers` the elements of its direction unless it is about their tie."""
-        if finding.kind == "differs" and finding.cause is None:
+        if finding.kind != "agrees":
             causes = (self.excused[part.name] for part in finding.direction if part.name in self.excused)
-            finding = replace(finding, cause=next(causes, None))
+            finding = replace(finding, cause=next(causes, finding.cause))
         for part in finding.direction if covers else ():
             self.states[part.name][part.indices] = State.EXCUSED if finding.cause else finding.state
         if finding.is_fault:

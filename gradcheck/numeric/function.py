@@ -34,7 +34,15 @@ class Cause:
     """Why a right backend may differ from the oracle."""
 
     kind: Literal[
-        "kink", "undeclared", "singular", "not-finite", "random", "unordered", "rounding", "overflow"
+        "kink",
+        "undeclared",
+        "singular",
+        "not-finite",
+        "random",
+        "unordered",
+        "rounding",
+        "overflow",
+        "stairs",
     ]
     node: str = ""
     """The node that it comes from, as a message names it."""
@@ -72,15 +80,15 @@ def batch_size(batch: Batch) -> int:
     return next((len(rows) for rows in batch if rows is not None), 1)
 
 
-def typical(values: Array) -> float:
-    """The median magnitude of the finite, non-zero values, or 0 if there are none."""
+def typical(values: Array, *, lower: bool = False) -> float:
+    """The median magnitude of the finite, non-zero values, or 0 if there are none. Of two, the upper."""
     flat = values.reshape(-1)
     for part in (flat[:: flat.size // _SAMPLE | 1], flat):
         sizes = np.abs(part)
         sizes.sort()
         first, last = sizes.searchsorted(_POSITIVE).tolist()
         if first < last:
-            return float(sizes[(first + last) // 2])
+            return float(sizes[(first + last - lower) // 2])
     return 0.0
 
 
@@ -96,6 +104,8 @@ class Function:
     interior: Interior | None = None
     work: int = 0
     """How many elements one evaluation computes, if that is more than its outputs."""
+    widest: int = 0
+    """Without an interior: the size of the largest value that it computes, if that is known."""
     _jittered: dict[tuple[int, float, bool], "Function"] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
@@ -139,11 +149,14 @@ class Function:
             self._jittered[key] = replace(self, evaluate=evaluate)
         return self._jittered[key]
 
+    def is_coarser_inside(self, precision: Precision) -> bool:
+        return self.interior is not None and self.interior.coarsest > precision
+
     def roundings(self, precision: Precision) -> Iterator[tuple["Function", float]]:
         """Draws of this function as a precision might round it, each with the factor for its effect."""
         size = max(precision.eps, LEAST_JITTER)
         for draw in range(JITTER_DRAWS):
-            if self.interior and self.interior.coarsest > precision:
+            if self.is_coarser_inside(precision):
                 yield self.jittered(draw, precision.eps, coarser=True), 1.0
             yield self.jittered(draw, size), precision.eps / size
 

@@ -1,7 +1,7 @@
 """The measured gradient of a function, against which claims are held."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import numpy as np
@@ -14,7 +14,7 @@ from gradcheck.numeric.elements import compare_elements
 from gradcheck.numeric.findings import Findings, State
 from gradcheck.numeric.function import Array, Cause, Function
 from gradcheck.numeric.noise import measure_noise
-from gradcheck.numeric.precision import FLOAT64, Precision
+from gradcheck.numeric.precision import FLOAT32, FLOAT64, Precision
 from gradcheck.numeric.probes import Elements
 from gradcheck.numeric.projection import Projection
 from gradcheck.numeric.second_look import with_cancellation
@@ -25,6 +25,8 @@ from gradcheck.numeric.tolerance import Scale
 # Up to this many elements in all are compared one by one, if that touches no more than the budget. Among
 # larger variables, one that takes no more probes than its blocks would is compared so too.
 _SMALL, _TINY, _BUDGET = 512, 16, 2**21
+# The most directions through a variable in a first pass over a function that takes one point at a time.
+_MOST_SCREENS = 3
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class NumericGradient:
             projection = Projection(function, cotangents, max([FLOAT64, *precisions.values()]).largest)
         noise = cache(partial(measure_noise, projection))
         self._differences = {it: Differences(projection, it, noise) for it in set(precisions.values())}
-        self._function, self._precisions, self._seed = function, precisions, seed
+        self.function, self.cotangents, self._precisions, self._seed = function, cotangents, precisions, seed
         self._measured: dict[str, tuple[Elements, Slopes]] = {}
 
     def compare(
@@ -76,9 +78,10 @@ class NumericGradient:
     ) -> Comparison:
         """Compare the gradients of some variables, which have the variables' shapes."""
         with np.errstate(all="ignore"):
-            flat = {name: np.asarray(g, dtype=np.float64).reshape(-1) for name, g in gradients.items()}
-            findings = Findings({name: g for name, g in flat.items() if g.size}, excused or {})
-            self._gather(findings)
+            findings = _findings(gradients, excused)
+            if not self._is_plain(findings):
+                findings = _findings(gradients, excused)
+                self._gather(findings)
             fault = doubt = None
             if findings.fault:
                 name = findings.fault.direction[0].name
@@ -88,10 +91,16 @@ class NumericGradient:
         counts = {name: np.bincount(it, minlength=len(State)) for name, it in findings.states.items()}
         return Comparison(counts, fault, doubt)
 
+    def agrees_on_the_whole(self, gradients: Mapping[str, Array]) -> bool:
+        """Whether the claims pass a first look along one direction, to no more than float32's digits."""
+        findings, precision = _findings(gradients), max([FLOAT32, *self._precisions.values()])
+        with np.errstate(all="ignore"):
+            return self._screen(findings, precision, 0)
+
     def expected(self, name: str) -> tuple[Array, Array]:
         """A variable's gradient (NaN where it has no single one), and all that a second look would allow."""
         differences, precision = self._for(name), self._precisions[name]
-        tables = np.full((2, self._function.flat[name].size), np.nan)
+        tables = np.full((2, self.function.flat[name].size), np.nan)
         with np.errstate(all="ignore"):
             if len(probes := self._finite(name)):
                 slopes = differences.climb(probes)[0]  # Plain differences are off where curvature jumps.
@@ -102,16 +111,45 @@ class NumericGradient:
                 allowed = np.fmin(allowed, tolerance.passing_limit(slopes, scale.reference, precision))
                 allowed = np.maximum(allowed, tolerance.first_look(slopes, precision))
                 tables[:, probes.indices] = np.where(slopes.width > 0, np.nan, slopes.value), allowed
-        value, allowed = tables.reshape(2, *self._function.point[name].shape)
+        value, allowed = tables.reshape(2, *self.function.point[name].shape)
         return np.asarray(value), np.asarray(allowed)
 
     def _for(self, name: str) -> Differences:
         return self._differences[self._precisions[name]]
 
+    def _is_plain(self, findings: Findings) -> bool:
+        """Whether a few directions settle a function that takes one point at a time.
+
+        In float64 they have digits to spare, so a lone fault shows among its neighbours.
+        """
+        if self.function.interior or max([FLOAT64, *self._precisions.values()]).eps < self.function.eps:
+            return False
+        if next(iter(self._differences.values())).projection.partial:
+            return False
+        size = sum(map(len, findings.gradients.values()))
+        count = (
+            size
+            if size <= _TINY
+            else int(np.clip(size // _TINY // len(findings.gradients), 2, _MOST_SCREENS))
+        )
+        if set(self._precisions.values()) != {FLOAT64} or not self._screen(findings, FLOAT64, count):
+            return False
+        judged = sum(int((states >= State.ZERO).sum()) for states in findings.states.values())
+        return judged == size or (
+            size > _TINY and all((it == State.JUDGED).mean() > 0.5 for it in findings.states.values())
+        )
+
+    def _screen(self, findings: Findings, precision: Precision, count: int) -> bool:
+        """The claims themselves confirm the slopes, so noise is measured only for a coarse function."""
+        differences = replace(next(iter(self._differences.values())), precision=precision)
+        if self.function.eps == FLOAT64.eps:
+            differences = replace(differences, noise=partial(np.zeros_like, differences.projection.sizes))
+        return bool(findings.gradients) and Blocks(differences, findings, self._seed).screen(count)
+
     def _gather(self, findings: Findings) -> None:
         large: dict[tuple[Precision, bool], list[str]] = {}
         for name, gradient in findings.gradients.items():
-            findings.states[name][~np.isfinite(self._function.flat[name])] = State.NO_SLOPE
+            findings.states[name][~np.isfinite(self.function.flat[name])] = State.NO_SLOPE
             if not self._is_small(name):
                 large.setdefault((self._precisions[name], name in findings.excused), []).append(name)
                 continue
@@ -129,14 +167,14 @@ class NumericGradient:
             compare_ties(self._for, findings)
 
     def _is_small(self, name: str) -> bool:
-        flat, cost = self._function.flat, self._function.cost
+        flat, cost = self.function.flat, self.function.cost
         total = sum(map(len, flat.values()))
         if total <= _SMALL:
             return total * cost <= _BUDGET or total <= _TINY
         return len(flat[name]) <= _TINY and len(flat) * _TINY * cost <= _BUDGET
 
     def _finite(self, name: str) -> Elements:
-        return Elements(self._function, name, np.flatnonzero(np.isfinite(self._function.flat[name])))
+        return Elements(self.function, name, np.flatnonzero(np.isfinite(self.function.flat[name])))
 
     def _elements(self, name: str) -> tuple[Elements, Slopes]:
         if name not in self._measured:
@@ -149,11 +187,16 @@ class NumericGradient:
         if name in self._measured:
             return self._measured[name]
         finite = self._finite(name).indices
-        count = min(MOST_KEPT, len(finite), 4 * _BUDGET // self._function.cost)
+        count = min(MOST_KEPT, len(finite), 4 * _BUDGET // self.function.cost)
         chosen = np.random.default_rng(self._seed).choice(finite, count, replace=False)
-        probes = Elements(self._function, name, np.sort(chosen))
+        probes = Elements(self.function, name, np.sort(chosen))
         if count == len(finite):
             return probes, self._for(name).measure(probes)
         slopes, unsettled = self._for(name).glance(probes)
         slopes.value[unsettled] = np.nan
         return probes, slopes
+
+
+def _findings(gradients: Mapping[str, Array], excused: Mapping[str, Cause] | None = None) -> Findings:
+    flat = {name: np.asarray(g, dtype=np.float64).reshape(-1) for name, g in gradients.items() if g.size}
+    return Findings(flat, excused or {})

@@ -36,8 +36,8 @@ _DOUBT = 5
 _BEYOND = 3
 # A difference is signal when it is this many times the noise.
 _SIGNAL = 100
-# Slopes that grow by this much on each of the last three rungs diverge. That holds for h^p up to p = 0.95.
-_GROWTH = 1.05
+# Slopes that grow by this much on each of the last three rungs diverge. So do those of h^0.98 and h log h.
+_GROWTH = 1.02
 # Over long steps a saturating function does the same, so growth counts only below this relative step.
 _LOCAL = 1e-5
 # Convergence slower than this per rung is bounded as if it were this fast.
@@ -105,6 +105,10 @@ def _climb(
     other = np.fmax.reduce(apart + np.minimum(bounds[:2], _BEYOND * apart), axis=0)
     bound = np.where(kinked, np.maximum(right_bound, left_bound), np.fmax(bounds[best], other))
     width = np.where(kinked, np.abs(right - left) / 2, 0.0)
+    # A side that is out by far more than the output's own slope meets a jump within rounding of the point.
+    value[
+        ~kinked & (other > _SIGNAL * (np.abs(value) + bounds[best] + projection.largest / probes.unit[row]))
+    ] = np.nan
     value[_diverges(changes, floor, rungs[row], step <= _LOCAL * probes.unit[row]).any(axis=0)] = np.nan
 
     def spread(values: Array) -> Array:
@@ -175,4 +179,10 @@ def _diverges(changes: Array, floor: Array, rungs: Array, local: Array) -> Array
     grows = (tail[:-1] * _RATIO > _GROWTH * tail[1:]).all(axis=0) & (tail[0] > _SIGNAL * floor)
     # A change that ends abruptly is a jump near the point, and not at it.
     gradual = (last == rungs - 1) | (tail[0] < _SIGNAL**2 * floor)
-    return grows & gradual & (local & (sizes > _SIGNAL * floor)).any(axis=0)
+    # A function that moves as far over the shortest steps as over any is too fast for its input's digits.
+    unresolved = (
+        (last == rungs - 1)
+        & (tail[0] > _SIGNAL * floor)
+        & (_SIGNAL * tail[:2].max(axis=0) > np.fmax.reduce(sizes))
+    )
+    return (grows & gradual | unresolved) & (local & (sizes > _SIGNAL * floor)).any(axis=0)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gradcheck.numeric.function import LEAST_JITTER, Array, signed_uniform
-from gradcheck.numeric.precision import FLOAT64
+from gradcheck.numeric.function import LEAST_JITTER, Array, Function, signed_uniform
+from gradcheck.numeric.precision import BFLOAT16, FLOAT16, FLOAT64, Precision
 from gradcheck.numeric.probes import Directions, Part
 from gradcheck.numeric.projection import Projection
 
@@ -31,6 +31,8 @@ _RECURRENCES, _SAME_LEVEL = 3, 30
 _LARGEST_STEP, _LARGEST_SHARE = 1e-3, 3e-7
 # A staircase is rounding if it climbs this many stairs within this many natural lengths of a step.
 _STAIRS, _LONG = 1e3, 4
+# A relative span that holds several stairs of bfloat16.
+_COARSE_SPAN = 0.06
 
 
 def measure_noise(projection: Projection) -> Array:
@@ -46,7 +48,7 @@ def measure_noise(projection: Projection) -> Array:
         # every branch, it cannot take the steps of a true staircase for noise.
         smooth = Projection(function.jittered(0, LEAST_JITTER), projection.cotangents, np.inf)
         spans = _SPANS[_FEW] if function.is_costly else _SPANS
-        noise = np.fmax(_by_jitter(projection), _by_scan(smooth, spans)[0])
+        noise = np.fmax(_by_jitter(projection), _unless_meant(*_by_scan(smooth, spans)))
     return np.where(np.isfinite(noise), noise, 0.0)
 
 
@@ -58,16 +60,41 @@ def _by_jitter(projection: Projection) -> Array:
     return np.fmax.reduce(np.abs(changes), axis=0) * (function.eps / LEAST_JITTER)
 
 
-def _by_scan(projection: Projection, spans: Array) -> tuple[Array, Array]:
-    """The level at which a parabola's misfit stops falling as its span shrinks, and the size that rounds."""
-    function = projection.function
-    rng = np.random.default_rng(0)
-    direction = []
+def _in_proportion(function: Function) -> Directions:
+    """A random direction that moves each element by about its own size."""
+    rng, direction = np.random.default_rng(0), []
     for name, values in function.flat.items():
         sizes = np.where(values == 0, function.scales[name], np.where(np.isfinite(values), values, 0))
         direction.append(Part(name, slice(None), sizes * signed_uniform(rng, values.size)))
+    return Directions(function, [direction])
+
+
+def coarse_stairs(function: Function) -> Precision | None:
+    """The 16-bit type whose rounding the outputs seem to show: they climb by jumps, and these are small."""
+    projection = Projection(function, {y: np.isfinite(it) for y, it in function.outputs.items()}, np.inf)
+    steps = _COARSE_SPAN * np.stack([_POINTS - 1, _POINTS])
+    changes = projection.changes(
+        _in_proportion(function), np.add.outer([0, LEAST_JITTER], steps).reshape(1, -1)
+    )
+    values, beside = changes.reshape(2, *steps.shape, -1)
+    slopes, secants = (beside - values) / LEAST_JITTER, np.diff(values, axis=1) / np.diff(steps)[..., None]
+    # Between most of the points, a function that is continuous climbs as its slopes say.
+    missed = np.median(np.abs(secants - (slopes[:, 1:] + slopes[:, :-1]) / 2), axis=(0, 1))
+    rough = np.sqrt(np.mean((_RESIDUAL @ values) ** 2, axis=(0, 1)))
+    climbed = np.abs(secants).mean(axis=(0, 1))
+    level = np.linalg.norm(rough) / np.linalg.norm(projection.sizes + climbed)
+    if not (
+        missed.sum() > FLOAT16.resolution * climbed.sum()
+        and FLOAT16.eps / _SAME_LEVEL**1.5 < level < BFLOAT16.eps
+    ):
+        return None
+    return BFLOAT16 if level > FLOAT16.eps / 2 else FLOAT16
+
+
+def _by_scan(projection: Projection, spans: Array) -> tuple[Array, Array]:
+    """The level at which a parabola's misfit stops falling as its span shrinks, and the size that rounds."""
     steps = np.array([1.0, -1.0])[:, None, None] * (_DISTANCE + spans[:, None] * _POINTS)
-    changes = projection.changes(Directions(function, [direction]), steps.reshape(1, -1))
+    changes = projection.changes(_in_proportion(projection.function), steps.reshape(1, -1))
     changes = changes.reshape(*steps.shape, -1)
     sides = np.abs(_RESIDUAL @ (changes - changes[:, :, :1])).max(axis=2)  # [side, span, column]
 

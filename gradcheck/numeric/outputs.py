@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.numeric import tolerance
 from gradcheck.numeric.discrepancy import Discrepancy, worst_element
-from gradcheck.numeric.function import Array, Cause, Function
+from gradcheck.numeric.function import Array, Cause, Function, typical
 from gradcheck.numeric.precision import Precision
 
 # These multiples of the point show the size of the outputs nearer the origin.
@@ -40,8 +40,8 @@ def compare_output(
             )
             wrong, cause = (own, None) if own.any() else (wrong, Cause("overflow"))
         mismatch = worst_element(name, expected, allowed, actual, wrong)
-        size = abs(mismatch.expected) + tolerance.Scale.of(expected.reshape(-1)).overall
-        return Discrepancy(mismatch, precision, float(error[mismatch.index] / size), cause)
+        size = abs(mismatch.expected) + typical(expected, lower=True)
+        return Discrepancy(mismatch, precision, float(np.divide(error[mismatch.index], size)), cause)
 
 
 def output_allowance(function: Function, name: str, precision: Precision, terms: int = 1) -> Array:

@@ -35,9 +35,9 @@ def hidden_error(differences: Differences, probes: Probes, *, at_most: bool = Fa
 
 def fan_out(function: Function, direction: Direction, gradients: Mapping[str, Array]) -> float:
     """How many terms the longest sum of a backward pass has, for the largest gradient along a direction."""
-    if function.interior is None:
-        return 1.0
     part = max(direction, key=lambda part: np.abs(gradients[part.name][part.indices]).max())
+    if function.interior is None:
+        return function.widest / function.flat[part.name].size
     at = np.arange(len(function.flat[part.name]))[part.indices]
     element = Elements(function, part.name, at[[np.abs(gradients[part.name][at]).argmax()]])
     return function.interior.fan_out(function.batch(element.move(np.array([0]), _NAN)))

@@ -105,7 +105,13 @@ def with_cancellation(differences: Differences, probes: Probes, slopes: Slopes, 
     if not scale.overall:
         shift = precision.eps * _hidden_terms(differences, probes, slopes)
         cancelled = np.maximum(cancelled, tolerance.conditioning(shift, precision))
-    return tolerance.first_look(slopes, precision) + cancelled
+    # Terms of one sign add up to more than their scale, by the root of their number.
+    coherent = differences.projection.bin * np.nan_to_num(slopes.value / slopes.scale) ** 2
+    return (
+        tolerance.first_look(slopes, precision)
+        + cancelled
+        + tolerance.long_sum(coherent, np.abs(slopes.value), precision)
+    )
 
 
 def explained(differences: Differences, probes: Probes, slopes: Slopes, plain: Array, errors: Array) -> Array:
@@ -114,9 +120,12 @@ def explained(differences: Differences, probes: Probes, slopes: Slopes, plain: A
     most = reach.hidden_error(differences, probes, at_most=True)
     if (rows := np.flatnonzero((errors > allowed) & (errors <= allowed + most))).size:
         allowed[rows] += reach.hidden_error(differences, probes.select(rows))
-    base = allowed.copy()
+    base, half = (
+        allowed.copy(),
+        JITTER_DRAWS // (1 if differences.function.is_coarser_inside(precision) else 2),
+    )
     for draw, shift in enumerate(differences.sensitivities()):
-        hopeless = (errors > _GROSS * allowed) & (draw >= JITTER_DRAWS // 2)
+        hopeless = (errors > _GROSS * allowed) & (draw >= half)
         if not (rows := np.flatnonzero((errors > allowed) & ~hopeless)).size:
             break
         moved = tolerance.conditioning(shift(probes.select(rows), slopes.select(rows)), precision)

@@ -16,6 +16,7 @@ from gradcheck.numeric.function import Array, Cause, Function
 from gradcheck.numeric.hull import blind_spot, widen
 from gradcheck.numeric.precision import Precision
 from gradcheck.numeric.probes import Direction, Directions, Elements, Part, step_scales
+from gradcheck.numeric.second_look import explained
 
 # Ties are compared for this many touched elements, counting one evaluation for each, but at least so many.
 _BUDGET, _LEAST_DIRECTIONS = 2**21, 48
@@ -41,8 +42,8 @@ def compare_ties(differences_for: Callable[[str], Differences], findings: Findin
             ]
             for some in (directions[:count], directions[count:])
         )
-        only = np.setdiff1d(left, seen).astype(int)
-        states[only[states[only] >= State.ZERO]] = State.UNTIED
+        only = np.intersect1d(np.setdiff1d(left, seen), findings.kinks.get(name, [])).astype(int)
+        states[only] = State.UNTIED
     groups: dict[Precision, tuple[Differences, list[Direction]]] = {}
     for direction in directions[:count]:
         coarsest = max((differences_for(part.name) for part in direction), key=lambda it: it.precision)
@@ -65,6 +66,8 @@ def _compare(differences: Differences, probes: Directions, findings: Findings) -
         opposed = _opposed_kinks(differences, direction)
         allowed += float(blind_spot(differences, probe, 0, sides.high[0])[opposed].sum())
         excess = float(slope.excess(claimed[row])[0])
+        if not slope.width[0]:
+            allowed = float(explained(differences, probe, slope, np.array([allowed]), np.array([excess]))[0])
         # Where nearby slopes leave the one-sided range, as in |x| - |y|, that range proves nothing.
         if not excess > allowed or widen(differences, probe, 0, sides):
             continue
@@ -116,7 +119,8 @@ def _equal_values(function: Function, findings: Findings) -> Iterator[Direction]
     flat = {name: function.flat[name] for name in findings.gradients}
     kinked = {value for name, at in findings.kinks.items() if at for value in flat[name][at].tolist()}
     repeated: set[float] = set()
-    if sum(map(len, flat.values())) <= _SEARCHED:
+    # A direction through a block has already shown that its elements share no kink.
+    if findings.kinks and sum(map(len, flat.values())) <= _SEARCHED:
         ordered = np.sort(np.concatenate(list(flat.values())))
         repeated.update(ordered[1:][ordered[1:] == ordered[:-1]].tolist())
     for value in filter(math.isfinite, [*sorted(kinked), *sorted(repeated - kinked)]):

@@ -150,10 +150,12 @@ def is_zero(slopes: Slopes, precision: Precision) -> Array:
 
 
 def is_flushed(slopes: Slopes, claimed: Array, scale: Scale, precision: Precision) -> Array:
-    """Where a claim and a slope are both lost in the rounding of the whole gradient, as 1 - tanh² is."""
+    """Where a claim and a slope are both lost in the rounding of larger slopes nearby, as in 1 - tanh²."""
     size = np.maximum(slopes.magnitude + slopes.bound, np.abs(claimed))
     # 16-bit kernels cancel in float32.
-    return size <= rounding(min(scale.overall, scale.identity), min(precision, FLOAT32))
+    return size <= rounding(
+        np.minimum(slopes.secant, min(scale.overall, scale.identity)), min(precision, FLOAT32)
+    )
 
 
 def is_residue(claimed: Array, terms: Sizes, precision: Precision) -> Array:
@@ -162,10 +164,18 @@ def is_residue(claimed: Array, terms: Sizes, precision: Precision) -> Array:
     return (size >= _LEAST_RESIDUE * precision.eps * terms) & (size <= rounding(terms, precision))
 
 
+def is_noise(claimed: Array, scatter: Array, precision: Precision) -> Array:
+    """Where a claim is no larger than its `scatter` among points within rounding, and small beside 1."""
+    limit = _PASSING_SHARE * precision.resolution
+    return np.abs(claimed) <= np.minimum(conditioning(scatter.max(initial=0), precision), limit)
+
+
 def output_rounding(expected: Array, terms: int, precision: Precision) -> Array:
     """What an output is allowed without further evidence, behind a sum of so many terms."""
     size = np.abs(expected)
-    return np.asarray(rounding(size + typical(expected), precision) + long_sum(terms, size, precision))
+    return np.asarray(
+        rounding(size + typical(expected, lower=True), precision) + long_sum(terms, size, precision)
+    )
 
 
 def output_tail(nearby: Array, precision: Precision) -> Array:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,8 @@ REUSE_BYTES = 2**29
 GROUP_ELEMENTS = 2**21
 # A draw and its negation move a near tie both ways; three pairs make it unlikely that all cancel out.
 KINK_DRAWS = 3
+# A point at which a loop runs this many times longer than at the base is far away, and may never end.
+_MORE_TRIPS = 8
 
 
 class Evaluator:
@@ -143,7 +146,8 @@ class BoundFunction:
         self._largest = max([1, *(x.size for x in tensors_of(list(frame.values.values())))])
         values = dict(frame.values)
         with np.errstate(all="ignore"):
-            program.execute(program.schedule(outputs), Frame(values, frame.jitter, frame.pins), self._keep)
+            program.execute(program.schedule(outputs), replace(frame, values=values), self._keep)
+        frame.limit.most = _MORE_TRIPS * (frame.limit.seen + _MORE_TRIPS)
         self._base = [values[name] for name in outputs]
 
     def _keep(self, name: str, value: Value) -> Value:
@@ -202,7 +206,7 @@ class BoundFunction:
         schedule = self._schedules[key]
         values = {name: self._kept[name] for name in schedule.sources if name in self._kept}
         with np.errstate(all="ignore"):
-            _execute(self._program, schedule, Frame(values, self._frame.jitter, self._frame.pins), changes)
+            _execute(self._program, schedule, replace(self._frame, values=values), changes)
         return [values[name] for name in self._outputs]
 
 

@@ -50,6 +50,14 @@ class Observer:
         return value
 
 
+@dataclass
+class TripLimit:
+    """How many trips a loop may make, beside the oracle's own limit, and the most that one has made."""
+
+    most: float = np.inf
+    seen: int = 0
+
+
 @dataclass(frozen=True)
 class Frame:
     """The state of one evaluation of one graph."""
@@ -61,6 +69,7 @@ class Frame:
     scope: str = ""  # makes names unique inside subgraphs
     trips: Iterator[int] | None = None  # counts those of the outermost loop, and of all inside it
     observer: Observer | None = None
+    limit: TripLimit = field(default_factory=TripLimit)
 
     def made_of(self, value: Value, *parts: Value) -> Value:
         return self.observer.made_of(value, parts) if self.observer else value

@@ -198,6 +198,10 @@ class Trace(Observer):
         # A user's operator may draw numbers without saying so.
         again = tensors_of(step.run(frame, None)) if kernel.opaque else []
         varies = any(y.tobytes() != it.tobytes() for y, it in zip(tensors_of(results), again, strict=False))
+        if kernel.discrete and 0 in kernel.unjittered:  # It reads only a size.
+            event.open = frozenset()
+        if kernel.branches and step.trait(kernel.branches, frame) is None:
+            raise ValueError("its `branches` function gives None")
         if varies or step.trait(kernel.random, frame) or step.trait(kernel.unordered, frame):
             event.open |= {step}
 

@@ -64,6 +64,11 @@ class Nodes:
             return None
 
         values, pins = real | seen, pinning.shown_choices(self.problem, seen, shown)
+        # The chain starts from the cotangents that were given, and from zero where there is none.
+        for name in set(computed).difference(*(call.varying for call in self._top)):
+            given, start = tensors_of(gradients[name]), tensors_of(self.problem.cotangents.get(name))
+            if not all(map(np.array_equal, given, start or map(np.zeros_like, given))):
+                return None
         counts: dict[str, Array] = {}
         complete = True
         for name, readers in self._readers():
@@ -72,15 +77,14 @@ class Nodes:
                     self._around(name, readers, values, gradients, pins), gradients, [name]
                 )
             except (InputError, UntypedError):
-                complete = False
-                continue
+                return None
             if (result := decide(evidence)).status == "fail":
                 culprits = filter(None, (self._culprit(call)[0] for call in readers))
                 return NodeEvidence(next(culprits, Culprit(readers[0].step.proto, result, False))), gradients
             complete &= bool(result)
             counts |= evidence.gradients.counts if name in self.wrt else {}
         whole = complete and counts.keys() == leaves({x: self.problem.variables[x] for x in self.wrt}).keys()
-        return NodeEvidence(chain=Comparison(counts) if whole else None), gradients
+        return NodeEvidence(chain=Comparison(counts) if whole else None, links_hold=True), gradients
 
     def one_by_one(self) -> tuple[Culprit | None, bool]:
         """Run each node as a model of its own. Gives the first that fails, and whether all have passed."""

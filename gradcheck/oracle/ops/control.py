@@ -44,7 +44,9 @@ class _Trips:
         self._planned, self._collected = planned, 0
 
     def run(self, inputs: Sequence[Value], label: str) -> list[Value]:
-        if next(self._counter) >= MAX_TRIPS or self._planned > MAX_TRIPS:
+        limit, trip = self._frame.limit, next(self._counter)
+        limit.seen = max(limit.seen, trip)
+        if trip >= min(MAX_TRIPS, limit.most) or self._planned > MAX_TRIPS:
             raise TooMuchError(f"the loop is beyond the limit of {MAX_TRIPS:,} trips, nested loops included")
         results = self._frame.call(self._body, inputs, label)
         self._collected += sum(math.prod(y.shape[1:]) for y in results[self._carried :])

@@ -1,0 +1,234 @@
+"""Taking apart the arguments and results of a user's function, its vjp and its jvp."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from gradcheck.check.functions.flat import FlatFunction
+from gradcheck.check.functions.libraries import Library, Tensors, home, library_of, real_parts
+from gradcheck.check.functions.trees import Rebuild, flatten, holds_numbers
+from gradcheck.check.inputs import as_array
+from gradcheck.errors import InputError
+from gradcheck.numeric import is_float
+
+
+def is_inexact(value: Any) -> bool:
+    """Whether this is a tensor or a number that can have a gradient."""
+    if home(value) == "torch":
+        return (
+            hasattr(value, "is_complex")
+            and (value.is_floating_point() or value.is_complex())
+            and value.itemsize > 1
+        )
+    if holds_numbers(value):
+        return any(map(is_inexact, value))
+    if hasattr(value, "shape") and home(value) not in ("numpy", "jax"):
+        value = Library().to_array(value)
+    dtype = getattr(value, "dtype", None)
+    return isinstance(value, float | complex) or (
+        isinstance(dtype, np.dtype) and (is_float(dtype) or dtype.kind == "c")
+    )
+
+
+def flat_function(
+    fn: Callable[..., Any],
+    inputs: object,
+    *,
+    wrt: object = None,
+    weights: bool = False,
+    vjp: Callable[..., Any] | None = None,
+    jvp: Callable[..., Any] | None = None,
+    library: Library | None = None,
+) -> FlatFunction:
+    """Take apart the arguments of a function or a module."""
+    if inputs is None:
+        raise InputError("a function needs its inputs: gradcheck(fn, (x, y))")
+    several = isinstance(inputs, list) and all(hasattr(item, "shape") for item in inputs)
+    given = (
+        [*inputs] if isinstance(inputs, tuple | list) and (several or isinstance(inputs, tuple)) else [inputs]
+    )
+    return _Arguments(fn, given, library, vjp is not None or jvp is not None).flat(wrt, weights, vjp, jvp)
+
+
+class _Arguments:
+    def __init__(
+        self, fn: Callable[..., Any], given: Sequence[Any], library: Library | None, own: bool
+    ) -> None:
+        is_module = home(fn) == "torch" and hasattr(fn, "named_parameters")
+        if (home(fn) == "torch" and not is_module) or isinstance(fn, type):
+            fn = getattr(fn, "apply", fn)  # An autograd.Function.
+        names = _names(fn.forward if is_module else fn, len(given))  # type: ignore[attr-defined]
+        self.trees = {name: flatten(x, name) for name, x in zip(names, given, strict=True)}
+        leaves = {path: x for own_leaves, _ in self.trees.values() for path, x in own_leaves.items()}
+        self.library = library or library_of([*leaves.values(), *[fn] * is_module])
+        self.fn, self.module, self.converters = fn, None, {}
+        is_torch = self.library.name == "PyTorch"
+        if is_torch:
+            from gradcheck.check.functions import torch_library
+
+            self.module = torch_library.ModuleCopies(fn) if is_module else None
+            for path, x in leaves.items():
+                if home(x) == "torch" and hasattr(x, "layout") and "sparse" in str(x.layout):
+                    leaves[path], self.converters[path] = torch_library.sparse_values(x)
+        # Autograd follows tensors alone. With a derivative of its own, a function gets arrays for numbers.
+        usable = {path: x for path, x in leaves.items() if own or not is_torch or home(x) == "torch"}
+        self.tensors = {path: x for path, x in usable.items() if is_inexact(x)}
+        arrays = (
+            path
+            for path, x in usable.items()
+            if hasattr(x, "shape") or (own and path in self.trees and holds_numbers(x))
+        )
+        self.others = {path: usable[path] for path in arrays if path not in self.tensors}
+        self.numbers = {
+            path for path, x in self.tensors.items() if path not in self.trees and type(x) in (float, complex)
+        }
+        if self.library.name != "JAX":
+            self.converters |= dict.fromkeys(self.numbers, lambda x: x.item())
+        for path, x in self.tensors.items():
+            try:
+                parts = real_parts({path: self.library.to_array(x)})
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise InputError(f"argument {path} is not an array that NumPy can hold: {error}") from None
+            for part in parts.values():
+                as_array(f"argument {path}", part)
+        self._result: tuple[Tensors, Rebuild] | None = None
+
+    def flat(
+        self, wrt: object, weights: bool, vjp: Callable[..., Any] | None, jvp: Callable[..., Any] | None
+    ) -> FlatFunction:
+        state = self.module.parameters | self.module.buffers if self.module else {}
+        if weights and not self.module:
+            raise InputError("`weights` is for ONNX models and torch modules")
+        if clash := state.keys() & self.tensors.keys():
+            raise InputError(f"the module has a parameter or buffer named like its argument {clash.pop()!r}")
+        trained = [name for name, x in state.items() if self.library.is_traced(x) and is_inexact(x)]
+        variables = [*self.tensors] if wrt is None else self._select(wrt, trained)
+        variables = list(dict.fromkeys(variables + trained * weights))
+        if not variables:
+            advice = "pass weights=True" if trained else "write 1.0 rather than 1"
+            raise InputError(f"there is no float argument to differentiate by; {advice}")
+        marked = (
+            self.library.name == "PyTorch"
+            and vjp is None
+            and any(map(self.library.is_traced, self.tensors.values()))
+        )
+        unmarked = {x for x, it in self.tensors.items() if marked and not self.library.is_traced(it)}
+        return FlatFunction(
+            self._run,
+            self.tensors | {name: x for name, x in state.items() if is_inexact(x)},
+            variables,
+            self.library,
+            vjp and (lambda *both: self._pull(vjp, variables, *both)),
+            jvp and (lambda *both: self._push(jvp, *both)),
+            frozenset(self.numbers | unmarked if wrt is None else ()),
+        )
+
+    def _select(self, wrt: object, parameters: Sequence[str]) -> list[str]:
+        """An item names an argument, a part of one or a parameter, or gives an argument's position."""
+        names, known, chosen = list(self.trees), [*self.tensors, *parameters], []
+        for item in [*wrt] if isinstance(wrt, list | tuple) else [wrt]:
+            name = names[item] if isinstance(item, int) and 0 <= item < len(names) else item
+            if not (found := [x for x in known if x == name or x.startswith((f"{name}[", f"{name}."))]):
+                raise InputError(
+                    f"`wrt` must name or number float arguments ({', '.join(known)}), not {wrt!r}"
+                )
+            chosen += found
+        return chosen
+
+    def _arguments(self, tensors: Tensors) -> list[Any]:
+        values = {path: self._copy(x) for path, x in self.others.items()} | tensors
+        values |= {path: convert(values[path]) for path, convert in self.converters.items() if path in values}
+        return [rebuild(values) for _, rebuild in self.trees.values()]
+
+    def _copy(self, x: Any) -> Any:
+        if home(x) == "jax":
+            return x
+        return x.clone() if home(x) == "torch" else self.library.make(self.library.to_array(x), x)
+
+    def _run(self, tensors: Tensors) -> Tensors:
+        arguments = self._arguments(tensors)
+        result = self.module(tensors, *arguments) if self.module else self.fn(*arguments)
+        leaves, _ = self._result = flatten(result, "output")
+        return {path: self.library.plain(y) for path, y in leaves.items() if is_inexact(y)}
+
+    def _pull(
+        self, vjp: Callable[..., Any], variables: Sequence[str], tensors: Tensors, cotangents: Tensors
+    ) -> Tensors:
+        assert self._result is not None
+        leaves, rebuild = self._result
+        zeros = {
+            y: self.library.make(np.zeros_like(self.library.to_array(it)))
+            for y, it in leaves.items()
+            if y not in cotangents and hasattr(it, "shape")
+        }
+        cotangent = rebuild(zeros | cotangents)
+        cotangent = tuple(cotangent) if type(cotangent) is list else cotangent
+        try:
+            claimed = vjp(cotangent, *self._arguments(tensors))
+        except RuntimeError:
+            if self.library.name != "PyTorch":
+                raise
+            # It may call autograd on its arguments.
+            claimed = vjp(
+                cotangent, *self._arguments({x: self.library.differentiable(it) for x, it in tensors.items()})
+            )
+        return self._match(claimed, variables)
+
+    def _match(self, claimed: Any, variables: Sequence[str]) -> Tensors:
+        """The vjp's answer by path. It may cover all arguments, the float ones, or those in question."""
+        own = [
+            [name for name, (leaves, _) in self.trees.items() if not leaves.keys().isdisjoint(paths)]
+            for paths in (self.tensors.keys() - self.numbers, self.tensors, variables)
+        ]
+        several = isinstance(claimed, tuple | list)
+        readings = [
+            dict(zip(names, items, strict=True))
+            for items in ([claimed], *[claimed] * several)[:: 1 if holds_numbers(claimed) else -1]
+            for names in (list(self.trees), *own)
+            if len(names) == len(items)
+        ]
+        if (
+            several
+            and not holds_numbers(claimed)
+            and len(claimed) > len(self.trees)
+            and self.tensors.keys() <= self.trees.keys()
+        ):
+            raise InputError(f"the vjp returned {len(claimed)} gradients for {len(self.trees)} arguments")
+        readings.append(dict(zip(self.trees, claimed if several else [claimed], strict=False)))
+        found = [
+            {path: x for name, it in reading.items() for path, x in flatten(it, name)[0].items()}
+            for reading in readings
+        ]
+
+        def fit(leaves: Tensors) -> tuple[int, int]:
+            given = [x for x in variables if leaves.get(x) is not None]
+            return len(given), sum(np.shape(leaves[x]) == np.shape(self.tensors.get(x, ())) for x in given)
+
+        best = max(found, key=fit)
+        return {name: best.get(name) for name in variables}
+
+    def _push(self, jvp: Callable[..., Any], tensors: Tensors, tangents: Tensors) -> Tensors:
+        zeros = {
+            x: self.library.make(np.zeros_like(self.library.to_array(it)))
+            for x, it in tensors.items()
+            if x not in tangents
+        }
+        none = {path: None for leaves, _ in self.trees.values() for path in leaves}
+        given = [rebuild(none | zeros | tangents) for _, rebuild in self.trees.values()]
+        return flatten(
+            jvp(given[0] if len(given) == 1 else tuple(given), *self._arguments(tensors)), "output"
+        )[0]
+
+
+def _names(fn: Callable[..., Any], count: int) -> list[str]:
+    """The names of a function's first parameters, or x0, x1, ... if it does not show them."""
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        parameters = {}.values()
+    names = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
+    if len(names) >= count:
+        return names[:count]
+    return ["x"] if count == 1 else [f"x{index}" for index in range(count)]

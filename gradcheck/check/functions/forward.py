@@ -1,0 +1,113 @@
+"""The evidence on a function's forward mode.
+
+The cotangents times the outputs' tangents are a claim about one slope, so the judge of gradients serves.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from gradcheck.check.evidence import Evidence, wrong_form
+from gradcheck.check.functions.libraries import joined, real_parts
+from gradcheck.check.functions.problem import FunctionProblem, refusal
+from gradcheck.check.functions.reference import Arrays
+from gradcheck.errors import InputError
+from gradcheck.numeric import Array, Batch, Function, signed_uniform
+from gradcheck.numeric.probes import step_scales
+
+# Each tangent takes a call. A tensor up to this size gets one for each element, and a larger one so many.
+_SMALL, _GROUPS = 64, 8
+
+
+def forward_evidence(problem: FunctionProblem) -> Evidence:
+    assert problem.function is not None
+    function, rng = problem.function, np.random.default_rng([problem.seed, 0, 2])
+    own = real_parts({name: problem.flat.arrays[name] for name in problem.flat.variables})
+    weights = {}
+    for name, x in own.items():
+        sizes = step_scales(function, name, slice(None)) if x.size > _SMALL else 1
+        weights[name] = (np.nan_to_num(sizes, posinf=0) * signed_uniform(rng, x.size)).astype(x.dtype)
+    try:
+        # Where a slope is infinite, even a tangent of zero gives NaN.
+        lost = {
+            y: ~np.isfinite(it)
+            for y, it in _tangents(problem, {x: np.zeros_like(it) for x, it in own.items()}).items()
+        }
+        claims = {}
+        for name, x in own.items():
+            slopes = []
+            for tangent in _seeds(weights[name]):
+                found = _tangents(
+                    problem,
+                    {x: np.zeros_like(it) for x, it in own.items()} | {name: tangent.reshape(x.shape)},
+                )
+                if malformed := next(
+                    filter(
+                        None, (wrong_form("tangent", y, it, found.get(y)) for y, it in problem.parts.items())
+                    ),
+                    None,
+                ):
+                    return Evidence(malformed=malformed)
+                terms = (
+                    np.where(lost[y] | (g == 0), 0, g.astype(float) * found[y].astype(float))
+                    for y, g in problem.cotangents.items()
+                )
+                slopes.append(sum(map(np.sum, terms)))
+            if x.size > _SMALL:
+                claims[_grouped(name)] = np.array(slopes)
+            else:
+                claims[name] = (np.array(slopes) / weights[name].astype(float)).reshape(x.shape)
+    except InputError:
+        raise
+    except Exception as error:
+        return refusal("the jvp", error)
+    large = {name: it.astype(float) for name, it in weights.items() if it.size > _SMALL}
+    gradient = (
+        problem.gradient_for(problem.cotangents, _in_groups(function, large)) if large else problem.gradient
+    )
+    return problem.weigh(gradient, claims)
+
+
+def _seeds(weights: Array) -> Iterator[Array]:
+    count = weights.size if weights.size <= _SMALL else _GROUPS
+    return (
+        np.where(np.arange(weights.size) % count == group, weights, 0).astype(weights.dtype)
+        for group in range(count)
+    )
+
+
+def _tangents(problem: FunctionProblem, parts: Arrays) -> Arrays:
+    """The outputs' tangents by real part. A library gives none for an output that does not move."""
+    flat, library = problem.flat, problem.flat.library
+    found = flat.pushforward(
+        flat.fresh(), {name: library.make(joined(name, parts)) for name in flat.variables}
+    )
+    given = {y: library.to_array(it) for y in problem.outputs if (it := found.get(y)) is not None}
+    return real_parts(
+        given if flat.jvp else {y: np.zeros_like(it) for y, it in problem.outputs.items()} | given
+    )
+
+
+def _grouped(name: str) -> str:
+    return f"the steps of {name}"
+
+
+def _in_groups(function: Function, weights: Arrays) -> Function:
+    """The function of how far each group of a large variable has moved along its weights, plus 1."""
+    point = {
+        _grouped(x) if x in weights else x: np.ones(_GROUPS) if x in weights else it
+        for x, it in function.point.items()
+    }
+
+    def evaluate(batch: Batch) -> list[Array]:
+        moved = {}
+        for name, rows in zip(function.point, batch, strict=True):
+            if rows is not None and name in weights:
+                steps = (rows - 1)[:, np.arange(weights[name].size) % _GROUPS]
+                moved[name] = function.flat[name] + steps * weights[name]
+            elif rows is not None:
+                moved[name] = rows
+        return list(function.evaluate(function.batch(moved)))
+
+    return replace(function, evaluate=evaluate, point=point, work=function.cost)

@@ -1,0 +1,65 @@
+"""JAX's arrays and transformations."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import numpy as np
+
+from gradcheck.check.functions.libraries import Library, Run, Tensors
+from gradcheck.numeric import Array
+
+# JAX does not show what it runs eagerly. A function is taken to pass over its arrays this many times.
+_OPERATIONS = 2
+
+
+class Jax(Library):
+    name = "JAX"
+    conjugates = True
+    has_strides = False
+    has_autodiff = True
+
+    def __init__(self, linearize: bool = False) -> None:
+        self._linearize = linearize
+
+    def to_array(self, tensor: Any) -> Array:
+        """In the dtype that JAX gives it, which without x64 is at most 32 bits wide."""
+        array = np.asarray(tensor.todense() if hasattr(tensor, "todense") else tensor)
+        inexact = not isinstance(tensor, jax.Array) and array.dtype.kind in "fc"
+        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) if inexact else array
+
+    def make(self, array: Array, like: Any = None) -> Any:
+        return jax.device_put(np.array(array))
+
+    def in_float64(self) -> AbstractContextManager[object]:
+        return jax.enable_x64(True)
+
+    def sizes(self, run: Run, tensors: Tensors) -> tuple[Tensors, list[int]]:
+        outputs = run(tensors)
+        return outputs, [x.size for x in (*tensors.values(), *outputs.values())] * _OPERATIONS
+
+    def pullback(
+        self, run: Run, tensors: Tensors, variables: Sequence[str], graph: bool = False
+    ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
+        def only(names: Sequence[str] | None) -> tuple[Tensors, Any]:
+            def part(moved: Tensors) -> Tensors:
+                outputs = run(tensors | moved)
+                return outputs if names is None else {name: outputs[name] for name in names}
+
+            return jax.vjp(part, {name: tensors[name] for name in variables})
+
+        outputs, whole = only(None)
+
+        def back(cotangents: Tensors) -> Tensors:
+            """A cotangent is absent where its output is not used."""
+            pull = whole if cotangents.keys() == outputs.keys() else only([*cotangents])[1]
+            return dict(pull(cotangents)[0])
+
+        return outputs, back
+
+    def pushforward(self, run: Run, tensors: Tensors, tangents: Tensors) -> Tensors:
+        point = {name: tensors[name] for name in tangents}
+        if self._linearize:
+            return dict(jax.linearize(lambda moved: run(tensors | moved), point)[1](tangents))
+        return dict(jax.jvp(lambda moved: run(tensors | moved), (point,), (tangents,))[1])
