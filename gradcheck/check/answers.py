@@ -69,8 +69,8 @@ def weigh(problem: Problem, outputs: Values, gradients: Values, wrt: Sequence[st
     evidence = weigh_outputs(problem, outputs, wrt)
     if evidence.malformed or any(not it.cause and not it.is_imprecise for it in evidence.outputs):
         return evidence
-    causes = {it.mismatch.name: it.cause for it in evidence.outputs if it.cause}
-    found = weigh_gradients(problem, gradients, wrt, causes)
+    lost = {it.mismatch.name: it.lost for it in evidence.outputs if it.lost is not None}
+    found = weigh_gradients(problem, gradients, wrt, lost)
     return replace(found, outputs=evidence.outputs, unrelated=evidence.unrelated)
 
 
@@ -95,9 +95,9 @@ def weigh_outputs(problem: Problem, outputs: Values, wrt: Sequence[str] = ()) ->
 
 
 def weigh_gradients(
-    problem: Problem, gradients: Values, wrt: Sequence[str], causes: Mapping[str, Cause] | None = None
+    problem: Problem, gradients: Values, wrt: Sequence[str], lost: Mapping[str, Array] | None = None
 ) -> Evidence:
-    """Compare the gradients of `wrt` alone. `causes` are those of outputs that differ."""
+    """Compare the gradients of `wrt` alone. `lost` marks the outputs that are wrong on any backend."""
     claims: dict[str, Array] = {}
     excused: dict[str, Cause] = {}
     for name in wrt:
@@ -113,11 +113,10 @@ def weigh_gradients(
                 return Evidence(malformed=malformed)
         claims |= given
         for y in (y for y, event in problem.trace.outputs.items() if name in event.paths):
-            own = ((causes or {}).get(leaf) for leaf in leaves({y: problem.trace.results[y]}))
-            if cause := _open_choice(problem, y) or next(filter(None, own), None):
+            if cause := _open_choice(problem, y):
                 excused |= dict.fromkeys(given, cause)
     coarser = {x: it.name for x, g in claims.items() if (it := problem.precisions[x]) > coarsest([g.dtype])}
-    comparison = problem.gradient.compare(claims, excused)
+    comparison = problem.gradient.compare(claims, excused, lost)
     return Evidence(gradients=comparison, coarser=coarser, may_be_empty=problem.may_be_empty)
 
 

@@ -41,6 +41,8 @@ class Discrepancy:
     """The first few of them."""
     differing: tuple[int, int] | None = None
     """How many elements of the tensor differ, among how many that were measured."""
+    lost: Array | None = None
+    """The elements of an output that are wrong on any backend, if that is the cause."""
 
     @property
     def is_imprecise(self) -> bool:

@@ -1,6 +1,6 @@
 """What has been learnt about one set of claimed gradients."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Literal
@@ -64,6 +64,8 @@ class Findings:
     """The claims, as flat float64 arrays."""
     excused: Mapping[str, Cause]
     """Variables in which no difference is a fault."""
+    lost: Callable[[Direction], Cause | None] = lambda direction: None
+    """Why an output that a direction feeds is wrong on any backend, if one is."""
     states: dict[str, Array] = field(init=False)
     scales: dict[str, Scale] = field(default_factory=dict)
     kinks: dict[str, list[int]] = field(default_factory=dict)
@@ -83,7 +85,9 @@ class Findings:
         """Take in a finding, which `covers` the elements of its direction unless it is about their tie."""
         if finding.kind != "agrees":
             causes = (self.excused[part.name] for part in finding.direction if part.name in self.excused)
-            finding = replace(finding, cause=next(causes, finding.cause))
+            finding = replace(
+                finding, cause=next(causes, None) or finding.cause or self.lost(finding.direction)
+            )
         for part in finding.direction if covers else ():
             self.states[part.name][part.indices] = State.EXCUSED if finding.cause else finding.state
         if finding.is_fault:

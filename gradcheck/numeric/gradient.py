@@ -17,6 +17,7 @@ from gradcheck.numeric.noise import measure_noise
 from gradcheck.numeric.precision import FLOAT32, FLOAT64, Precision
 from gradcheck.numeric.probes import Elements
 from gradcheck.numeric.projection import Projection
+from gradcheck.numeric.reach import feeds
 from gradcheck.numeric.second_look import with_cancellation
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.ties import compare_ties
@@ -74,13 +75,21 @@ class NumericGradient:
         self._measured: dict[str, tuple[Elements, Slopes]] = {}
 
     def compare(
-        self, gradients: Mapping[str, Array], excused: Mapping[str, Cause] | None = None
+        self,
+        gradients: Mapping[str, Array],
+        excused: Mapping[str, Cause] | None = None,
+        lost: Mapping[str, Array] | None = None,
     ) -> Comparison:
-        """Compare the gradients of some variables, which have the variables' shapes."""
+        """Compare the gradients of some variables, which have the variables' shapes.
+
+        No difference is a fault in an `excused` variable, or in an element that feeds a `lost` output.
+        """
         with np.errstate(all="ignore"):
             findings = _findings(gradients, excused)
             if not self._is_plain(findings):
-                findings = _findings(gradients, excused)
+                findings = replace(
+                    _findings(gradients, excused), lost=partial(feeds, self.function, lost or {})
+                )
                 self._gather(findings)
             fault = doubt = None
             if findings.fault:

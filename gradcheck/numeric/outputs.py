@@ -41,7 +41,13 @@ def compare_output(
             wrong, cause = (own, None) if own.any() else (wrong, Cause("overflow"))
         mismatch = worst_element(name, expected, allowed, actual, wrong)
         size = abs(mismatch.expected) + typical(expected, lower=True)
-        return Discrepancy(mismatch, precision, float(np.divide(error[mismatch.index], size)), cause)
+        return Discrepancy(
+            mismatch,
+            precision,
+            float(np.divide(error[mismatch.index], size)),
+            cause,
+            lost=wrong if cause else None,
+        )
 
 
 def output_allowance(function: Function, name: str, precision: Precision, terms: int = 1) -> Array:

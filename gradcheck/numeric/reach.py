@@ -8,7 +8,7 @@ from gradcheck.numeric import tolerance
 from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.function import LEAST_JITTER, STENCIL, Array, Cause, Function
 from gradcheck.numeric.precision import KINK_RADIUS
-from gradcheck.numeric.probes import Direction, Elements, Probes
+from gradcheck.numeric.probes import Direction, Directions, Elements, Probes
 from gradcheck.numeric.projection import root_sum_square
 
 # Values inside the domains of log and asin, and of acosh.
@@ -67,6 +67,15 @@ def lost_output(differences: Differences, probes: Probes, row: int) -> Cause | N
     ):
         return Cause("rounding")
     return None
+
+
+def feeds(function: Function, lost: Mapping[str, Array], direction: Direction) -> Cause | None:
+    """Whether a direction reaches elements of the outputs that the function's own types lose."""
+    if not lost:
+        return None
+    outputs = function.evaluate(function.batch(Directions(function, [direction]).move(np.array([0]), _NAN)))
+    reached = dict(zip(function.output_names, map(np.isnan, outputs), strict=True))
+    return Cause("overflow") if any((reached[name][0] & mask).any() for name, mask in lost.items()) else None
 
 
 def infinities(differences: Differences, probes: Elements) -> Iterator[Cause | None]:

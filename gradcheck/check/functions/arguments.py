@@ -150,7 +150,8 @@ class _Arguments:
     def _run(self, tensors: Tensors) -> Tensors:
         arguments = self._arguments(tensors)
         result = self.module(tensors, *arguments) if self.module else self.fn(*arguments)
-        leaves, _ = self._result = flatten(result, "output")
+        leaves, rebuild = flatten(result, "output")
+        self._result = self._result or (leaves, rebuild)  # That at the point, which is called first.
         return {path: self.library.plain(y) for path, y in leaves.items() if is_inexact(y)}
 
     def _pull(

@@ -39,6 +39,9 @@ class Jax(Library):
         outputs = run(tensors)
         return outputs, [x.size for x in (*tensors.values(), *outputs.values())] * _OPERATIONS
 
+    def for_steps(self, run: Run, variables: Sequence[str]) -> list[Run]:
+        return [jax.jit(lambda tensors: run(tensors)), run]  # A new function, so that it is traced anew.
+
     def pullback(
         self, run: Run, tensors: Tensors, variables: Sequence[str], graph: bool = False
     ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:

@@ -70,6 +70,10 @@ class Library:
         """An output in a layout and a type that NumPy has, with its derivatives kept."""
         return output
 
+    def for_steps(self, run: Run, variables: Sequence[str]) -> list[Run]:
+        """The ways to evaluate a function many times, fastest first."""
+        return [run]
+
     def differentiable(self, tensor: Any) -> Any:
         """The tensor, ready for the library's own autodiff."""
         return tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
@@ -34,9 +35,9 @@ def reference(flat: FlatFunction, outputs: Arrays, precision: Precision, sizes: 
     In float64 it may draw other numbers, use another epsilon or give its eigenvectors other signs.
     """
     own = {name: x.dtype for name, x in flat.arrays.items()}
-    for dtypes, traced in product(_widths(own), (False, True)):
-        with suppress(Exception):  # It refuses these types, or calls autodiff on its arguments.
-            function = _function(flat, dtypes, traced, outputs, sizes)
+    for dtypes, run in product(_widths(own), flat.library.for_steps(flat.run, flat.variables)):
+        with suppress(Exception):  # It refuses these types, or this way of running it.
+            function = _function(replace(flat, run=run), dtypes, outputs, sizes)
             same = function.outputs
             if all(np.array_equal(np.isnan(same[y]), np.isnan(it)) for y, it in outputs.items()) and not any(
                 compare_output(function, name, y, precision, function.widest // max(1, y.size))
@@ -77,7 +78,7 @@ def _at_least(dtype: np.dtype[Any], least: Any) -> np.dtype[Any]:
 
 
 def _function(
-    flat: FlatFunction, dtypes: Mapping[str, np.dtype[Any]], traced: bool, outputs: Arrays, sizes: list[int]
+    flat: FlatFunction, dtypes: Mapping[str, np.dtype[Any]], outputs: Arrays, sizes: list[int]
 ) -> Function:
     library = flat.library
     arrays = {name: x.astype(dtypes[name]) for name, x in flat.arrays.items()}
@@ -93,8 +94,6 @@ def _function(
             name: np.asarray(joined(name, parts), dtypes[name]) for name in map(owners.__getitem__, moved)
         }
         tensors = flat.fresh(arrays | changed)
-        if traced:
-            tensors |= {name: library.differentiable(tensors[name]) for name in flat.variables}
         results = real_parts({name: library.to_array(y) for name, y in flat.run(tensors).items()})
         if any(results[name].shape != y.shape for name, y in outputs.items()):
             raise ValueError("an output has another shape")

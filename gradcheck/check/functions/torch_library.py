@@ -104,6 +104,10 @@ class Torch(Library):
         dense = output if output.layout == torch.strided else output.to_dense()
         return torch.view_as_real(dense) if dense.dtype == torch.complex32 else dense
 
+    def for_steps(self, run: Run, variables: Sequence[str]) -> list[Run]:
+        """A function may call autograd on its arguments, or take another path without it."""
+        return [run, lambda tensors: run(tensors | {x: self.differentiable(tensors[x]) for x in variables})]
+
     def differentiable(self, tensor: Any) -> Any:
         return tensor if not torch.is_tensor(tensor) or tensor.requires_grad else tensor.requires_grad_()
 
