@@ -48,6 +48,7 @@ class ModelInterior:
         self._evaluator, self._inputs, self._variables = evaluator, inputs, variables
         self._trace, self._pins, self._of = trace, pins, list(trace.results)
         self._point, self._lost = leaves(variables), lost
+        self._is_plain = all(x in self._point and not evaluator.computes(x) for x in variables)
         self.is_chain = any(event.computed and event.chained for event in trace.events.values())
         self.coarsest = max([FLOAT64, *(event.own for event in trace.events.values())])
         self._exact, work = self._bind(None, pins)
@@ -201,6 +202,8 @@ class ModelInterior:
     def _changes(self, batch: Batch) -> dict[str, Value]:
         """A batch of points as the evaluator takes them: offsets, for computed values."""
         moved, changes = dict(zip(self._point, batch, strict=True)), {}
+        if self._is_plain:
+            return moved
         for name, value in self._variables.items():
             own, rows = leaves({name: value}), {}
             for leaf, base in own.items() if any(moved[leaf] is not None for leaf in own) else ():
