@@ -13,8 +13,8 @@ from jax.test_util import check_grads
 
 from frameworks import DTYPES, LEAST_GRADIENT, Sample
 
-# Faults of JAX, by function and dtype.
-FAULTS: dict[str, str] = {}
+# Faults of JAX, by function or by function and dtype. tests/scripts confirms each with JAX alone.
+FAULTS = {"scipy.special.spence": "its reverse-mode gradient is NaN between 1 and 2"}
 
 _MODULES = {
     "numpy": jnp,

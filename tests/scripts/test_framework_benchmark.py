@@ -1,5 +1,6 @@
 """A slice of the benchmarks on PyTorch and JAX, and each fault that they list, shown without gradcheck."""
 
+import math
 import subprocess
 import sys
 from pathlib import Path
@@ -60,3 +61,9 @@ def test_max_unpool_differentiates_a_value_that_it_overwrites(torch):
         return torch.nn.functional.max_unpool1d(x.view(1, 1, 2), torch.tensor([[[1, 1]]]), 2, 1)
 
     assert slopes(torch, unpool, [1, 2]) == ([1, 1], [0, 1])
+
+
+def test_spence_has_a_nan_gradient_in_reverse_mode_alone():
+    jax, spence = pytest.importorskip("jax"), pytest.importorskip("jax.scipy.special").spence
+    assert math.isnan(jax.grad(spence)(1.5))
+    assert float(jax.jacfwd(spence)(1.5)) == pytest.approx(math.log(1.5) / (1 - 1.5), rel=1e-5)
