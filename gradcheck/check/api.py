@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-from onnx import numpy_helper
 
 from gradcheck.autodiff import default_wrt, lower
 from gradcheck.backends import Engine, open_backend
+from gradcheck.backends.weights import with_initializers
 from gradcheck.check.dtypes import Types
 from gradcheck.check.evidence import Culprit
 from gradcheck.check.examination import examine
@@ -26,8 +26,7 @@ from gradcheck.errors import GradcheckError, InputError
 from gradcheck.graph import ModelSource, opsets_of, required_inputs
 from gradcheck.graph.files import holding_model
 from gradcheck.numeric import is_float
-from gradcheck.oracle import Value
-from gradcheck.protos import TRAINING_DOMAIN, copy_of, initializer_names
+from gradcheck.protos import TRAINING_DOMAIN, initializer_names
 from gradcheck.result import Result
 
 
@@ -105,7 +104,7 @@ def _problem(
         model = lower(model)
     given = take_inputs(model, inputs)
     if overrides := {name: given.pop(name) for name in given.keys() & initializer_names(model.graph)}:
-        model = _with_weights(model, overrides)
+        model = with_initializers(model, overrides)
     variables = [] if wrt is None else _named(model, wrt)
     if wrt is None or weights:
         variables += default_wrt(model, inputs=wrt is None, weights=weights)
@@ -113,14 +112,6 @@ def _problem(
         floats = "`wrt` is empty" if wrt is not None else "the model has no float input"
         raise InputError(f"there is nothing to differentiate by: {floats}; try the weights")
     return Problem(model, complete_inputs(model, given, dims, seed), list(dict.fromkeys(variables)), seed)
-
-
-def _with_weights(model: onnx.ModelProto, weights: Mapping[str, Value]) -> onnx.ModelProto:
-    result = copy_of(model)
-    for tensor in result.graph.initializer:
-        if tensor.name in weights:
-            tensor.CopyFrom(numpy_helper.from_array(weights[tensor.name], tensor.name))
-    return result
 
 
 def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
