@@ -32,8 +32,6 @@ class Entry(Protocol):
     @property
     def opset(self) -> int: ...
     @property
-    def added(self) -> int: ...
-    @property
     def dtypes(self) -> tuple[str, ...]: ...
     @property
     def imports(self) -> tuple[str, ...]: ...
@@ -41,11 +39,19 @@ class Entry(Protocol):
     def poses(self, native: bool = False) -> tuple[str, ...]:
         """The poses to run. `native` asks for those on which an engine's own gradients are scored."""
 
+    def edition(self, pose: str) -> int:
+        """The catalogue's edition that first had this pose of the case."""
+
 
 def case_id(entry: Entry, dtype: str, pose: str = STATIC) -> str:
     """`Op/name/dtype`, then the pose unless it is the static one."""
     stem = f"{entry.op}/{entry.name}/{dtype}"
     return stem if pose == STATIC else f"{stem}/{pose}"
+
+
+def pose_kind(pose: str) -> str:
+    """Which of `POSE_KINDS` a pose is."""
+    return pose.partition("-")[0]
 
 
 @dataclass(frozen=True)
@@ -106,6 +112,10 @@ class Case:
     tags: frozenset[str] = frozenset()
     why: str = ""
     added: int = 1
+    stored: tuple[str, ...] = ()
+    """The inputs that its file names as weights."""
+    weights_added: int = 1
+    """The edition that gave it the `weights` pose, if that came later than the case."""
     min_onnx: str | None = None
     """The first release of onnx that accepts the graph, where its opset does not tell."""
     imports: tuple[str, ...] = ()
@@ -118,8 +128,11 @@ class Case:
 
     @property
     def weights(self) -> tuple[str, ...]:
-        """The inputs that the `weights` pose turns into initializers: all but the first, as in a layer."""
-        return tuple(self.inputs)[1:]
+        """The inputs that the `weights` pose turns into initializers: unless named, all but the first."""
+        return self.stored or tuple(self.inputs)[1:]
+
+    def edition(self, pose: str) -> int:
+        return max(self.added, self.weights_added) if pose == "weights" else self.added
 
     def scored(self, pose: str = STATIC, native: bool = False) -> tuple[str, ...]:
         """The values whose gradients are judged in this pose."""

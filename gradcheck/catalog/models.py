@@ -83,9 +83,10 @@ def symbolic_pose(case: Case, static: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def weights_pose(case: Case, static: onnx.ModelProto, values: Mapping[str, Array]) -> onnx.ModelProto:
-    """The same model with every input but the first stored in it."""
+    """The same model with the case's weights stored in it."""
     model = copy_of(static)
-    del model.graph.input[1:]
+    del model.graph.input[:]
+    model.graph.input.extend(info for info in static.graph.input if info.name not in case.weights)
     model.graph.initializer.extend(numpy_helper.from_array(values[name], name) for name in case.weights)
     return model
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import cache
 from importlib import resources
 from pathlib import Path
@@ -28,7 +29,7 @@ from gradcheck.graph import load_model
 
 FORMAT = 1
 
-_FILE_KEYS = ("case", "op", "imports", "format")
+_FILE_KEYS = ("case", "op", "imports", "weights", "format")
 _CASE_KEYS = (
     *("name", "why", "graph", "model", "inputs", "constants", "outputs", "wrt"),
     *("opset", "dtypes", "poses", "tags", "added", "min_onnx", "each"),
@@ -71,7 +72,30 @@ def read_case_file(path: Path, *, trusted: bool = False) -> list[Case]:
                 check_keys(table, _CASE_KEYS)
                 _name(table.get("name"), "name")
                 cases += [_case(variant, op, imports, path, trusted) for variant in variants(table)]
-        return cases
+        if "weights" not in document:
+            return cases
+        with located("weights"):
+            return _with_weights(cases, document["weights"])
+
+
+def _with_weights(cases: list[Case], entry: object) -> list[Case]:
+    """Give the `weights` pose to each case that has one of the named inputs, and another left to feed."""
+    table = entry if isinstance(entry, dict) else {"inputs": entry}
+    check_keys(table, ("inputs", "added"))
+    names, added = words(table.get("inputs", []), "inputs"), expect(table.get("added", 1), int, "added")
+    present = dict.fromkeys(name for case in cases for name in case.inputs)
+    if unknown := [name for name in names if name not in present]:
+        raise InputError(f"no case has an input {unknown[0]!r}.{suggestion(unknown[0], present)}")
+
+    def posed(case: Case) -> Case:
+        stored = tuple(name for name in case.inputs if name in names)
+        had_the_pose = case.added < added and "weights" in case.pose_kinds  # so its id keeps its meaning
+        if had_the_pose or len(stored) in (0, len(case.inputs)):
+            return case
+        kinds = tuple(dict.fromkeys((*case.pose_kinds, "weights")))
+        return replace(case, pose_kinds=kinds, stored=stored, weights_added=added)
+
+    return [posed(case) for case in cases]
 
 
 def _case(table: dict[str, Any], op: str, imports: tuple[str, ...], path: Path, trusted: bool) -> Case:

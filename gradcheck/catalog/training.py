@@ -125,7 +125,6 @@ class TrainingCase:
     optimizer: str
     op: str = "Training"
     opset: int = DEFAULT_OPSET
-    added: int = 1
     dtypes: tuple[str, ...] = ("float32", "float64")
     """ONNX's optimizers take no other."""
     imports: tuple[str, ...] = ()
@@ -136,6 +135,9 @@ class TrainingCase:
 
     def poses(self, native: bool = False) -> tuple[str, ...]:
         return (STATIC,)
+
+    def edition(self, pose: str) -> int:
+        return 1
 
     def instantiate(self, dtype: str, seed: int = 0) -> tuple[onnx.ModelProto, list[dict[str, Array]]]:
         """The training model, and a batch for each step."""

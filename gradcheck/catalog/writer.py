@@ -70,6 +70,8 @@ def write_cases(path: Path | str, cases: Sequence[Case]) -> None:
         document["op"] = cases[0].op
     if imports := list(dict.fromkeys(module for case in cases for module in case.imports)):
         document["imports"] = [_bring(Path(m), path.parent) if m.endswith(".py") else m for m in imports]
+    if stored := list(dict.fromkeys(name for case in cases for name in case.stored)):
+        document["weights"] = stored
     document["case"] = [_table(case, path.with_name(f"{path.stem}.{case.name}")) for case in cases]
     write_atomically(path, tomlkit.dumps(document))
 

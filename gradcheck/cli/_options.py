@@ -20,7 +20,7 @@ _REPORTS = "Reports"
 # The parameters of a command that stand for keys of a config, in the order in which `init` saves them.
 _SETTINGS = (
     *("backend", "mode", "python", "timeout", "max_opset", "source", "cases"),
-    *("dtypes", "ops", "include", "exclude", "quick", "seed", "shard"),
+    *("dtypes", "poses", "ops", "include", "exclude", "quick", "seed", "shard"),
 )
 
 
@@ -86,6 +86,10 @@ Dtypes = Annotated[
         _SELECTION,
         "float16, bfloat16, float32 or float64. Repeatable. Default: the last two.",
     ),
+]
+Poses = Annotated[
+    list[str] | None,
+    _flag("--pose", "P", _SELECTION, "static, symbolic, weights or only. Repeatable. Default: all."),
 ]
 Quick = Annotated[bool, _flag("--quick", None, _SELECTION, "One dtype and one pose per case.")]
 Source = Annotated[

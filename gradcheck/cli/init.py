@@ -37,6 +37,7 @@ def command(
     include: options.Include = None,
     exclude: options.Exclude = None,
     dtypes: options.Dtypes = None,
+    poses: options.Poses = None,
     quick: options.Quick = False,
     source: options.Source = None,
     cases: options.Cases = None,

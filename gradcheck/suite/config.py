@@ -10,6 +10,7 @@ from typing import Any, get_args
 
 from gradcheck.backends import BUILTINS, Engine, Mode, open_backend
 from gradcheck.catalog import EDITION, parse_dtype
+from gradcheck.catalog.case import POSE_KINDS
 from gradcheck.catalog.reading import check_keys, choose, expect, located, read_toml, words
 from gradcheck.errors import InputError
 from gradcheck.result import Reason, Result, Status
@@ -23,7 +24,7 @@ DEFAULT_TIMEOUT = 60.0
 EXPECTATION_KEYS = ("cases", "status", "reason", "strict", "why")
 _KEYS = (
     *("backend", "mode", "suite", "max_opset", "dtypes", "include", "exclude", "unsupported", "expect"),
-    *("ops", "quick", "seed", "source", "cases", "timeout", "python"),
+    *("ops", "poses", "quick", "seed", "source", "cases", "timeout", "python"),
 )
 _ERROR_REASONS = ("exception", "crash", "timeout")
 _REASONS = {"error": _ERROR_REASONS, "fail": tuple(r for r in get_args(Reason) if r not in _ERROR_REASONS)}
@@ -67,6 +68,8 @@ class Config:
     shard: tuple[int, int] | None = None
     path: Path | None = None
     """The file that it was read from."""
+    poses: tuple[str, ...] = ()
+    """Kinds of pose. Empty for all."""
 
     def open_engine(self, imports: Sequence[str] = ()) -> Engine:
         """The backend, in a worker process."""
@@ -85,6 +88,7 @@ class Config:
             "--seed": self.seed,
             "--timeout": self.timeout != DEFAULT_TIMEOUT and f"{self.timeout:g}",
             "--dtype": (with_file or dtype not in DEFAULT_DTYPES) and dtype,
+            "--pose": with_file and self.poses and ",".join(self.poses),
             "--include": include,
         }
         given = [str(word) for flag, value in flags.items() if value for word in (flag, value)]
@@ -116,6 +120,7 @@ def read_settings(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         "suite": lambda value: _at_least(value, 1, "suite"),
         "max_opset": lambda value: _at_least(value, 1, "max_opset"),
         "dtypes": _dtypes,
+        "poses": _poses,
         "ops": lambda value: _separated(value, "ops"),
         "include": lambda value: _patterns(value, "include"),
         "exclude": lambda value: _patterns(value, "exclude"),
@@ -172,6 +177,12 @@ def _dtypes(value: object) -> tuple[str, ...]:
     if value == []:
         raise InputError("dtypes is empty, so nothing would run")
     return tuple(dict.fromkeys(map(parse_dtype, _separated(value, "dtypes"))))
+
+
+def _poses(value: object) -> tuple[str, ...]:
+    if value == []:
+        raise InputError("poses is empty, so nothing would run")
+    return tuple(dict.fromkeys(choose(word, POSE_KINDS, "pose") for word in _separated(value, "poses")))
 
 
 def _at_least(value: object, least: int, what: str) -> int:

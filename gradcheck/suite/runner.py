@@ -110,7 +110,7 @@ class Suite(AbstractContextManager["Suite"]):
 
     def _record(self, task: Task, pose: str, outcome: Outcome) -> Record:
         name = case_id(task.entry, task.dtype, pose)
-        ruling = self._expectations.rule(name, task.entry.added, outcome.result)
+        ruling = self._expectations.rule(name, task.entry.edition(pose), outcome.result)
         # Without the config file where that works, so that the command can go in a bug report.
         rerun = self.config.command_line(task.dtype, literal(name), with_file=self._needs_config)
         return Record(

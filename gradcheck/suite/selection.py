@@ -9,6 +9,7 @@ import onnx
 from packaging.version import Version
 
 from gradcheck.catalog import FLOAT_TYPES, Case, Entry, bundled_cases, case_id, installed_opset, read_cases
+from gradcheck.catalog.case import POSE_KINDS, pose_kind
 from gradcheck.catalog.reading import choose
 from gradcheck.catalog.schemas import standard_operators
 from gradcheck.catalog.training import training_cases
@@ -83,12 +84,14 @@ class Selection:
     def _tasks(self, entry: Entry, native: bool) -> list[Task]:
         if self._ops and entry.op not in self._ops:
             return []
-        tasks, poses = [], entry.poses(native)
+        tasks, kinds = [], self.config.poses or POSE_KINDS
+        poses = [pose for pose in entry.poses(native) if pose_kind(pose) in kinds]
         for dtype in self._dtypes:
             wanted = tuple(pose for pose in poses if self._wants(case_id(entry, dtype, pose)))
             if wanted and dtype in entry.dtypes:
                 if self.config.quick:
-                    return [Task(entry, dtype, wanted[:1])]
+                    # The oldest, so that a new pose never displaces the id that a pinned config relies on.
+                    return [Task(entry, dtype, (min(wanted, key=entry.edition),))]
                 tasks.append(Task(entry, dtype, wanted))
         return tasks
 
@@ -148,6 +151,7 @@ class Selection:
             "include": config.include,
             "exclude": config.exclude,
             "dtype": self._dtypes,
+            "pose": config.poses,
         }
         return " with ".join(f"{key} {', '.join(values)}" for key, values in filters.items() if values)
 

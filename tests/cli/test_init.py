@@ -1,6 +1,8 @@
 import tomllib
+from dataclasses import replace
 
 from gradcheck.catalog import EDITION
+from gradcheck.suite import read_config
 
 
 def test_init_is_green_today_red_on_a_change_and_green_again_after_update(cli, project):
@@ -36,3 +38,14 @@ def test_init_overwrites_nothing_and_guesses_nothing(cli, project):
     (project / "b.gradcheck.toml").write_text("# mine")
     assert "add --update" in cli("init", "--backend", "b").err
     assert (project / "b.gradcheck.toml").read_text() == "# mine"
+
+
+def test_init_saves_the_poses_and_a_rerun_command_overrides_them(cli, project):
+    assert cli("init", "--backend", "toy:Right", "--cases", "cases", "--pose", "Symbolic").status == 0
+    config = read_config(project / "toy-Right.gradcheck.toml")
+    assert config.poses == ("symbolic",)
+    assert {line.rpartition("/")[2] for line in cli("run", str(config.path), "--list").out.split()} == {
+        "symbolic"
+    }
+    assert "--pose static" in replace(config, poses=("static",)).command_line("float32", with_file=True)
+    assert "unknown pose 'weight'. Did you mean 'weights'" in cli("run", "--pose", "weight").err

@@ -40,6 +40,18 @@ def test_quick_takes_one_dtype_and_pose_of_every_case(plan):
     ]
 
 
+def test_poses_are_chosen_by_kind(plan):
+    ids, _ = plan(poses=("only", "static"), include=("*opset13/float32*",))
+    assert ids == [f"Mul/plain-opset13/float32{pose}" for pose in ("", "/only-a", "/only-b")]
+
+
+def test_quick_with_a_pose_takes_it_from_each_case_that_has_it(plan):
+    assert plan(quick=True, poses=("weights",))[0] == [
+        "Mul/plain-opset13/float32/weights",
+        "Mul/plain-opset20/float32/weights",
+    ]
+
+
 def test_shards_hold_every_id_once(plan):
     shards = [plan(shard=(index, 3))[0] for index in (1, 2, 3)]
     assert all(shards)
@@ -75,6 +87,7 @@ def test_an_expectation_may_concern_cases_that_this_run_leaves_out(plan):
         ({"exclude": ("Mul/extr/*",)}, "Did you mean 'extra'"),
         ({"expect": (Expectation(("Mul/gone/*",), "fail"),)}, "pattern 'Mul/gone/.' matches no case"),
         ({"exclude": ("*",)}, "no case is selected"),
+        ({"include": ("*/extra/*",), "poses": ("weights",)}, "no case is selected by .* with pose weights"),
     ],
 )
 def test_a_name_or_pattern_that_selects_nothing_is_an_error(plan, settings, message):
