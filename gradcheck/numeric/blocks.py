@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradcheck.numeric import tolerance
-from gradcheck.numeric.differences import Differences
+from gradcheck.numeric.differences import FLOAT64_TARGET, Differences
 from gradcheck.numeric.elements import compare_elements
 from gradcheck.numeric.findings import Finding, Findings, State
 from gradcheck.numeric.function import Array, signed_uniform, typical
@@ -53,8 +53,13 @@ class Span:
     def at(self) -> Array:
         return np.arange(self.size) if self.indices is None else self.indices
 
+    @property
+    def where(self) -> Array | slice:
+        """The same as an index, which copies nothing for a whole variable."""
+        return slice(None) if self.indices is None else self.indices
+
     def take(self, chosen: Array) -> "Span":
-        indices = self.at[chosen]
+        indices = chosen if self.indices is None and chosen.dtype != bool else self.at[chosen]
         return Span(self.name, len(indices), indices)
 
 
@@ -100,20 +105,26 @@ class Blocks:
         blocks = self._sorted(spans, count) if count else [spans]
         directions, scales = zip(*map(self._direction, blocks), strict=True)
         probes = Directions(self.function, directions)
-        slopes, claimed = self.differences.measure(probes), probes.slopes_of(gradients)
+        claimed = probes.slopes_of(gradients)
+        for slopes, known in self.differences.in_stages(probes):
+            allowed, excess = tolerance.first_look(slopes, precision), slopes.excess(claimed)
+            if not ((excess <= allowed) & (slopes.width == 0))[known].all():
+                return False
         states = first_look(slopes, claimed, np.array([scale.reference for scale in scales]), precision)
-        allowed, excess = tolerance.first_look(slopes, precision), slopes.excess(claimed)
         for direction, state, unseen in zip(directions, states, allowed + excess, strict=True):
             self._cover(direction, max(state, State.FAINT), unseen)
-        return bool((excess <= allowed).all() and not slopes.width.any())
+        return True
 
     def _sorted(self, spans: Sequence[Span], count: int) -> list[Block]:
         """Elements of like size go together, so that large ones do not drown the small. Zeros stand apart."""
         blocks: list[Block] = []
         for span in spans:
-            sizes = np.abs(self.findings.gradients[span.name][span.at])
-            zeros, others = np.split(np.argsort(sizes), [span.size - np.count_nonzero(sizes)])
-            pieces = [zeros, *np.array_split(others, min(count, span.size))]
+            claims = self.findings.gradients[span.name][span.where]
+            pieces = [np.flatnonzero(claims == 0)]
+            if (others := np.flatnonzero(claims)).size:
+                cuts = np.arange(1, count) * others.size // count
+                order = np.argpartition(np.abs(claims[others]), [0, *cuts])
+                pieces += [others[np.sort(piece)] for piece in np.split(order, cuts)]
             blocks += [[span.take(at)] for at in pieces if at.size]
         return blocks
 
@@ -149,7 +160,7 @@ class Blocks:
         weights = [min(max(middle / norm, 1 / _MOST_WEIGHT), _MOST_WEIGHT) if norm else 1 for norm in norms]
         parts = []
         for span, weight in zip(block, weights, strict=True):
-            at = slice(None) if span.indices is None else span.indices
+            at = span.where
             steps = step_scales(self.function, span.name, at)
             claimed = self.findings.gradients[span.name][at] * steps
             if heaviest := _HEAVIEST * typical(claimed):
@@ -209,7 +220,7 @@ class Blocks:
         if whole.state == State.NO_SLOPE:
             return False
         # What rounding could explain in a block may still be one element's fault, so a few are searched.
-        plain = tolerance.first_look(slopes, self.differences.precision)[0]
+        plain = max(tolerance.first_look(slopes, self.differences.precision)[0], FLOAT64_TARGET * scale.usual)
         suspect = scale.overall and abs(whole.claimed - whole.expected) > plain
         # One doubt is enough to name. Only a possible fault is worth more searches than that.
         named = whole.kind == "vague" and self.findings.doubt is not None

@@ -36,8 +36,10 @@ def bends(values: Array) -> Array:
     return ~smooth & np.isfinite(values[-1])
 
 
-def central(projection: Projection, probes: Probes, step: float, target: float) -> tuple[Slopes, Array]:
-    """Estimate slopes, and tell which of them are settled: smooth, and within the relative `target`."""
+def central(
+    projection: Projection, probes: Probes, step: float, target: float
+) -> tuple[Slopes, Array, Array]:
+    """Estimate slopes. Tell which are smooth to the relative `target`, and which stand clear of rounding."""
     steps = step * probes.unit
     changes = projection.changes(probes, steps[:, None] * _STEPS)
     slope, gap, kink = (_COMBINATIONS @ changes / steps[:, None, None]).transpose(1, 0, 2)
@@ -48,13 +50,15 @@ def central(projection: Projection, probes: Probes, step: float, target: float) 
     noise = eps * (size + probes.reach * scale) / steps
     middle = len(scale) // 2
     usual = np.fmax(scale, np.partition(scale * probes.unit, middle)[middle] / probes.unit)
-    settled = (
+    smooth = (
         np.isfinite(scale)
         & (kink <= target * scale + _KINK_ROUNDING * noise)
         & (gap <= np.sqrt(target / _TRUNCATION_MARGIN) * scale + _KINK_ROUNDING * noise)
-        & (_SLOPE_ROUNDING * noise <= _ROUNDING_MARGIN * target * usual)
-        & ((scale > 0) | (eps * projection.least / steps <= HIDDEN_SLOPE))
+    )
+    clear = (_SLOPE_ROUNDING * noise <= _ROUNDING_MARGIN * target * usual) & (
+        (scale > 0) | (eps * projection.least / steps <= HIDDEN_SLOPE)
     )
     bound = target * scale + _SLOPE_ROUNDING * np.where(scale > 0, noise, eps * projection.least / steps)
     terms = moved.sum(axis=1) * float(projection.bin)
-    return Slopes(slope.sum(axis=1), bound, np.zeros(len(probes)), scale, terms, size, scale.copy()), settled
+    slopes = Slopes(slope.sum(axis=1), bound, np.zeros(len(probes)), scale, terms, size, scale.copy())
+    return slopes, smooth, clear

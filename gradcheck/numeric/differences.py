@@ -15,11 +15,12 @@ from gradcheck.numeric.slopes import Slopes
 
 # The relative accuracy asked of a slope: a hundredth of the float64 fault that must be caught, and
 # about one eps for the other types.
-_FLOAT64_TARGET, _TARGET = 1e-10, 1e-7
+FLOAT64_TARGET, _TARGET = 1e-10, 1e-7
 # Relative steps to try in turn. Each balances an error of step³ against one of eps / step for its
-# target. A direction moves many elements, so it meets more curvature and more kinks, and steps shorter.
-_FLOAT64_STEPS, _FLOAT64_DIRECTION_STEPS = (4.1e-4, 2.3e-5), (3.1e-5,)
-_STEPS, _DIRECTION_STEPS = (2.3e-5,), (1.1e-6, 4.3e-8)
+# target. A direction moves many elements, so it meets more curvature and more kinks, and steps shorter,
+# unless its slope is small beside the outputs.
+_FLOAT64_STEPS, _FLOAT64_DIRECTION_STEPS = (4.1e-4, 2.3e-5), (3.1e-5, 1.3e-3)
+_STEPS, _DIRECTION_STEPS = (2.3e-5,), (1.1e-6, 4.3e-8, 4.1e-4)
 
 
 @dataclass(frozen=True)
@@ -37,33 +38,52 @@ class Differences:
 
     def measure(self, probes: Probes) -> Slopes:
         """The slopes along some probes."""
-        slopes, rest = self.glance(probes)
-        if not slopes.scale.any() and not self.function.is_costly:
-            rest = np.arange(len(probes))  # A gradient that vanishes may show over longer steps.
+        slopes, rest = self._first_stage(probes)
         if rest.size:
             slopes.fill(rest, self.climb(probes.select(rest))[0])
         return slopes
 
+    def in_stages(self, probes: Probes) -> Iterator[tuple[Slopes, Array]]:
+        """The same, one ladder at a time, with the rows that are known so far. A caller may stop early."""
+        slopes, rest = self._first_stage(probes)
+        known = np.ones(len(probes), dtype=bool)
+        known[rest] = False
+        yield slopes, known
+        for row in rest[:, None]:
+            slopes.fill(row, self.climb(probes.select(row))[0])
+            known[row] = True
+            yield slopes, known
+
+    def _first_stage(self, probes: Probes) -> tuple[Slopes, Array]:
+        slopes, rest = self.glance(probes)
+        if not slopes.scale.any() and not self.function.is_costly:
+            rest = np.arange(len(probes))  # A gradient that vanishes may show over longer steps.
+        return slopes, rest
+
     def glance(self, probes: Probes) -> tuple[Slopes, Array]:
         """The slopes that plain central differences settle, and the rows of those that they do not."""
-        slopes, rest = Slopes.unknown(len(probes)), np.arange(len(probes))
+        slopes = Slopes.unknown(len(probes))
         if self.function.eps > FLOAT64.eps:
-            return slopes, rest
+            return slopes, np.arange(len(probes))
         single = isinstance(probes, Elements)
-        attempts = [(step, _TARGET) for step in (_STEPS if single else _DIRECTION_STEPS)]
+        attempts = [(_STEPS if single else _DIRECTION_STEPS, _TARGET)]
         if self.precision is FLOAT64:
             # Where the ladder is dear, fewer digits from steps that pass between the kinks come first.
-            finest = [
-                (step, _FLOAT64_TARGET) for step in (_FLOAT64_STEPS if single else _FLOAT64_DIRECTION_STEPS)
-            ]
-            attempts = finest + attempts * (self.function.is_costly and not single)
-        for step, target in attempts:
-            if rest.size:
-                part = probes if rest.size == len(probes) else probes.select(rest)
-                found, settled = central(self.projection, part, step, target)
-                slopes.fill(rest, found)
-                rest = rest[~settled]
-        return slopes, rest
+            finest = _FLOAT64_STEPS if single else _FLOAT64_DIRECTION_STEPS, FLOAT64_TARGET
+            attempts = [finest, *attempts * (self.function.is_costly and not single)]
+        settled, smooth = np.zeros((2, len(probes)), dtype=bool)
+        for steps, target in attempts:
+            smooth[:] = False
+            for step in steps:
+                # What is smooth and still unsettled drowns in rounding, so only a longer step can help.
+                longer = step > steps[0]
+                if (rows := np.flatnonzero(~settled & (smooth == longer))).size:
+                    part = probes if rows.size == len(probes) else probes.select(rows)
+                    found, smooth[rows], clear = central(self.projection, part, step, target)
+                    settled[rows] = smooth[rows] & clear
+                    kept = smooth[rows] | (not longer)
+                    slopes.fill(rows[kept], found.select(kept))
+        return slopes, np.flatnonzero(~settled)
 
     def climb(self, probes: Probes) -> tuple[Slopes, Sides]:
         """The slopes along some probes, from the whole ladder of steps."""

@@ -75,7 +75,9 @@ def _sample(op, dtype, index, given) -> Sample | None:
     args = tuple(leaves[i] if leaves[i].is_leaf else leaves[i].detach().requires_grad_() for i in places)
 
     def call(*tensors, twin="right"):
-        values = [x.detach().clone() if torch.is_tensor(x) else x for x in leaves]
+        values = [
+            x.detach().clone() if torch.is_tensor(x) and i not in places else x for i, x in enumerate(leaves)
+        ]
         for i, x in zip(places, tensors, strict=True):
             values[i] = x if twin == "right" else Spoilt.apply(x, twin, factor)
         first, rest, keywords = pytree.tree_unflatten(values, spec)

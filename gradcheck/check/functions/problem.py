@@ -8,7 +8,7 @@ from unittest import SkipTest
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.functions.flat import FlatFunction
 from gradcheck.check.functions.libraries import Tensors, is_foreign, joined, real_parts
-from gradcheck.check.functions.reference import Arrays, is_random, reference
+from gradcheck.check.functions.reference import Arrays, is_random, reference, remembering
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.numeric import Cause, Comparison, Function, NumericGradient, State, coarsest, draw_cotangents
 from gradcheck.numeric.noise import coarse_stairs
@@ -56,7 +56,8 @@ class FunctionProblem:
         self.parts = real_parts(self.outputs)
         inputs = real_parts({name: flat.arrays[name] for name in flat.variables})
         self.precision = coarsest(x.dtype for x in (*self.parts.values(), *inputs.values()))
-        self.function = reference(flat, self.parts, self.precision, sizes)
+        self._called = reference(flat, self.parts, self.precision, sizes)
+        self.function = self._called and remembering(self._called)
 
     @cached_property
     def cotangents(self) -> Arrays:
@@ -86,7 +87,7 @@ class FunctionProblem:
         """Compare some claims, and look in the function for what else may explain a difference."""
         function, comparison = gradient.function, gradient.compare(claims)
         unclear = comparison.fault or comparison.doubt or comparison.count(State.NO_SLOPE)
-        if unclear and is_random(function, self.precision):
+        if unclear and self._called and is_random(self._called, self.precision):
             return RANDOM
         # Stairs hide a large share of a slope from short steps.
         fault = comparison.fault

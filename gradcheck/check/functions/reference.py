@@ -27,6 +27,8 @@ Arrays = Mapping[str, Array]
 _REPEATS = 8
 # The second point is this far from the first, which may hide its noise behind a zero.
 _NUDGE = 1e-3
+# Points and their outputs are remembered up to 32 MB, if that holds a few dozen ladders.
+_REMEMBERED_ELEMENTS, _LEAST_REMEMBERED = 2**22, 2**10
 
 
 def reference(flat: FlatFunction, outputs: Arrays, precision: Precision, sizes: list[int]) -> Function | None:
@@ -45,6 +47,27 @@ def reference(flat: FlatFunction, outputs: Arrays, precision: Precision, sizes: 
             ):
                 return function
     return None
+
+
+def remembering(function: Function) -> Function:
+    """The same, with one call for each point. Second looks, ties and other cotangents return to many."""
+    size = sum(x.size for x in (*function.point.values(), *function.outputs.values()))
+    room = _REMEMBERED_ELEMENTS // max(1, size)
+    seen: dict[object, list[Array]] = {}
+
+    def evaluate(batch: Batch) -> list[Array]:
+        if len(seen) > room:
+            seen.clear()
+        keys = [
+            tuple(None if rows is None else rows[row].tobytes() for rows in batch)
+            for row in range(batch_size(batch))
+        ]
+        if new := [row for row, key in enumerate(keys) if key not in seen]:
+            outputs = function.evaluate([None if rows is None else rows[new] for rows in batch])
+            seen.update((keys[row], [y[at] for y in outputs]) for at, row in enumerate(new))
+        return [np.array(rows) for rows in zip(*map(seen.__getitem__, keys), strict=True)]
+
+    return replace(function, evaluate=evaluate) if room >= _LEAST_REMEMBERED else function
 
 
 def is_random(function: Function, precision: Precision) -> bool:
