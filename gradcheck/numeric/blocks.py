@@ -10,7 +10,7 @@ from gradcheck.numeric.differences import FLOAT64_TARGET, Differences
 from gradcheck.numeric.elements import compare_elements
 from gradcheck.numeric.findings import Finding, Findings, State
 from gradcheck.numeric.function import Array, signed_uniform, typical
-from gradcheck.numeric.precision import FLOAT32
+from gradcheck.numeric.precision import FLOAT32, FLOAT64
 from gradcheck.numeric.probes import Direction, Directions, Elements, Part, Probes, step_scales
 from gradcheck.numeric.projection import root_sum_square
 from gradcheck.numeric.second_look import first_look, second_look, with_cancellation, without_ladder
@@ -32,7 +32,7 @@ _ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**20, 16, 256
 # Blocks that pass only on a second look are searched for a lone fault, this often and up to this cost.
 _SEARCHES, _SEARCH_COST = 2, 2**22
 # Under this many elements to an evaluation, a search can afford the ladder.
-_CHEAP = 2**15
+_CHEAP = 2**14
 # No element counts for more in a direction than this many times the median.
 _HEAVIEST = 4
 # A split makes this many pieces, and a piece this small is compared element by element.
@@ -102,17 +102,40 @@ class Blocks:
             return False
         self.findings.scales |= {name: Scale.of(it) for name, it in gradients.items()}
         spans = [Span(name, it.size) for name, it in gradients.items()]
-        blocks = self._sorted(spans, count) if count else [spans]
+        blocks = self._sorted(spans, count) if count > 1 else [[it] for it in spans] if count else [spans]
         directions, scales = zip(*map(self._direction, blocks), strict=True)
         probes = Directions(self.function, directions)
         claimed = probes.slopes_of(gradients)
-        for slopes, known in self.differences.in_stages(probes):
-            allowed, excess = tolerance.first_look(slopes, precision), slopes.excess(claimed)
-            if not ((excess <= allowed) & (slopes.width == 0))[known].all():
+        slopes, unsettled = self.differences.glance(probes)
+        if not slopes.scale.any() and not self.function.is_costly:
+            slopes, unsettled = self.differences.climb(probes)[0], unsettled[:0]
+        for row, scale in enumerate(scales):
+            rows = np.array([row])
+            probe = probes.select(rows)
+            # A match confirms even a slope that is not settled. A miss is worth the ladder.
+            if not self._confirms(probe, slopes.select(rows), claimed[rows], scale) and not (
+                row in unsettled
+                and self._confirms(probe, self.differences.climb(probe)[0], claimed[rows], scale)
+            ):
                 return False
-        states = first_look(slopes, claimed, np.array([scale.reference for scale in scales]), precision)
-        for direction, state, unseen in zip(directions, states, allowed + excess, strict=True):
-            self._cover(direction, max(state, State.FAINT), unseen)
+        return True
+
+    def _confirms(self, probe: Probes, slopes: Slopes, claimed: Array, scale: Scale) -> bool:
+        """Whether a block's slope is smooth and as claimed, to within rounding. If so, it gets its states."""
+        precision, excess = self.differences.precision, slopes.excess(claimed)
+        (state,), allowed = (
+            first_look(slopes, claimed, scale.reference, precision),
+            tolerance.first_look(slopes, precision),
+        )
+        if precision is FLOAT64 and state == State.SKIPPED:
+            slopes = without_ladder(slopes, scale)
+            if tolerance.is_flushed(slopes, claimed, scale, precision)[0]:
+                state, allowed = State.ZERO, excess
+        if not (excess <= allowed)[0] or slopes.width[0]:
+            return False
+        self._cover(
+            probe.direction(0), max(state, State.FAINT), 0.0 if state == State.ZERO else (allowed + excess)[0]
+        )
         return True
 
     def _sorted(self, spans: Sequence[Span], count: int) -> list[Block]:

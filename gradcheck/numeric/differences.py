@@ -38,27 +38,12 @@ class Differences:
 
     def measure(self, probes: Probes) -> Slopes:
         """The slopes along some probes."""
-        slopes, rest = self._first_stage(probes)
+        slopes, rest = self.glance(probes)
+        if not (slopes.scale.any() or self.function.is_costly or self.projection.partial):
+            rest = np.arange(len(probes))  # A gradient that vanishes may show over longer steps.
         if rest.size:
             slopes.fill(rest, self.climb(probes.select(rest))[0])
         return slopes
-
-    def in_stages(self, probes: Probes) -> Iterator[tuple[Slopes, Array]]:
-        """The same, one ladder at a time, with the rows that are known so far. A caller may stop early."""
-        slopes, rest = self._first_stage(probes)
-        known = np.ones(len(probes), dtype=bool)
-        known[rest] = False
-        yield slopes, known
-        for row in rest[:, None]:
-            slopes.fill(row, self.climb(probes.select(row))[0])
-            known[row] = True
-            yield slopes, known
-
-    def _first_stage(self, probes: Probes) -> tuple[Slopes, Array]:
-        slopes, rest = self.glance(probes)
-        if not slopes.scale.any() and not self.function.is_costly:
-            rest = np.arange(len(probes))  # A gradient that vanishes may show over longer steps.
-        return slopes, rest
 
     def glance(self, probes: Probes) -> tuple[Slopes, Array]:
         """The slopes that plain central differences settle, and the rows of those that they do not."""

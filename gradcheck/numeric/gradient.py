@@ -136,16 +136,14 @@ class NumericGradient:
         if next(iter(self._differences.values())).projection.partial:
             return False
         size = sum(map(len, findings.gradients.values()))
-        count = (
-            size
-            if size <= _TINY
-            else int(np.clip(size // _TINY // len(findings.gradients), 2, _MOST_SCREENS))
-        )
+        count = int(np.clip(size // _TINY // max(1, len(findings.gradients)), 2, _MOST_SCREENS))
+        count = size if size <= _TINY else 1 if size > _BUDGET else count
         if set(self._precisions.values()) != {FLOAT64} or not self._screen(findings, FLOAT64, count):
             return False
         judged = sum(int((states >= State.ZERO).sum()) for states in findings.states.values())
         return judged == size or (
-            size > _TINY and all((it == State.JUDGED).mean() > 0.5 for it in findings.states.values())
+            size > _TINY
+            and all((it == State.JUDGED).sum() > (it < State.ZERO).sum() for it in findings.states.values())
         )
 
     def _screen(self, findings: Findings, precision: Precision, count: int) -> bool:
@@ -196,7 +194,9 @@ class NumericGradient:
         if name in self._measured:
             return self._measured[name]
         finite = self._finite(name).indices
-        count = min(MOST_KEPT, len(finite), 4 * _BUDGET // self.function.cost)
+        count = min(
+            MOST_KEPT, len(finite), (4 if self.function.interior else 1) * _BUDGET // self.function.cost
+        )
         chosen = np.random.default_rng(self._seed).choice(finite, count, replace=False)
         probes = Elements(self.function, name, np.sort(chosen))
         if count == len(finite):

@@ -27,8 +27,8 @@ Arrays = Mapping[str, Array]
 _REPEATS = 8
 # The second point is this far from the first, which may hide its noise behind a zero.
 _NUDGE = 1e-3
-# Points and their outputs are remembered up to 32 MB, if that holds a few dozen ladders.
-_REMEMBERED_ELEMENTS, _LEAST_REMEMBERED = 2**22, 2**10
+# Points and their outputs are remembered up to 32 MB, if that holds two ladders.
+_REMEMBERED_ELEMENTS, _LEAST_REMEMBERED = 2**22, 2**7
 
 
 def reference(flat: FlatFunction, outputs: Arrays, precision: Precision, sizes: list[int]) -> Function | None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -119,7 +119,7 @@ class Reverse:
         seeds = list(self.problem.seeds(self.problem.cotangents).items())
         halves = [self._claims(dict(seeds[half::2])) for half in (0, 1)] if len(seeds) > 1 else [first]
         parts = [self._claims({}), *halves]
-        return {name: np.sum([part[name].astype(np.float64) for part in parts], axis=0) for name in first}
+        return {name: reduce(partial(np.add, dtype=np.float64), (it[name] for it in parts)) for name in first}
 
     def _in_a_batch(self) -> Arrays:
         library, seeds = self.flat.library, self.problem.seeds(self.problem.cotangents)
