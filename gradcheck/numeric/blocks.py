@@ -95,7 +95,7 @@ class Blocks:
 
     def screen(self, count: int) -> bool:
         """Whether `count` blocks of each variable, or with 0 one of all, are smooth and plainly agree."""
-        gradients, precision = self.findings.gradients, self.differences.precision
+        gradients = self.findings.gradients
         if not all(
             np.isfinite(it[name]).all() for name in gradients for it in (gradients, self.function.flat)
         ):

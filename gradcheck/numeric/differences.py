@@ -51,7 +51,7 @@ class Differences:
         if self.function.eps > FLOAT64.eps:
             return slopes, np.arange(len(probes))
         single = isinstance(probes, Elements)
-        attempts = [(_STEPS if single else _DIRECTION_STEPS, _TARGET)]
+        attempts: list[tuple[tuple[float, ...], float]] = [(_STEPS if single else _DIRECTION_STEPS, _TARGET)]
         if self.precision is FLOAT64:
             # Where the ladder is dear, fewer digits from steps that pass between the kinks come first.
             finest = _FLOAT64_STEPS if single else _FLOAT64_DIRECTION_STEPS, FLOAT64_TARGET
