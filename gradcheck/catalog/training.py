@@ -125,6 +125,7 @@ class TrainingCase:
     optimizer: str
     op: str = "Training"
     opset: int = DEFAULT_OPSET
+    added: int = 1
     dtypes: tuple[str, ...] = ("float32", "float64")
     """ONNX's optimizers take no other."""
     imports: tuple[str, ...] = ()
@@ -137,7 +138,7 @@ class TrainingCase:
         return (STATIC,)
 
     def edition(self, pose: str) -> int:
-        return 1
+        return self.added
 
     def instantiate(self, dtype: str, seed: int = 0) -> tuple[onnx.ModelProto, list[dict[str, Array]]]:
         """The training model, and a batch for each step."""

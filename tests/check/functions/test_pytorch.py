@@ -301,3 +301,16 @@ def test_arguments_that_the_function_takes_from_its_closure_are_moved_in_place()
     assert drop_in.gradcheck(lambda *_: layer(x).sin(), tuple(layer.parameters()))
     assert not drop_in.gradcheck(lambda *_: wrong(layer(x)), tuple(layer.parameters()), raise_exception=False)
     assert torch.equal(layer.weight, before) and layer.weight.grad is None
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.01])
+def test_saturated_attention_takes_fewer_calls_than_one_for_each_element(factor):
+    calls, args = count(), tuple(9 * torch.randn(4, 4, 16, 8, dtype=torch.float64) for _ in "qkv")
+
+    def attention(q, k, v):
+        next(calls)
+        y = F.scaled_dot_product_attention(q, k, v)
+        return y.detach() + factor * (y - y.detach())
+
+    assert quietly(attention, args).status == ("pass" if factor == 1 else "fail")
+    assert next(calls) < args[0].numel()
