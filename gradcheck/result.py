@@ -16,6 +16,7 @@ Reason = Literal[
     "crash",
     "timeout",
 ]
+SecondRun = Literal["values", "sizes"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,8 @@ class Result:
     order: int = 1
     """Of the last derivative that was checked."""
     blame: Blame | None = None
+    second_run: SecondRun | None = None
+    """If a prepared model goes wrong only once it has run on other inputs: how those differed."""
 
     def __bool__(self) -> bool:
         return self.status == "pass"

@@ -2,8 +2,9 @@
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import cast, get_args
 
 import numpy as np
@@ -59,6 +60,8 @@ class Engine(AbstractContextManager["Engine"]):
         """Whether `run` and `prepare` are available: a backend may have only a `vjp`."""
         self.has_vjp = driver.can_vjp
         """Whether native mode calls the backend's `vjp`, as opposed to giving it a Gradient node."""
+        self.prepares_gradients = mode == "lowered" or not driver.can_vjp
+        """Whether the gradients are outputs of a model that the backend prepares."""
 
     def run(self, model: onnx.ModelProto, feeds: Mapping[str, Value]) -> Values:
         """The outputs by name. Feeds may override initializers."""
@@ -82,14 +85,18 @@ class Engine(AbstractContextManager["Engine"]):
         seeds: Values = to_value(cotangents, copy=False)
         if not seeds or not wrt:
             raise InputError("a gradient needs at least one cotangent and one value to differentiate by")
-        if self.mode == "native" and self._driver.can_vjp:
-            outputs, gradients = self._driver.vjp(model, feeds, seeds, wrt)
-        else:
+        if self.prepares_gradients:
             graph = self._gradient_graph(model, seeds, wrt)
-            results = self.run(graph.model, feeds | {graph.cotangents[y]: seeds[y] for y in seeds})
-            outputs = {y: results[y] for y in output_names(model) if y in results}
-            gradients = {x: results.get(name) for x, name in graph.gradients.items()}
+            return _run_vjp(partial(self.run, graph.model), model, graph, feeds, seeds)
+        outputs, gradients = self._driver.vjp(model, feeds, seeds, wrt)
         return outputs, {x: value for x, value in gradients.items() if value is not None}
+
+    def prepare_vjp(
+        self, model: onnx.ModelProto, cotangents: Mapping[str, Value], wrt: Sequence[str]
+    ) -> Callable[[Mapping[str, Value], Mapping[str, Value]], tuple[Values, Values]]:
+        """If `prepares_gradients`: `vjp` from one prepared model, for any values like these."""
+        graph = self._gradient_graph(model, to_value(cotangents, copy=False), wrt)
+        return partial(_run_vjp, self.prepare(graph.model).run, model, graph)
 
     def close(self) -> None:
         """End the worker process, if there is one."""
@@ -158,6 +165,18 @@ def open_backend(
         driver.close()
         raise InputError(f"backend {driver.name!r} has no prepare(model), so its only mode is 'native'")
     return Engine(driver, cast(Mode, mode or ("native" if driver.can_vjp else "lowered")))
+
+
+def _run_vjp(
+    run: Callable[[Values], Values],
+    model: onnx.ModelProto,
+    graph: GradientGraph,
+    inputs: Mapping[str, Value],
+    cotangents: Mapping[str, Value],
+) -> tuple[Values, Values]:
+    results = run({**inputs, **{graph.cotangents[y]: it for y, it in cotangents.items()}})
+    outputs = {y: results[y] for y in output_names(model) if y in results}
+    return outputs, {x: results[it] for x, it in graph.gradients.items() if results.get(it) is not None}
 
 
 def _overrides(model: onnx.ModelProto, required: Sequence[str], feeds: Mapping[str, Value]) -> set[str]:

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 import onnx
 
-from gradcheck.backends import Engine
 from gradcheck.check import pinning
 from gradcheck.check.evidence import Evidence, Malformed, wrong_form
 from gradcheck.check.leaves import leaves
@@ -13,6 +13,7 @@ from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, Values
 from gradcheck.errors import BackendError, BackendTimeoutError, UnsupportedError
 from gradcheck.numeric import Array, Cause, Discrepancy, coarsest, compare_output
+from gradcheck.oracle import Value
 from gradcheck.protos import required_inputs
 
 REFUSALS = (UnsupportedError, BackendError)
@@ -21,6 +22,18 @@ REFUSALS = (UnsupportedError, BackendError)
 _RANDOM_SHAPE = (
     "the shape of an output is random, so no cotangent is sure to fit; try feeding the draws as inputs"
 )
+
+
+class Differentiator(Protocol):
+    """The part of an `Engine` that is asked."""
+
+    def vjp(
+        self,
+        model: onnx.ModelProto,
+        inputs: Mapping[str, Value],
+        cotangents: Mapping[str, Value],
+        wrt: Sequence[str],
+    ) -> tuple[Values, Values]: ...
 
 
 @dataclass(frozen=True)
@@ -35,14 +48,14 @@ class Answer:
 
 
 def ask(
-    problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]
+    problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt: Sequence[str]
 ) -> tuple[Values, Values]:
     """The backend's outputs and gradients for a pose of the problem."""
     feeds = {name: problem.inputs[name] for name in required_inputs(model)}
     return engine.vjp(model, feeds, problem.cotangents, wrt)
 
 
-def answer(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> Answer:
+def answer(problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt: Sequence[str]) -> Answer:
     """Ask for the gradients of a pose, and for the values that show the backend's draws and branches."""
     posed, shown = pinning.showing_choices(problem, model)
     watched = exposing(posed, [*shown.values(), *pinning.deciding_values(problem)])
@@ -52,9 +65,8 @@ def answer(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequen
         except REFUSALS as error:
             if watched is model or isinstance(error, BackendTimeoutError):
                 raise
-            outputs, gradients = ask(
-                problem, engine, model, wrt
-            )  # It may object only to the further outputs.
+            # It may object only to the further outputs.
+            outputs, gradients = ask(problem, engine, model, wrt)
     except REFUSALS as error:
         random = isinstance(error, BackendError) and problem.has_random_shape
         return Answer(Evidence(invalid=_RANDOM_SHAPE) if random else Evidence(refusal=error), problem)

@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 
 from gradcheck.numeric import Array, Comparison, Discrepancy
-from gradcheck.result import Result
+from gradcheck.result import Result, SecondRun
 
 Role = Literal["output", "gradient", "tangent", "state"]
 
@@ -71,6 +71,10 @@ class Evidence:
     """In training: a running statistic that differs."""
     update: Discrepancy | None = None
     """In training: a variable that is not the update by the backend's own gradient."""
+    second_run: SecondRun | None = None
+    """If the model had run before, and a new one is right: how the earlier inputs differed."""
+    refused_other: SecondRun | None = None
+    """If the backend refused the other inputs, so that no model ran twice: how those differed."""
     condition: str = ""
     """For a function: the way of using its backward that this is about, if not the ordinary one."""
     at_unseen_kink: bool = False

@@ -15,6 +15,7 @@ from gradcheck.check.leaves import leaves
 from gradcheck.check.locate.emitted import blame_operator
 from gradcheck.check.locate.nodes import Nodes, blame_node
 from gradcheck.check.problem import Problem, Values
+from gradcheck.check.second_run import OtherPoint, answer_after
 from gradcheck.check.verdict import decide, in_turn
 from gradcheck.errors import UnsupportedError
 from gradcheck.numeric import NumericGradient, tolerance
@@ -34,11 +35,13 @@ def examine(
     order: int = 1,
     locate: bool = True,
     on_culprit: OnCulprit | None = None,
+    other: OtherPoint | None = None,
 ) -> Result:
     """The verdict on a backend's gradients. Nothing that the backend does raises.
 
     `model` is a pose of the subject's model with the same value names, and `wrt` some of its variables.
     With `locate`, a failure is followed to the node at fault, which `on_culprit` receives with its problem.
+    A prepared model also runs at the `other` point, and must not remember that.
     """
     model = subject.model if model is None else model
     wrt = subject.wrt if wrt is None else wrt
@@ -46,7 +49,9 @@ def examine(
         subject.cotangents  # noqa: B018 - the oracle's refusal must not pass for the backend's
     except UnsupportedError as error:
         return decide(Evidence(invalid=str(error)))
-    given = answer(subject, engine, model, wrt)
+    given = answer_after(other, subject, engine, model, wrt) if other else answer(subject, engine, model, wrt)
+    if given.evidence.second_run:  # No node fails in a model of its own.
+        return decide(given.evidence)
     evidence, deep = given.evidence, pinning.is_deep(subject)
     fault, doubt = evidence.gradients.fault, evidence.gradients.doubt
     # At a kink the chain rule may miss the derivative, but each of its links still needs a subgradient.

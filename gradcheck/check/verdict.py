@@ -30,6 +30,7 @@ def decide(evidence: Evidence) -> Result:
         unjudged_tensors=tuple(gradients.unjudged),
         tensor=ground.name if isinstance(ground, Malformed) else mismatch.name if mismatch else None,
         in_output=any(ground is it for it in evidence.outputs) or reason == "forward",
+        second_run=evidence.second_run,
     )
 
 

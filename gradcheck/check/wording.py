@@ -44,6 +44,12 @@ def message(
         lines = [_malformed(ground)]
     else:
         lines = [*(_discrepancy(evidence, ground, status) if ground else _notes(evidence, gradients, status))]
+    if evidence.second_run:
+        lines.append(
+            f"a newly prepared model is right; this one had run before, with other {evidence.second_run}"
+        )
+    if evidence.refused_other:
+        lines.append(f"a second run was not tried: the backend raises on other {evidence.refused_other}")
     if evidence.condition:
         lines.append(f"the backward goes wrong {evidence.condition}, and not before")
     return "\n".join(lines)

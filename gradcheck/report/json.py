@@ -9,7 +9,7 @@ from typing import Any, get_args
 from gradcheck import __version__
 from gradcheck.catalog.reading import choose, expect, located, read_text
 from gradcheck.errors import InputError
-from gradcheck.result import Blame, Mismatch, Reason, Result, Status
+from gradcheck.result import Blame, Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
 
 FORMAT = 1
@@ -66,6 +66,7 @@ def _entry(record: Record) -> dict[str, Any]:
         "in_output": result.in_output,
         "order": result.order > 1 and result.order,
         "blame": result.blame and asdict(result.blame),
+        "second_run": result.second_run,
         "rerun": record.rerun,
         "graph": record.graph,
         "mismatch": result.mismatch and _mismatch_entry(result.mismatch),
@@ -133,6 +134,7 @@ def _record(item: object) -> Record:
 
     status: Any = choose(entry["status"], get_args(Status), "status")
     reason: Any = choose(entry["reason"], get_args(Reason), "reason") if entry.get("reason") else None
+    second: Any = text("second_run") and choose(text("second_run"), get_args(SecondRun), "second_run")
     message, rerun = text("message"), text("rerun")
     result = Result(
         status,
@@ -147,6 +149,7 @@ def _record(item: object) -> Record:
         in_output=bool(entry.get("in_output")),
         order=expect(entry.get("order", 1), int, "order"),
         blame=_blame(expect(entry["blame"], dict, "blame")) if entry.get("blame") else None,
+        second_run=second or None,
     )
     return Record(
         id=expect(entry["id"], str, "id"),

@@ -90,6 +90,13 @@ sys.exit(0 if right else 1)
 _RUN = """\
 results = backend.prepare(model).run(list(inputs.values()))
 results = named(results, [value.name for value in model.graph.output])"""
+_RUN_AGAIN = """\
+from copy import deepcopy
+
+prepared, names = backend.prepare(model), [value.name for value in model.graph.output]
+runs = (prepared.run(list(it.values())) for it in (other, inputs, other))
+first, results, third = (deepcopy(named(it, names)) for it in runs)
+np.testing.assert_equal(third, first, "the first and the third run differ")"""
 _VJP = """\
 outputs, gradients = backend.vjp(model, inputs, cotangents, wrt)
 results = named(outputs, [value.name for value in model.graph.output])
@@ -129,6 +136,13 @@ def _script(suite: Suite, check: Check, pose: str, record: Record) -> str:
     if problem and mode == "vjp":
         call = _VJP
         more = [_table("cotangents", problem.cotangents), f"wrt = {list(trial.graph.gradients)!r}"]
+    if (
+        isinstance(check, CaseCheck)
+        and result.second_run
+        and (other := check.other_point(pose, suite.engine))
+    ):
+        feeds = other.inputs | {name: other.cotangents[y] for y, name in trial.graph.cotangents.items()}
+        call, more = _RUN_AGAIN, [_table("other", {name: feeds[name] for name in trial.inputs})]
     if not problem and not _fails_at_once(suite, trial):
         raise InputError("a script runs one plain training step, and that does not show the fault")
 

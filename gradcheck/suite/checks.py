@@ -2,8 +2,9 @@
 
 import traceback
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import singledispatch
+from functools import cached_property, singledispatch
 from typing import Protocol
 
 import onnx
@@ -11,13 +12,15 @@ import onnx
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import Engine, gradient_node
 from gradcheck.catalog import Case, instantiate
+from gradcheck.catalog.other_inputs import free_sizes, other_inputs
 from gradcheck.catalog.training import TrainingCase
 from gradcheck.check import Expected, Problem, examine
 from gradcheck.check.evidence import Evidence
+from gradcheck.check.second_run import OtherPoint, other_point
 from gradcheck.check.training import TrainingCheck
 from gradcheck.check.trial import Trial
 from gradcheck.check.verdict import decide
-from gradcheck.errors import InputError
+from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import without_weights
 from gradcheck.protos import GradientGraph, required_inputs
 from gradcheck.result import Result
@@ -71,7 +74,32 @@ class CaseCheck:
 
     def examine(self, pose: str, engine: Engine) -> Result:
         wrt = list(self.case.scored(pose, native=engine.mode == "native"))
-        return examine(self.problem, engine, model=self.model(pose), wrt=wrt, order=self.case.order)
+        model, other = self.model(pose), self.other_point(pose, engine)
+        return examine(self.problem, engine, model=model, wrt=wrt, order=self.case.order, other=other)
+
+    def other_point(self, pose: str, engine: Engine) -> OtherPoint | None:
+        """What a prepared model runs on besides the case's inputs."""
+        with suppress(UnsupportedError):  # The oracle lacks an operator, which the verdict will say.
+            if engine.prepares_gradients:
+                # The loss around a Gradient node declares the sizes of its cotangents.
+                resizes = pose == "symbolic" and engine.mode == "lowered"
+                return (self._other_sizes if resizes else None) or self._other_values
+        return None
+
+    @cached_property
+    def _other_values(self) -> OtherPoint | None:
+        """Where values decide a shape, only the cotangents change."""
+        points = (other_point(self.problem, it) for it in (other_inputs(self.instance), self.instance.inputs))
+        return next((it for it in points if it and it.differs_in == "values"), None)
+
+    @cached_property
+    def _other_sizes(self) -> OtherPoint | None:
+        """Axes of one length grow together. If attributes or constants fix some, the first that can does."""
+        sizes = free_sizes(self.instance)
+        choices = [sizes, *([size] for size in sizes)] if len(sizes) > 1 else [sizes]
+        return next(
+            filter(None, (other_point(self.problem, other_inputs(self.instance, it)) for it in choices)), None
+        )
 
     def model(self, pose: str) -> onnx.ModelProto:
         return self.instance.posed(pose)

@@ -33,6 +33,16 @@ class Runtime:
         *others, last = self.evaluator.run(None, dict(zip(self.evaluator.input_names, inputs)))
         return [*others, last * last.dtype.type(FACTOR)]
 
+class Remembers(Runtime):
+    def prepare(self, model):
+        self.evaluator, self.first = ReferenceEvaluator(model), None
+        return self
+
+    def run(self, inputs):
+        feeds = dict(zip(self.evaluator.input_names, inputs))
+        self.first = (FACTOR != 1 and self.first) or self.evaluator.run(None, feeds)
+        return self.first
+
 class Native:
     def vjp(self, model, inputs, cotangents, wrt):
         return [np.sin(inputs["x"])], {"x": np.cos(inputs["x"]) * cotangents["y"] * FACTOR}
@@ -58,6 +68,7 @@ def run(script):
     ("backend", "op", "words"),
     [
         ("Runtime", "Sin", "x_grad[0]: expected"),
+        ("Remembers", "Sin", "y[0]: expected"),
         ("Native", "Sin", "gradient of x[0]: expected"),
         ("Kinked", "Abs", "no valid subgradient"),
         ("Raises", "Sin", "AssertionError: first line"),
