@@ -72,6 +72,8 @@ class Result:
     blame: Blame | None = None
     second_run: SecondRun | None = None
     """If a prepared model goes wrong only once it has run on other inputs: how those differed."""
+    disputed: bool = False
+    """Whether it is `inconclusive` because the backend may follow another reading of the standard."""
 
     def __bool__(self) -> bool:
         return self.status == "pass"

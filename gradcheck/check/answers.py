@@ -1,19 +1,20 @@
 """Asking a backend for gradients, and holding its answer against the oracle."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Protocol
 
+import numpy as np
 import onnx
 
 from gradcheck.check import pinning
 from gradcheck.check.evidence import Evidence, Malformed, wrong_form
-from gradcheck.check.leaves import leaves
+from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, Values
-from gradcheck.errors import BackendError, BackendTimeoutError, UnsupportedError
+from gradcheck.errors import BackendError, BackendTimeoutError, InputError, UnsupportedError
 from gradcheck.numeric import Array, Cause, Discrepancy, coarsest, compare_output
-from gradcheck.oracle import Value
+from gradcheck.oracle import Dispute, Value
 from gradcheck.protos import required_inputs
 
 REFUSALS = (UnsupportedError, BackendError)
@@ -22,6 +23,8 @@ REFUSALS = (UnsupportedError, BackendError)
 _RANDOM_SHAPE = (
     "the shape of an output is random, so no cotangent is sure to fit; try feeding the draws as inputs"
 )
+# A backend's rounding may undo one allowance of a shift, so half of it must still exceed another.
+_SURE_SHARE = 0.5
 
 
 class Differentiator(Protocol):
@@ -68,10 +71,10 @@ def answer(problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt
             # It may object only to the further outputs.
             outputs, gradients = ask(problem, engine, model, wrt)
     except REFUSALS as error:
-        random = isinstance(error, BackendError) and problem.has_random_shape
-        return Answer(Evidence(invalid=_RANDOM_SHAPE) if random else Evidence(refusal=error), problem)
-    if _malformed_output(problem, outputs) and problem.has_random_shape:
-        return Answer(Evidence(invalid=_RANDOM_SHAPE), problem)
+        unfit = _open_shape(problem) if isinstance(error, BackendError) else None
+        return Answer(unfit or Evidence(refusal=error), problem)
+    if _malformed_output(problem, outputs) and (unfit := _open_shape(problem)):
+        return Answer(unfit, problem)
     pinned, shows_branches = pinning.following(problem, outputs, shown)
     return Answer(weigh(pinned, outputs, gradients, wrt), pinned, gradients, shows_branches)
 
@@ -83,6 +86,9 @@ def weigh(problem: Problem, outputs: Values, gradients: Values, wrt: Sequence[st
         return evidence
     lost = {it.mismatch.name: it.lost for it in evidence.outputs if it.lost is not None}
     found = weigh_gradients(problem, gradients, wrt, lost)
+    if (doubt := found.gradients.doubt) and doubt.is_disputed and not evidence.outputs:
+        settled = [it for it in problem.trace.disputes if _would_show(problem, it, wrt)]
+        found = weigh_gradients(problem, gradients, wrt, lost, settled) if settled else found
     return replace(found, outputs=evidence.outputs, unrelated=evidence.unrelated)
 
 
@@ -107,9 +113,16 @@ def weigh_outputs(problem: Problem, outputs: Values, wrt: Sequence[str] = ()) ->
 
 
 def weigh_gradients(
-    problem: Problem, gradients: Values, wrt: Sequence[str], lost: Mapping[str, Array] | None = None
+    problem: Problem,
+    gradients: Values,
+    wrt: Sequence[str],
+    lost: Mapping[str, Array] | None = None,
+    settled: Collection[Dispute] = (),
 ) -> Evidence:
-    """Compare the gradients of `wrt` alone. `lost` marks the outputs that are wrong on any backend."""
+    """Compare the gradients of `wrt` alone. `lost` marks the outputs that are wrong on any backend.
+
+    In the `settled` disputes, the backend's outputs have shown that it takes the oracle's side.
+    """
     claims: dict[str, Array] = {}
     excused: dict[str, Cause] = {}
     for name in wrt:
@@ -125,19 +138,52 @@ def weigh_gradients(
                 return Evidence(malformed=malformed)
         claims |= given
         for y in (y for y, event in problem.trace.outputs.items() if name in event.paths):
-            if cause := _open_choice(problem, y):
+            if cause := _open_choice(problem, y, settled):
                 excused |= dict.fromkeys(given, cause)
     coarser = {x: it.name for x, g in claims.items() if (it := problem.precisions[x]) > coarsest([g.dtype])}
     comparison = problem.gradient.compare(claims, excused, lost)
     return Evidence(gradients=comparison, coarser=coarser, may_be_empty=problem.may_be_empty)
 
 
-def _open_choice(problem: Problem, output: str) -> Cause | None:
-    """A draw or an order behind an output that the backend has not shown."""
+def _open_choice(problem: Problem, output: str, settled: Collection[Dispute] = ()) -> Cause | None:
+    """A draw, an order or a reading behind an output that the backend has not shown."""
     for step in problem.open_steps:
         if step in problem.trace.outputs[output].open and step.name not in problem.pins:
             return Cause("unordered" if step.kernel.unordered else "random", step.description)
+    disputes = sorted(problem.trace.outputs[output].disputes.difference(settled))
+    return Cause("disputed", disputes[0].node, disputes[0].why) if disputes else None
+
+
+def _open_shape(problem: Problem) -> Evidence | None:
+    """That a backend's outputs may rightly have other shapes, which the cotangents do not fit."""
+    if problem.has_random_shape:
+        return Evidence(invalid=_RANDOM_SHAPE)
+    for it in problem.trace.disputes:
+        if _shifts(problem, it) is None:
+            return Evidence(disputed_shape=Cause("disputed", it.node, it.why))
     return None
+
+
+def _shifts(problem: Problem, dispute: Dispute) -> dict[str, Array] | None:
+    """How far the other reading moves each output. `None` if it changes their shapes, or those inside."""
+    try:
+        runs = (problem.evaluator.run(problem.inputs, problem.of, observer=it) for it in (None, dispute))
+        own, other = map(leaves, runs)
+    except InputError:
+        return None
+    if {name: y.shape for name, y in own.items()} != {name: y.shape for name, y in other.items()}:
+        return None
+    with np.errstate(invalid="ignore"):
+        return {name: np.where(other[name] == y, 0, other[name] - y) for name, y in own.items()}
+
+
+def _would_show(problem: Problem, dispute: Dispute, wrt: Sequence[str]) -> bool:
+    """Whether the outputs of a backend that took the other reading would differ."""
+    if (shifts := _shifts(problem, dispute)) is None:
+        return True
+    moved = {name: y + _SURE_SHARE * shifts[name] for name, y in problem.function.outputs.items()}
+    outputs = {name: rebuild(name, y, moved) for name, y in problem.outputs.items()}
+    return bool(weigh_outputs(problem, outputs, wrt).outputs)
 
 
 def _structure(tensors: Mapping[str, Array]) -> str:

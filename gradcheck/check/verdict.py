@@ -30,12 +30,13 @@ def decide(evidence: Evidence) -> Result:
         unjudged_tensors=tuple(gradients.unjudged),
         tensor=ground.name if isinstance(ground, Malformed) else mismatch.name if mismatch else None,
         in_output=any(ground is it for it in evidence.outputs) or reason == "forward",
+        disputed=bool(evidence.disputed_shape) or (isinstance(ground, Discrepancy) and ground.is_disputed),
         second_run=evidence.second_run,
     )
 
 
 def _decide(evidence: Evidence) -> tuple[Status, Reason | None, Ground]:
-    if evidence.invalid is not None:
+    if evidence.invalid is not None or evidence.disputed_shape:
         return "inconclusive", None, None
     if isinstance(error := evidence.refusal, UnsupportedError):
         return "unsupported", None, None

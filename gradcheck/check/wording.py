@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
-from gradcheck.numeric import Comparison, Discrepancy, State
+from gradcheck.numeric import Cause, Comparison, Discrepancy, State
 from gradcheck.numeric.discrepancy import MOST_LISTED
 from gradcheck.numeric.patterns import describe_shape
 from gradcheck.result import Status
@@ -27,6 +27,7 @@ _CAUSES = {
     "try other inputs",
     "random": "{} draws other numbers on each backend, and this one hides them; try feeding them as inputs",
     "unordered": "the result of {} depends on an order that the standard leaves open; try inputs that fix it",
+    "disputed": "{} can be read in two ways here: {why}",
     "stairs": "the function climbs in stairs, as if it rounded to 16 bits inside, and this is their "
     "slope; try it in one precision throughout",
     "rounding": "rounding in {dtype} decides the outputs here; try inputs without huge offsets or masks",
@@ -40,6 +41,8 @@ def message(
     """What to say of a verdict, given the part of the evidence that decided it."""
     if evidence.invalid is not None or evidence.refusal is not None:
         lines = [evidence.invalid or str(evidence.refusal)]
+    elif evidence.disputed_shape:
+        lines = [_explained(evidence.disputed_shape)]
     elif isinstance(ground, Malformed):
         lines = [_malformed(ground)]
     else:
@@ -102,8 +105,13 @@ def _discrepancy(evidence: Evidence, it: Discrepancy, status: Status) -> Iterato
 
 def _cause(it: Discrepancy) -> str:
     assert it.cause is not None
-    node = f"the {it.cause.node}" if it.cause.node else "an operator"
-    return _CAUSES[it.cause.kind].format(node, dtype=it.precision.name)
+    return _explained(it.cause, it.precision.name)
+
+
+def _explained(cause: Cause, dtype: str = "") -> str:
+    """The words for why a right backend may differ."""
+    node = f"the {cause.node}" if cause.node else "an operator"
+    return _CAUSES[cause.kind].format(node, dtype=dtype, why=cause.why)
 
 
 def _notes(evidence: Evidence, gradients: Comparison, status: Status) -> Iterator[str]:

@@ -49,6 +49,11 @@ class Discrepancy:
         """Whether the value is right to the next lower precision."""
         return self.error <= self.precision.imprecise
 
+    @property
+    def is_disputed(self) -> bool:
+        """Whether another reading of the standard may explain it."""
+        return self.cause is not None and self.cause.kind == "disputed"
+
 
 def index_of(flat: int, shape: tuple[int, ...]) -> tuple[int, ...]:
     """The index of an element, given its position in row-major order."""

@@ -40,12 +40,15 @@ class Cause:
         "not-finite",
         "random",
         "unordered",
+        "disputed",
         "rounding",
         "overflow",
         "stairs",
     ]
     node: str = ""
     """The node that it comes from, as a message names it."""
+    why: str = ""
+    """The point at issue in a dispute."""
 
 
 class Interior(Protocol):

@@ -41,14 +41,21 @@ class Evaluator:
         self._graph = model.graph
         self._program = compile_model(model, rounded, draw)
 
-    def run(self, feeds: Mapping[str, Value], outputs: Sequence[str] | None = None) -> dict[str, Value]:
+    def run(
+        self,
+        feeds: Mapping[str, Value],
+        outputs: Sequence[str] | None = None,
+        *,
+        observer: Observer | None = None,
+    ) -> dict[str, Value]:
         """The graph's outputs, or any top-level values. Feeds may override initializers."""
         program = self._program
         names = program.outputs if outputs is None else self._known(outputs)
         values = self._admit(feeds)
         self._check_types(self._graph.input, values)
         with np.errstate(all="ignore"):
-            program.execute(program.whole if outputs is None else program.schedule(names), Frame(values))
+            frame = Frame(values, observer=observer)
+            program.execute(program.whole if outputs is None else program.schedule(names), frame)
         self._check_types(self._graph.output, values)
         return {name: each(_plain, values[name]) for name in names}
 

@@ -45,6 +45,10 @@ class Observer:
         """The results to go on with. The node's inputs are still in `frame.values`."""
         return results
 
+    def disputed(self, step: Step, why: str) -> bool:
+        """The running node has met a point that can be read in two ways. Whether to take the other."""
+        return False
+
     def made_of(self, value: Value, parts: Sequence[Value]) -> Value:
         """The value to go on with, where control flow has cut or stacked it from others."""
         return value
@@ -73,6 +77,9 @@ class Frame:
 
     def made_of(self, value: Value, *parts: Value) -> Value:
         return self.observer.made_of(value, parts) if self.observer else value
+
+    def disputed(self, step: Step, why: str) -> bool:
+        return self.observer is not None and self.observer.disputed(step, why)
 
     def call(self, program: Program, inputs: Sequence[Value], label: str) -> list[Value]:
         """Run a subgraph or a function body."""
@@ -154,6 +161,8 @@ class Step:
                 function = partial(
                     function, inexact=partial(inside.inexact, use=key) if inside else np.asarray
                 )
+            if "disputed" in kernel.parameters:
+                function = partial(function, disputed=partial(frame.disputed, self))
             if "frame" in kernel.parameters:
                 function = partial(function, frame=frame)
             results = function(*arguments)

@@ -16,6 +16,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 Choose: TypeAlias = Callable[[Array], Array]
 # A kernel passes a position that it has computed through `inexact`, so that jitter can round it.
 Inexact: TypeAlias = Callable[[Array], Array]
+# Where the standard can be read in two ways, a kernel passes the point at issue through `disputed`, as a
+# clause for a message. It follows the other reading if the answer is True, and otherwise its own.
+Disputed: TypeAlias = Callable[[str], bool]
 # Always, never, or a function of the node's plain inputs and of those attributes that it names.
 Trait: TypeAlias = bool | Callable[..., Any]
 
@@ -24,8 +27,8 @@ Trait: TypeAlias = bool | Callable[..., Any]
 class Kernel:
     """An operator's forward function. Inputs are passed by position and attributes by name.
 
-    A parameter that is an attribute in old opsets and an input in new ones thus needs no code. Four
-    parameter names ask for more: `node`, `choose`, `inexact` and `frame`.
+    A parameter that is an attribute in old opsets and an input in new ones thus needs no code. Five
+    parameter names ask for more: `node`, `choose`, `inexact`, `disputed` and `frame`.
     """
 
     function: Callable[..., Any]
@@ -38,6 +41,8 @@ class Kernel:
     unordered: Trait = False  # its result depends on an order that the standard leaves open
     shown_by: int | None = None  # the output that shows such a draw or order, which it passes to `choose`
     singular: Trait = False  # where in its output the slope is infinite
+    undefined: Trait = False  # where in its first input there is no derivative, and its formula gives 0 / 0
+    disputed: Trait = False  # for a kernel without that parameter: the point at issue, if this call meets one
     absolute: bool = False  # accurate to a few eps of 1, and not of a small result: it clamps or cancels
     selects: bool = False  # it reads values that it discards, and so may hide some that are not finite
     chained: bool = False  # it takes one branch after another, so the chain rule crosses its own kinks
@@ -95,6 +100,7 @@ def forward(
     singular: Callable[..., Any] | None = None,
     random: Trait = False,
     unordered: Trait = False,
+    disputed: Callable[..., str | None] | None = None,
     absolute: bool = False,
     chained: bool = False,
 ) -> Callable[[F], F]:
@@ -109,9 +115,10 @@ def forward(
 
     The keywords declare where backends may rightly differ. Those that are functions take the same inputs,
     and any attributes that they name. `branches` gives the piece that each element is on, and `singular`
-    where the output has an infinite slope. docs/gradients.md describes them all.
+    where the output has an infinite slope. `disputed` says in a clause why a call has more than one
+    right answer, if it has. docs/gradients.md describes them all.
     """
-    for keyword, trait in {"branches": branches, "singular": singular}.items():
+    for keyword, trait in {"branches": branches, "singular": singular, "disputed": disputed}.items():
         if trait is not None and not callable(trait):
             raise InputError(f"`{keyword}` must be a function of the operator's inputs, not {trait!r}")
     return kernel(
@@ -123,6 +130,7 @@ def forward(
         singular=singular or False,
         random=random,
         unordered=unordered,
+        disputed=disputed or False,
         absolute=absolute,
         chained=chained,
     )

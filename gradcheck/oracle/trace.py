@@ -21,6 +21,18 @@ from gradcheck.oracle.values import FLOATS, Array, Value, each, shared, tensors_
 _INNER_TYPES = ("stash_type", "softmax_precision")
 
 
+@dataclass(frozen=True, order=True)
+class Dispute(Observer):
+    """A point that a node has met, and that can be read in two ways. As an observer, it takes the other."""
+
+    node: str
+    """As a message names it."""
+    why: str
+
+    def disputed(self, step: Step, why: str) -> bool:
+        return self == Dispute(step.description, why)
+
+
 @dataclass(eq=False)
 class Event:
     """One run of a node that computed something, or without a `step`, a value that was only handed on."""
@@ -42,6 +54,8 @@ class Event:
     """The length of the longest sum that went into the value."""
     open: frozenset[Step] = frozenset()
     """The nodes behind the value whose draws or order the standard leaves to the backend."""
+    disputes: frozenset[Dispute] = frozenset()
+    """Those that the nodes behind the value have met."""
     overflowed: bool = False
     """Whether some node behind the value made finite inputs into outputs that are not."""
     computed: bool = False
@@ -53,7 +67,13 @@ class Event:
     singular: Array | None = None
     """The elements of the first output at which the chain rule meets an infinity."""
     discarded: Mapping[int, Array] = field(default_factory=dict)
-    """For inputs of a node that selects: the elements that are not finite."""
+    """By input, the elements whose gradient is NaN or not by convention: those that are not finite where
+    the node selects, and those at which it has no derivative."""
+
+    @property
+    def choices(self) -> frozenset[Step | Dispute]:
+        """All that a backend may rightly do in another way."""
+        return self.open | self.disputes
 
     @property
     def chained(self) -> bool:
@@ -73,6 +93,7 @@ class Call:
     varying: list[str]
     """The inputs through which the gradient of a variable flows."""
     is_open: bool
+    """Whether the node itself leaves the backend a choice: of draws, of an order or of a reading."""
     flowing: list[str] = field(default_factory=list)
     """The outputs through which one does."""
 
@@ -95,6 +116,7 @@ class Trace(Observer):
         self._known: dict[int, tuple[weakref.ref[Array], Event]] = {}
         self._all: list[Event] = []
         self._variables = set(variables)
+        self._met: set[Dispute] = set()  # by the node that is running
         self._kept: dict[tuple[Step, bool], tuple[Call, dict[str, Value]]] | None = {} if keep else None
         for name in self._variables - program.producers.keys():
             values[name] = self._named(name, values[name] if name in values else program.initializer(name))
@@ -102,6 +124,8 @@ class Trace(Observer):
         self.results = {name: values[name] for name in outputs}
         """The outputs, with their points axis."""
         self.outputs = {name: self._joined([y]) for name, y in self.results.items()}
+        self.disputes = sorted({it for event in self.outputs.values() for it in event.disputes})
+        """Those behind any output."""
         live, flowing = set(self.outputs.values()), set(self.outputs.values())
         for event in (event for event in reversed(self._all) if event in live):
             live.update(event.sources, event.settings)
@@ -121,17 +145,22 @@ class Trace(Observer):
         """The keys of nodes at whose kinks the chain rule cannot go wrong."""
         self._known, self._kept = {}, None
 
+    def disputed(self, step: Step, why: str) -> bool:
+        self._met.add(Dispute(step.description, why))
+        return False
+
     def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
         kernel, arguments = step.kernel, step.arguments(frame)
         settings = [x for index, x in enumerate(arguments) if index in kernel.fixed]
-        event = None
-        if not all(map(self._event_of, tensors_of(results))):
+        event, met = None, bool(self._met)
+        if met or not all(map(self._event_of, tensors_of(results))):
             data = [x for index, x in enumerate(arguments) if index not in kernel.fixed]
             event = self._joined(data, settings)
             self._note(event, frame, step, data, results)
 
         def marked(y: Array) -> Array:
-            return self._marked(event if event and not self._event_of(y) else self._joined([y], settings), y)
+            is_new = met or not self._event_of(y)
+            return self._marked(event if event and is_new else self._joined([y], settings), y)
 
         results = [each(marked, y) for y in results]
         if self._kept is not None:
@@ -141,8 +170,9 @@ class Trace(Observer):
                 name for name, x in inputs.items() if self._paths(x) and not any(x is it for it in settings)
             ]
             plain = [{name: each(shared, x) for name, x in it.items()} for it in (inputs, outputs)]
-            fresh = {s for it in map(self._event_of, tensors_of(results)) if it for s in it.open}
-            fresh -= {s for it in map(self._event_of, tensors_of([*inputs.values()])) if it for s in it.open}
+            fresh = {s for it in map(self._event_of, tensors_of(results)) if it for s in it.choices}
+            earlier = map(self._event_of, tensors_of([*inputs.values()]))
+            fresh -= {s for it in earlier if it for s in it.choices}
             key = step, (step, False) in self._kept
             self._kept.pop(key, None)
             self._kept[key] = Call(step, frame.scope, plain[0], plain[1], varying, bool(fresh)), outputs
@@ -182,6 +212,7 @@ class Trace(Observer):
         self._all.append(event := Event(floats, deciding))
         for source in (*floats, *deciding):
             event.open |= source.open
+            event.disputes |= source.disputes
         for source in floats:
             event.paths = _merged(event.paths, source.paths)
             event.precision = max(event.precision, source.precision)
@@ -204,6 +235,9 @@ class Trace(Observer):
             raise ValueError("its `branches` function gives None")
         if varies or step.trait(kernel.random, frame) or step.trait(kernel.unordered, frame):
             event.open |= {step}
+        if why := step.trait(kernel.disputed, frame):
+            self.disputed(step, str(why))
+        event.disputes, self._met = event.disputes | self._met, set()
 
         inputs, outputs = ([x for x in tensors_of(it) if x.dtype in FLOATS] for it in (data, results))
         if kernel.discrete or not outputs:
@@ -228,6 +262,8 @@ class Trace(Observer):
             chosen = ((i, x) for i, x in enumerate(data) if (it := self._event_of(x)) and it.computed)
             masks = ((i, ~np.isfinite(x[0])) for i, x in chosen if x.dtype in FLOATS)
             event.discarded = {index: mask for index, mask in masks if mask.any()}
+        if kernel.undefined and (mask := step.trait(kernel.undefined, frame)).any():
+            event.discarded = {0: mask}
 
 
 def _merged(first: Mapping[str, Precision], second: Mapping[str, Precision]) -> Mapping[str, Precision]:

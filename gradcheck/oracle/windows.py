@@ -6,7 +6,12 @@ from functools import cached_property, lru_cache, reduce
 
 import numpy as np
 
+from gradcheck.oracle.registry import Disputed
 from gradcheck.oracle.values import Array, Ints, ints, within_limit
+
+_NEGATIVE_PADS = "the text's formula gives negative SAME pads, which some take as a crop and others as 0"
+_VALID_CEIL = "with VALID pads, ceil_mode adds no window in the text, and one in onnxruntime"
+_START_IN_PAD = "before opset 22 the text keeps a window that starts in the end pad, and onnxruntime drops it"
 
 
 @dataclass(frozen=True)
@@ -111,8 +116,11 @@ def sliding(
     pads: Ints | None = None,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
+    *,
+    disputed: Disputed = lambda why: False,
+    may_start_in_pad: bool = False,
 ) -> Windows:
-    """The windows of a convolution or a pool, from its attributes."""
+    """The windows of a convolution or a pool, from its attributes. The disputes are about the pools' text."""
     rank = len(sizes)
     pads = per_axis(pads, 2 * rank, 0)
     settings = (ints(sizes), per_axis(kernel_shape, rank), per_axis(strides, rank), per_axis(dilations, rank))
@@ -123,16 +131,21 @@ def sliding(
         span = (kernel - 1) * dilation + 1
         if auto_pad in ("SAME_UPPER", "SAME_LOWER"):
             count = -(-size // stride)
-            total = max(0, (count - 1) * stride + span - size)
+            total = (count - 1) * stride + span - size
+            if total < 0 and not ((total < -1 or auto_pad == "SAME_UPPER") and disputed(_NEGATIVE_PADS)):
+                total = 0
             before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
             after = total - before
         elif auto_pad == "VALID":
             before, after, count = 0, 0, (size - span) // stride + 1
+            if ceil_mode and (size - span) % stride and count * stride < size:
+                count += disputed(_VALID_CEIL)
         elif auto_pad != "NOTSET":
             raise ValueError(f"unknown auto_pad {auto_pad!r}")
         elif ceil_mode:
             count = -(-(size + before + after - span) // stride) + 1
-            count -= (count - 1) * stride >= size + before  # a last window that starts in the padding
+            if (count - 1) * stride >= size + before:
+                count -= not (may_start_in_pad and disputed(_START_IN_PAD))
         else:
             count = (size + before + after - span) // stride + 1
         if count < 0:

@@ -67,6 +67,7 @@ def _entry(record: Record) -> dict[str, Any]:
         "order": result.order > 1 and result.order,
         "blame": result.blame and asdict(result.blame),
         "second_run": result.second_run,
+        "disputed": result.disputed,
         "rerun": record.rerun,
         "graph": record.graph,
         "mismatch": result.mismatch and _mismatch_entry(result.mismatch),
@@ -150,6 +151,7 @@ def _record(item: object) -> Record:
         order=expect(entry.get("order", 1), int, "order"),
         blame=_blame(expect(entry["blame"], dict, "blame")) if entry.get("blame") else None,
         second_run=second or None,
+        disputed=bool(entry.get("disputed")),
     )
     return Record(
         id=expect(entry["id"], str, "id"),

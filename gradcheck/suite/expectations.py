@@ -60,6 +60,8 @@ class Expectations:
         return ruling
 
     def _rule(self, case_id: str, result: Result) -> Ruling:
+        if result.disputed:
+            return Ruling(True, "the standard can be read in two ways here, so no engine is scored")
         stated = self._stated.get(case_id, [])
         for expectation in stated:
             if expectation.strict and not expectation.holds(result):

@@ -4,13 +4,18 @@ import math
 
 import numpy as np
 
+from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.interpolation import cell_of, interpolate, linear_taps, zero_outside
-from gradcheck.oracle.registry import Choose, Inexact, kernel
+from gradcheck.oracle.registry import Choose, Disputed, Inexact, kernel
 from gradcheck.oracle.values import Array, Ints, ints, per_channel, reshaped
 from gradcheck.oracle.windows import Axis, per_axis, shared_windows, sliding
 
 # The unfolded input is built for a few samples at a time, of about this many elements (128 MiB).
 _UNFOLDED_ELEMENTS = 2**24
+
+_SHORT_KERNEL = "with SAME pads and a kernel shorter than the stride, onnxruntime's output is shorter too"
+_BEYOND_REACH = "the text's formula gives negative pads, which onnx.reference splits and onnxruntime does not"
+_ODD_PAD = "before opset 11 the text puts an odd pad on one side in its formula, and on the other in words"
 
 
 def _kernel_of(x: Array, w: Array, kernel_shape: Ints | None) -> tuple[int, ...]:
@@ -71,6 +76,8 @@ def conv_transpose(
     output_shape: Ints | None = None,
     pads: Ints | None = None,
     strides: Ints | None = None,
+    node: NodeInfo,
+    disputed: Disputed,
 ) -> Array:
     """Each input element is a window over the output. A size beyond their reach adds zeros at the end."""
     _, batch, channels, *counts = x.shape
@@ -82,8 +89,13 @@ def conv_transpose(
         full = strides[i] * (count - 1) + extra[i] + (kernel_shape[i] - 1) * dilations[i] + 1
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[i - rank] if output_shape else count * strides[i]
-            total = max(0, full - size)
-            before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+            total, is_upper = full - size, auto_pad == "SAME_UPPER"
+            if total < 0 and not output_shape and disputed(_SHORT_KERNEL):
+                size, total = full, 0
+            if total < 0 and not ((total < -1 or is_upper) and disputed(_BEYOND_REACH)):
+                total = 0
+            is_upper ^= node.version < 11 and total % 2 == 1 and disputed(_ODD_PAD)
+            before = total // 2 if is_upper else total - total // 2
         else:
             size, before = full - pads[i] - pads[rank + i], pads[i]
         axes.append(

@@ -7,31 +7,50 @@ import numpy as np
 
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.indexing import most_hits, scatter
-from gradcheck.oracle.ops.reductions import extreme, p_norm
-from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.ops.reductions import extreme, in_zero_vectors, p_norm
+from gradcheck.oracle.registry import Choose, Disputed, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped, within_limit
-from gradcheck.oracle.windows import per_axis, sliding
+from gradcheck.oracle.windows import Windows, per_axis, sliding
+
+_OVERHANG = "the standard's own test counts dilated taps beyond the pads, and onnxruntime does not"
+
+
+def _windows(x: Array, node: NodeInfo, disputed: Disputed, geometry: dict[str, Any]) -> Windows:
+    return sliding(x.shape[3:], **geometry, disputed=disputed, may_start_in_pad=node.version < 22)
+
+
+def _in_zero_windows(x: Array, *, p: float, node: NodeInfo, **geometry: Any) -> Array:
+    windows = sliding(x.shape[2:], **geometry)
+    zero = ~windows.unfold(x != 0, False).any(-2, keepdims=True) & (p > 1)
+    return windows.fold(zero.repeat(len(windows.places), -2))
 
 
 @kernel("AveragePool")
-def average_pool(x: Array, *, count_include_pad: int = 0, **geometry: Any) -> Array:
+def average_pool(
+    x: Array, *, count_include_pad: int = 0, node: NodeInfo, disputed: Disputed, **geometry: Any
+) -> Array:
     """What ceil_mode lets a window hang over the pads is not padding, and never counts."""
-    windows = sliding(x.shape[3:], **geometry)
-    return windows.image(windows.unfold(x, 0).sum(-2) / windows.taps_inside(bool(count_include_pad)))
+    windows = _windows(x, node, disputed, geometry)
+    counts, taps = windows.taps_inside(bool(count_include_pad)), len(windows.places)
+    dilated = any(axis.dilation > 1 for axis in windows.axes)
+    is_whole = count_include_pad and dilated and (counts < taps).any() and disputed(_OVERHANG)
+    return windows.image(windows.unfold(x, 0).sum(-2) / (taps if is_whole else counts))
 
 
-@kernel("LpPool")
-def lp_pool(x: Array, *, p: float, choose: Choose, **geometry: Any) -> Array:
-    windows = sliding(x.shape[3:], **geometry)
+@kernel("LpPool", undefined=_in_zero_windows)
+def lp_pool(
+    x: Array, *, p: float, node: NodeInfo, choose: Choose, disputed: Disputed, **geometry: Any
+) -> Array:
+    windows = _windows(x, node, disputed, geometry)
     return windows.image(p_norm(windows.unfold(x, 0), p, -2, choose))
 
 
 @kernel("MaxPool")
 def max_pool(
-    x: Array, *, storage_order: int = 0, node: NodeInfo, choose: Choose, **geometry: Any
+    x: Array, *, storage_order: int = 0, node: NodeInfo, choose: Choose, disputed: Disputed, **geometry: Any
 ) -> tuple[Array, ...]:
     """The branch is the position of each window's first maximum within its plane, flattened by rows."""
-    windows = sliding(x.shape[3:], **geometry)
+    windows = _windows(x, node, disputed, geometry)
     every, area = np.arange(windows.places.shape[1]), math.prod(windows.sizes)
     lowest = -np.inf if x.dtype == FLOAT64 else np.iinfo(x.dtype).min
     place = windows.places[windows.unfold(x, lowest).argmax(-2), every]
@@ -79,7 +98,7 @@ def global_average_pool(x: Array) -> Array:
     return _like(_planes(x).sum(-1) / math.prod(x.shape[3:]), x)
 
 
-@kernel("GlobalLpPool")
+@kernel("GlobalLpPool", undefined=lambda x, p: in_zero_vectors(x, range(2, x.ndim)) & (p > 1))
 def global_lp_pool(x: Array, *, p: float, choose: Choose) -> Array:
     return _like(p_norm(_planes(x), p, -1, choose), x)
 

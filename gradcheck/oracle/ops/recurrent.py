@@ -11,13 +11,16 @@ from gradcheck.oracle import special
 from gradcheck.oracle.ops import activations as ops
 from gradcheck.oracle.ops import elementwise
 from gradcheck.oracle.ops.linalg import product
-from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.registry import Choose, Disputed, kernel
 from gradcheck.oracle.values import Array, Value, spread_all
 
 Activation: TypeAlias = Callable[[Array], Array]
 
 # The positions of the recurrence weights and of LSTM's peepholes among the inputs.
 _R, _P = 2, 7
+
+_CLIPPED_CELL = "the text clips the input of every activation, and onnxruntime not the cell state"
+_NO_STEPS = "the last state of a sequence of length 0 may be its first, or zeros as in onnxruntime"
 
 
 def _float32(value: float) -> float:
@@ -100,6 +103,7 @@ def _unroll(
     hidden_size: int | None = None,
     layout: int = 0,
     choose: Choose,
+    disputed: Disputed,
 ) -> tuple[Array, ...]:
     """Past its length a sequence keeps its state, and gives zeros."""
     initial = [initial_h, initial_c][:states]
@@ -128,6 +132,13 @@ def _unroll(
                 state = [np.where(running, *pair) for pair in zip(new, state, strict=True)]
                 history[t] = np.where(running, new[0], 0)
         histories.append(np.stack(spread_all(history), 1) if steps else zeros[:, None][:, :0])
+        if (
+            lengths is not None
+            and not lengths.all()
+            and any(it is not None for it in initial)
+            and disputed(_NO_STEPS)
+        ):
+            state = [np.where(lengths[:, None] > 0, it, 0) for it in state]
         finals.append(state)
     y = np.stack(spread_all(histories), 2)
     last = [np.stack(spread_all(column), 2 if layout else 1) for column in zip(*finals, strict=True)]
@@ -135,15 +146,17 @@ def _unroll(
 
 
 @kernel("RNN", fixed=(4,), chained=True)
-def rnn(*inputs: Value, choose: Choose, **attributes: Any) -> tuple[Array, ...]:
+def rnn(*inputs: Value, choose: Choose, disputed: Disputed, **attributes: Any) -> tuple[Array, ...]:
     def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
         return [it.activate(0, driven + it.recur(state[0]))]
 
-    return _unroll(cell, ["Tanh"], *inputs, choose=choose, **attributes)
+    return _unroll(cell, ["Tanh"], *inputs, choose=choose, disputed=disputed, **attributes)
 
 
 @kernel("GRU", fixed=(4,), chained=True)
-def gru(*inputs: Value, linear_before_reset: int, choose: Choose, **attributes: Any) -> tuple[Array, ...]:
+def gru(
+    *inputs: Value, linear_before_reset: int, choose: Choose, disputed: Disputed, **attributes: Any
+) -> tuple[Array, ...]:
     hidden = inputs[_R].shape[-1]
     gates, rest = slice(2 * hidden), slice(2 * hidden, None)
 
@@ -154,13 +167,16 @@ def gru(*inputs: Value, linear_before_reset: int, choose: Choose, **attributes: 
         recalled = reset * it.recur(h, rest) if linear_before_reset else it.recur(reset * h, rest)
         return [(1 - update) * it.activate(1, driven[..., rest] + recalled) + update * h]
 
-    return _unroll(cell, ["Sigmoid", "Tanh"], *inputs, choose=choose, **attributes)
+    return _unroll(cell, ["Sigmoid", "Tanh"], *inputs, choose=choose, disputed=disputed, **attributes)
 
 
 @kernel("LSTM", fixed=(4,), chained=True)
-def lstm(*inputs: Value, input_forget: int, choose: Choose, **attributes: Any) -> tuple[Array, ...]:
+def lstm(
+    *inputs: Value, input_forget: int, choose: Choose, disputed: Disputed, **attributes: Any
+) -> tuple[Array, ...]:
     """`clip` bounds the four gates' inputs, not the cell state. Coupled gates have forget = 1 - input."""
     hidden, peepholes = inputs[_R].shape[-1], inputs[_P] if len(inputs) > _P else None
+    clip = attributes.get("clip")
 
     def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
         h, c = state
@@ -174,6 +190,15 @@ def lstm(*inputs: Value, input_forget: int, choose: Choose, **attributes: Any) -
 
         admit = gate(0, c)
         c = (1 - admit if input_forget else gate(2, c)) * c + admit * it.activate(1, total[..., 3 * hidden :])
-        return [gate(1, c) * it.activations[2](c), c]
+        is_clipped = clip is not None and (np.abs(c) >= clip).any() and disputed(_CLIPPED_CELL)
+        return [gate(1, c) * (it.activate(2, c) if is_clipped else it.activations[2](c)), c]
 
-    return _unroll(cell, ["Sigmoid", "Tanh", "Tanh"], *inputs[:_P], states=2, choose=choose, **attributes)
+    return _unroll(
+        cell,
+        ["Sigmoid", "Tanh", "Tanh"],
+        *inputs[:_P],
+        states=2,
+        choose=choose,
+        disputed=disputed,
+        **attributes,
+    )

@@ -1,7 +1,7 @@
 """Reductions, running totals and order statistics."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,11 @@ def p_norm(x: Array, p: float, axis: int, choose: Choose) -> Array:
     peak = np.abs(x).max(axis, keepdims=True, initial=0)
     unit = np.ldexp(0.5, np.frexp(peak)[1])  # a power of two, so dividing by it is exact
     return unit * (np.abs(x / unit) ** p).sum(axis, keepdims=True) ** (1 / p)
+
+
+def in_zero_vectors(x: Array, axes: Iterable[int]) -> Array:
+    """The elements whose norm over some axes is 0, where it has no derivative."""
+    return np.broadcast_to(~(x != 0).any(tuple(axes), keepdims=True), x.shape)
 
 
 def extreme(largest: bool, x: Array, choose: Choose) -> Array:
@@ -76,8 +81,13 @@ def _reduce(
     return y.reshape(len(y), *shape)
 
 
+def _in_zero_norms(x: Array, axes: Ints | None = None, noop_with_empty_axes: int = 0) -> Array:
+    reduced = {axis % x.ndim for axis in ints(() if axes is None else axes)}
+    return in_zero_vectors(x, reduced if reduced or noop_with_empty_axes else range(x.ndim))
+
+
 for _name, _reducer in _REDUCERS.items():
-    kernel(_name, fixed=(1,))(partial(_reduce, _reducer))
+    kernel(_name, fixed=(1,), undefined=_name == "ReduceL2" and _in_zero_norms)(partial(_reduce, _reducer))
 
 
 def _arg_extreme(

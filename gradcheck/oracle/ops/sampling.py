@@ -15,11 +15,16 @@ from gradcheck.oracle.interpolation import (
 )
 from gradcheck.oracle.ops.reductions import extreme
 from gradcheck.oracle.ops.shapes import agree
-from gradcheck.oracle.registry import Choose, Inexact, kernel
+from gradcheck.oracle.registry import Choose, Disputed, Inexact, kernel
 from gradcheck.oracle.values import Array, ints, reshaped, shared, spread_all, within_limit
 
 # GridSample's text names no coefficient. This is PyTorch's, to which it refers, and Resize's default.
 _CUBIC_A = -0.75
+
+_CUBIC_BORDER = (
+    "onnx.reference moves a cubic sample outside the image onto its border, and onnxruntime its taps"
+)
+_LARGEST = "the text takes the largest interpolated sample, and onnxruntime the largest weighted corner"
 
 
 def _reflected(at: Array, size: int, align_corners: int) -> Array:
@@ -38,6 +43,7 @@ def grid_sample(
     padding_mode: str,
     choose: Choose,
     inexact: Inexact,
+    disputed: Disputed,
 ) -> Array:
     """The branch is, per axis, the cell in which each sample falls, or the nearest element."""
     _, batch, channels, *sizes = x.shape
@@ -48,6 +54,8 @@ def grid_sample(
     unit = reshaped(grid, batch, math.prod(shape), len(sizes))[..., ::-1]
     extent = np.array(sizes)
     at = inexact((unit * (extent - 1 if align_corners else extent) + (extent - 1)) / 2)
+    if (mode, padding_mode) == ("cubic", "border") and (np.abs(unit) > 1).any() and disputed(_CUBIC_BORDER):
+        at = np.where(np.abs(unit) > 1, at.clip(0, extent - 1), at)
     if mode == "nearest" and padding_mode == "reflection":
         at = np.stack([_reflected(at[..., i], size, align_corners) for i, size in enumerate(sizes)], -1)
     cells = choose(cell_of(np.rint(at) if mode == "nearest" else at))
@@ -112,6 +120,7 @@ def roi_align(
     spatial_scale: float,
     choose: Choose,
     inexact: Inexact,
+    disputed: Disputed,
 ) -> Array:
     """Mode `max` takes the largest weighted corner of any sample, as the standard's own test has it."""
     agree("the regions' shape and their indices", rois.shape[1:], (len(batch_indices), 4))
@@ -139,7 +148,8 @@ def roi_align(
         shape = (x.shape[2], output_height, output_width, rows * columns)
         terms = [reshaped(term, *shape) for term in weighted_corners(x[:, image, None], taps)]
         if mode == "max" and rows * columns:
-            regions.append(extreme(True, np.concatenate(terms, -1), choose)[..., 0])
+            rivals = sum(terms[1:], terms[0]) if disputed(_LARGEST) else np.concatenate(terms, -1)
+            regions.append(extreme(True, rivals, choose)[..., 0])
         else:
             regions.append(sum(terms[1:], terms[0]).sum(-1) / max(rows * columns, 1))
     return _joined(regions, x, output_height, output_width)
