@@ -5,6 +5,7 @@ from gradcheck.catalog.instance import Instance, instantiate
 from gradcheck.catalog.reader import bundled_cases, read_cases
 from gradcheck.catalog.reading import parse_dtype
 from gradcheck.catalog.schemas import installed_opset
+from gradcheck.catalog.sizes import sized_cases
 from gradcheck.catalog.writer import case_from_model, write_cases
 
 __all__ = [
@@ -22,5 +23,6 @@ __all__ = [
     "instantiate",
     "parse_dtype",
     "read_cases",
+    "sized_cases",
     "write_cases",
 ]

@@ -17,7 +17,8 @@ FLOAT_TYPES = tuple(FLOAT_CODES)
 """The dtypes under test, in the order in which `--quick` prefers them."""
 
 INTEGER_TYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-TAGS = ("kink", "edge", "zero", "second-order", "beyond-spec")
+SIZED = "sized"
+TAGS = ("kink", "edge", "zero", "second-order", "beyond-spec", SIZED)
 POSE_KINDS = ("static", "symbolic", "weights", "only")
 STATIC = "static"
 

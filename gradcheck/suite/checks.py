@@ -12,6 +12,7 @@ import onnx
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import Engine, gradient_node
 from gradcheck.catalog import Case, instantiate
+from gradcheck.catalog.case import SIZED
 from gradcheck.catalog.other_inputs import free_sizes, other_inputs
 from gradcheck.catalog.training import TrainingCase
 from gradcheck.check import Expected, Problem, examine
@@ -28,6 +29,9 @@ from gradcheck.suite.selection import Task
 
 MAX_GRAPH_TEXT = 20_000
 """Characters: a few hundred nodes. It keeps a real model's weights out of the reports."""
+
+MAX_TABLE_COST = 2**24
+"""Elements that are computed to give each variable's element its own differences: about a second's worth."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,9 @@ class CaseCheck:
         return second, gradient_graph(model, wrt, problem.of).model, second.wrt
 
     def answers(self, problem: Problem) -> Expected:
+        function = problem.function
+        if SIZED in self.case.tags and function.cost * sum(map(len, function.flat.values())) > MAX_TABLE_COST:
+            raise UnsupportedError("it is too large to work out the gradient of each element in turn")
         if problem not in self._answers:
             self._answers[problem] = problem.expected()
         return self._answers[problem]

@@ -8,8 +8,17 @@ from itertools import groupby
 import onnx
 from packaging.version import Version
 
-from gradcheck.catalog import FLOAT_TYPES, Case, Entry, bundled_cases, case_id, installed_opset, read_cases
-from gradcheck.catalog.case import POSE_KINDS, pose_kind
+from gradcheck.catalog import (
+    FLOAT_TYPES,
+    Case,
+    Entry,
+    bundled_cases,
+    case_id,
+    installed_opset,
+    read_cases,
+    sized_cases,
+)
+from gradcheck.catalog.case import POSE_KINDS, SIZED, pose_kind
 from gradcheck.catalog.reading import choose
 from gradcheck.catalog.schemas import standard_operators
 from gradcheck.catalog.training import training_cases
@@ -37,7 +46,7 @@ class Task:
 
 def bundled_entries() -> list[Entry]:
     """Everything that a default run draws on. Another kind of case joins the suite here."""
-    return [*bundled_cases(), *training_cases()]
+    return [*bundled_cases(), *sized_cases(), *training_cases()]
 
 
 class Selection:
@@ -83,6 +92,8 @@ class Selection:
 
     def _tasks(self, entry: Entry, native: bool) -> list[Task]:
         if self._ops and entry.op not in self._ops:
+            return []
+        if self.config.quick and isinstance(entry, Case) and SIZED in entry.tags:
             return []
         tasks, kinds = [], self.config.poses or POSE_KINDS
         poses = [pose for pose in entry.poses(native) if pose_kind(pose) in kinds]
@@ -153,7 +164,8 @@ class Selection:
             "dtype": self._dtypes,
             "pose": config.poses,
         }
-        return " with ".join(f"{key} {', '.join(values)}" for key, values in filters.items() if values)
+        words = [f"{key} {', '.join(values)}" for key, values in filters.items() if values]
+        return " with ".join(words + ["quick, which leaves out the sized cases"] * config.quick)
 
 
 def _shard(tasks: list[Task], index: int, count: int) -> list[Task]:

@@ -137,9 +137,23 @@ def attribute_demands(op, calls):
         for choice in choices(op, name) or ():
             if is_documented(op, name, choice):
                 yield f"{name} = {choice}", choice in taken
-    for pair in FACTS["pairs"]:
-        if any(set(pair) <= schema.attributes.keys() for schema in versions()[op]):
-            yield " with ".join(pair), any(all(map(call.departs, pair)) for call in calls)
+
+
+def combination_demands(op, calls):
+    """Attributes off their defaults in one node: any two, and any three of a window's."""
+    size = 3 if op in FACTS["windows"] else 2
+    idle = {hole.removeprefix(f"{op}: ").removesuffix(" off its default") for hole in FACTS["exempt"]}
+    groups = {
+        group
+        for schema in versions()[op]
+        for count in range(2, size + 1)
+        for group in itertools.combinations(sorted(schema.attributes.keys() - idle), count)
+    }
+    departing = [{name for name in call.schema.attributes if call.departs(name)} for call in calls]
+    excluded = [set(names.split()) for names in FACTS["exclusive"]]
+    for group in sorted(groups):
+        if not any(names <= set(group) for names in excluded):
+            yield " with ".join(group), any(set(group) <= names for names in departing)
 
 
 def is_documented(op, name, choice):
@@ -174,6 +188,7 @@ def holes(op, calls):
     if not calls:
         return {f"{op}: any case"}
     demands = [*attribute_demands(op, calls), *parameter_demands(op, calls), *opset_demands(op, calls)]
+    demands += combination_demands(op, calls)
     demands.append(("a symbolic pose", any("symbolic" in call.case.poses() for call in calls)))
     return {f"{op}: {what}" for what, met in demands if not met}
 
@@ -191,6 +206,11 @@ def test_cases_cover_everything_that_the_schema_allows(op):
     [
         ("Gemm", lambda call: call.departs("beta"), "beta off its default"),
         ("Gemm", lambda call: call.departs("transA") and call.departs("transB"), "transA with transB"),
+        (
+            "Conv",
+            lambda call: call.departs("group") and call.departs("auto_pad"),
+            "auto_pad with group with strides",
+        ),
         ("Gemm", lambda call: len(call.node.input) == 2, "input C absent"),
         ("Gemm", lambda call: call.case.opset < 11, "an opset from 7 to 10"),
         ("Gelu", lambda call: call.departs("approximate"), "approximate = tanh"),

@@ -83,7 +83,8 @@ READINGS = {
         "float[1, 1, 4, 5] x",
         BOX + 'y = RoiAlign<mode = "max", sampling_ratio = 2>(x, b, i)',
         BOX
-        + "t = RoiAlign<output_height = 2, output_width = 2, sampling_ratio = 1>(x, b, i) y = GlobalMaxPool(t)",
+        + "t = RoiAlign<output_height = 2, output_width = 2, sampling_ratio = 1>(x, b, i) "
+        + "y = GlobalMaxPool(t)",
         "largest interpolated sample",
     ),
     "clip": (CELL, LSTM % 8, STATE % 8 + CLIPPED_LSTM, "not the cell state"),
@@ -182,7 +183,8 @@ def test_outputs_that_cannot_tell_the_readings_apart_settle_nothing():
 def test_a_dispute_excuses_only_what_it_reaches_also_from_a_subgraph(tampered):
     def beside(body):
         branch = f"b () => (float[1, 4] t) {{ {body.replace('y =', 't =')} }}"
-        text = f"""<ir_version: 9, opset_import: ["" : 19]> g ({ROW}, float[2] w) => (float[1, 4] y, float[2] z)
+        text = f"""<ir_version: 9, opset_import: ["" : 19]>
+        g ({ROW}, float[2] w) => (float[1, 4] y, float[2] z)
         <bool on = {{1}}> {{ y = If(on) <then_branch = {branch}, else_branch = {branch}>  z = Sin(w) }}"""
         return onnx.parser.parse_model(text)
 
@@ -216,6 +218,7 @@ def test_a_users_operator_declares_its_own_disputes(register):
         def vjp(self, model, inputs, cotangents, wrt):
             return {"y": 2 * inputs["x"].clip(None, 5)}, {"x": 2 * cotangents["y"] * (inputs["x"] < 5)}
 
-    text = '<ir_version: 9, opset_import: ["" : 19, "my" : 1]> g (float[2] x) => (float[2] y) { y = my.Twice(x) }'
+    text = """<ir_version: 9, opset_import: ["" : 19, "my" : 1]>
+    g (float[2] x) => (float[2] y) { y = my.Twice(x) }"""
     assert "some clip it at 10" in quietly(text, {"x": [1, 11]}, backend=Clipping()).message
     assert quietly(text, {"x": [1, 9]}, backend=Clipping()).status == "fail"
