@@ -74,6 +74,8 @@ class Result:
     """If a prepared model goes wrong only once it has run on other inputs: how those differed."""
     disputed: bool = False
     """Whether it is `inconclusive` because the backend may follow another reading of the standard."""
+    refusal: str = ""
+    """For `error` and `unsupported`: the backend's own words, without what `message` adds to them."""
 
     def __bool__(self) -> bool:
         return self.status == "pass"

@@ -31,6 +31,7 @@ def decide(evidence: Evidence) -> Result:
         tensor=ground.name if isinstance(ground, Malformed) else mismatch.name if mismatch else None,
         in_output=any(ground is it for it in evidence.outputs) or reason == "forward",
         disputed=bool(evidence.disputed_shape) or (isinstance(ground, Discrepancy) and ground.is_disputed),
+        refusal=str(evidence.refusal or ""),
         second_run=evidence.second_run,
     )
 

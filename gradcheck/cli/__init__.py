@@ -17,7 +17,7 @@ BAD_INPUT = 2
 INTERRUPTED = 130
 """128 + SIGINT, as shells report it."""
 
-_FIRST = ("run", "init", "check", "grad", "lower")
+_FIRST = ("run", "reduce", "init", "check", "grad", "lower")
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:

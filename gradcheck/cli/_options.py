@@ -1,5 +1,6 @@
 """Flags and steps that several commands share."""
 
+import math
 import os
 import tempfile
 from dataclasses import replace
@@ -68,6 +69,12 @@ Timeout = Annotated[
 Jobs = Annotated[
     int | None,
     _flag("--jobs", "N", _BACKEND, "Processes. Default: one per core.", min=1, envvar="GRADCHECK_JOBS"),
+]
+ReduceSeconds = Annotated[
+    float | None,
+    _flag(
+        "--reduce-seconds", "S", _BACKEND, "Time for reducing failures to their causes. Default: 30.", min=0
+    ),
 ]
 
 Ops = Annotated[list[str] | None, _flag("--op", "OP", _SELECTION, "Only this operator. Repeatable.")]
@@ -140,11 +147,18 @@ def given(context: Context) -> dict[str, Any]:
     return {key: list(it) if isinstance(it, tuple) else it for key, it in present.items()}
 
 
-def run_with_progress(suite: "Suite", jobs: int | None) -> "Run":
-    from gradcheck.report.terminal import progress
+def run_with_progress(suite: "Suite", jobs: int | None, reduce_seconds: float | None = None) -> "Run":
+    """Run the suite, and then reduce its unexpected failures."""
+    from gradcheck.report.terminal import counting, progress
+    from gradcheck.suite.config import DEFAULT_REDUCE_SECONDS
 
+    seconds = DEFAULT_REDUCE_SECONDS if reduce_seconds is None else reduce_seconds
+    if math.isnan(seconds):
+        raise InputError("--reduce-seconds must be a number from 0 up, not nan")
     with progress(suite.size, suite.backend.name) as advance:
-        return suite.run(jobs, advance)
+        run = suite.run(jobs, advance)
+    with counting(f"Reducing failures, for at most {seconds:g} s") as count:
+        return suite.reduced(run, seconds, count)
 
 
 def check_writable(*paths: Path | None, keep: Path | list[Path] | None = None) -> None:

@@ -22,6 +22,10 @@ DEFAULT_SECONDS = 60.0
 
 def command(
     context: typer.Context,
+    config: Annotated[
+        Path | None,
+        options.argument("CONFIG", "A *.gradcheck.toml file, whose expected failures are stepped over."),
+    ] = None,
     backend: options.Backend = None,
     mode: options.Mode = None,
     python: options.Python = None,
@@ -41,25 +45,32 @@ def command(
             "--output", "-o", metavar="FILE", help="A new file for a failure. Default: OP.fuzz.toml."
         ),
     ] = None,
+    keep_going: Annotated[
+        bool, typer.Option("--keep-going", help="Go on after a failure, and report each new cause once.")
+    ] = False,
 ) -> None:
-    """Try random cases on a backend, and save the smallest that fails."""
+    """Try random cases on a backend, and save the smallest that fails in a new way."""
     if seconds is not None and not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds:g}")
     options.check_writable(output or _unused(Path("failure.fuzz.toml")))
     if output and os.path.lexists(output):
         raise InputError(f"{output} exists already, and fuzzing never overwrites a file")
-    config = options.configure(context)
-    from gradcheck.report.fuzz import progress, show_campaign, show_saved
+    settings = options.configure(context, config)
+    from gradcheck.report.fuzz import progress, show_campaign, show_failure, show_saved
     from gradcheck.suite.fuzz import fuzz
 
     with progress() as advance:
         seconds = seconds or (None if examples else DEFAULT_SECONDS)
-        campaign = fuzz(config, seconds=seconds, examples=examples, on_example=advance)
-    show_campaign(campaign)
-    if failure := campaign.failure:
+        campaign = fuzz(
+            settings, seconds=seconds, examples=examples, on_example=advance, keep_going=keep_going
+        )
+    # The seed chose the cases. Their inputs were drawn with the default one.
+    again = replace(settings, source=None, seed=0)
+    for failure in campaign.failures:
+        show_failure(failure)
         path = _save(failure, output or Path(f"{failure.case.op}.fuzz.toml"), campaign.backend.name)
-        # The seed chose the case. Its inputs were drawn with the default one.
-        show_saved(path, replace(config, cases=path, seed=0).command_line(failure.case.dtypes[0]))
+        show_saved(path, replace(again, cases=path).command_line(failure.case.dtypes[0]))
+    show_campaign(campaign)
     raise typer.Exit(INTERRUPTED if campaign.interrupted else 0 if campaign.ok else 1)
 
 

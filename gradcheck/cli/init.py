@@ -43,6 +43,7 @@ def command(
     cases: options.Cases = None,
     seed: options.Seed = None,
     max_opset: options.MaxOpset = None,
+    reduce_seconds: options.ReduceSeconds = None,
 ) -> None:
     """Run the suite and write a config that saves these flags and expects today's results."""
     path = _existing(config, backend) if update else _new(config, backend)
@@ -55,12 +56,13 @@ def command(
     from gradcheck.suite import Suite
     from gradcheck.suite.baseline import Baseline
     from gradcheck.suite.config_writer import TEMPLATE, refresh, split_config
+    from gradcheck.suite.expectations import concerns
 
     text = read_text(path) if update else TEMPLATE
     with located(path):
         split_config(text)
     with Suite(replace(settings, expect=(), suite=EDITION, unsupported="skip", path=path)) as suite:
-        run = options.run_with_progress(suite, jobs)
+        run = options.run_with_progress(suite, jobs, reduce_seconds)
         if run.unfinished:
             print(f"Interrupted: {path} was not written.")
             raise typer.Exit(INTERRUPTED)
@@ -73,7 +75,7 @@ def command(
         saved["suite"] = EDITION
     if update:
         text = read_text(path)  # it may have been edited while the suite ran
-    refreshed = refresh(text, saved, baseline, suite.selection.knows)
+    refreshed = refresh(text, saved, baseline, suite.selection.knows, lambda it: concerns(it, run.backend))
     write_atomically(path, _as_before(refreshed.text, path) if update else refreshed.text)
     collected = "pytest, or " if path.name.endswith(SUFFIX) else ""
     show_baseline(run, refreshed, path, f"{collected}gradcheck run {shlex.quote(str(path))}")

@@ -30,6 +30,7 @@ def command(
     shard: options.Shard = None,
     seed: options.Seed = None,
     max_opset: options.MaxOpset = None,
+    reduce_seconds: options.ReduceSeconds = None,
     json: options.Json = None,
     junit: options.Junit = None,
     markdown: options.Markdown = None,
@@ -39,7 +40,8 @@ def command(
         bool, typer.Option("--list", help="Print the selected ids and run nothing.")
     ] = False,
     verbose: Annotated[
-        bool, typer.Option("--verbose", "-v", help="Also explain each expected, unsupported and skipped id.")
+        bool,
+        typer.Option("--verbose", "-v", help="Explain every id that is no pass, not one for each cause."),
     ] = False,
 ) -> None:
     """Run the suite on a backend."""
@@ -56,7 +58,7 @@ def command(
             return
         if reproducers:
             options.make_folder(reproducers)
-        run = options.run_with_progress(suite, jobs)
+        run = options.run_with_progress(suite, jobs, reduce_seconds)
         try:
             write_reports([run], (), **reports)
         finally:

@@ -15,7 +15,16 @@ import onnx
 
 from gradcheck import __version__
 from gradcheck.report.changes import Comparison
-from gradcheck.report.summary import CATEGORIES, category, conclusion, labels
+from gradcheck.report.summary import (
+    CATEGORIES,
+    HEADINGS,
+    category,
+    causes_summary,
+    conclusion,
+    labels,
+    unexpected_causes,
+    weights_advice,
+)
 from gradcheck.report.text import printable, verdict
 from gradcheck.result import Mismatch
 from gradcheck.suite import Record, Run
@@ -66,7 +75,7 @@ def _data(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> dict[str, A
             if word != "pass" or record.result.message:
                 details[places[record.id]] = _details(record, drawing(record.graph), texts)
         skipped = Counter(item.why for item in run.skipped)
-        name = printable(run.backend.name)
+        name, causes = printable(run.backend.name), unexpected_causes(run)
         columns.append(
             {
                 "name": name,
@@ -75,12 +84,19 @@ def _data(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> dict[str, A
                 "conclusion": printable(conclusion(run)),
                 "ok": run.ok,
                 "skipped": [printable(f"{count:,} skipped: {why}") for why, count in skipped.items()],
+                "advice": printable(weights_advice(run)),
+                "causesSummary": causes_summary(run, causes),
+                "causes": [
+                    [it.kind, printable(it.title), places[it.example.id], [places[name] for name in it.ids]]
+                    for it in causes
+                ],
                 "marks": "".join(marks),
                 "details": details,
             }
         )
     return {
         "categories": CATEGORIES,
+        "headings": HEADINGS,
         "cases": [[printable(r.id), texts(r.op), texts(r.dtype)] for r in cases.values()],
         "runs": columns,
         "comparisons": [
@@ -108,6 +124,7 @@ def _details(record: Record, drawing: str, texts: _Table) -> dict[str, Any]:
         "verdict": verdict(result),
         "message": result.message,
         "note": record.note,
+        "why": record.why,
         "rerun": record.rerun,
         "graph": record.graph,
         "drawing": drawing,

@@ -11,6 +11,8 @@ from gradcheck.catalog.reading import choose, expect, located, read_text
 from gradcheck.errors import InputError
 from gradcheck.result import Blame, Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
+from gradcheck.suite.causes.grouping import Cause, causes_of
+from gradcheck.suite.records import Condition, Trigger
 
 FORMAT = 1
 
@@ -30,8 +32,10 @@ def render(run: Run) -> str:
         "unfinished": run.unfinished,
         "seconds": run.seconds,
         **({"missing_shards": run.missing_shards} if run.missing_shards else {}),
+        **({"reduce_seconds": run.reduce_seconds} if run.reduce_seconds else {}),
     }
-    lists = {"results": map(_entry, run.records), "skipped": map(asdict, run.skipped)}
+    causes = map(_cause_entry, causes_of(run.records))
+    lists = {"causes": causes, "results": map(_entry, run.records), "skipped": map(asdict, run.skipped)}
     parts = [f' "{key}": {json.dumps(value)}' for key, value in head.items()]
     for key, items in lists.items():
         lines = ",".join(f"\n  {json.dumps(item, allow_nan=False)}" for item in items)
@@ -53,6 +57,11 @@ def load(path: Path | str) -> Run:
             raise InputError(str(error)) from None
 
 
+def _cause_entry(cause: Cause) -> dict[str, Any]:
+    head = {"kind": cause.kind, "title": cause.title, "ids": cause.ids}
+    return head | {"example": cause.example.id, "expected": cause.expected}
+
+
 def _entry(record: Record) -> dict[str, Any]:
     result = record.result
     optional = {
@@ -68,6 +77,10 @@ def _entry(record: Record) -> dict[str, Any]:
         "blame": result.blame and asdict(result.blame),
         "second_run": result.second_run,
         "disputed": result.disputed,
+        "refusal": result.refusal,
+        "why": record.why,
+        "stated_cause": record.stated_cause,
+        "trigger": record.trigger and asdict(record.trigger),
         "rerun": record.rerun,
         "graph": record.graph,
         "mismatch": result.mismatch and _mismatch_entry(result.mismatch),
@@ -118,6 +131,7 @@ def _run(document: dict[str, Any]) -> Run:
         unfinished=expect(document.get("unfinished", 0), int, "unfinished"),
         seconds=_seconds(document.get("seconds", 0)),
         missing_shards=tuple(expect(item, str, "a shard") for item in document.get("missing_shards", ())),
+        reduce_seconds=_seconds(document.get("reduce_seconds", 0)),
     )
 
 
@@ -152,6 +166,7 @@ def _record(item: object) -> Record:
         blame=_blame(expect(entry["blame"], dict, "blame")) if entry.get("blame") else None,
         second_run=second or None,
         disputed=bool(entry.get("disputed")),
+        refusal=text("refusal"),
     )
     return Record(
         id=expect(entry["id"], str, "id"),
@@ -163,6 +178,24 @@ def _record(item: object) -> Record:
         note=text("note"),
         graph=text("graph"),
         rerun=rerun,
+        why=text("why"),
+        trigger=_trigger(expect(entry["trigger"], dict, "trigger")) if entry.get("trigger") else None,
+        stated_cause=text("stated_cause"),
+    )
+
+
+def _trigger(entry: dict[str, Any]) -> Trigger:
+    conditions = [expect(it, dict, "a condition") for it in expect(entry["conditions"], list, "conditions")]
+    return Trigger(
+        tuple(expect(name, str, "an operator") for name in expect(entry["operators"], list, "operators")),
+        tuple(
+            Condition(
+                expect(it["words"], str, "words"), expect(it["value"], str, "value"), bool(it.get("minor"))
+            )
+            for it in conditions
+        ),
+        expect(entry["reason"], str, "reason"),
+        bool(entry.get("emitted")),
     )
 
 

@@ -5,9 +5,23 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from gradcheck.report.changes import Comparison
-from gradcheck.report.summary import by_operator, category, conclusion, grouped, labels, notes, tally
-from gradcheck.report.text import printable, verdict
+from gradcheck.report.summary import (
+    by_operator,
+    category,
+    causes_summary,
+    conclusion,
+    counted,
+    grouped,
+    labels,
+    notes,
+    tally,
+    uncaused,
+    unexpected_causes,
+    weights_advice,
+)
+from gradcheck.report.text import printable, purpose, verdict
 from gradcheck.suite import Record, Run
+from gradcheck.suite.causes.grouping import Cause
 
 MAX_BYTES = 60_000
 """GitHub takes 1 MiB in a job summary but only 65,536 characters in a comment. This fits both."""
@@ -29,11 +43,17 @@ def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
     """At most `MAX_BYTES`. What does not fit is counted."""
     names = labels(runs)
     sections = [("# gradcheck\n\n", [_overview(run) for run in runs])]
+    for run, name in zip(runs, names, strict=True):
+        if causes := unexpected_causes(run):
+            head = f"## Causes on {_text(name)}\n\n{causes_summary(run, causes)}\n\n"
+            sections.append((head, list(map(_cause, causes))))
     sections += map(_changes, comparisons)
     sections.append(_operators(runs, names))
     for run, name in zip(runs, names, strict=True):
-        if groups := grouped(run.unexpected):
-            sections.append((f"## Not as expected on {_text(name)}\n\n", list(map(_failure, groups))))
+        if groups := grouped(uncaused(run)):
+            sections.append(
+                (f"## Otherwise not as expected on {_text(name)}\n\n", list(map(_failure, groups)))
+            )
     for run, name in zip(runs, names, strict=True):
         if lines := list(_notes(run)):
             sections.append((f"## Known, expected and skipped on {_text(name)}\n\n", lines))
@@ -62,7 +82,8 @@ def _overview(run: Run) -> str:
     mark = "✅" if run.ok else "❌"
     shard = f"Shard {run.shard[0]}/{run.shard[1]}: " if run.shard else ""
     counts = (tally(run.records) or "no results") + (f", {len(run.skipped):,} skipped" if run.skipped else "")
-    return f"- {mark} {_text(run.backend.whose_gradients)} {shard}{counts}. **{_text(conclusion(run))}**\n"
+    words = f"{shard}{counts}. **{_text(conclusion(run))}** {_text(weights_advice(run))}".rstrip()
+    return f"- {mark} {_text(run.backend.whose_gradients)} {words}\n"
 
 
 def _changes(comparison: Comparison) -> tuple[str, list[str]]:
@@ -85,18 +106,30 @@ def _cell(records: Sequence[Record]) -> str:
     return (tally(records) or "-") if all(record.expected for record in records) else f"**{tally(records)}**"
 
 
+def _cause(cause: Cause) -> str:
+    example, count = cause.example, counted(len(cause.records), "failure")
+    heading = f"### {cause.kind.replace('-', ' ').capitalize()}: {_text(cause.title)}"
+    return (
+        f"{heading}\n\n{count}, such as {_text(example.id)}: {verdict(example.result)}\n\n{_block(example)}"
+    )
+
+
 def _failure(group: Sequence[Record]) -> str:
     first, *others = group
+    also = f", and {len(others)} more of its dtypes and poses" if others else ""
+    return f"### {_text(first.id)}: {verdict(first.result)}{also}\n\n{_block(first)}"
+
+
+def _block(record: Record) -> str:
     lines = (
-        _shortened(first.note, MAX_MESSAGE),
-        _shortened(first.result.message, MAX_MESSAGE),
-        first.rerun and f"Rerun: {_shortened(first.rerun, MAX_MESSAGE)}",
+        _shortened(record.note, MAX_MESSAGE),
+        _shortened(purpose(record), MAX_MESSAGE),
+        _shortened(record.result.message, MAX_MESSAGE),
+        record.rerun and f"Rerun: {_shortened(record.rerun, MAX_MESSAGE)}",
     )
     body = printable("\n".join(filter(None, lines)))
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", body))])
-    also = f", and {len(others)} more of its dtypes and poses" if others else ""
-    block = f"{fence}text\n{body}\n{fence}\n\n" if body else ""
-    return f"### {_text(first.id)}: {verdict(first.result)}{also}\n\n{block}"
+    return f"{fence}text\n{body}\n{fence}\n\n" if body else ""
 
 
 def _notes(run: Run) -> Iterator[str]:

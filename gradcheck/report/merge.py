@@ -41,6 +41,7 @@ def _merge(parts: list[tuple[Path, Run]]) -> Run:
         shard=None,
         unfinished=sum(run.unfinished for run in runs),
         seconds=round(sum(run.seconds for run in runs), 2),
+        reduce_seconds=round(sum(run.reduce_seconds for run in runs), 2),
         missing_shards=(*(f"{i}/{count}" for i in absent), *([f"and {more} more"] if more else [])),
     )
 

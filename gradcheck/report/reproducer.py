@@ -17,7 +17,7 @@ from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.graph import write_atomically
 from gradcheck.protos import output_names
 from gradcheck.report.standalone import opening
-from gradcheck.report.text import printable, verdict
+from gradcheck.report.text import printable, purpose, verdict
 from gradcheck.result import Result
 from gradcheck.suite import CaseCheck, Check, Record, Run, Skipped, Suite, check_for
 from gradcheck.suite.export_folder import file_names
@@ -115,16 +115,17 @@ def save_reproducers(suite: Suite, run: Run, folder: Path) -> tuple[list[Path], 
                 continue
             try:
                 check = check or check_for(task.entry, task.dtype, suite.config.seed)
-                script = _script(suite, check, pose, failed[name])
+                text = script(suite, check, pose, failed[name])
             except (InputError, UnsupportedError) as error:
                 left_out.append(Skipped(name, str(error)))
                 continue
             saved.append(folder / f"{stems[name]}.py")
-            write_atomically(saved[-1], script)
+            write_atomically(saved[-1], text)
     return saved, left_out
 
 
-def _script(suite: Suite, check: Check, pose: str, record: Record) -> str:
+def script(suite: Suite, check: Check, pose: str, record: Record, remark: str = "") -> str:
+    """The text of a failure's script. It raises `InputError` if no script can show the fault."""
     result, mode = record.result, suite.backend.mode
     mode = "vjp" if mode == "native" and suite.engine.has_vjp else mode
     problem = check.posed(pose, result.order, mode)[0] if isinstance(check, CaseCheck) else None
@@ -151,7 +152,8 @@ def _script(suite: Suite, check: Check, pose: str, record: Record) -> str:
     values = (*trial.graph.model.graph.input, *trial.graph.model.graph.output)
     plain = all(value.type.tensor_type.elem_type < onnx.TensorProto.BFLOAT16 for value in values)
     hangs = result.reason == "timeout"
-    heading = f"{record.id}: {verdict(result)}\n{suite.backend.whose_gradients}\n\n{record.message}\n"
+    about = "\n".join(filter(None, (remark, purpose(record), suite.backend.whose_gradients)))
+    heading = f"{record.id}: {verdict(result)}\n{about}\n\n{record.message}\n"
     return _SCRIPT.format(
         # The first line is ours, since Python reads a file's encoding from a comment in the first two.
         heading=_comment(f"Written by gradcheck.\n\n{heading}"),

@@ -5,11 +5,57 @@ from collections.abc import Iterable, Sequence
 
 from gradcheck.report.text import printable
 from gradcheck.suite import Record, Run
+from gradcheck.suite.causes.grouping import MOST_NAMED, Cause, causes_of, only_with_fed_weights
 
 CATEGORIES = (
     *("pass", "fail", "error", "inconclusive", "unexpected pass", "newly unsupported"),
     *("known", "expected", "unsupported"),
 )
+
+
+HEADINGS = {
+    "wrong-gradient": "Wrong gradients",
+    "wrong-output": "Wrong outputs",
+    "crash": "Crashes and hangs",
+    "exception": "Exceptions",
+}
+"""For the kinds of cause."""
+
+
+def unexpected_causes(run: Run) -> list[Cause]:
+    return [cause for cause in causes_of(run.records) if not cause.expected]
+
+
+def uncaused(run: Run) -> list[Record]:
+    """What is unexpected, but no `fail` or `error`."""
+    return [record for record in run.unexpected if record.result.status not in ("fail", "error")]
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def causes_summary(run: Run, causes: Sequence[Cause]) -> str:
+    """`202 failures, 9 causes.`, and how far the reduction got."""
+    failures = [record for cause in causes for record in cause.records]
+    line = f"{counted(len(failures), 'failure')}, {counted(len(causes), 'cause')}."
+    if left := sum(record.trigger is None for record in failures):
+        spent = f" in {run.reduce_seconds:.0f} s" if run.reduce_seconds else ""
+        line += f" {left:,} not reduced{spent}, and grouped by operator, pose and message alone."
+    return line
+
+
+def weights_advice(run: Run) -> str:
+    """For an importer that takes weights only from initializers."""
+    records = only_with_fed_weights(run.records)
+    if not records:
+        return ""
+    counts = Counter(record.op for record in records)
+    ops = ", ".join(op for op, _ in counts.most_common(MOST_NAMED)) + ", ..." * (len(counts) > MOST_NAMED)
+    return (
+        f"Failed or refused only where weights are fed as inputs: {counted(len(records), 'result')} ({ops}). "
+        "The same cases pass with their weights stored in the model, which --pose weights selects."
+    )
 
 
 def category(record: Record) -> str:

@@ -1,4 +1,4 @@
-"""What a person sees: progress, a table of operators by dtype, each failure, and a summary."""
+"""What a person sees: progress, the causes of the failures, a table of operators by dtype, and a summary."""
 
 import sys
 import textwrap
@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,10 +17,24 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gradcheck.report.changes import Comparison
-from gradcheck.report.summary import CATEGORIES, by_operator, category, conclusion, grouped, labels, notes
-from gradcheck.report.text import details, printable, verdict
+from gradcheck.report.summary import (
+    CATEGORIES,
+    HEADINGS,
+    by_operator,
+    category,
+    causes_summary,
+    conclusion,
+    grouped,
+    labels,
+    notes,
+    uncaused,
+    unexpected_causes,
+    weights_advice,
+)
+from gradcheck.report.text import details, printable, purpose, verdict
 from gradcheck.result import Result
 from gradcheck.suite import Record, Run, Skipped
+from gradcheck.suite.causes.grouping import Cause, shortened
 
 if TYPE_CHECKING:
     from gradcheck.suite.config_writer import Refreshed
@@ -30,6 +45,12 @@ PROGRESS_LINES = 10
 
 FEW_RECORDS = 10
 """A run this small is someone looking into a case, who wants every message and no progress lines."""
+
+FEW_OPERATORS = 12
+"""A longer table would push the causes off the screen, so beside them it takes `--verbose`."""
+
+EXAMPLE_LINES = 4
+"""Of the message of a cause's example: the worst element, how many differ, their pattern, and the blame."""
 
 _STYLES = dict.fromkeys(CATEGORIES, "bold red") | {
     "pass": "green",
@@ -91,10 +112,12 @@ def _show_reasons(items: Sequence[Skipped], word: str) -> None:
 
 
 def show_run(run: Run, *, verbose: bool = False) -> None:
-    if run.records:
-        _show_dtypes(run.records)
+    causes = unexpected_causes(run)
     everything = verbose or len(run.records) <= FEW_RECORDS
-    detailed = [r for r in run.records if not r.expected or (everything and not r.result)]
+    _show_causes(run, causes, examples=not everything)
+    if run.records and (verbose or not causes or len({r.op for r in run.records}) <= FEW_OPERATORS):
+        _show_dtypes(run.records)
+    detailed = [r for r in run.records if not (r.expected and r.result)] if everything else uncaused(run)
     for group in grouped(detailed):
         _say(_failure(group), "")
     if not everything:
@@ -103,7 +126,42 @@ def show_run(run: Run, *, verbose: bool = False) -> None:
     if verbose:
         _say(*(f"skipped {item.id}: {item.why}" for item in run.skipped))
     _show_reasons(run.skipped, "skipped")
+    if advice := weights_advice(run):
+        _say(Text(printable(advice), "yellow"))
+    if causes and not verbose:
+        _say(
+            Text(
+                "--verbose lists every failure, and `gradcheck reduce ID` shrinks one for a bug report.",
+                "dim",
+            )
+        )
     _say(run.backend.whose_gradients, _summary(run))
+
+
+def _show_causes(run: Run, causes: Sequence[Cause], *, examples: bool) -> None:
+    if causes:
+        _say(Text(causes_summary(run, causes), "bold"))
+    width = max((len(f"{len(cause.records):,}") for cause in causes), default=0)
+    for kind, members in groupby(causes, lambda cause: cause.kind):
+        _say("", Text(HEADINGS[kind], "bold red"))
+        for cause in members:
+            _say(Text(printable(f"  {len(cause.records):{width},}  {cause.title}"), "bold"))
+            if examples:
+                _say(textwrap.indent(_example(cause), " " * (width + 4)))
+    if causes:
+        _say("")
+
+
+def _example(cause: Cause) -> str:
+    record, result = cause.example, cause.example.result
+    lines = [line for line in result.message.splitlines() if line.strip()]
+    if cause.kind == "exception":
+        lines = [line for line in lines if " ".join(line.split()) not in cause.title]
+    if len(lines) > EXAMPLE_LINES:  # A crash's cause and the operator blamed come last.
+        lines[EXAMPLE_LINES - 2 : -1] = ["..."]
+    rerun = record.rerun and f"Rerun: {record.rerun}"
+    parts = (record.note, purpose(record), *map(shortened, lines), rerun)
+    return f"{record.id}: {verdict(result)}\n" + textwrap.indent("\n".join(filter(None, parts)), "  ")
 
 
 def show_runs(runs: Sequence[Run]) -> None:

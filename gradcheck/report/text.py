@@ -25,7 +25,12 @@ def describe(record: Record) -> str:
 
 def details(record: Record) -> str:
     label = "Known defect: " if record.known else "As expected: " if record.expected else ""
-    return "\n".join(filter(None, (record.note and label + record.note, record.message)))
+    return "\n".join(filter(None, (record.note and label + record.note, purpose(record), record.message)))
+
+
+def purpose(record: Record) -> str:
+    """What the case is there to catch, which is often the diagnosis."""
+    return record.why and f"Why this case: {record.why}"
 
 
 def verdict(result: Result) -> str:

@@ -1,16 +1,14 @@
 """Today's results as the fewest expectations that say exactly what they are."""
 
-import textwrap
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from gradcheck.result import Result
+from gradcheck.suite.causes.grouping import causes_of, shortened
+from gradcheck.suite.causes.symptoms import headline
 from gradcheck.suite.config import Expectation
 from gradcheck.suite.patterns import IdIndex, literal
 from gradcheck.suite.records import Record
-
-MAX_WHY = 100
-"""Characters of a message that go into `why`, so that it fits a line."""
 
 _GARBAGE = ("wrong-value", "nan")
 """Uninitialised memory reads as either, by turns, so an expectation pins neither."""
@@ -44,20 +42,26 @@ class Baseline:
         for expectation in stated:
             for name in set().union(*map(self.matched, expectation.patterns)):
                 covering[name].append(expectation)
+        titles = {name: it.title for it in causes_of(list(self._records.values())) for name in it.ids}
         groups: dict[tuple[str, str | None, bool], dict[str, Result]] = defaultdict(dict)
         for name, results in self._seen.items():
             steady = len(set(map(_verdict, results))) == 1
-            for result in () if self._records[name].known else results:
+            for result in () if self._records[name].known or results[0].disputed else results:
                 if not result and not any(expectation.holds(result) for expectation in covering[name]):
-                    groups[*_verdict(result), steady].setdefault(name, result)
+                    title = titles.get(name) if _verdict(result) == _verdict(results[0]) else None
+                    groups[result.status, title, steady].setdefault(name, result)
         found = []
-        for (status, reason, steady), members in groups.items():
-            by_op = defaultdict(list)
+        for (status, title, steady), members in groups.items():
+            # What has no cause, as a refusal has not, is listed by operator.
+            parts = defaultdict(list)
             for pattern in self.cover(members):
-                by_op[pattern.partition("/")[0]].append(pattern)
-            for patterns in by_op.values():
-                example = members[min(self.matched(patterns[0]))]
-                found.append(Expectation(tuple(patterns), status, reason, steady, _why(example, steady)))
+                parts[title or pattern.partition("/")[0]].append(pattern)
+            for patterns in parts.values():
+                results = [members[name] for name in sorted(set().union(*map(self.matched, patterns)))]
+                reasons = {_verdict(result)[1] for result in results}
+                reason = reasons.pop() if len(reasons) == 1 else None
+                why = _one_line(f"{'' if steady else 'Comes and goes. '}{title or _commonest(results)}")
+                found.append(Expectation(tuple(patterns), status, reason, steady, why))
         return sorted(found, key=lambda expectation: expectation.patterns[0].casefold())
 
     def cover(self, ids: Collection[str]) -> list[str]:
@@ -93,8 +97,10 @@ def _verdict(result: Result) -> tuple[str, str | None]:
     return result.status, None if result.reason in _GARBAGE else result.reason
 
 
-def _why(result: Result, steady: bool) -> str:
-    text = "".join(c if c.isprintable() else " " for c in result.message.strip().partition("\n")[0])
-    text = " ".join(f"{'' if steady else 'Comes and goes. '}{text or result}".split())
-    short = textwrap.shorten(text, MAX_WHY, placeholder=" ...", break_on_hyphens=False)
-    return short if len(short) > MAX_WHY // 2 or short == text else f"{text[: MAX_WHY - 4]} ..."
+def _commonest(results: Iterable[Result]) -> str:
+    lines = Counter(shortened(headline(result)) or str(result) for result in results)
+    return lines.most_common(1)[0][0]
+
+
+def _one_line(text: str) -> str:
+    return " ".join("".join(c if c.isprintable() else " " for c in text).split())

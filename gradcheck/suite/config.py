@@ -4,12 +4,15 @@ import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
 from gradcheck.backends import BUILTINS, Engine, Mode, open_backend
-from gradcheck.catalog import EDITION, parse_dtype
+from gradcheck.catalog import EDITION, FLOAT_TYPES, parse_dtype
 from gradcheck.catalog.case import POSE_KINDS
 from gradcheck.catalog.reading import check_keys, choose, expect, located, read_toml, words
 from gradcheck.errors import InputError
@@ -21,7 +24,10 @@ DEFAULT_DTYPES = ("float32", "float64")
 DEFAULT_TIMEOUT = 60.0
 """Seconds for one call. The slowest compilers take a few on these graphs, so only a hang reaches it."""
 
-EXPECTATION_KEYS = ("cases", "status", "reason", "strict", "why")
+DEFAULT_REDUCE_SECONDS = 30.0
+"""For reducing a run's failures: enough for some 200 on an engine that loads a model quickly."""
+
+EXPECTATION_KEYS = ("cases", "status", "reason", "strict", "why", "versions")
 _KEYS = (
     *("backend", "mode", "suite", "max_opset", "dtypes", "include", "exclude", "unsupported", "expect"),
     *("ops", "poses", "quick", "seed", "source", "cases", "timeout", "python"),
@@ -37,6 +43,8 @@ class Expectation:
     reason: str | None = None
     strict: bool = True
     why: str = ""
+    versions: str = ""
+    """Those of the backend that it applies to, such as `<1.33`. Empty for all."""
 
     def holds(self, result: Result) -> bool:
         return result.status == self.status and self.reason in (None, result.reason)
@@ -70,6 +78,12 @@ class Config:
     """The file that it was read from."""
     poses: tuple[str, ...] = ()
     """Kinds of pose. Empty for all."""
+
+    def unfiltered(self) -> "Config":
+        """With every id of its cases selected."""
+        return replace(
+            self, ops=(), include=(), exclude=(), dtypes=FLOAT_TYPES, poses=(), quick=False, shard=None
+        )
 
     def open_engine(self, imports: Sequence[str] = ()) -> Engine:
         """The backend, in a worker process."""
@@ -155,7 +169,16 @@ def read_expectation(table: object, number: int, extra_keys: tuple[str, ...] = (
             reason=reason,
             strict=expect(entry.get("strict", True), bool, "strict"),
             why=expect(entry.get("why", ""), str, "why"),
+            versions=_versions(entry["versions"]) if "versions" in entry else "",
         )
+
+
+def _versions(value: object) -> str:
+    text = expect(value, str, "versions")
+    with suppress(InvalidSpecifier):
+        if SpecifierSet(text):
+            return text
+    raise InputError(f'versions must be a range such as "<1.33", ">=2,<2.4" or "==1.5.*", not {text!r}')
 
 
 def _backend(value: object) -> str:

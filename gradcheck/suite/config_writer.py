@@ -48,17 +48,22 @@ def split_config(text: str) -> list[str]:
 
 
 def refresh(
-    text: str, settings: Mapping[str, Any], baseline: Baseline, exists: Callable[[str], bool]
+    text: str,
+    settings: Mapping[str, Any],
+    baseline: Baseline,
+    exists: Callable[[str], bool],
+    applies: Callable[[Expectation], bool] = lambda expectation: True,
 ) -> Refreshed:
     """The config with these settings, and with expectations that are true of the baseline.
 
-    `exists` says whether a pattern matches anything in the catalogue, in or out of this run.
+    `exists` says whether a pattern matches anything in the catalogue, in or out of this run. An expectation
+    for other versions of the backend, which `applies` tells, stays as it is.
     """
     head, *blocks = split_config(text)
     parts, stated, removed, changed = [_edited(head, settings)], [], [], 0
     for number, block in enumerate(blocks, 1):
         old = read_expectation(tomllib.loads(block)["expect"][0], number)
-        new = _corrected(old, baseline, exists)
+        new = _corrected(old, baseline, exists) if applies(old) else old
         if not new.patterns:
             removed.append(old)
             trailing = _TRAILING_COMMENTS.search(block)
@@ -68,7 +73,7 @@ def refresh(
         changed += new != old
         parts.append(block if new == old else _rewritten(block, old, new))
     result = "".join(parts)
-    added = baseline.expectations(stated)
+    added = baseline.expectations(filter(applies, stated))
     for expectation in added:
         result = f"{result.rstrip()}\n\n{_block(expectation)}"
     return Refreshed(result.rstrip() + "\n", len(stated) - changed, changed, len(added), tuple(removed))

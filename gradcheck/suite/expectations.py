@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from gradcheck.catalog.reading import located, read_toml
+from gradcheck.errors import InputError
 from gradcheck.result import Result
 from gradcheck.suite.config import Config, Expectation, read_expectation
 from gradcheck.suite.patterns import IdIndex
@@ -24,22 +25,40 @@ class Ruling:
     expected: bool
     note: str = ""
     known: bool = False
+    cause: str = ""
+
+
+def concerns(expectation: Expectation, backend: BackendInfo) -> bool:
+    """Whether the backend's version is among the expectation's `versions`."""
+    if not expectation.versions:
+        return True
+    if not _is_version(backend.version):
+        raise InputError(
+            f"an [[expect]] has versions = {expectation.versions!r}, but the version of {backend.name} is "
+            f'{backend.version!r}. Give the backend an attribute such as version = "1.2.0".'
+        )
+    return SpecifierSet(expectation.versions).contains(backend.version, prereleases=True)
+
+
+def _is_version(text: str) -> bool:
+    try:
+        Version(text)
+    except InvalidVersion:
+        return False
+    return True
 
 
 def known_defects(backend: BackendInfo) -> list[Expectation]:
     """The confirmed defects of this version of a built-in backend."""
-    try:
-        version = Version(backend.version)
-    except InvalidVersion:
+    if not _is_version(backend.version):
         return []
     defects = []
     for path in sorted(KNOWN_DEFECTS.glob("*.toml")) if backend.mode == "lowered" else ():
         document = read_toml(path)
         with located(path):
             for number, table in enumerate(document.get("expect", []), 1):
-                defect = read_expectation(table, number, extra_keys=("versions", "backends"))
-                affected = SpecifierSet(table["versions"]).contains(version, prereleases=True)
-                if affected and backend.name in table.get("backends", document["backends"]):
+                defect = read_expectation(table, number, extra_keys=("backends",))
+                if concerns(defect, backend) and backend.name in table.get("backends", document["backends"]):
                     defects.append(defect)
     return defects
 
@@ -49,8 +68,12 @@ class Expectations:
 
     def __init__(self, config: Config, backend: BackendInfo, index: IdIndex) -> None:
         self._config = config
-        self._stated = _by_id(config.expect, index)
+        self._stated = _by_id((it for it in config.expect if concerns(it, backend)), index)
         self._known = _by_id(known_defects(backend), index)
+
+    def lists(self, case_id: str) -> bool:
+        entries = (*self._stated.get(case_id, ()), *self._known.get(case_id, ()))
+        return any(it.status in ("fail", "error") for it in entries)
 
     def rule(self, case_id: str, added: int, result: Result) -> Ruling:
         ruling = self._rule(case_id, result)
@@ -70,11 +93,15 @@ class Expectations:
                 return Ruling(False, f"Expected {expectation}{why}.{advice}")
         for expectation in stated:
             if expectation.holds(result):
-                return Ruling(True, "" if result else expectation.why or "listed under [[expect]]")
+                return Ruling(
+                    True,
+                    "" if result else expectation.why or "listed under [[expect]]",
+                    cause=expectation.why,
+                )
         # A user cannot edit these entries, so one that no longer applies on their processor fails nothing.
         for defect in self._known.get(case_id, []):
             if defect.holds(result):
-                return Ruling(True, defect.why, known=True)
+                return Ruling(True, defect.why, known=True, cause=defect.why)
         nothing_to_judge = result.status == "inconclusive" and result.unjudged and not result.judged
         if nothing_to_judge and self._config.source == "onnx" and "/onnx-" in case_id:
             return Ruling(True, "the node test's inputs leave no element that can be judged")

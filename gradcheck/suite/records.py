@@ -7,6 +7,29 @@ from gradcheck.result import Result
 
 
 @dataclass(frozen=True)
+class Condition:
+    """Something about a case without which a failure goes away."""
+
+    words: str
+    """Such as `strides above 1` or `mode = {}`, where `{}` stands for the value."""
+    value: str = ""
+    minor: bool = False
+    """True of so many cases that it is named only where nothing else is, and never sets causes apart."""
+
+
+@dataclass(frozen=True)
+class Trigger:
+    """What is left of a failure when all that it does not need has been taken away."""
+
+    operators: tuple[str, ...]
+    conditions: tuple[Condition, ...]
+    reason: str
+    """How what is left fails."""
+    emitted: bool = False
+    """Whether the node is one of the gradient graph that the rules wrote."""
+
+
+@dataclass(frozen=True)
 class Record:
     """The verdict on one id, and whether it was the expected one."""
 
@@ -23,6 +46,12 @@ class Record:
     """The forward model as ONNX text, for `fail`, `error` and `inconclusive`."""
     rerun: str = ""
     """The command that runs just this id, unless it passed as expected."""
+    why: str = ""
+    """What the case is there to catch, for `fail`, `error` and `inconclusive`."""
+    trigger: Trigger | None = None
+    """Of a failure that has been reduced."""
+    stated_cause: str = ""
+    """The `why` of the expectation or the known defect that a failure meets."""
 
     @property
     def message(self) -> str:
@@ -71,6 +100,8 @@ class Run:
     seconds: float = 0.0
     missing_shards: tuple[str, ...] = ()
     """For a run merged from shards: those, as `I/N`, that were not among them."""
+    reduce_seconds: float = 0.0
+    """The time, beyond `seconds`, that went into reducing failures."""
 
     @property
     def unexpected(self) -> tuple[Record, ...]:

@@ -12,7 +12,7 @@ from gradcheck.backends import Engine
 from gradcheck.catalog import EDITION, Case, case_id, instantiate
 from gradcheck.result import Result
 from gradcheck.suite.checks import CaseRunner, Outcome
-from gradcheck.suite.config import Config
+from gradcheck.suite.config import DEFAULT_REDUCE_SECONDS, Config
 from gradcheck.suite.expectations import Expectations
 from gradcheck.suite.patterns import literal
 from gradcheck.suite.records import BackendInfo, Record, Run
@@ -50,6 +50,10 @@ class Suite(AbstractContextManager["Suite"]):
     def size(self) -> int:
         return sum(len(task.poses) for task in self.tasks)
 
+    def lists(self, name: str) -> bool:
+        """Whether an id is expected, or known, to get a `fail` or an `error`."""
+        return self._expectations.lists(name)
+
     def examine(self, task: Task, pose: str) -> Record:
         """Run one id."""
         return self._record(task, pose, self._ready_runner().examine(task, pose))
@@ -72,6 +76,19 @@ class Suite(AbstractContextManager["Suite"]):
             unfinished=self.size - len(records),
             seconds=round(time.monotonic() - started, 2),
         )
+
+    def reduced(
+        self,
+        run: Run,
+        seconds: float = DEFAULT_REDUCE_SECONDS,
+        on_progress: Callable[[int, int], None] = lambda done, total: None,
+    ) -> Run:
+        """The run with the triggers of its unexpected failures, as many as are found in that time."""
+        if run.unfinished or not run.unexpected:
+            return run
+        from gradcheck.suite.causes.search import with_triggers
+
+        return with_triggers(run, self.tasks, lambda: self.engine, self.config, seconds, on_progress)
 
     def retry(self, run: Run) -> dict[str, Result]:
         """A second result for each failure, to find those that come and go. Hangs get no second wait."""
@@ -123,6 +140,8 @@ class Suite(AbstractContextManager["Suite"]):
             note=ruling.note,
             graph=outcome.graph,
             rerun="" if outcome.result and ruling.expected else rerun,
+            why=getattr(task.entry, "why", "") if outcome.graph else "",
+            stated_cause=ruling.cause if outcome.result.status in ("fail", "error") else "",
         )
 
     def _check_cases(self) -> None:

@@ -52,15 +52,17 @@ def test_a_fault_is_found_shrunk_and_saved_as_a_case_that_fails_again(cli, proje
     assert created(project) == {"Sin.fuzz.toml", "Sin.fuzz-2.toml"}
     assert (project / "Sin.fuzz.toml").read_text() == "mine"
     (case,) = read_cases(project / "Sin.fuzz-2.toml")
-    assert (case.name, case.opset, case.dtypes, case.tags) == ("fuzz-0", 18, ("float32",), set())
+    assert (case.opset, case.dtypes) == (18, ("float32",))
     assert case.inputs["x"].shape == (2, 2)
 
     again = cli(*shlex.split(found.out.rpartition("with: gradcheck")[2]))
-    headline, _, _, detail = found.out.splitlines()[:4]
+    headline, detail = (
+        next(it for it in found.out.splitlines() if word in it) for word in ("Sin/", "expected")
+    )
     assert again.status == 1
-    assert headline == "Sin/fuzz-0/float32: fail (wrong-value)"
+    assert headline == f"Sin/{case.name}/float32: fail (wrong-value)"
     assert headline in again.out
-    assert detail in again.out
+    assert detail.strip() in again.out
 
 
 def test_a_crash_is_a_failure_and_goes_to_the_named_file(cli, project):

@@ -1,6 +1,6 @@
 // The summary, the matrix and the list. A run's `marks` has one character per case: its category, or "-".
 
-const { categories, cases, runs, comparisons, texts } = JSON.parse(document.getElementById("data").textContent);
+const { categories, headings, cases, runs, comparisons, texts } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 
 const PAGE = 50; // rows drawn at a time
@@ -18,7 +18,7 @@ const present = (counts) => categories.filter((word) => counts[word]);
 const lowerIds = cases.map(([id]) => id.toLowerCase());
 const operators = [...new Set([...cases.keys()].map(opOf))].sort((a, b) => a.localeCompare(b, "en"));
 
-let scope = {}; // the chosen part of the matrix: op and run, or one case
+let scope = {}; // the chosen part of the matrix: op and run, one cause, or one case
 let matching = []; // [run, case] pairs that pass the filters
 
 function card(run) {
@@ -29,6 +29,7 @@ function card(run) {
     el("div", { class: "bar" }, present(counts).map((word) => el("i", { class: tone(word), style: `flex: ${counts[word]}` }))),
     el("div", { class: "badges" }, present(counts).map((word) => badge(word, `${number(counts[word])} ${word}`))),
     el("p", { class: "dim" }, el("span", { class: "conclusion" }, run.conclusion), " ", run.whose),
+    run.advice && el("p", { class: "advice" }, run.advice),
     run.skipped.length && el("details", { class: "dim" }, el("summary", {}, "Skipped"), run.skipped.map((line) => el("p", {}, line))));
 }
 
@@ -39,6 +40,18 @@ function paged(parent, items, draw, start = 0) {
   const click = (event) => { event.target.remove(); paged(parent, items, draw, start + PAGE); };
   if (left > 0) parent.append(el("button", { class: "control more", click }, `Show more (${number(left)} left)`));
   return parent;
+}
+
+function causesCard(run) {
+  const row = ([kind, title, example, places], index) => el("div", {},
+    kind !== run.causes[index - 1]?.[0] && el("h3", { class: kind }, headings[kind]),
+    el("div", { class: "cause" },
+      badge(kind, number(places.length)),
+      el("button", { class: "link", click: () => choose({ run, title, example, places }) }, title),
+      el("small", {}, cases[example][0])));
+  return el("details", { class: "card", ...(runs.length <= FEW_RUNS && { open: "" }) },
+    el("summary", {}, el("h2", {}, `Causes on ${run.name} `, el("small", {}, run.causesSummary))),
+    paged(el("div", {}), [...run.causes.entries()], ([index, cause]) => row(cause, index)));
 }
 
 function changesCard({ title, summary, run, changes }) {
@@ -119,14 +132,15 @@ function choose(part, button) {
 function drawList() {
   const single = scope.place !== undefined;
   const groups = Object.fromEntries(WORST_FIRST.map((word) => [word, []]));
-  for (const pair of single ? [[scope.run, scope.place]] : matching) {
+  const chosen = single ? [scope.place] : scope.places && [...new Set([scope.example, ...scope.places])];
+  for (const pair of chosen?.map((place) => [scope.run, place]) ?? matching) {
     const [run, place] = pair;
     if ((scope.op ?? opOf(place)) === opOf(place) && (scope.run ?? run) === run) groups[wordOf(run, place)].push(pair);
   }
   const listed = Object.values(groups).flat();
-  const title = `${scope.op ?? "Results"}${scope.run ? ` on ${scope.run.name}` : ""} `;
+  const title = `${scope.title ?? scope.op ?? "Results"}${scope.run && !scope.title ? ` on ${scope.run.name}` : ""} `;
   byId("scope").replaceChildren(title, el("small", {}, listed.length ? `${number(listed.length)}, worst first` : "none match"));
-  if (single || scope.op !== undefined) byId("scope").append(el("button", { class: "control", click: () => choose({}) }, "Show all"));
+  if (chosen || scope.op !== undefined) byId("scope").append(el("button", { class: "control", click: () => choose({}) }, "Show all"));
   byId("results").replaceChildren();
   paged(byId("results"), listed, result);
   if (listed.length && (single || wordOf(...listed[0]) !== "pass")) byId("results").firstChild.open = true;
@@ -154,6 +168,7 @@ function explanation(run, place) {
   return el("div", { class: "body" },
     el("p", { class: "dim" }, run.whose),
     text("note") && el("p", {}, wordOf(run, place) === "known" && el("b", {}, "Known defect: "), text("note")),
+    text("why") && el("p", { class: "why" }, el("b", {}, "Why this case: "), text("why")),
     text("blamed") && el("p", { class: "blame" }, el("b", {}, "Operator at fault: "), text("blamed")),
     text("message") && el("pre", { class: "message" }, text("message")),
     details.mismatch && mismatchFigures(details.mismatch, texts),
@@ -167,6 +182,7 @@ const option = (value, text = value) => el("option", { value }, text);
 const used = categories.filter((_, mark) => runs.some((run) => run.marks.includes(mark)));
 byId("runs").append(...runs.map(card));
 byId("runs").classList.toggle("many", runs.length > FEW_RUNS); // one row, so that the matrix stays in view
+byId("causes").append(...runs.filter((run) => run.causes.length).map(causesCard));
 byId("changes").append(...comparisons.map(changesCard));
 byId("legend").append(...used.map((word) => badge(word)));
 byId("status").append(...used.map((word) => option(word)));

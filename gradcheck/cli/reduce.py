@@ -1,0 +1,77 @@
+"""`gradcheck reduce`."""
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from gradcheck.cli import _options as options
+from gradcheck.errors import InputError
+
+DEFAULT_SECONDS = 120.0
+"""A failure takes about a second, or a minute on a compiler. This bounds one that hangs."""
+
+
+def command(
+    context: typer.Context,
+    failure: Annotated[str, options.argument("ID", "An id that fails, such as Conv/dilations/float32.")],
+    config: Annotated[
+        Path | None, options.argument("CONFIG", "A *.gradcheck.toml file, for its backend and cases.")
+    ] = None,
+    output: Annotated[
+        Path,
+        typer.Option("--output", "-o", metavar="DIR", help="Where to write the small case and the script."),
+    ] = Path("reduced"),
+    seconds: Annotated[
+        float, typer.Option("--seconds", metavar="S", help="Stop shrinking after this long.")
+    ] = DEFAULT_SECONDS,
+    backend: options.Backend = None,
+    mode: options.Mode = None,
+    python: options.Python = None,
+    timeout: options.Timeout = None,
+    source: options.Source = None,
+    cases: options.Cases = None,
+    seed: options.Seed = None,
+) -> None:
+    """Shrink a failure to its trigger, and write it as a small case and a script for a bug report.
+
+    Exit status: 0 it was reduced, 1 it does not fail.
+    """
+    if not 0 < seconds < math.inf:
+        raise InputError(f"--seconds must be a positive number, not {seconds:g}")
+    settings = options.configure(context, config)
+    from gradcheck.catalog import Case
+    from gradcheck.report.reduction import save_reduction, show_no_failure, show_reduction
+    from gradcheck.suite import Suite
+    from gradcheck.suite.causes.reduction import reduce_failure
+    from gradcheck.suite.causes.symptoms import Symptom
+
+    with Suite(
+        replace(settings.unfiltered(), include=(failure.strip(),), max_opset=None, expect=())
+    ) as suite:
+        if not suite.tasks:
+            raise InputError(
+                f"{failure} cannot be run: {suite.skipped[0].why if suite.skipped else 'not in this mode'}"
+            )
+        task = suite.tasks[0]
+        if suite.size > 1:
+            raise InputError(f"{failure!r} matches {suite.size} ids. Name one, such as {task.ids[0]}")
+        case, (pose,) = task.entry, task.poses
+        if not isinstance(case, Case):
+            raise InputError(
+                "a training case cannot be reduced. `gradcheck run --reproducers` writes its script"
+            )
+        record = suite.examine(task, pose)
+        if not Symptom.of(record.result):
+            show_no_failure(record, "There is nothing to reduce.")
+            raise typer.Exit(1)
+        options.make_folder(output)
+        reduction = reduce_failure(
+            case, task.dtype, pose, suite.engine, record.result, seed=settings.seed, seconds=seconds
+        )
+        if reduction is None:
+            show_no_failure(record, "It did not fail like this a second time, so it cannot be reduced.")
+            raise typer.Exit(1)
+        show_reduction(record, reduction, save_reduction(suite, record, reduction, output))

@@ -1,0 +1,96 @@
+"""A reduced failure: in words, as a case file, and as a script."""
+
+import math
+import textwrap
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from gradcheck.catalog import write_cases
+from gradcheck.catalog.values import Array
+from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.graph import write_atomically
+from gradcheck.protos import copy_of, free_initializers
+from gradcheck.report.reproducer import script
+from gradcheck.report.summary import counted
+from gradcheck.report.text import printable, purpose, verdict
+from gradcheck.suite import Record, Suite
+from gradcheck.suite.causes.grouping import describe
+from gradcheck.suite.causes.question import Question
+from gradcheck.suite.causes.reduction import Reduction, as_case
+from gradcheck.suite.export_folder import file_names
+from gradcheck.suite.patterns import literal
+
+MOST_SHOWN = 12
+"""Elements of a value that are printed: a line of them."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    case: Path
+    rerun: str
+    script: Path | None
+    why_no_script: str = ""
+
+
+def save_reduction(suite: Suite, record: Record, reduction: Reduction, folder: Path) -> Saved:
+    """Write the case file and the script, both named after the id that was reduced."""
+    stem, trigger = file_names([record.id])[record.id], describe([reduction.trigger])
+    question, runnable = reduction.question, as_case(reduction, suite.engine)
+    path = folder / f"{stem}.toml"
+    write_cases(path, [replace(runnable.case, why=f"{trigger}. Reduced from {record.id}.")])
+    rerun = replace(suite.config, cases=path, source=None).command_line(runnable.dtype, literal(runnable.id))
+    assert question.check is not None
+    small = Record(record.id, record.op, question.dtype, reduction.result)
+    try:
+        text = script(suite, question.check, question.pose, small, f"Reduced to {trigger}.")
+    except (InputError, UnsupportedError) as error:
+        return Saved(path, rerun, None, str(error))
+    write_atomically(path.with_suffix(".py"), text)
+    return Saved(path, rerun, path.with_suffix(".py"))
+
+
+def show_reduction(record: Record, reduction: Reduction, saved: Saved) -> None:
+    script = f"Wrote {saved.script}, for a bug report. It needs no gradcheck."
+    lines = [
+        f"{record.id}: {verdict(record.result)}",
+        *filter(None, [purpose(record)]),
+        "",
+        f"Trigger: {describe([reduction.trigger])}",
+        *["The time ran out, so it may need more than that. Try more --seconds."] * (not reduction.finished),
+        "",
+        f"The smallest of {counted(reduction.tried, 'model')} tried:",
+        textwrap.indent(f"{question_text(reduction.question)}\n{reduction.result}", "  "),
+        "",
+        f"Wrote {saved.case}. Run it with: {saved.rerun}",
+        script if saved.script else f"There is no script: {saved.why_no_script}.",
+    ]
+    print(printable("\n".join(lines)))
+
+
+def question_text(question: Question) -> str:
+    """Its graph, its small inputs, and what is asked."""
+    assert question.check is not None
+    values = [f"{name} = {_numbers(it)}" for name, it in question.inputs.items() if it.size <= MOST_SHOWN]
+    asked = f"the gradient of {', '.join(question.wrt)}" if question.wrt else "only its outputs"
+    graph = _graph_text(question.check.model(question.pose))
+    return "\n".join([graph, *values, f"at opset {question.opset}, asking for {asked}"])
+
+
+def show_no_failure(record: Record, words: str) -> None:
+    print(printable(f"{record.id}: {record.result}\n{words}"))
+
+
+def _graph_text(model: onnx.ModelProto) -> str:
+    """With the values of small initializers only."""
+    large = {it.name for it in model.graph.initializer if math.prod(it.dims) > MOST_SHOWN}
+    graph = copy_of(model.graph)
+    free_initializers(graph, large)
+    return onnx.printer.to_text(graph).strip()
+
+
+def _numbers(value: Array) -> str:
+    shown = value.astype(np.float64) if value.dtype.kind == "V" else value
+    return " ".join(np.array2string(shown, precision=4, separator=", ").split())

@@ -1,0 +1,21 @@
+"""The conditions that both the reduction and the grouping speak of."""
+
+from gradcheck.suite.records import Condition
+
+PLAIN_DTYPE = "float32"
+
+IN_DTYPE = "{}"
+LONG_AXIS = "an axis longer than {}"
+MANY_ELEMENTS = "more than {} elements"
+SIZES = (LONG_AXIS, MANY_ELEMENTS)
+
+FED = Condition("fed weights")
+POSES = {
+    "symbolic": Condition("symbolic shapes"),
+    "weights": Condition("stored weights"),
+    "only": Condition("only some gradients asked for"),
+}
+SECOND_RUNS = {
+    "values": Condition("a second run on other values"),
+    "sizes": Condition("a second run on other sizes"),
+}

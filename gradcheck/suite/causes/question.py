@@ -1,0 +1,227 @@
+"""What a backend is asked, as a value that can be edited and asked again."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from gradcheck.backends import Engine
+from gradcheck.catalog import STATIC, Case, Tensor, case_id, instantiate
+from gradcheck.catalog.values import Array
+from gradcheck.check import Expected, Problem, examine
+from gradcheck.check.answers import REFUSALS, weigh_outputs
+from gradcheck.check.evidence import Evidence
+from gradcheck.check.leaves import leaves
+from gradcheck.check.trial import Trial
+from gradcheck.check.verdict import decide
+from gradcheck.numeric import is_float
+from gradcheck.protos import (
+    FREE_INITIALIZERS_IR,
+    GradientGraph,
+    copy_of,
+    discard,
+    namer,
+    opsets_of,
+    output_names,
+    required_inputs,
+    used_names,
+)
+from gradcheck.result import Result
+from gradcheck.suite.checks import CaseCheck
+
+
+@dataclass(frozen=True, eq=False)
+class Question:
+    """A model in one pose, at given values. Without `wrt` it asks only for the outputs."""
+
+    origin: Case
+    dtype: str
+    seed: int
+    model: onnx.ModelProto
+    """Its nodes and the names of its outputs. Inputs, initializers and shapes follow from `values`."""
+    values: Mapping[str, Array]
+    wrt: tuple[str, ...]
+    constants: frozenset[str] = frozenset()
+    stored: frozenset[str] = frozenset()
+    """The inputs that are posed as initializers."""
+    symbolic: bool = False
+    hidden: Mapping[str, tuple[int | str, ...] | bool | None] = field(default_factory=dict)
+    """What each input says of its sizes in the symbolic pose."""
+    casts: frozenset[str] = frozenset()
+    """The outputs that are no floats, and are cast to be compared."""
+    redrawn: bool = False
+    """Whether inputs are drawn where the origin draws them, as a second run needs."""
+
+    @classmethod
+    def of(cls, case: Case, dtype: str, pose: str, seed: int, *, native: bool) -> "Question":
+        instance = instantiate(case, dtype, seed)
+        return cls(
+            case,
+            dtype,
+            seed,
+            instance.model,
+            {},
+            (),
+            symbolic=pose == "symbolic",
+            hidden={name: tensor.symbolic for name, tensor in case.inputs.items()},
+            stored=frozenset(case.weights if pose == "weights" else ()),
+        ).about(instance.model, instance.inputs, case.scored(pose, native))
+
+    def about(self, model: onnx.ModelProto, feeds: Mapping[str, Array], wrt: tuple[str, ...]) -> "Question":
+        """Another model, in this pose."""
+        initial = {
+            it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.name not in feeds
+        }
+        bare = copy_of(model)
+        bare.ir_version = max(bare.ir_version, FREE_INITIALIZERS_IR)
+        del bare.graph.input[:], bare.graph.initializer[:], bare.graph.value_info[:]
+        for output in bare.graph.output:
+            if output.type.HasField("tensor_type"):
+                output.ClearField("type")
+        return replace(
+            self,
+            model=bare,
+            values={name: np.asarray(value) for name, value in {**feeds, **initial}.items()},
+            wrt=wrt,
+            constants=frozenset(initial.keys() - set(wrt)),
+            stored=self.stored | (initial.keys() & set(wrt)),
+        ).tidied()
+
+    def tidied(self) -> "Question":
+        """Without the values that nothing reads."""
+        nodes = self.model.graph.node
+        read = {name for node in nodes for name in used_names(node)}.union(output_names(self.model))
+        known = read.intersection(self.values).union(*(node.output for node in nodes))
+        return replace(
+            self,
+            values={name: value for name, value in self.values.items() if name in read},
+            wrt=tuple(name for name in self.wrt if name in known),
+            constants=self.constants & read,
+            stored=self.stored & read,
+        )
+
+    @property
+    def nodes(self) -> list[onnx.NodeProto]:
+        return list(self.model.graph.node)
+
+    @property
+    def opset(self) -> int:
+        return opsets_of(self.model).get("", self.origin.opset)
+
+    @property
+    def inputs(self) -> dict[str, Array]:
+        return {name: value for name, value in self.values.items() if name not in self.constants}
+
+    @property
+    def pose(self) -> str:
+        return "symbolic" if self.symbolic else "weights" if self.stored else STATIC
+
+    @property
+    def id(self) -> str:
+        return case_id(self.case, self.dtype, self.pose)
+
+    @cached_property
+    def case(self) -> Case:
+        """It keeps its origin's name, and so its seed."""
+        model = copy_of(self.model)
+        fresh = namer(model.graph)
+        for output in (it for it in model.graph.output if it.name in self.casts):
+            cast = helper.make_node("Cast", [output.name], [fresh("as_float")], to=onnx.TensorProto.FLOAT)
+            model.graph.node.append(cast)
+            output.name = cast.output[0]
+        return Case(
+            op=self.origin.op,
+            name=self.origin.name,
+            inputs={name: self._tensor(name) for name in self.inputs},
+            constants={name: self._tensor(name) for name in self.values if name in self.constants},
+            wrt=self.wrt,
+            model=model.SerializeToString(),
+            opset=self.opset,
+            dtypes=(self.dtype,),
+            pose_kinds=() if self.pose == STATIC else (self.pose,),
+            stored=tuple(name for name in self.inputs if name in self.stored),
+            tags=self.origin.tags & {"kink"},
+            imports=self.origin.imports,
+        )
+
+    @cached_property
+    def check(self) -> "CaseCheck | ForwardCheck | None":
+        """None unless ONNX's checker, its strict inference and the oracle all accept the question."""
+        sizes: dict[str, int] = {}
+        for name, value in self.inputs.items() if self.symbolic else ():
+            labels = self._tensor(name).symbolic
+            for label, size in zip(labels, value.shape, strict=True) if isinstance(labels, tuple) else ():
+                if isinstance(label, str) and sizes.setdefault(label, size) != size:
+                    return None
+        try:
+            check = (CaseCheck if self.wrt else ForwardCheck)(self.case, self.dtype, self.seed)
+            check.model(self.pose)
+            check.problem.outputs  # noqa: B018 - it runs the oracle
+        except Exception:  # An edit may make any nonsense of a model.
+            return None
+        return check
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether it is valid, and its outputs are numbers."""
+        outputs = leaves(self.check.problem.outputs).values() if self.check else ()
+        return self.check is not None and all(np.isfinite(y).all() for y in outputs)
+
+    def ask(self, engine: Engine, *, in_full: bool = False) -> Result:
+        """`in_full` asks as the suite does: with the search for the node at fault, and with a second run."""
+        check = self.check
+        assert check is not None
+        if in_full or isinstance(check, ForwardCheck):
+            return check.examine(self.pose, engine)
+        return examine(check.problem, engine, model=check.model(self.pose), locate=False)
+
+    def _tensor(self, name: str) -> Tensor:
+        value, hidden = self.values[name], self.hidden.get(name)
+        fits = not isinstance(hidden, tuple) or len(hidden) == value.ndim
+        kind = None if value.dtype.name == self.dtype else value.dtype.name
+        tensor = self.origin.inputs.get(name)
+        if not (self.redrawn and tensor and tensor.is_drawn):
+            tensor = Tensor(type=kind, values=value)
+        return replace(tensor, shape=value.shape, symbolic=hidden if fits and self.symbolic else None)
+
+
+def edited(question: Question) -> tuple[Question, onnx.NodeProto]:
+    """A copy whose model may be changed in place, and its last node."""
+    model = copy_of(question.model)
+    return replace(question, model=model), model.graph.node[-1]
+
+
+def without_outputs(question: Question, names: set[str]) -> Question:
+    copy, _ = edited(question)
+    discard(copy.model.graph.output, lambda output: output.name in names)
+    return copy
+
+
+class ForwardCheck:
+    """A case's outputs alone, for a node that a backend gets wrong whatever is differentiated."""
+
+    def __init__(self, case: Case, dtype: str, seed: int) -> None:
+        self.instance = it = instantiate(case, dtype, seed)
+        floats = [name for name, value in it.inputs.items() if is_float(value.dtype)]
+        self.problem = Problem(it.model, it.inputs, floats[:1], it.seed, may_be_empty=True)
+
+    def examine(self, pose: str, engine: Engine) -> Result:
+        model = self.model(pose)
+        try:
+            outputs = engine.run(model, {name: self.problem.inputs[name] for name in required_inputs(model)})
+        except REFUSALS as error:
+            return decide(Evidence(refusal=error))
+        return decide(replace(weigh_outputs(self.problem, outputs), may_be_empty=True))
+
+    def model(self, pose: str) -> onnx.ModelProto:
+        return self.instance.posed(pose)
+
+    def trial(self, pose: str, order: int, mode: str) -> Trial:
+        problem, model = self.problem, self.model(pose)
+        inputs = {name: problem.inputs[name] for name in required_inputs(model)}
+        answers = Expected(problem.outputs, problem.output_allowed(), {}, {})
+        precision = max(map(problem.output_precision, problem.of))
+        return Trial(GradientGraph(model, {}, {}), inputs, answers, precision)

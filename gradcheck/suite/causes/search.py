@@ -1,0 +1,124 @@
+"""Measuring the triggers of a run's failures, within a time budget."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from gradcheck.backends import Engine
+from gradcheck.catalog import Case
+from gradcheck.catalog.case import pose_kind
+from gradcheck.suite.causes import conditions as named
+from gradcheck.suite.causes.grouping import plainness
+from gradcheck.suite.causes.reduction import reduce_failure
+from gradcheck.suite.causes.symptoms import KINDS, Symptom, kind_of
+from gradcheck.suite.config import Config
+from gradcheck.suite.records import Record, Run, Trigger
+from gradcheck.suite.selection import Task
+
+LARGEST_SHARE = 1 / 3
+"""Of the budget, for one failure, so that a slow one leaves time for others."""
+
+WIDESPREAD = 3
+"""Once this many operators have the same conditions, those are tried first on every other operator."""
+
+
+def with_triggers(
+    run: Run,
+    tasks: Sequence[Task],
+    engine: Callable[[], Engine],
+    config: Config,
+    seconds: float,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Run:
+    """The run with a trigger on each unexpected failure that there was time for, or before Ctrl-C."""
+    places = {name: (task, pose) for task in tasks for pose, name in zip(task.poses, task.ids, strict=True)}
+    # Each question about a hang waits for the whole timeout.
+    patient = config.timeout < seconds * LARGEST_SHARE
+    failures = [
+        record
+        for record in run.unexpected
+        if Symptom.of(record.result)
+        and isinstance(places[record.id][0].entry, Case)
+        and (patient or record.result.reason != "timeout")
+    ]
+    if not failures or not seconds:
+        return run
+    search = _Search(run, engine(), seconds)
+    with suppress(KeyboardInterrupt):
+        for done, record in enumerate(_by_urgency(failures)):
+            on_progress(done, len(failures))
+            search.examine(record, *places[record.id])
+    records = tuple(replace(record, trigger=search.triggers.get(record.id)) for record in run.records)
+    return replace(run, records=records, reduce_seconds=round(time.monotonic() - search.started, 2))
+
+
+def _by_urgency(failures: Sequence[Record]) -> list[Record]:
+    """One for each exception and each operator's symptom in turn, silent ones first."""
+    turns: Counter[object] = Counter()
+    rank = {}
+    for record in sorted(failures, key=lambda it: (plainness(it), it.result.judged + it.result.unjudged)):
+        kind, symptom = kind_of(record.result), Symptom.of(record.result)
+        key = symptom if kind == "exception" else (symptom, record.op)
+        rank[record.id] = kind == "exception" and turns[key] > 0, turns[key], KINDS.index(kind)
+        turns[key] += 1
+    return sorted(failures, key=lambda record: rank[record.id])
+
+
+class _Search:
+    def __init__(self, run: Run, engine: Engine, seconds: float) -> None:
+        self.started = time.monotonic()
+        self.triggers: dict[str, Trigger] = {}
+        self._engine, self._seed, self._seconds = engine, run.seed, seconds
+        self._passing = {record.op for record in run.records if record.result}
+        self._by_case: dict[object, list[Trigger]] = defaultdict(list)
+        self._by_symptom: dict[object, list[Trigger]] = defaultdict(list)
+
+    def examine(self, record: Record, task: Task, pose: str) -> None:
+        result, case = record.result, task.entry
+        assert isinstance(case, Case)
+        symptom = Symptom.of(result), result.second_run
+        siblings = self._by_case[case.op, case.name, symptom]
+        if inherited := next((it for it in siblings if _applies(it, task.dtype, pose)), None):
+            self.triggers[record.id] = inherited
+            return
+        left = min(self.started + self._seconds - time.monotonic(), self._seconds * LARGEST_SHARE)
+        if left <= 0:
+            return
+        found = self._by_symptom[symptom]
+        try:
+            reduction = reduce_failure(
+                *(case, task.dtype, pose, self._engine, result),
+                seed=self._seed,
+                seconds=left,
+                thorough=False,
+                known=self._worth_trying(found),
+            )
+        except Exception:  # The verdicts stand without it. `gradcheck reduce` shows what went wrong.
+            return
+        if reduction and reduction.finished:
+            self.triggers[record.id] = reduction.trigger
+            siblings.append(reduction.trigger)
+            found.append(reduction.trigger)
+
+    def _worth_trying(self, found: Sequence[Trigger]) -> list[Trigger]:
+        """A trigger without conditions explains every failure of its operator only if none of it passes."""
+        sure = {
+            (it.operators, frozenset(condition.words for condition in it.conditions)): it
+            for it in found
+            if not any(condition.minor for condition in it.conditions)
+            and (it.conditions or self._passing.isdisjoint(it.operators))
+        }
+        spread = Counter(words for _, words in sure)
+        general = {words: replace(it, operators=()) for (_, words), it in sure.items() if words}
+        return [*sure.values(), *(it for words, it in general.items() if spread[words] >= WIDESPREAD)]
+
+
+def _applies(trigger: Trigger, dtype: str, pose: str) -> bool:
+    """Whether another dtype and pose of a case still meet its trigger."""
+    absent = [condition for kind, condition in named.POSES.items() if kind != pose_kind(pose)]
+    absent += [named.FED] if pose == "weights" else []
+    return not any(
+        it in absent or (it.words == named.IN_DTYPE and it.value != dtype) for it in trigger.conditions
+    )

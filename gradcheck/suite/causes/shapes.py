@@ -1,0 +1,148 @@
+"""Questions with other shapes. Which of them are valid is left to the checker and the oracle."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+import numpy as np
+import onnx
+
+from gradcheck.catalog.values import Array
+from gradcheck.numeric import is_float
+from gradcheck.protos import all_graphs
+from gradcheck.suite.causes.question import Question, edited
+
+Axis = tuple[str, int]
+"""A value's name, and one of its axes."""
+
+MOST_SETTINGS = 16
+"""An integer vector up to this long may be a shape, axes or pads: two numbers for each of eight axes."""
+
+_NUDGE = 1 / 64
+"""Repeated floats differ by this share, which every float type holds, so that growing makes no ties."""
+
+
+def is_setting(value: Array) -> bool:
+    return value.dtype.kind in "iu" and value.ndim <= 1 and value.size <= MOST_SETTINGS
+
+
+def axes_of(question: Question) -> dict[Axis, int]:
+    """The length of each axis of the data, longest first."""
+    found = {
+        (name, axis): size
+        for name, value in question.values.items()
+        if not is_setting(value) or name not in question.constants
+        for axis, size in enumerate(value.shape)
+    }
+    return dict(sorted(found.items(), key=lambda item: -item[1]))
+
+
+def linked_axes(question: Question) -> list[tuple[Axis, ...]]:
+    """Sets of axes that an operator may need to be equally long, the larger sets first."""
+    sizes, groups = axes_of(question), []
+    for (name, axis), size in sizes.items():
+        equal = [it for it in sizes if sizes[it] == size]
+        from_end = axis - question.values[name].ndim
+        groups += [
+            tuple(equal),
+            tuple(it for it in equal if it[1] - question.values[it[0]].ndim == from_end),
+            tuple(it for it in equal if it[1] == axis),
+            *(((name, axis), it) for it in equal if it[0] > name),
+            ((name, axis),),
+        ]
+    return sorted(dict.fromkeys(groups), key=lambda group: (-sizes[group[0]], -len(group)))
+
+
+def resized(question: Question, sizes: Mapping[Axis, int], *, tail: bool = False) -> Iterator[Question]:
+    """With some axes cut or repeated: as it is, then with indices and stated sizes made to fit."""
+    values, changes = dict(question.values), {}
+    for (name, axis), size in sizes.items():
+        changes[values[name].shape[axis]] = size
+        values[name] = _along(values[name], axis, size, tail)
+    plain = with_values(question, values)
+    yield plain
+    restated, node = edited(plain)
+    for attribute in node.attribute:
+        if attribute.name.endswith(("_shape", "_size")):
+            attribute.ints[:] = [changes.get(size, size) for size in attribute.ints]
+            if attribute.type == onnx.AttributeProto.INT:
+                attribute.i = changes.get(attribute.i, attribute.i)
+    if restated.model != plain.model:
+        yield restated
+    integers = {name: value for name, value in values.items() if value.dtype.kind in "iu" and value.size}
+    least = max(min(sizes.values(), default=1), 1)
+    for fitted in (
+        {name: np.fmod(value, np.int64(least)) for name, value in integers.items()},
+        {
+            name: np.vectorize(lambda n: changes.get(n, n))(it)
+            for name, it in integers.items()
+            if is_setting(it)
+        },
+    ):
+        if changed := {name: it for name, it in fitted.items() if not np.array_equal(it, values[name])}:
+            yield with_values(plain, changed)
+
+
+def capped(question: Question, most: int) -> Iterator[Question]:
+    """With no axis longer than `most`."""
+    if sizes := {axis: most for axis, size in axes_of(question).items() if size > most}:
+        yield from resized(question, sizes)
+
+
+def refitted(question: Question) -> Iterator[Question]:
+    """For a question that an edit has made invalid: with one set of axes as long as some other axis."""
+    sizes = axes_of(question)
+    for group in linked_axes(question):
+        for size in sorted({1, *sizes.values()} - {sizes[group[0]], 0}, reverse=True):
+            yield next(resized(question, dict.fromkeys(group, size)))
+
+
+def lower_ranks(question: Question) -> Iterator[Question]:
+    """Without an axis of length 1, in all the values that have it, and with the attributes for one less."""
+    data = {name: question.values[name] for name, _ in axes_of(question)}
+    rank = max((value.ndim for value in data.values()), default=0)
+    for axis in range(-rank, 0) if rank > 1 else ():
+        squeezed = {
+            name: np.squeeze(value, axis)
+            for name, value in data.items()
+            if value.ndim >= max(2, -axis) and value.shape[axis] == 1
+        }
+        if all(name in squeezed for name, value in data.items() if value.ndim == rank):
+            lower, node = edited(with_values(question, squeezed))
+            spatial, place = rank - 2, rank - 2 + axis
+            for it in node.attribute if place >= 0 else ():
+                if len(it.ints) in (spatial, 2 * spatial) and it.name not in ("axes", "perm"):
+                    it.ints[:] = [size for index, size in enumerate(it.ints) if index % spatial != place]
+            yield lower
+
+
+def with_values(question: Question, values: Mapping[str, Array]) -> Question:
+    """Values keep their types. Where a shape changes, subgraphs no longer declare their sizes."""
+    typed = {name: np.asarray(value).astype(question.values[name].dtype) for name, value in values.items()}
+    result, _ = edited(replace(question, values={**question.values, **typed}))
+    if any(value.shape != question.values[name].shape for name, value in typed.items()):
+        for graph in all_graphs(result.model.graph):
+            del graph.value_info[:]
+            for info in (*graph.input, *graph.output):
+                for dimension in info.type.tensor_type.shape.dim:
+                    dimension.Clear()
+    return result
+
+
+def ordinary(shape: tuple[int, ...]) -> Array:
+    """Distinct values in no order, from 0.2 to 0.8: inside the domain of nearly every operator."""
+    count = int(np.prod(shape))
+    return np.random.default_rng(count).permutation(np.linspace(0.2, 0.8, count + 2)[1:-1]).reshape(shape)
+
+
+def _along(value: Array, axis: int, size: int, tail: bool) -> Array:
+    present = value.shape[axis]
+    if size <= present:
+        return np.take(value, np.arange(size) + (present - size if tail else 0), axis)
+    shape = (*value.shape[:axis], size, *value.shape[axis + 1 :])
+    if not present:
+        return (ordinary(shape) if is_float(value.dtype) else np.zeros(shape)).astype(value.dtype)
+    grown = np.take(value, np.arange(size), axis, mode="wrap")
+    if not is_float(value.dtype):
+        return grown
+    repeats = np.expand_dims(np.arange(size) // present, [it for it in range(value.ndim) if it != axis])
+    return (grown / (1 + _NUDGE * repeats)).astype(value.dtype)

@@ -1,0 +1,66 @@
+"""How a result went wrong, in a form that two failures can share."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from gradcheck.catalog.schemas import standard_operators
+from gradcheck.result import Result
+
+Kind = Literal["wrong-gradient", "wrong-output", "crash", "exception"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+"""Worst first: nothing else would tell a user of a wrong gradient."""
+
+_VARIABLE_PARTS = (
+    r"(?<!\w)'[^']*'|\"[^\"]*\"|`[^`]*`",  # quoted names
+    r"[\[({][-\d\s,.x?]*[\])}]",  # shapes and other lists of numbers
+    r"(?<![\w.])-?\w*\d\w*(?:\.\d\w*)?",  # numbers, addresses and numbered names
+)
+_VARIABLE = re.compile("|".join(_VARIABLE_PARTS))
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """Two results with equal symptoms fail in the same way."""
+
+    reason: str
+    signature: str = ""
+    """Of an exception."""
+
+    @classmethod
+    def of(cls, result: Result) -> "Symptom | None":
+        """None unless the status is `fail` or `error`."""
+        if result.status == "error":
+            reason = result.reason or "exception"
+            return cls(reason, signature(headline(result)) if reason == "exception" else "")
+        if result.status != "fail":
+            return None
+        # A node that computes a wrong output makes a wrong gradient of the graph that it is part of.
+        return cls(result.reason if result.reason in ("nan", "shape", "dtype", "missing") else "wrong-value")
+
+
+def kind_of(result: Result) -> Kind:
+    if result.status == "error":
+        return "crash" if result.reason in ("crash", "timeout") else "exception"
+    return "wrong-output" if result.in_output or result.reason == "forward" else "wrong-gradient"
+
+
+def reason_of(result: Result) -> str:
+    """A failure's reason, without the distinctions that one fault falls on both sides of."""
+    symptom = Symptom.of(result)
+    return "forward" if kind_of(result) == "wrong-output" else symptom.reason if symptom else ""
+
+
+def headline(result: Result) -> str:
+    """The line of a backend's exception or refusal that says what went wrong."""
+    text = (result.refusal or result.message).partition("Stack backtrace")[0]
+    lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
+    if "Caused by" in text or "Traceback (most recent" in text:
+        lines.reverse()
+    return next((line for line in lines if not line.endswith(":")), lines[0] if lines else "")
+
+
+def signature(line: str) -> str:
+    """A message without what differs from case to case: names, numbers, shapes and operators."""
+    operators = standard_operators()
+    return re.sub(r"\w+", lambda word: "_" if word[0] in operators else word[0], _VARIABLE.sub("_", line))
