@@ -2,21 +2,53 @@
 
 import math
 from collections import ChainMap
-from collections.abc import Callable, Iterable, MutableMapping
-from functools import lru_cache
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, MutableMapping
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
-import onnx
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
-from gradcheck.graph.values import FLOAT32, INT64, Graph, Node, Owner, Type, Value
+from gradcheck.graph.values import FLOAT32, INT64, DType, Graph, Node, Owner, Type, Value
 from gradcheck.protos import FLOATS, SMALL_TENSOR, canonical_domain, find_schema, plain_attribute
 
 # How onnx's shape inference names the sizes that it invents.
 INVENTED = "unk__"
 
+# Entries in each cache of types, attributes or inferences. It is several times what the largest bundled case
+# needs, and with tensors of at most SMALL_TENSOR elements it bounds a cache at tens of megabytes.
+CACHED = 4096
+
 Scope = MutableMapping[str, Value]
+
+
+class Frozen(NamedTuple):
+    """An array as the key of a cache."""
+
+    data: bytes
+    dtype: DType
+    shape: tuple[int, ...]
+
+    @property
+    def array(self) -> np.ndarray[Any, Any]:
+        """The array again, read-only."""
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
+
+
+def frozen(value: Any) -> Hashable | None:
+    """An attribute or an array as the key of a cache, or None for what is large or rare.
+
+    Floats are left out, because 0.0 equals both -0.0 and 0.
+    """
+    kind = type(value)
+    if kind is np.ndarray:
+        plain = value.size <= SMALL_TENSOR and value.dtype.kind not in "OSU"
+        return Frozen(value.tobytes(), value.dtype, value.shape) if plain else None
+    if kind is list or kind is tuple:
+        return tuple(value) if all(type(item) is int for item in value) else None
+    if isinstance(value, np.dtype):
+        return helper.np_dtype_to_tensor_dtype(value)
+    return value if kind in (int, bool, str) else None
 
 
 def type_from_proto(proto: TypeProto) -> Type:
@@ -24,7 +56,7 @@ def type_from_proto(proto: TypeProto) -> Type:
     return _parse_type(proto.SerializeToString())
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(CACHED)
 def _parse_type(data: bytes) -> Type:
     proto = TypeProto.FromString(data)
     kind = proto.WhichOneof("value")
@@ -55,8 +87,12 @@ def forget_names(type_: Type) -> Type:
     return type_._replace(shape=tuple(size if type(size) is int else None for size in type_.shape))
 
 
+@lru_cache(CACHED)
 def type_to_proto(type_: Type, *, invented: bool = False) -> TypeProto:
-    """A type as a proto. Names that inference invented are left out unless `invented`."""
+    """A type as a proto, which is shared: copy it to change it.
+
+    Names that inference invented are left out unless `invented`.
+    """
     if type_.containers:
         wrap = {"sequence": helper.make_sequence_type_proto, "optional": helper.make_optional_type_proto}
         return wrap[type_.containers[0]](type_to_proto(type_.element, invented=invented))
@@ -145,7 +181,7 @@ def write_nodes(builder: Owner, nodes: Iterable[Node], add: Callable[..., NodePr
         if node.op_type == "Identity" and first is not None and first.name in (None, inputs[0]):
             first.name = inputs[0]
             continue
-        if node.graphs:  # Control flow may not omit an output.
+        if node.attrs and node.graphs:  # Control flow may not omit an output.
             node.outputs = [Value(builder, Type()) if value is None else value for value in node.outputs]
         for value in node.outputs:
             if value is not None and value.name is None:
@@ -162,26 +198,44 @@ def write_nodes(builder: Owner, nodes: Iterable[Node], add: Callable[..., NodePr
 
 def write_attributes(builder: Owner, node: Node, proto: NodeProto) -> None:
     """Add a node's attributes to its proto, each as the type that the schema gives it."""
-    schema = find_schema(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
-    declared: dict[str, Any] = schema.attributes if schema else {}
+    kinds = attribute_kinds(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
     for name, value in node.attrs.items():
         if type(value) is Graph:
             _write_subgraph(builder, value, proto.attribute.add(name=name, type=AttributeProto.GRAPH).g, name)
-            continue
-        kind: Any = int(declared[name].type) if name in declared else None
-        if isinstance(value, np.dtype):
-            value = helper.np_dtype_to_tensor_dtype(value)
-        elif isinstance(value, Type):
-            value = type_to_proto(value)
-        elif isinstance(value, np.ndarray):
-            value = (
-                numpy_helper.from_array(value) if kind in (None, AttributeProto.TENSOR) else value.tolist()
-            )
-        if kind == AttributeProto.FLOAT:
-            value = float(value)
-        elif kind == AttributeProto.INT:
-            value = int(value)
-        proto.attribute.append(helper.make_attribute(name, value, attr_type=kind))
+        else:
+            proto.MergeFromString(attribute_field(name, value, kinds.get(name)))
+
+
+@cache
+def attribute_kinds(op_type: str, opset: int, domain: str) -> dict[str, int]:
+    """The type of each attribute in an operator's schema."""
+    schema = find_schema(op_type, opset, domain)
+    return {name: int(it.type) for name, it in schema.attributes.items()} if schema else {}
+
+
+def attribute_field(name: str, value: Any, kind: int | None) -> bytes:
+    """A serialised node that holds nothing but this attribute, to be merged into another."""
+    key = frozen(value)
+    return _encode(name, value, kind) if key is None else _encode_frozen(name, key, kind)
+
+
+@lru_cache(CACHED)
+def _encode_frozen(name: str, key: Hashable, kind: int | None) -> bytes:
+    return _encode(name, key.array if type(key) is Frozen else key, kind)
+
+
+def _encode(name: str, value: Any, kind: Any) -> bytes:
+    if isinstance(value, np.dtype):
+        value = helper.np_dtype_to_tensor_dtype(value)
+    elif isinstance(value, Type):
+        value = type_to_proto(value)
+    elif isinstance(value, np.ndarray):
+        value = numpy_helper.from_array(value) if kind in (None, AttributeProto.TENSOR) else value.tolist()
+    if kind == AttributeProto.FLOAT:
+        value = float(value)
+    elif kind == AttributeProto.INT:
+        value = int(value)
+    return NodeProto(attribute=[helper.make_attribute(name, value, attr_type=kind)]).SerializeToString()
 
 
 def _write_subgraph(builder: Owner, graph: Graph, proto: GraphProto, name: str) -> None:
@@ -198,7 +252,7 @@ def _write_subgraph(builder: Owner, graph: Graph, proto: GraphProto, name: str) 
     for values, infos in ((graph.inputs, proto.input), (outputs, proto.output)):
         for value in values:
             value.name = value.name or builder.fresh_name(name)
-            infos.append(onnx.ValueInfoProto(name=value.name, type=type_to_proto(value.type)))
+            infos.add(name=value.name, type=type_to_proto(value.type))
     write_nodes(builder, nodes, proto.node.add)
     for node in nodes:  # Inference could not find these types again.
         if node.domain or node.op_type == "SequenceAt":

@@ -1,18 +1,18 @@
 """Adding nodes: scopes, constants, names, and the conversion of Python arguments."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from gradcheck.graph.convert import constant_of
+from gradcheck.graph.convert import CACHED, constant_of
 from gradcheck.graph.folding import fold
 from gradcheck.graph.propagate import output_types
-from gradcheck.graph.values import BOOL, INT64, Dim, DType, Graph, Node, Type, Value, live_nodes
+from gradcheck.graph.values import BOOL, INT64, Dim, DType, Graph, Node, Shape, Type, Value, live_nodes
 from gradcheck.protos import SMALL_TENSOR, allowed_types, find_schema
 
 # GridSample's modes were renamed in this opset.
@@ -50,6 +50,30 @@ def _formals(op_type: str, opset: int, domain: str) -> _Formals:
     return _Formals(positions, variables, fixed)
 
 
+def _converted(value: Any, dtype: DType | None) -> tuple[Hashable, NDArray[Any], Type, Shape | None]:
+    """A constant's key within a graph, its array, its type, and its items if it could be a shape."""
+    if dtype is None and isinstance(value, np.ndarray | np.generic):
+        dtype = value.dtype
+    elif dtype is None:
+        probe = np.asarray(value)
+        if probe.dtype.kind == "f" and probe.size:
+            raise TypeError(f"nothing says which float type {value!r} has; use b.constant(value, like)")
+        dtype = BOOL if probe.dtype == BOOL else INT64
+    if dtype.kind in "iu" and isinstance(value, float) and not value.is_integer():
+        raise TypeError(f"{value} is not an integer, and the other operand is {dtype}")
+    array = np.array(value)
+    if array.dtype != dtype:
+        with np.errstate(over="ignore"):
+            array = array.astype(dtype)
+    array.flags.writeable = False  # Graphs share it.
+    key = (repr(value), dtype) if type(value) in (int, float) else (array.tobytes(), dtype, array.shape)
+    is_shape = array.ndim == 1 and dtype == INT64 and array.size <= SMALL_TENSOR
+    return key, array, Type(dtype, array.shape), tuple(array.tolist()) if is_shape else None
+
+
+_number = lru_cache(CACHED, typed=True)(_converted)
+
+
 class Emitter:
     """Collects nodes. `emitter.Relu(x)` is `emitter.op("Relu", x)`."""
 
@@ -72,7 +96,7 @@ class Emitter:
     def __getattr__(self, op_type: str) -> Callable[..., Value]:
         if not op_type[:1].isupper():
             raise AttributeError(f"the builder has no attribute {op_type!r}")
-        return partial(self.op, op_type)
+        return vars(self).setdefault(op_type, partial(self.op, op_type))  # Next time it is found at once.
 
     def op(self, op_type: str, /, *inputs: Any, domain: str = "", **attrs: Any) -> Value:
         """The first output of a new node.
@@ -93,7 +117,7 @@ class Emitter:
         self, op_type: str, domain: str, inputs: list[Value | None], attrs: dict[str, Any], count: int
     ) -> list[Value]:
         """Append a node exactly as given."""
-        node = Node(op_type, domain, inputs, attrs)
+        node = Node(op_type, domain, inputs, attrs, [])
         outputs = [Value(self, None, None, node) for _ in range(count)]
         node.outputs += outputs
         self._scopes[-1].nodes.append(node)
@@ -106,7 +130,7 @@ class Emitter:
     ) -> list[Value | None]:
         formals = _formals(op_type, self.opsets.get(domain, 1), domain)
         given = list(inputs)
-        for name, value in list(attrs.items()):
+        for name, value in list(attrs.items()) if attrs else ():
             if value is None:
                 del attrs[name]
             elif (position := formals.positions.get(name)) is not None:
@@ -139,31 +163,23 @@ class Emitter:
 
     def constant(self, value: ArrayLike, like: Value | DTypeLike | None = None) -> Value:
         """A constant with the dtype of `like`. Without it: an array's own dtype, or int64 or bool."""
-        if like is not None:
-            dtype = like.dtype if isinstance(like, Value) else np.dtype(like)
-        elif isinstance(value, np.ndarray | np.generic):
-            dtype = value.dtype
+        dtype = None if like is None else like.dtype if isinstance(like, Value) else np.dtype(like)
+        kind = type(value)
+        if kind is int or (kind is float and value):  # 0.0 would be taken for -0.0.
+            key, array, type_, items = _number(value, dtype)
+        elif kind is list and len(value) <= SMALL_TENSOR and set(map(type, value)) == {int}:
+            key, array, type_, items = _number(tuple(value), dtype)
         else:
-            probe = np.asarray(value)
-            if probe.dtype.kind == "f" and probe.size:
-                raise TypeError(f"nothing says which float type {value!r} has; use b.constant(value, like)")
-            dtype = BOOL if probe.dtype == BOOL else INT64
-        memo = self._scopes[-1].memo
-        if type(value) in (int, float) and (found := memo.get((repr(value), dtype))) is not None:
-            return found
-        if dtype.kind in "iu" and isinstance(value, float) and not value.is_integer():
-            raise TypeError(f"{value} is not an integer, and the other operand is {dtype}")
-        with np.errstate(over="ignore"):
-            array = np.asarray(value).astype(dtype)
-        key = (repr(value), dtype) if type(value) in (int, float) else (array.tobytes(), dtype, array.shape)
-        if key not in memo:
-            (result,) = self.add_node("Constant", "", [], {"value": array}, 1)
-            result.known = Type(dtype, array.shape)
+            key, array, type_, items = _converted(value, dtype)
+        scope = self._scopes[-1]
+        if (result := scope.memo.get(key)) is None:
+            node = Node("Constant", "", [], {"value": array}, [])
+            result = scope.memo[key] = Value(self, type_, None, node)
             result.const = result.stored = array
-            if dtype == INT64 and array.ndim == 1 and array.size <= SMALL_TENSOR:
-                result.items = tuple(array.tolist())
-            memo[key] = result
-        return memo[key]
+            result.items = items
+            node.outputs.append(result)
+            scope.nodes.append(node)
+        return result
 
     def ints(self, parts: "Iterable[int | Value] | Value") -> Value:
         """An int64 vector joined from numbers, scalars and vectors: a constant if they all are."""

@@ -3,10 +3,21 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
 
 import onnx
 
-from gradcheck.graph.convert import forget_names, type_from_proto, type_to_proto, write_attributes
+from gradcheck.graph.convert import (
+    CACHED,
+    Frozen,
+    attribute_field,
+    attribute_kinds,
+    forget_names,
+    frozen,
+    type_from_proto,
+    type_to_proto,
+)
 from gradcheck.graph.shapes import LIKE_FIRST_INPUT, broadcast, corrected
 from gradcheck.graph.values import BOOL, Dim, Node, Owner, Shape, Type
 from gradcheck.protos import find_schema
@@ -42,7 +53,7 @@ def output_types(builder: Owner, node: Node) -> Sequence[Type]:
         return [either(a.type, b.type) for a, b in zip(*(g.outputs for g in node.graphs), strict=True)]
     if node.op_type == "Gradient":
         return [value.type for value in given]
-    if node.graphs:
+    if node.attrs and node.graphs:
         return _repeated_types(node)
     if name == "Expand" and given[1].items is not None:
         return [Type(given[0].type.dtype, broadcast(given[0].shape, given[1].items))]
@@ -129,26 +140,57 @@ def _repeated_types(node: Node) -> list[Type]:
     return types
 
 
-def _ask_onnx(builder: Owner, node: Node) -> list[Type]:
-    schema = find_schema(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
-    given = {f"in{index}": value for index, value in enumerate(node.inputs) if value is not None}
-    fallback = Type(next((value.type.dtype for value in given.values()), None))
-    if schema is None:  # Unless the model says otherwise, a user's operator keeps its first input's dtype.
-        return [fallback] * len(node.outputs)
-    if any(value.type.dtype is None for value in given.values()):
-        return [Type()] * len(node.outputs)
-    proto = onnx.NodeProto(
-        op_type=node.op_type,
-        domain=node.domain,
-        input=["" if value is None else f"in{index}" for index, value in enumerate(node.inputs)],
-        output=[f"out{index}" for index in range(len(node.outputs))],
+def _ask_onnx(builder: Owner, node: Node) -> Sequence[Type]:
+    kinds = attribute_kinds(node.op_type, builder.opsets.get(node.domain, 1), node.domain)
+    return _inferred(
+        node.op_type,
+        node.domain,
+        tuple(builder.opsets.items()),
+        b"".join([attribute_field(name, value, kinds.get(name)) for name, value in node.attrs.items()]),
+        tuple([None if value is None else value.type for value in node.inputs]),
+        tuple([None if x is None or x.stored is None else frozen(x.stored) for x in node.inputs]),
+        len(node.outputs),
     )
-    write_attributes(builder, node, proto)
-    types = {name: type_to_proto(value.type, invented=True) for name, value in given.items()}
-    data = {k: onnx.numpy_helper.from_array(v.stored) for k, v in given.items() if v.stored is not None}
-    opsets = [onnx.helper.make_opsetid(*entry) for entry in builder.opsets.items()]
+
+
+@lru_cache(CACHED)
+def _inferred(
+    op_type: str,
+    domain: str,
+    opsets: tuple[tuple[str, int], ...],
+    attributes: bytes,
+    inputs: tuple[Type | None, ...],
+    data: tuple[Any, ...],
+    count: int,
+) -> Sequence[Type]:
+    """onnx's answer, which is kept: layers, poses and orders repeat the same few nodes."""
+    schema = find_schema(op_type, dict(opsets).get(domain, 1), domain)
+    names = ["" if type_ is None else f"in{index}" for index, type_ in enumerate(inputs)]
+    given = {name: type_ for name, type_ in zip(names, inputs, strict=True) if type_ is not None}
+    fallback = Type(next((type_.dtype for type_ in given.values()), None))
+    if schema is None:  # Unless the model says otherwise, a user's operator keeps its first input's dtype.
+        return (fallback,) * count
+    if any(type_.dtype is None for type_ in given.values()):
+        return (Type(),) * count
+    outputs = [f"out{index}" for index in range(count)]
+    proto = onnx.NodeProto(op_type=op_type, domain=domain, input=names, output=outputs)
+    proto.MergeFromString(attributes)
+    types = {name: type_to_proto(type_, invented=True) for name, type_ in given.items()}
+    tensors = {name: _tensor(it) for name, it in zip(names, data, strict=True) if it is not None}
     try:
-        found = onnx.shape_inference.infer_node_outputs(schema, proto, types, data, opset_imports=opsets)
+        found = onnx.shape_inference.infer_node_outputs(
+            schema, proto, types, tensors, opset_imports=_imports(opsets)
+        )
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         found = {}  # The runtime will say what is wrong with the node, if anything is.
-    return [type_from_proto(found[name]) if name in found else fallback for name in proto.output]
+    return tuple([type_from_proto(found[name]) if name in found else fallback for name in outputs])
+
+
+@lru_cache(CACHED)
+def _tensor(data: Frozen) -> onnx.TensorProto:
+    return onnx.numpy_helper.from_array(data.array)
+
+
+@lru_cache(CACHED)
+def _imports(opsets: tuple[tuple[str, int], ...]) -> list[onnx.OperatorSetIdProto]:
+    return [onnx.helper.make_opsetid(*entry) for entry in opsets]

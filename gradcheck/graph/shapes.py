@@ -2,9 +2,10 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
-from gradcheck.graph.convert import INVENTED
+from gradcheck.graph.convert import CACHED, INVENTED
 from gradcheck.graph.values import Dim, Shape, Type
 
 # Separates the parts of a broadcast size's name, of which there are few, so that names stay short.
@@ -23,6 +24,7 @@ Shapes: TypeAlias = Sequence[Shape | None]
 _ATTENTION_SOURCES = {0: [(2, -1)], 3: [(1, -2), (2, -2), (4, -2)]}
 
 
+@lru_cache(CACHED)
 def broadcast(*shapes: Shape | None) -> Shape | None:
     """The shape to which these broadcast."""
     known = [shape for shape in shapes if shape is not None]

@@ -260,7 +260,11 @@ class Blocks:
             ):
                 self._sample(block[0], _AFFORDABLE)  # Its elements know their own conditioning best.
                 return True
-            if element.is_fault or (whole.kind != "agrees" and (element.cause or element.kind == whole.kind)):
+            # An element that is off counts as it would in a small gradient, though its block may agree.
+            is_off = element.kind != "agrees" and not element.cause
+            if element.is_fault or (
+                is_off if whole.kind == "agrees" else element.cause or element.kind == whole.kind
+            ):
                 self.findings.note(element)
                 return True
         if whole.kind == "agrees" and scale.overall:
