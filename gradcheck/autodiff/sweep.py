@@ -11,6 +11,11 @@ from gradcheck.rules import Builder, Op, Rule, find_rule
 MALFORMED = (LookupError, ValueError, ZeroDivisionError)
 
 
+def _is_empty(value: Value | None) -> bool:
+    """Nothing flows through such a tensor, and many engines stumble over one."""
+    return value is not None and not value.type.containers and 0 in (value.shape or ())
+
+
 class Sweep(Builder):
     """The builder that rules are given."""
 
@@ -67,11 +72,13 @@ class Sweep(Builder):
         self._depth += 1
         try:
             for node in reversed(nodes):
-                cotangents = [None if y in independent else totals.get(y) for y in node.outputs]
+                cotangents = [
+                    None if y in independent or _is_empty(y) else totals.get(y) for y in node.outputs
+                ]
                 if cotangents.count(None) == len(cotangents):
                     continue
                 carriers = self.carriers(node)
-                wanted = [x in varying for x in carriers]
+                wanted = [x in varying and not _is_empty(x) for x in carriers]
                 if any(wanted):
                     gradients = self._apply(node, cotangents, wanted)
                     for x, gradient, want in zip(carriers, gradients, wanted, strict=False):

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import combinations
 from typing import Protocol
 
 import numpy as np
@@ -12,7 +13,7 @@ from gradcheck.check.evidence import Evidence, Malformed, wrong_form
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, Values
-from gradcheck.errors import BackendError, BackendTimeoutError, InputError, UnsupportedError
+from gradcheck.errors import BackendError, BackendTimeoutError, UnsupportedError
 from gradcheck.numeric import Array, Cause, Discrepancy, coarsest, compare_output
 from gradcheck.oracle import Dispute, Value
 from gradcheck.protos import required_inputs
@@ -25,6 +26,8 @@ _RANDOM_SHAPE = (
 )
 # A backend's rounding may undo one allowance of a shift, so half of it must still exceed another.
 _SURE_SHARE = 0.5
+# Each combination of readings takes an evaluation. A node meets two or three disputes at most.
+_MOST_DISPUTES = 4
 
 
 class Differentiator(Protocol):
@@ -82,17 +85,21 @@ def answer(problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt
 def weigh(problem: Problem, outputs: Values, gradients: Values, wrt: Sequence[str]) -> Evidence:
     """Compare the outputs, and unless one is plainly wrong, the gradients."""
     evidence = weigh_outputs(problem, outputs, wrt)
+    if any(it.is_disputed for it in evidence.outputs) and _follows_no_reading(problem, outputs):
+        evidence = weigh_outputs(problem, outputs, wrt, problem.trace.disputes)
     if evidence.malformed or any(not it.cause and not it.is_imprecise for it in evidence.outputs):
         return evidence
     lost = {it.mismatch.name: it.lost for it in evidence.outputs if it.lost is not None}
     found = weigh_gradients(problem, gradients, wrt, lost)
     if (doubt := found.gradients.doubt) and doubt.is_disputed and not evidence.outputs:
-        settled = [it for it in problem.trace.disputes if _would_show(problem, it, wrt)]
+        settled = [it for it in problem.trace.disputes if _would_show(problem, it)]
         found = weigh_gradients(problem, gradients, wrt, lost, settled) if settled else found
     return replace(found, outputs=evidence.outputs, unrelated=evidence.unrelated)
 
 
-def weigh_outputs(problem: Problem, outputs: Values, wrt: Sequence[str] = ()) -> Evidence:
+def weigh_outputs(
+    problem: Problem, outputs: Values, wrt: Sequence[str] = (), settled: Collection[Dispute] = ()
+) -> Evidence:
     """Compare the outputs alone."""
     if malformed := _malformed_output(problem, outputs):
         return Evidence(malformed=malformed)
@@ -107,7 +114,7 @@ def weigh_outputs(problem: Problem, outputs: Values, wrt: Sequence[str] = ()) ->
             # A backend without a fault draws its own numbers, so it is no witness where there are any.
             witness = None if event.open else ideal[leaf][0, ...]
             if found := compare_output(problem.function, leaf, given, *limits, witness):
-                found = replace(found, cause=_open_choice(problem, name) or found.cause)
+                found = replace(found, cause=_open_choice(problem, name, settled) or found.cause)
                 (unrelated if found.cause and event.paths.keys().isdisjoint(wrt) else related).append(found)
     return Evidence(outputs=tuple(related), unrelated=tuple(unrelated))
 
@@ -159,31 +166,35 @@ def _open_shape(problem: Problem) -> Evidence | None:
     if problem.has_random_shape:
         return Evidence(invalid=_RANDOM_SHAPE)
     for it in problem.trace.disputes:
-        if _shifts(problem, it) is None:
+        if problem.shifts([it]) is None:
             return Evidence(disputed_shape=Cause("disputed", it.node, it.why))
     return None
 
 
-def _shifts(problem: Problem, dispute: Dispute) -> dict[str, Array] | None:
-    """How far the other reading moves each output. `None` if it changes their shapes, or those inside."""
-    try:
-        runs = (problem.evaluator.run(problem.inputs, problem.of, observer=it) for it in (None, dispute))
-        own, other = map(leaves, runs)
-    except InputError:
-        return None
-    if {name: y.shape for name, y in own.items()} != {name: y.shape for name, y in other.items()}:
-        return None
-    with np.errstate(invalid="ignore"):
-        return {name: np.where(other[name] == y, 0, other[name] - y) for name, y in own.items()}
+def _follows_no_reading(problem: Problem, outputs: Values) -> bool:
+    """Whether the outputs are wrong however the disputes are settled."""
+    disputes, given = problem.trace.disputes, leaves({y: outputs[y] for y in problem.of})
+    if len(disputes) > _MOST_DISPUTES or any(it.is_open for it in disputes):
+        return False
+    for chosen in (it for count in range(len(disputes)) for it in combinations(disputes, count + 1)):
+        if (shifts := problem.shifts(chosen)) is not None:
+            back = {name: y.astype(np.float64) - shifts[name] for name, y in given.items()}
+            if all(it.is_imprecise or not it.is_disputed for it in _differences(problem, back)):
+                return False
+    return True
 
 
-def _would_show(problem: Problem, dispute: Dispute, wrt: Sequence[str]) -> bool:
+def _would_show(problem: Problem, dispute: Dispute) -> bool:
     """Whether the outputs of a backend that took the other reading would differ."""
-    if (shifts := _shifts(problem, dispute)) is None:
+    if (shifts := problem.shifts([dispute])) is None:
         return True
     moved = {name: y + _SURE_SHARE * shifts[name] for name, y in problem.function.outputs.items()}
-    outputs = {name: rebuild(name, y, moved) for name, y in problem.outputs.items()}
-    return bool(weigh_outputs(problem, outputs, wrt).outputs)
+    return bool(_differences(problem, moved))
+
+
+def _differences(problem: Problem, tensors: Mapping[str, Array]) -> tuple[Discrepancy, ...]:
+    outputs = {name: rebuild(name, y, tensors) for name, y in problem.outputs.items()}
+    return weigh_outputs(problem, outputs, problem.wrt).outputs
 
 
 def _structure(tensors: Mapping[str, Array]) -> str:

@@ -1,6 +1,6 @@
 """The oracle's side of a check: one model at one point."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from functools import cached_property
@@ -23,7 +23,7 @@ from gradcheck.numeric import (
     is_float,
     output_allowance,
 )
-from gradcheck.oracle import Evaluator, Step, Trace, Value, tensors_of
+from gradcheck.oracle import Dispute, Dissent, Evaluator, Step, Trace, Value, tensors_of
 from gradcheck.protos import output_names
 
 Values = dict[str, Value]
@@ -158,6 +158,18 @@ class Problem:
             return any({name: y.shape for name, y in run.items()} != shapes for run in runs)
         except InputError:
             return True
+
+    def shifts(self, disputes: Collection[Dispute]) -> dict[str, Array] | None:
+        """How far the other readings move each output. `None` if they change its shape, or one inside."""
+        try:
+            runs = (self.evaluator.run(self.inputs, self.of, observer=it) for it in (None, Dissent(disputes)))
+            own, other = map(leaves, runs)
+        except InputError:
+            return None
+        if {name: y.shape for name, y in own.items()} != {name: y.shape for name, y in other.items()}:
+            return None
+        with np.errstate(invalid="ignore"):
+            return {name: np.where(other[name] == y, 0, other[name] - y) for name, y in own.items()}
 
     @cached_property
     def cotangents(self) -> Values:

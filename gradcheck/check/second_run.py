@@ -33,10 +33,12 @@ class OtherPoint:
 
 
 def other_point(problem: Problem, inputs: Values) -> OtherPoint | None:
-    """The point with these inputs, unless the oracle refuses them."""
+    """The point with these inputs, unless the oracle refuses them or they leave an output empty."""
     try:
         outputs = problem.evaluator.run(inputs, problem.of)
     except InputError:
+        return None
+    if _sizes(outputs).count(0) > _sizes(problem.cotangents).count(0):
         return None
     rng, cotangents = np.random.default_rng(problem.seed), {}
     for name, output in outputs.items():
@@ -109,6 +111,10 @@ class _UsedModel:
         except REFUSALS as error:
             self.refusal = error
         return found
+
+
+def _sizes(values: Values) -> list[int]:
+    return [x.size for x in leaves(values).values()]
 
 
 def _shapes(values: Values) -> dict[str, tuple[int, ...]]:

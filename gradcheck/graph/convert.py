@@ -242,9 +242,9 @@ def _write_subgraph(builder: Owner, graph: Graph, proto: GraphProto, name: str) 
     proto.name = name
     nodes = list(graph.nodes)
     outputs: list[Value] = []
-    computed = set(nodes)
-    for value in graph.outputs:  # Runtimes want each output computed here, and listed once.
-        if value.node not in computed or value in outputs:
+    computed, read = set(nodes), {x for node in nodes for x in node.operands}
+    for value in graph.outputs:  # Runtimes want each output computed here, read by nothing and listed once.
+        if value.node not in computed or value in read or value in outputs:
             nodes.append(copy := Node("Identity", "", [value], {}))
             value = Value(builder, value.type, None, copy)
             copy.outputs = [value]

@@ -74,6 +74,16 @@ def _converted(value: Any, dtype: DType | None) -> tuple[Hashable, NDArray[Any],
 _number = lru_cache(CACHED, typed=True)(_converted)
 
 
+def _constant(value: Any, dtype: DType | None) -> tuple[Hashable, NDArray[Any], Type, Shape | None]:
+    """`_converted`, which is kept for the numbers and lists of sizes that rules repeat."""
+    kind = type(value)
+    if kind is int or (kind is float and value):  # 0.0 would be taken for -0.0.
+        return _number(value, dtype)
+    if kind is list and len(value) <= SMALL_TENSOR and set(map(type, value)) == {int}:
+        return _number(tuple(value), dtype)
+    return _converted(value, dtype)
+
+
 class Emitter:
     """Collects nodes. `emitter.Relu(x)` is `emitter.op("Relu", x)`."""
 
@@ -164,13 +174,7 @@ class Emitter:
     def constant(self, value: ArrayLike, like: Value | DTypeLike | None = None) -> Value:
         """A constant with the dtype of `like`. Without it: an array's own dtype, or int64 or bool."""
         dtype = None if like is None else like.dtype if isinstance(like, Value) else np.dtype(like)
-        kind = type(value)
-        if kind is int or (kind is float and value):  # 0.0 would be taken for -0.0.
-            key, array, type_, items = _number(value, dtype)
-        elif kind is list and len(value) <= SMALL_TENSOR and set(map(type, value)) == {int}:
-            key, array, type_, items = _number(tuple(value), dtype)
-        else:
-            key, array, type_, items = _converted(value, dtype)
+        key, array, type_, items = _constant(value, dtype)
         scope = self._scopes[-1]
         if (result := scope.memo.get(key)) is None:
             node = Node("Constant", "", [], {"value": array}, [])

@@ -23,6 +23,10 @@ Disputed: TypeAlias = Callable[[str], bool]
 Trait: TypeAlias = bool | Callable[..., Any]
 
 
+class OpenPoint(str):
+    """A point at issue with more readings than the kernel knows, so that no output can be called wrong."""
+
+
 @dataclass(frozen=True)
 class Kernel:
     """An operator's forward function. Inputs are passed by position and attributes by name.

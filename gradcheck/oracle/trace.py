@@ -6,7 +6,7 @@ Tensors are followed by identity, so a value keeps its history through subgraphs
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -15,6 +15,7 @@ import onnx
 
 from gradcheck.numeric.precision import FLOAT64, Precision, coarsest
 from gradcheck.oracle.program import Frame, Observer, Program, Step
+from gradcheck.oracle.registry import OpenPoint
 from gradcheck.oracle.values import FLOATS, Array, Value, each, shared, tensors_of
 
 # Attributes that name the type in which a node computes.
@@ -22,15 +23,26 @@ _INNER_TYPES = ("stash_type", "softmax_precision")
 
 
 @dataclass(frozen=True, order=True)
-class Dispute(Observer):
-    """A point that a node has met, and that can be read in two ways. As an observer, it takes the other."""
+class Dispute:
+    """A point that a node has met, and that can be read in more than one way."""
 
     node: str
     """As a message names it."""
     why: str
 
+    @property
+    def is_open(self) -> bool:
+        return isinstance(self.why, OpenPoint)
+
+
+@dataclass(frozen=True)
+class Dissent(Observer):
+    """Takes the other reading in some disputes."""
+
+    disputes: Collection[Dispute]
+
     def disputed(self, step: Step, why: str) -> bool:
-        return self == Dispute(step.description, why)
+        return Dispute(step.description, why) in self.disputes
 
 
 @dataclass(eq=False)
@@ -236,7 +248,7 @@ class Trace(Observer):
         if varies or step.trait(kernel.random, frame) or step.trait(kernel.unordered, frame):
             event.open |= {step}
         if why := step.trait(kernel.disputed, frame):
-            self.disputed(step, str(why))
+            self.disputed(step, OpenPoint(why))
         event.disputes, self._met = event.disputes | self._met, set()
 
         inputs, outputs = ([x for x in tensors_of(it) if x.dtype in FLOATS] for it in (data, results))

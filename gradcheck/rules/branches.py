@@ -3,6 +3,7 @@
 from functools import partial
 
 from gradcheck.graph import Graph, Type
+from gradcheck.graph.values import live_nodes
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.tapes import draws, recompute
 
@@ -11,13 +12,17 @@ from gradcheck.rules.tapes import draws, recompute
 def if_(b: Builder, op: Op) -> Gradients:
     """An If on the same condition, whose branches are the gradients of the two branches.
 
-    Each captured value gets its gradient from the branch that ran, and the other branch adds nothing.
+    Each captured value gets its gradient from the branch that ran, and the other branch adds nothing. If the
+    cotangents are inputs, and so are there already, the forward If computes the gradients itself.
     """
     operands = op.node.operands
     wrt = list(
         dict.fromkeys(x for x, want in zip(operands, op.wanted, strict=True) if want and x is not None)
     )
     branches = op.attr("then_branch"), op.attr("else_branch")
+    if all(g is None or g.node is None for g in op.cotangents):
+        results = dict(zip(wrt, _in_place(b, op, branches, wrt), strict=True))
+        return [None if x is None else results.get(x) for x in operands]
     kept = {graph: _keep_draws(b, op, graph, other) for graph, other in (branches, branches[::-1])}
 
     def gradient(graph: Graph) -> list[Value]:
@@ -32,6 +37,18 @@ def if_(b: Builder, op: Op) -> Gradients:
         zip(wrt, b.branch(op.inputs[0], *(partial(gradient, graph) for graph in branches)), strict=True)
     )
     return [None if x is None else results.get(x) for x in operands]
+
+
+def _in_place(b: Builder, op: Op, branches: tuple[Graph, Graph], wrt: list[Value]) -> list[Value]:
+    """The gradients as further outputs of the forward If, whose branches then run only once."""
+    first = len(branches[0].outputs)
+    for graph in branches:
+        with b.inside(graph):
+            pairs = zip(graph.outputs, op.cotangents, strict=False)
+            found = b.backward(list(graph.nodes), [(y, g) for y, g in pairs if g is not None], wrt)
+            graph.outputs += [b.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
+        graph.nodes[:] = live_nodes(graph.nodes, graph.outputs)
+    return [op.require_output(first + index) for index in range(len(wrt))]
 
 
 def _keep_draws(b: Builder, op: Op, graph: Graph, other: Graph) -> dict[Value, Value]:

@@ -3,6 +3,7 @@
 from gradcheck.errors import InputError
 from gradcheck.graph.values import INT64
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules.positions import scattered
 from gradcheck.rules.precision import widened
 
 REDUCTIONS = ("none", "sum", "mean")
@@ -39,7 +40,7 @@ class _Samples:
         if self._reduction == "mean":
             losses -= b.sum(losses * self._weights) / b.sum(self._weights)
         labels, terms = (b.Reshape(x, [-1]) for x in (self.labels, self._kept(self._share * losses)))
-        return b.ScatterElements(b.zeros_like(self._table), labels, terms, reduction="add")
+        return scattered(b, terms, labels, [b.dim(self._table, 0)])
 
 
 @rule("NegativeLogLikelihoodLoss")

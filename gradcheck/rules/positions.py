@@ -1,5 +1,7 @@
 """Helpers for operators that move elements: where each came from, and tensors seen along one axis."""
 
+from collections.abc import Sequence
+
 from gradcheck.rules import Builder, Size, Value
 
 
@@ -16,9 +18,33 @@ def flatten(b: Builder, x: Value) -> Value:
 def add_at(b: Builder, g: Value, sources: Value, x: Value) -> Value:
     """Zeros like `x`, with each element of `g` added at the flat position that `sources` holds for it."""
     g = flatten(b, b.widen(g))
-    # Not ScatterND, whose additions to one element race in onnxruntime.
-    total = b.ScatterElements(b.full([b.size(x)], 0, g), b.reshape_like(sources, g), g, reduction="add")
-    return b.cast(b.reshape_like(total, x), x)
+    return b.cast(b.reshape_like(scattered(b, g, b.reshape_like(sources, g), [b.size(x)]), x), x)
+
+
+def scattered(
+    b: Builder,
+    values: Value,
+    targets: Value,
+    shape: Sequence[Size],
+    axis: int = 0,
+    *,
+    reduction: str = "add",
+    start: float = 0,
+    signed: bool = False,
+) -> Value:
+    """A tensor full of `start`, with each value reduced into its target along one axis.
+
+    The targets broadcast to the values, and count from the end only if `signed`. Some engines want as many
+    places as values, so the axis is longer for a moment. ScatterND will not do: it races in onnxruntime.
+    """
+    axis, sizes = axis % len(shape), list(shape)
+    sizes[axis] = b.maximum(shape[axis], b.dim(values, axis))
+    is_longer = isinstance(sizes[axis], Value) or sizes[axis] != shape[axis]
+    if is_longer and signed and (targets.const is None or (targets.const < 0).any()):
+        targets = b.Where(targets < 0, targets + b.scalar(shape[axis], targets), targets)
+    empty = b.full(sizes, start, values)
+    total = b.ScatterElements(empty, b.expand_like(targets, values), values, axis=axis, reduction=reduction)
+    return b.hint(b.slice(total, axis, 0, shape[axis]), shape) if is_longer else total
 
 
 def around(b: Builder, x: Value, axis: int | Value) -> tuple[Size, Size, Size]:

@@ -53,8 +53,10 @@ def _nearest(b: Builder, op: Op) -> Value:
     numbers = b.reshape_like(b.cast(b.arange(b.size(x)), "int32"), x)
     sources = b.Resize(numbers, *op.inputs[1:], **op.node.attrs | {"extrapolation_value": -1.0})
     sources, g = (b.reshape(value, [b.size(g)]) for value in (sources, g))
-    total = b.ScatterElements(b.full([b.size(x) + 1], 0, g), sources, g, reduction="add")
-    return b.cast(b.reshape_like(b.slice(total, 0, 0, -1), x), x)
+    # What is extrapolated goes to the last place, which is one too many.
+    places = b.maximum(b.size(x) + 1, b.size(g))
+    total = b.ScatterElements(b.full([places], 0, g), sources, g, reduction="add")
+    return b.cast(b.reshape_like(b.slice(total, 0, 0, b.size(x)), x), x)
 
 
 def _stretches(b: Builder, op: Op) -> list[_Stretch]:

@@ -52,7 +52,9 @@ def _grid_taps(b: Builder, op: Op, coordinate: Value, size: Size) -> Taps:
     if padding == "border":
         return taps.clamped(b, size)
     period = b.maximum(2 * extent, 1)
-    phase = taps.pixel % period
+    phase = (
+        b.Max(taps.pixel, (0 if aligned else -1) - taps.pixel) % period
+    )  # Engines differ on negative ones.
     return Taps(b.Min(phase, (period if aligned else period - 1) - phase), taps.weight)
 
 

@@ -4,7 +4,7 @@ import math
 
 from gradcheck.graph import END
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
-from gradcheck.rules.positions import around, flatten, positions
+from gradcheck.rules.positions import around, flatten, positions, scattered
 from gradcheck.rules.reductions import product_of_others
 
 
@@ -89,8 +89,9 @@ class _Groups:
         """For each member, the Sum, Prod or Min of `values` over its group."""
         b, top = self._b, math.inf if values.is_float else END
         reduction, neutral = {"Sum": ("add", 0), "Prod": ("mul", 1), "Min": ("min", top)}[kind]
-        start = b.full([self._count], neutral, values)
-        return self.spread(b.ScatterElements(start, self._group, values, reduction=reduction))
+        return self.spread(
+            scattered(b, values, self._group, [self._count], reduction=reduction, start=neutral)
+        )
 
 
 def _reduced(b: Builder, op: Op, targets: Value) -> Gradients:

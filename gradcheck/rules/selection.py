@@ -1,14 +1,17 @@
 """Operators that pick elements by index, by condition or by value."""
 
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
-from gradcheck.rules.positions import add_at, around, flatten, positions
+from gradcheck.rules.positions import add_at, around, flatten, positions, scattered
 
 
 @rule("GatherElements")
 def gather_elements(b: Builder, op: Op) -> Gradients:
     """dX = zeros with dY added at the indices, so a repeated index accumulates."""
     x, indices = op.inputs
-    return b.cast(_added_at(b, b.widen(op.cotangent), indices, x, op.attr("axis")), x)
+    g, axis = b.widen(op.cotangent), op.attr("axis")
+    if x.shape is None:
+        return b.cast(b.ScatterElements(b.full(b.shape(x), 0, g), indices, g, axis=axis, reduction="add"), x)
+    return b.cast(scattered(b, g, indices, b.dims(x), axis, signed=True), x)
 
 
 @rule("TopK")
@@ -24,9 +27,9 @@ def top_k(b: Builder, op: Op) -> Gradients:
         g, indices = (b.GatherElements(value, order, axis=1) for value in (g, indices))
     # Sorted, equal results are neighbours. Each run of them is numbered, and evens out its cotangents.
     before = b.Gather(y, b.Max(b.arange(b.dim(y, 1)) - 1, 0), axis=1)
-    runs = b.CumSum(b.cast((y < before) | (y > before), "int64"), 1)
-    means = _added_at(b, g, runs, g, 1) / b.Max(_added_at(b, b.full(b.shape(g), 1, g), runs, g, 1), 1)
-    dx = _added_at(b, b.GatherElements(means, runs, axis=1), indices, x, 1)
+    runs = b.CumSum(b.cast((y < before) | (y > before), "int32"), 1)
+    means = _added_at(b, g, runs, g) / b.Max(_added_at(b, b.full(b.shape(g), 1, g), runs, g), 1)
+    dx = _added_at(b, b.GatherElements(means, runs, axis=1), indices, x)
     # Only the last result can tie with elements that were left out. The pad stands in for it if k is 0.
     last = b.slice(b.Pad(y, [0, 1, 0, 0, 0, 0]), 1, -1)
     tied = b.Equal(x, last)
@@ -34,8 +37,8 @@ def top_k(b: Builder, op: Op) -> Gradients:
     return b.cast(b.reshape_like(b.Where(tied, total / b.Max(count, 1), dx), op.inputs[0]), op.inputs[0])
 
 
-def _added_at(b: Builder, values: Value, indices: Value, shaped: Value, axis: int) -> Value:
-    return b.ScatterElements(b.full(b.shape(shaped), 0, values), indices, values, axis=axis, reduction="add")
+def _added_at(b: Builder, values: Value, indices: Value, shaped: Value) -> Value:
+    return b.ScatterElements(b.full(b.shape(shaped), 0, values), indices, values, axis=1, reduction="add")
 
 
 @rule("GatherND")

@@ -1,6 +1,7 @@
 """Slice, and Gather along one axis."""
 
 from gradcheck.rules import Builder, Gradients, Op, Size, rule
+from gradcheck.rules.positions import scattered
 
 
 @rule("Slice")
@@ -20,8 +21,8 @@ def slice_(b: Builder, op: Op) -> Gradients:
         return b.cast(b.Pad(g, [*before, *after]), x)
     size, flat = b.size(x), [b.size(g)]
     taken = b.Slice(b.reshape_like(b.arange(size), x), *op.inputs[1:])
-    scattered = b.ScatterElements(b.full([size], 0, g), b.reshape(taken, flat), b.reshape(g, flat))
-    return b.cast(b.reshape_like(scattered, x), x)
+    placed = b.ScatterElements(b.full([size], 0, g), b.reshape(taken, flat), b.reshape(g, flat))
+    return b.cast(b.reshape_like(placed, x), x)
 
 
 @rule("Gather")
@@ -35,7 +36,6 @@ def gather(b: Builder, op: Op) -> Gradients:
         after = [] if axis == -1 else [b.ReduceProd(b.ints([1, b.shape(x, axis + 1)]))]
     count = b.size(indices)
     g = b.reshape(b.widen(op.cotangent), [*before, count, *after])
-    targets = b.expand_like(b.reshape(indices, [count, *[1] * len(after)]), g)
-    zeros = b.full([*before, b.dim(x, axis), *after], 0, g)
-    total = b.ScatterElements(zeros, targets, g, axis=len(before), reduction="add")
+    targets, shape = b.reshape(indices, [count, *[1] * len(after)]), [*before, b.dim(x, axis), *after]
+    total = scattered(b, g, targets, shape, len(before), signed=True)
     return b.cast(total if x.shape is not None else b.reshape_like(total, x), x)

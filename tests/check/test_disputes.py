@@ -6,7 +6,7 @@ import pytest
 
 from gradcheck import gradcheck
 from gradcheck.backends import open_backend
-from gradcheck.oracle import Evaluator
+from gradcheck.oracle import Dissent, Evaluator
 
 
 def model(inputs, body, opset=19):
@@ -110,7 +110,9 @@ def test_the_oracle_can_take_the_other_reading(inputs, body, other, words):
     feeds = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     (dispute,) = Evaluator(disputed, rounded=True).trace(feeds, ["x"], ["y"]).disputes
     expected = open_backend("onnxruntime").run(unsized(inputs, other), feeds)["y"]
-    np.testing.assert_allclose(Evaluator(disputed).run(feeds, observer=dispute)["y"], expected, atol=1e-5)
+    np.testing.assert_allclose(
+        Evaluator(disputed).run(feeds, observer=Dissent([dispute]))["y"], expected, atol=1e-5
+    )
 
 
 LINE = "float[1, 1, 6] x"
@@ -165,12 +167,13 @@ def test_a_reference_implementation_on_the_other_side_is_not_accused(backend, in
     ("inputs", "body", "wrong"),
     [
         (ROW, resize(LINEAR, 2), resize(CORNERS, 2)),
+        (ROW, resize(LINEAR, 1.7), resize(CORNERS, size=11)),
         (ROW, resize(CORNERS, size=4), resize(LINEAR, size=4)),
         (ROW, resize(NEAREST, 2.01), resize('nearest_mode = "floor"', 2.01)),
         (CELL, LSTM % 0.125, LSTM % 0.25),
     ],
 )
-def test_where_the_readings_agree_a_wrong_output_fails(inputs, body, wrong):
+def test_an_output_that_follows_no_reading_fails(inputs, body, wrong):
     assert quietly(unsized(inputs, body), backend=Instead(unsized(inputs, wrong))).reason == "forward"
 
 

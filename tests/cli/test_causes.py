@@ -12,7 +12,9 @@ import pytest
 from gradcheck.catalog import read_cases
 
 ENGINES = Path(__file__).with_name("planted_engines.py")
-FIVE_OPERATORS = [f"--op={op}" for op in "AveragePool Concat Conv Exp Gemm Pad Sin Softmax Tanh".split()]
+FIVE_OPERATORS = [
+    f"--op={op}" for op in ("AveragePool", "Concat", "Conv", "Exp", "Gemm", "Pad", "Sin", "Softmax", "Tanh")
+]
 
 
 @pytest.fixture(autouse=True)
@@ -106,7 +108,8 @@ def test_reduce_leaves_the_trigger_and_writes_a_case_and_a_script_that_fail(cli)
 def test_reduce_finds_a_node_inside_a_subgraph(cli):
     Path("cases/If.toml").write_text(
         '[[case]]\nname = "c"\ninputs = { x = [3, 4], w = [2, 4], flag = { values = true } }\ngraph = """\n'
-        "y = If(flag) <then_branch = a () => (t) { u = Cos(x)  v = Gemm<transB = 1, alpha = 2.0>(u, w)  t = Neg(v) },"
+        "y = If(flag) <then_branch = a () => (t) { u = Cos(x) "
+        "v = Gemm<transB = 1, alpha = 2.0>(u, w)  t = Neg(v) },"
         ' else_branch = b () => (e) { k = Transpose(w)  e = MatMul(x, k) }>"""'
     )
     reduced = cli("reduce", "If/c/float32/symbolic", "--backend", "planted:Five", "--cases", "cases")

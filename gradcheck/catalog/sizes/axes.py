@@ -314,7 +314,11 @@ _WINDOWS = (
     _variant("Resize/sizes-nearest", "nearest", _RESIZE),
     _variant("Resize/sizes-cubic", "cubic", _RESIZE),
     Growth(
-        "Upsample/input-nearest", lambda channels=2, height=2, width=4: {"x": (1, channels, height, width)}
+        "Upsample/input-nearest",
+        lambda channels=2, height=2, width=4: {
+            "x": (1, channels, height, width),
+            "scales": [1.0, 1.0, 2.0, 2.0],
+        },
     ),
     Growth(
         "AffineGrid/2d-align0",

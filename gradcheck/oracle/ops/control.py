@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from gradcheck.oracle.compiler import NodeInfo
+from gradcheck.oracle.ops.shapes import agree
 from gradcheck.oracle.program import Frame, Program
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import (
@@ -138,6 +139,8 @@ def scan(
     # Opset 8 scans each sample of a batch to its own length, and pads the shorter results with zeros.
     lengths, *batched = inputs
     batch, longest = batched[-1].shape[1:3]
+    if lengths is not None:
+        agree("the batch and the number of lengths", batch, lengths.shape[1])
     carried = len(batched) - num_scan_inputs
     samples = []
     for sample, length in enumerate([longest] * batch if lengths is None else shared(lengths).tolist()):

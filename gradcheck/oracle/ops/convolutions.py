@@ -6,6 +6,7 @@ import numpy as np
 
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.interpolation import cell_of, interpolate, linear_taps, zero_outside
+from gradcheck.oracle.ops.shapes import agree
 from gradcheck.oracle.registry import Choose, Disputed, Inexact, kernel
 from gradcheck.oracle.values import Array, Ints, ints, per_channel, reshaped
 from gradcheck.oracle.windows import Axis, per_axis, shared_windows, sliding
@@ -146,6 +147,7 @@ def deform_conv(
     _, batch, channels, *sizes = x.shape
     windows = sliding(sizes, _kernel_of(x, w, kernel_shape), strides, dilations, pads)
     (taps, count), planes, rank = windows.places.shape, batch * offset_group, len(sizes)
+    agree("the offsets' batch and channels", offset.shape[1:3], (batch, offset_group * taps * rank))
     at = reshaped(offset, planes, taps, rank, count).swapaxes(2, 3) + np.array(windows.coordinates())
     at = inexact(reshaped(at, planes, rank, taps * count))
     cell = choose(cell_of(at))

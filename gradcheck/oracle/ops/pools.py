@@ -8,6 +8,7 @@ import numpy as np
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.indexing import most_hits, scatter
 from gradcheck.oracle.ops.reductions import extreme, in_zero_vectors, p_norm
+from gradcheck.oracle.ops.shapes import agree
 from gradcheck.oracle.registry import Choose, Disputed, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped, within_limit
 from gradcheck.oracle.windows import Windows, per_axis, sliding
@@ -82,6 +83,7 @@ def max_unpool(
         (n - 1) * strides[i] + kernel_shape[i] - pads[i] - pads[rank + i] for i, n in enumerate(x.shape[3:])
     ]
     shape = [*x.shape[1:3], *sizes] if output_shape is None else ints(output_shape)
+    agree("the batch and channels of x and of output_shape", x.shape[1:3], tuple(shape[:2]))
     return scatter(np.zeros((1, *within_limit(shape))), indices, x, "none", choose)
 
 

@@ -7,7 +7,7 @@ import onnx
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.constants import cast
 from gradcheck.oracle.ops.reductions import extreme
-from gradcheck.oracle.ops.shapes import pad_constant
+from gradcheck.oracle.ops.shapes import agree, pad_constant
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import FLOAT64, FLOATS, Array, align, axis_of, reshaped
 
@@ -21,6 +21,7 @@ def _fitted(parameter: Array | None, x: Array, axis: int, block_size: int) -> Ar
         return reshaped(parameter, *[1] * (x.ndim - 1))
     axis = axis_of(x, axis)
     if block_size:
+        agree("the numbers of blocks", parameter.shape[axis], -(-x.shape[axis] // block_size))
         return parameter.take(np.arange(x.shape[axis]) // block_size, axis)
     return reshaped(parameter, *(n if i == axis else 1 for i, n in enumerate(x.shape[1:], 1)))
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.interpolation import cubic_weight
-from gradcheck.oracle.registry import Disputed, Inexact, kernel
+from gradcheck.oracle.registry import Disputed, Inexact, OpenPoint, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, axis_of, ints, within_limit
 
 _NEAREST: dict[str, Callable[[Array], Array]] = {
@@ -26,8 +26,10 @@ _SCALE_ROUNDING = Fraction(1, 2**22)
 
 _RATIO = "the text's scale is the ratio of the lengths, and onnxruntime's the one before they are rounded"
 _CORNERS = "align_corners may use the rounded length, as onnxruntime does, or the fractional one"
-_TIE = "a position lies halfway or on a pixel, where the rounding of the scale decides which is nearest"
-_UNSAID = "before opset 11 the text does not say where the samples lie"
+_TIE = OpenPoint(
+    "a position lies halfway or on a pixel, where the rounding of the scale decides which is nearest"
+)
+_UNSAID = OpenPoint("before opset 11 the text does not say where the samples lie")
 _CROPPED = "the text scales the length of the roi, and onnxruntime that of the whole input"
 _WHOLE = "the scaled length is whole in float32, as onnxruntime computes it, and just short of that in fact"
 
@@ -74,7 +76,11 @@ class _Stretch:
         if version < 11:
             yield _UNSAID, replace(self, mode="tf_half_pixel_for_nn" if is_nearest else "half_pixel")
         if self.scale * self.length != self.resized:
-            yield _RATIO, replace(self, scale=Fraction(self.resized, self.length))
+            # The other scale has ties of its own.
+            yield (
+                OpenPoint(_RATIO) if is_nearest else _RATIO,
+                replace(self, scale=Fraction(self.resized, self.length)),
+            )
             if self.mode == "align_corners" and self.resized > 1:
                 yield _CORNERS, replace(self, mode="fractional_corners")
         if is_nearest and _EXACT_DENOMINATOR % self.scale.denominator:

@@ -78,6 +78,7 @@ def grid_sample(
 @kernel("AffineGrid", fixed=(1,))
 def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
     batch, _, *sizes = within_limit(size)
+    agree("theta's shape and that for the size", theta.shape[1:], (batch, len(sizes), len(sizes) + 1))
     lines = [(2 * np.arange(n) + 1 - n) / max(n - align_corners, 1) for n in sizes]
     if align_corners:  # a single element lies on the first corner
         lines = [line if len(line) > 1 else line - 1 for line in lines]
