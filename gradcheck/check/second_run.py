@@ -16,7 +16,7 @@ from gradcheck.check.evidence import Evidence
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.problem import Problem, Values
 from gradcheck.check.verdict import decide
-from gradcheck.errors import InputError
+from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.numeric import signed_uniform
 from gradcheck.oracle import Value, tensors_of
 from gradcheck.protos import required_inputs
@@ -56,6 +56,12 @@ def answer_after(
     used = _UsedModel(engine, other)
     later = answer(problem, used, model, wrt)
     if not used.is_prepared or (used.is_steady and decide(later.evidence)):
+        return later
+    if (
+        other.differs_in == "values"
+        and not used.answers
+        and isinstance(later.evidence.refusal, UnsupportedError)
+    ):
         return later
     first = answer(problem, engine, model, wrt)
     if not decide(first.evidence):

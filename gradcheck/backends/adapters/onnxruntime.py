@@ -40,7 +40,8 @@ class OnnxRuntime:
         try:
             return Session(model, optimize=self.optimize)
         except NotImplementedError as error:
-            if not self.optimize:
+            # The optimiser names every node that it makes.
+            if not self.optimize or re.search("node with name ''|official support for", str(error)):
                 raise
             Session(model, optimize=False)  # raises if the gap is in the model as it was given
             raise RuntimeError(f"the optimiser made a graph that the runtime cannot run: {error}") from error

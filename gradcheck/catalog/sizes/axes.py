@@ -228,11 +228,14 @@ _PRODUCTS = (
     Growth(
         "DFT/full-inverse0-parts2",
         lambda batch=2, length=4: {"x": (batch, 1, length, 2)},
-        extra=({"length": 256},),
+        longest={"length": _MIDDLE},
+        extra=({"length": 256}, {"length": 2048}),  # Powers of two have an algorithm of their own.
     ),
     Growth(
         "STFT/overlap-onesided1",
         lambda batch=2, frames=3, window=4: {"x": (batch, 3 * frames + window - 2, 1), "window": (window,)},
+        longest={"window": 16},
+        extra=({"window": _SHORT}, {"window": 256}),
     ),
 )
 
@@ -342,6 +345,7 @@ _WINDOWS = (
             "rois": _boxes(boxes, height, width),
             "owners": _indices(2, boxes),
         },
+        longest={"boxes": _MIDDLE},
     ),
     Growth(
         "MaxRoiPool/boxes",
@@ -349,6 +353,7 @@ _WINDOWS = (
             "x": (2, channels, height, width),
             "rois": [[float(k % 2), *box] for k, box in enumerate(_boxes(boxes, height, width))],
         },
+        longest={"boxes": _MIDDLE},
     ),
 )
 
@@ -433,7 +438,7 @@ _INDEXING = (
         lambda boxes=3: {
             "boxes": [_boxes(boxes, 40, 40)],
             "scores": Tensor((1, 2, boxes), domain="probability"),
-            "most": [_SHORT],
+            "most": [8],
         },
         large=False,
     ),

@@ -26,6 +26,7 @@ from gradcheck.protos import (
     operator_of,
     output_names,
     required_inputs,
+    subgraphs,
     used_names,
 )
 from gradcheck.result import Result
@@ -42,11 +43,12 @@ def blame_operator(
     if result.reason == "timeout" or problem.function.cost > _MOST_ELEMENTS:
         return result
     try:
-        graph = gradient_graph(model, wrt, problem.of)
-        feeds = {name: problem.inputs[name] for name in required_inputs(model)}
-        feeds |= {graph.cotangents[name]: value for name, value in problem.cotangents.items()}
-        search = _Search(engine, graph.model, feeds, result)
-        nodes = search.first_wrong() if result.status == "fail" else search.first_refused()
+        if not (nodes := _lacked(model, result)):
+            graph = gradient_graph(model, wrt, problem.of)
+            feeds = {name: problem.inputs[name] for name in required_inputs(model)}
+            feeds |= {graph.cotangents[name]: value for name, value in problem.cotangents.items()}
+            search = _Search(engine, graph.model, feeds, result)
+            nodes = search.first_wrong() if result.status == "fail" else search.first_refused()
     except (*REFUSALS, InputError):
         return result
     if not nodes:
@@ -56,6 +58,25 @@ def blame_operator(
     line = f"the backend {_VERBS[result.status]} {operator_of(node)} in the "
     line += f"{'gradient graph' if emitted else 'forward model'} (output {next(filter(None, node.output))!r})"
     return blamed(result, node, line + inside(within), emitted=emitted)
+
+
+def _words(result: Result) -> set[str]:
+    return set(re.findall(r"\w+", result.message))
+
+
+def _lacked(model: onnx.ModelProto, result: Result) -> list[onnx.NodeProto]:
+    """The first node of the one operator that a refusal names, and the node whose subgraph holds it."""
+    words = _words(result) if result.status == "unsupported" else set()
+    named = [
+        (it, node)
+        for node in model.graph.node
+        for it in (node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph)))
+        if it.op_type in words
+    ]
+    if len({it.op_type for it, _ in named}) != 1:
+        return []
+    it, node = named[0]
+    return [it] if it is node else [it, node]
 
 
 class _Search:
@@ -86,16 +107,8 @@ class _Search:
 
     def first_refused(self) -> list[onnx.NodeProto]:
         """The node that the backend's message names, or else the last of the shortest prefix that fails."""
-        words = set(re.findall(r"\w+", self.result.message))
-        named = [
-            (it, node)
-            for node in self.model.graph.node
-            for it in all_nodes(onnx.GraphProto(node=[node]))
-            if it.op_type in words
-        ]
-        if self.result.status == "unsupported" and len({it.op_type for it, _ in named}) == 1:
-            it, node = named[0]
-            return [it] if it == node else [it, node]
+        if lacked := _lacked(self.model, self.result):
+            return lacked
         low, high = 0, len(self.nodes) - 1
         while low < high:
             middle = (low + high) // 2
@@ -111,7 +124,7 @@ class _Search:
             return []
         node = self.nodes[low]
         # The search ends on the last node if every prefix runs, which says nothing against that node.
-        unproven = 0 < low == len(self.nodes) - 1 and node.op_type not in words
+        unproven = 0 < low == len(self.nodes) - 1 and node.op_type not in _words(self.result)
         if not unproven and not any(attribute.HasField("g") for attribute in node.attribute):
             return [node]
         call = next((it for it in self.calls if not it.scope and it.step.proto.output == node.output), None)

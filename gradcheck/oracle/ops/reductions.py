@@ -76,7 +76,8 @@ def _reduce(
     rows = x.transpose(kept + reduced).reshape(
         *(x.shape[a] for a in kept), math.prod(x.shape[a] for a in reduced)
     )
-    y = reducer(rows, choose).astype(x.dtype, copy=False)
+    # NumPy adds in pairs only along contiguous rows. A long running sum would swallow short steps.
+    y = reducer(np.ascontiguousarray(rows), choose).astype(x.dtype, copy=False)
     shape = [1 if a in reduced else x.shape[a] for a in range(1, x.ndim) if keepdims or a in kept]
     return y.reshape(len(y), *shape)
 
