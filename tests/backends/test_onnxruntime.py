@@ -31,6 +31,17 @@ def test_a_missing_kernel_operator_or_opset_is_unsupported(operator, opset, pars
     assert capfd.readouterr() == ("", "")
 
 
+@pytest.mark.skipif(not ENGINE.version.startswith("1.32."), reason="the defect is known in 1.32")
+def test_its_float32_dft_loses_digits_beside_numpys(parse):
+    def error(n):
+        x = np.zeros((1, n, 2), np.float32)
+        x[0, -1, 0] = 1
+        y = ENGINE.run(parse(f"(float[1, {n}, 2] x) => (float[1, {n}, 2] y) {{ y = DFT(x) }}"), {"x": x})["y"]
+        return np.abs(y.view(np.complex64).ravel() - np.fft.fft(x[0, :, 0].astype(float))).max()
+
+    assert error(67) > 1e-5 > 2e-6 > error(64)
+
+
 @pytest.mark.parametrize("body", ["y = Gather(x, i)", "y = Add(x, i)", "y = Neg(nowhere)"])
 def test_a_real_error_stays_an_error(body, parse, capfd):
     model = parse(f"(float[1] x, int64[1] i) => (float[1] y) {{ {body} }}")

@@ -1,9 +1,11 @@
 """Every bundled case builds a valid model in every dtype and pose that it lists."""
 
+import math
+
 import onnx
 import pytest
 
-from gradcheck.catalog import EDITION, bundled_cases, installed_opset, instantiate
+from gradcheck.catalog import EDITION, bundled_cases, installed_opset, instantiate, sized_cases
 
 
 @pytest.mark.parametrize("op", sorted({case.op for case in bundled_cases()}))
@@ -17,3 +19,28 @@ def test_bundled_cases_are_valid_models(op):
             instance = instantiate(case, dtype, avoid_kinks=False)
             for pose in {"symbolic", "weights"} & set(case.poses()):
                 onnx.checker.check_model(instance.posed(pose), full_check=True)
+
+
+SMALLER = {
+    "AffineGrid": "its output is what grows",
+    "Expand": "its output is what grows",
+    "OneHot": "its output is what grows",
+    "Range": "its output is what grows",
+    "Tile": "its output is what grows",
+    "Loop": "its trips grow, and the kernels in its body have their own cases",
+    "Scan": "its trips grow, and the kernels in its body have their own cases",
+    "NonMaxSuppression": "it compares each pair of boxes",
+}
+
+
+def test_every_operator_has_a_long_axis_and_a_large_input():
+    shapes = {case.op: [] for case in bundled_cases() if case.op[0].isupper()}
+    for case in sized_cases():
+        shapes[case.op] += [it.shape or () for it in case.inputs.values()]
+    assert all(shapes.values())
+    smaller = {
+        op
+        for op, found in shapes.items()
+        if max(max(it, default=0) for it in found) <= 1024 or max(map(math.prod, found)) <= 32768
+    }
+    assert smaller == SMALLER.keys()

@@ -13,6 +13,7 @@ from onnx import helper, numpy_helper
 from gradcheck.autodiff import gradient_graph
 from gradcheck.catalog.case import DEFAULT_OPSET
 from gradcheck.catalog.values import Array, numpy_type
+from gradcheck.check import Problem
 from gradcheck.errors import InputError
 from gradcheck.graph.editing import extract
 from gradcheck.numeric import is_float
@@ -305,17 +306,23 @@ def _retype(message: Any, code: int) -> None:
 
 
 def _at_plain_opset(q: Question) -> Iterator[Question]:
-    """The same nodes, or else those that they are upgraded to."""
+    """The same nodes if they mean the same there, or else those that they are upgraded to."""
     copy, _ = edited(q)
     for entry in copy.model.opset_import:
         if not canonical_domain(entry.domain):
             entry.version = DEFAULT_OPSET
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", DEFAULT_OPSET)])
     copy.model.ir_version = max(copy.model.ir_version, needed)
-    yield copy
+    if q.check and copy.check and _same_outputs(q.check.problem, copy.check.problem):
+        yield copy
     if q.opset < DEFAULT_OPSET and q.wrt and q.check:
         with suppress(InputError):
             problem = q.check.problem
             upgraded = gradient_graph(problem.model, q.wrt, problem.of).model
             outputs = {it.name: it.type for it in upgraded.graph.output if it.name in output_names(q.model)}
             yield q.about(extract(upgraded, outputs), q.inputs, q.wrt)
+
+
+def _same_outputs(one: Problem, other: Problem) -> bool:
+    pairs = zip(one.function.outputs.values(), other.function.outputs.values(), strict=True)
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)

@@ -203,6 +203,8 @@ def _title(failures: list[_Failure], example: Record) -> str:
         subject += " (not reduced)"
     patterns = {it.record.result.mismatch and it.record.result.mismatch.pattern for it in failures}
     symptom = _REASONS.get(reason) or (patterns.pop() if len(patterns) == 1 else None)
+    if all(it.record.result.reason == "imprecise" for it in failures):
+        symptom = "too few digits are right"
     return f"{subject}: {symptom}" if symptom else subject
 
 

@@ -297,6 +297,9 @@ class _Search:
             name, axis = group[0]
             words = f"axis {{}} of {edits.formal_name(question, name)} longer than {sizes[group[0]] - 1}"
             self._needed["size"] = Condition(words, str(axis), minor=True)
+        elif self.attempt(shapes.capped(question, SMALL_AXIS), keep=False) == "cured":
+            # An error that grows with the size has no sharp threshold.
+            self._needed["size"] = Condition(LONG_AXIS, str(SMALL_AXIS))
         elif self.attempt(shapes.lower_ranks(question), keep=False) == "cured":
             rank = max(value.ndim for value in question.values.values())
             self._needed["size"] = Condition("rank {}", str(rank), minor=True)
