@@ -4,9 +4,19 @@ A worker in another interpreter imports this package with only numpy and onnx at
 here imports anything else, ours included (`errors` and `protos` apart), until it is needed.
 """
 
-from gradcheck.backends.builtin import BUILTINS, Builtin, Mode
+from gradcheck.backends.builtin import BUILTINS, Builtin, Command, Mode
 from gradcheck.backends.engine import Engine, Session, open_backend
 from gradcheck.backends.loading import import_module
 from gradcheck.backends.values import Value
 
-__all__ = ["BUILTINS", "Builtin", "Engine", "Mode", "Session", "Value", "import_module", "open_backend"]
+__all__ = [
+    "BUILTINS",
+    "Builtin",
+    "Command",
+    "Engine",
+    "Mode",
+    "Session",
+    "Value",
+    "import_module",
+    "open_backend",
+]

@@ -1,9 +1,18 @@
-"""The backends that have a name, described without importing them."""
+"""The ways to name a backend, and those that have a name, described without importing them."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-Mode = Literal["lowered", "native"]
+Mode = Literal["lowered", "native", "forward"]
+
+
+@dataclass(frozen=True)
+class Command:
+    """A program that speaks the command protocol."""
+
+    words: tuple[str, ...]
+    directory: str = "."
+    """Where it runs."""
 
 
 @dataclass(frozen=True)

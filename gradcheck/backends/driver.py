@@ -8,6 +8,7 @@ from typing import Protocol
 
 import onnx
 
+from gradcheck.backends.builtin import Mode
 from gradcheck.backends.loading import import_module, load, offers
 from gradcheck.backends.values import Value, Values, by_name, to_value
 from gradcheck.errors import BackendCrashError, BackendError, UnsupportedError
@@ -18,10 +19,12 @@ Runner = Callable[[Sequence[Value]], Values]
 
 
 class Driver(Protocol):
-    """A backend's two protocols, in this process or in a worker."""
+    """A backend's methods, in this process, in a worker or behind a command."""
 
     name: str
     version: str
+    modes: tuple[Mode, ...]
+    """The default first."""
     can_prepare: bool
     can_vjp: bool
 
@@ -32,6 +35,8 @@ class Driver(Protocol):
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]: ...
+
+    def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]: ...
 
     def close(self) -> None: ...
 
@@ -50,6 +55,14 @@ class LocalDriver:
         self._copy = copy and getattr(self._backend, "pure", False) is not True
         self.can_prepare = offers(self._backend, "prepare")
         self.can_vjp = offers(self._backend, "vjp")
+        # Without a vjp, native mode goes through a Gradient node, which few engines have.
+        served: list[tuple[Mode, bool]] = [
+            ("native", self.can_vjp),
+            ("lowered", self.can_prepare),
+            ("native", self.can_prepare),
+            ("forward", offers(self._backend, "jvp")),
+        ]
+        self.modes: tuple[Mode, ...] = tuple(dict.fromkeys(mode for mode, offered in served if offered))
 
     def prepare(self, model: onnx.ModelProto) -> Runner:
         names = output_names(model)
@@ -73,15 +86,27 @@ class LocalDriver:
         inputs, cotangents = to_value(inputs, copy=self._copy), to_value(cotangents, copy=self._copy)
         with _translated():
             pair = self._backend.vjp(copy_of(model) if self._copy else model, inputs, cotangents, list(wrt))
-            if isinstance(pair, Mapping) or not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise TypeError(f"vjp must return (outputs, gradients), got {type(pair).__name__}")
-            return (
-                by_name(pair[0], names, "outputs", copy=self._copy),
-                by_name(pair[1], wrt, "gradients", copy=self._copy),
-            )
+            return self._read(pair, names, "vjp", "gradients", wrt)
+
+    def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]:
+        names = output_names(model)
+        inputs, tangents = to_value(inputs, copy=self._copy), to_value(tangents, copy=self._copy)
+        with _translated():
+            pair = self._backend.jvp(copy_of(model) if self._copy else model, inputs, tangents)
+            return self._read(pair, names, "jvp", "tangents", names)
 
     def close(self) -> None:
         """Nothing to release: the backend object may be the caller's."""
+
+    def _read(
+        self, pair: object, outputs: Sequence[str], method: str, what: str, names: Sequence[str]
+    ) -> tuple[Values, Values]:
+        if isinstance(pair, Mapping) or not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise TypeError(f"{method} must return (outputs, {what}), got {type(pair).__name__}")
+        return (
+            by_name(pair[0], outputs, "outputs", copy=self._copy),
+            by_name(pair[1], names, what, copy=self._copy),
+        )
 
 
 @contextmanager

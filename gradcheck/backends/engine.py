@@ -1,7 +1,6 @@
-"""One face for every backend, in either mode."""
+"""One face for every backend, in any mode."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -12,12 +11,18 @@ import onnx
 from onnx import numpy_helper
 
 from gradcheck.backends import gradient_node
-from gradcheck.backends.builtin import Mode
+from gradcheck.backends.builtin import Command, Mode
 from gradcheck.backends.driver import Driver, LocalDriver, Runner
 from gradcheck.backends.values import Value, Values, to_value
 from gradcheck.backends.weights import as_inputs, with_initializers
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.protos import GradientGraph, output_names, required_inputs
+
+_NEEDS = {
+    "lowered": "has no prepare(model)",
+    "native": "has no vjp(model, inputs, cotangents, wrt)",
+    "forward": "has no jvp(model, inputs, tangents)",
+}
 
 
 class Session:
@@ -60,7 +65,7 @@ class Engine(AbstractContextManager["Engine"]):
         """Whether `run` and `prepare` are available: a backend may have only a `vjp`."""
         self.has_vjp = driver.can_vjp
         """Whether native mode calls the backend's `vjp`, as opposed to giving it a Gradient node."""
-        self.prepares_gradients = mode == "lowered" or not driver.can_vjp
+        self.prepares_gradients = mode == "lowered" or (mode == "native" and not driver.can_vjp)
         """Whether the gradients are outputs of a model that the backend prepares."""
 
     def run(self, model: onnx.ModelProto, feeds: Mapping[str, Value]) -> Values:
@@ -85,11 +90,22 @@ class Engine(AbstractContextManager["Engine"]):
         seeds: Values = to_value(cotangents, copy=False)
         if not seeds or not wrt:
             raise InputError("a gradient needs at least one cotangent and one value to differentiate by")
+        if self.mode == "forward":
+            raise InputError("an engine in forward mode is asked through jvp")
         if self.prepares_gradients:
             graph = self._gradient_graph(model, seeds, wrt)
             return _run_vjp(partial(self.run, graph.model), model, graph, feeds, seeds)
         outputs, gradients = self._driver.vjp(model, feeds, seeds, wrt)
         return outputs, {x: value for x, value in gradients.items() if value is not None}
+
+    def jvp(
+        self, model: onnx.ModelProto, inputs: Mapping[str, Value], tangents: Mapping[str, Value]
+    ) -> tuple[Values, Values]:
+        """In forward mode: the outputs and their tangents by name. One that it did not give is absent."""
+        if self.mode != "forward":
+            raise InputError("jvp needs an engine that was opened in the mode 'forward'")
+        outputs, found = self._driver.jvp(*_bind(model, inputs), to_value(tangents, copy=False))
+        return outputs, {y: value for y, value in found.items() if value is not None}
 
     def prepare_vjp(
         self, model: onnx.ModelProto, cotangents: Mapping[str, Value], wrt: Sequence[str]
@@ -123,7 +139,9 @@ class Engine(AbstractContextManager["Engine"]):
 
     def _require_prepare(self) -> None:
         if not self.can_run:
-            raise UnsupportedError(f"backend {self.name!r} has only a vjp: it cannot run a model on its own")
+            raise UnsupportedError(
+                f"backend {self.name!r} only differentiates: it cannot run a model on its own"
+            )
 
 
 def open_backend(
@@ -135,25 +153,25 @@ def open_backend(
     timeout: float | None = None,
     imports: Sequence[str] = (),
 ) -> Engine:
-    """Open a backend: a built-in or registered name, `module[:attribute]`, a class or an object.
+    """Open a backend: a built-in or registered name, `module[:attribute]`, a class, an object or a `Command`.
 
     `mode` defaults to `native` if the backend has a `vjp`, else `lowered`. With `isolated`, or another
     interpreter in `python`, it runs in a worker process, where each call may take `timeout` seconds.
+    So does a command.
     `imports` are modules to import first, in the process that runs the backend.
     """
     if mode is not None and mode not in get_args(Mode):
-        raise InputError(f"unknown mode {mode!r}: choose 'lowered' or 'native'")
+        raise InputError(f"unknown mode {mode!r}: choose 'lowered', 'native' or 'forward'")
     if timeout is not None and not timeout > 0:
         raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
-    if isolated and python is None and not hasattr(os, "fork"):
-        isolated = False
-        warnings.warn(
-            "this system has no fork, so the backend runs in gradcheck's own process: "
-            "there is no timeout or memory limit, and a crash may end the run",
-            stacklevel=2,
-        )
     driver: Driver
-    if isolated or python is not None:
+    if isinstance(spec, Command):
+        from gradcheck.backends.isolation.command import CommandDriver
+
+        if python is not None or not spec.words:
+            raise InputError("a command names its own program: it needs one, and takes no `python`")
+        driver = CommandDriver(spec, timeout)
+    elif isolated or python is not None:
         from gradcheck.backends.isolation.remote import RemoteDriver
 
         if not isinstance(spec, str):
@@ -161,10 +179,14 @@ def open_backend(
         driver = RemoteDriver(spec, python, timeout, imports)
     else:
         driver = LocalDriver(spec, imports)
-    if mode == "lowered" and not driver.can_prepare:
+    if mode and mode not in driver.modes:
         driver.close()
-        raise InputError(f"backend {driver.name!r} has no prepare(model), so its only mode is 'native'")
-    return Engine(driver, cast(Mode, mode or ("native" if driver.can_vjp else "lowered")))
+        lack = f'does not list "{mode}" in its answer to start' if isinstance(spec, Command) else _NEEDS[mode]
+        modes = "only mode is" if len(driver.modes) == 1 else "modes are"
+        raise InputError(
+            f"backend {driver.name!r} {lack}, so its {modes} {' and '.join(map(repr, driver.modes))}"
+        )
+    return Engine(driver, cast(Mode, mode or driver.modes[0]))
 
 
 def _run_vjp(

@@ -26,9 +26,10 @@ def load(spec: object) -> tuple[Any, str, str]:
     else:
         target, version = _registered(spec) or (spec, None)
         name, backend = spec, _instantiated(_find(target), spec)
-    if not (offers(backend, "prepare") or offers(backend, "vjp")):
+    if not any(offers(backend, method) for method in ("prepare", "vjp", "jvp")):
         raise InputError(
-            f"{name!r} is no backend: it has neither prepare(model) nor vjp(model, inputs, cotangents, wrt)"
+            f"{name!r} is no backend: it has neither prepare(model) nor vjp(model, inputs, cotangents, wrt) "
+            "nor jvp(model, inputs, tangents)"
         )
     return backend, name, _text_of(backend, "version", "__version__") or version or _package_version(backend)
 

@@ -1,21 +1,28 @@
-"""The caller's handle on one worker: messages with a deadline, and the story of how it ended."""
+"""The caller's handle on one process: exchanges with a deadline, and the story of how it ended.
+
+It needs only pipes and threads, which every system has.
+"""
 
 import contextlib
+import io
 import json
+import math
 import os
 import re
 import select
+import shutil
 import signal
-import socket
 import subprocess
+import sys
+import tempfile
+import threading
 import time
-import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import IO, cast
 
-from gradcheck.backends.isolation import wire
+from gradcheck.backends.isolation import supervisor
 from gradcheck.errors import BackendCrashError, BackendTimeoutError, InputError
 
 MEMORY_VARIABLE = "GRADCHECK_WORKER_MEMORY_MB"
@@ -23,195 +30,190 @@ MEMORY_VARIABLE = "GRADCHECK_WORKER_MEMORY_MB"
 _MEMORY_SHARE = 4
 # A large model is there several times over: as sent, as parsed, as the engine lays it out, and as gradients.
 _MODEL_COPIES = 8
+# For a system that does not say how much it has. Nothing watches memory there, so it only bounds a message.
+_ASSUMED_MEMORY = 2**35
 _MB = 2**20
-# A message keeps about one screen of the worker's last output.
+# A message keeps about one screen of the last output.
 _TAIL_BYTES, _TAIL_LINES, _TAIL_COLUMNS = 2**16, 20, 300
 # What a pipe holds on Linux, so that one read empties it.
 _PIPE_BYTES = 2**16
-# How long a worker may take to end by itself once its channel has closed.
+# How long a process may take to end by itself once its channel has closed.
 _GRACE_SECONDS = 2.0
 # How long the supervisor may take to kill it. Freeing many gigabytes takes a few seconds.
 _KILL_SECONDS = 30.0
-# poll() takes a C int of milliseconds, so longer waits are made in pieces.
-_LONGEST_POLL_SECONDS = 3600.0
+# How often the deadline is looked at. Waking a thread for each call would cost more than most calls do.
+_WATCH_SECONDS = 0.1
+# The caller writes this into the log, so that what an earlier call has left in the pipe can be told apart.
+_NEW_CALL = b"\0new call\0"
+# Larger statuses are Windows' codes for exceptions, which are known by their hexadecimal form.
+_LARGEST_STATUS = 255
 # Where Python's faulthandler is on, its dump would push the cause off that screen. Three frames stay.
 _FAULTHANDLER = re.compile(r"(Current thread .*\n(?:  File .*\n){0,3})(?:  .*\n)*|Extension modules: .*")
 _RUST_FRAMES = re.compile(r"stack backtrace:\n(?: +.*\n)*")  # as would the frames after a Rust panic
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
+class GarbledError(Exception):
+    """What a process sent is no answer. The message completes "the worker sent ..."."""
+
+
 @dataclass(frozen=True)
 class Launch:
-    """How to start a worker. It is fixed at the first start, so that every restart is alike."""
+    """How to start a process. It is fixed at the first start, so that every restart is alike."""
 
-    python: str
-    path: list[str] | None
-    """`sys.path` for the worker, or None to leave the interpreter its own."""
+    noun: str
+    """What messages call it."""
+    arguments: tuple[str, ...]
     directory: str
     environment: dict[str, str]
     memory: int
 
 
 class Process:
-    """A running worker. After any exception from `call`, it is gone."""
+    """A running process, which is asked on its standard input and answers on its standard output."""
 
     def __init__(self, launch: Launch) -> None:
-        self._memory = launch.memory
-        self._owner = os.getpid()
-        self._tail = b""
-        self._deadline = float("inf")
-        self._channel, channel = socket.socketpair()
-        self._lifeline, lifeline = socket.socketpair()
-        self._output, output = os.pipe()
-        here = Path(__file__).parent
-        settings = {
-            "channel": channel.fileno(),
-            "lifeline": lifeline.fileno(),
-            "caller": self._owner,
-            "memory": launch.memory,
-            "package": str(here.parent.parent),
-            "path": launch.path,
-        }
+        self._launch, self._owner = launch, os.getpid()
+        self._supervised = hasattr(os, "killpg")
+        self._scratch = tempfile.mkdtemp(prefix="gradcheck-")
+        self._tail, self._deadline, self._expired = b"", math.inf, False
+        self._ended = threading.Event()
+        watching = [supervisor.__file__, str(self._owner), str(launch.memory), self._scratch]
+        log, self._log = os.pipe()
         try:
-            self._supervisor = subprocess.Popen(
-                [launch.python, "-u", str(here / "supervisor.py"), json.dumps(settings)],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
+            self._child = subprocess.Popen(
+                [*([sys.executable, "-I", "-S", *watching] if self._supervised else []), *launch.arguments],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._log,
                 cwd=launch.directory,
-                env=launch.environment,
-                pass_fds=(channel.fileno(), lifeline.fileno()),
-                start_new_session=True,  # Ctrl-C is for the caller, who then ends the worker in good order
+                env=launch.environment | {"GRADCHECK_SCRATCH": self._scratch},
+                # Ctrl-C is for the caller, who then ends the process in good order.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             )
         except OSError as error:
-            _close(self._channel, self._lifeline, self._output)
-            raise BackendCrashError(f"cannot start {launch.python}: {error}") from error
-        finally:
-            _close(channel, lifeline, output)
-        self._channel.setblocking(False)
-        os.set_blocking(self._output, False)
-        self._events = select.poll()
-        for descriptor in (self._channel, self._lifeline, self._output):
-            self._events.register(descriptor, select.POLLIN)
-        self.kill = weakref.finalize(
-            self, _end, self._owner, self._supervisor, self._channel, self._lifeline, self._output
-        )
+            os.close(log)
+            os.close(self._log)
+            os.rmdir(self._scratch)
+            raise BackendCrashError(f"cannot start {launch.arguments[0]}: {error}") from error
+        self._input = cast(IO[bytes], self._child.stdin)
+        self.output = io.BufferedReader(cast(io.FileIO, self._child.stdout), _PIPE_BYTES)
+        """Whoever reads it closes it: closing would wait for a read that is under way."""
+        self._reader = threading.Thread(target=self._keep_tail, args=(log,), daemon=True)
+        self._reader.start()
+        threading.Thread(target=self._keep_deadline, daemon=True).start()
 
     @property
     def alive(self) -> bool:
-        if not self.kill.alive or os.getpid() != self._owner:
+        if self._ended.is_set() or os.getpid() != self._owner or self._child.poll() is not None:
             return False
-        # Between calls a worker has nothing to say: anything on either socket is its end.
-        return all(descriptor == self._output for descriptor, _ in self._events.poll(0))
+        if not self._supervised:
+            return True
+        events = select.poll()  # A pipe that has lost its reader says so before the supervisor has ended.
+        events.register(self._input, 0)
+        return not events.poll(0)
 
-    def call(self, request: list[wire.Buffer], timeout: float | None) -> Any:
-        self._deadline = time.monotonic() + (timeout or float("inf"))
-        self._drain()
-        self._tail = b""
+    @contextlib.contextmanager
+    def exchange(self, timeout: float | None) -> Iterator[None]:
+        """Around the writing of a request and the reading of its answer. A failed one ends the process."""
+        if self._tail.rpartition(_NEW_CALL)[2]:
+            os.write(self._log, _NEW_CALL)
+        self._deadline = time.monotonic() + (timeout or math.inf)
         try:
-            request.reverse()
-            while request:  # A large model's buffers are freed here while they pile up there.
-                self._write(memoryview(request.pop()))
-            self._wait(select.POLLIN)
-            return wire.decode(partial(wire.receive, self._read_into), self._memory)
-        except BaseException as error:
-            try:
-                if isinstance(error, TimeoutError):
-                    raise BackendTimeoutError(
-                        f"no answer within {timeout:g} s{self._last_output()}"
-                    ) from None
-                if isinstance(error, EOFError | ConnectionError):
-                    raise BackendCrashError(f"the worker {self._fate()}{self._last_output()}") from None
-                if isinstance(error, wire.WireError):
-                    raise BackendCrashError(f"the worker sent {error}{self._last_output()}") from None
-                raise
-            finally:
-                self.kill()
+            yield
+        except (EOFError, OSError, GarbledError) as error:
+            if not self._expired and not isinstance(error, GarbledError):
+                self._deadline = math.inf
+                self._wait(_GRACE_SECONDS)
+            self.kill()
+            fate, output = self._last_words()
+            if self._expired:
+                raise BackendTimeoutError(f"no answer within {timeout:g} s{output}") from None
+            deed = f"sent {error}" if isinstance(error, GarbledError) else fate
+            raise BackendCrashError(f"the {self._launch.noun} {deed}{output}") from None
+        except KeyboardInterrupt:
+            self.kill()
+            raise
+        finally:
+            self._deadline = math.inf
+
+    def write(self, data: bytes | bytearray | memoryview) -> None:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[self._input.write(rest) :]
 
     def interrupt(self) -> None:
-        """End a call that another thread is waiting on."""
-        if os.getpid() == self._owner:
-            with contextlib.suppress(OSError):
-                self._lifeline.shutdown(socket.SHUT_WR)
+        """End the process, and with it a call that another thread is waiting on."""
+        if os.getpid() != self._owner or self._child.poll() is not None:
+            return
+        if sys.platform == "win32":  # A virtual environment's python.exe only starts the real one.
+            subprocess.run(["taskkill", "/F", "/T", "/PID", str(self._child.pid)], capture_output=True)
+        self._child.terminate() if self._supervised else self._child.kill()
 
     def close(self) -> None:
-        """Let the worker run its exit handlers, briefly."""
+        """Let it run its exit handlers, briefly."""
         try:
             if self.alive:
-                self._channel.shutdown(socket.SHUT_WR)
-                self._ending()
+                self._input.close()
+                self._wait(_GRACE_SECONDS)
         finally:
             self.kill()
 
-    def _write(self, rest: memoryview) -> None:
-        while rest:
-            try:
-                rest = rest[self._channel.send(rest, getattr(socket, "MSG_NOSIGNAL", 0)) :]
-            except BlockingIOError:
-                self._wait(select.POLLOUT)
-
-    def _read_into(self, buffer: memoryview) -> int:
-        while True:
-            try:
-                return self._channel.recv_into(buffer)
-            except BlockingIOError:
-                self._wait(select.POLLIN)
-
-    def _wait(self, event: int) -> None:
-        """Until the channel is ready, keep the worker's output flowing."""
-        self._events.modify(self._channel, event)
-        while True:
-            left = self._deadline - time.monotonic()
-            ready = dict(self._events.poll(min(max(left, 0), _LONGEST_POLL_SECONDS) * 1000))
-            if self._output in ready:
-                self._drain()
-            if self._channel.fileno() in ready:
-                return
-            if self._lifeline.fileno() in ready:
-                raise EOFError
-            if left <= 0:
-                raise TimeoutError
-
-    def _drain(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._tail = (self._tail + os.read(self._output, _PIPE_BYTES))[-_TAIL_BYTES:]
-
-    def _ending(self) -> dict[str, int]:
-        """The supervisor's report, once the worker has ended or been ended."""
-        self._events.unregister(self._channel)
-        grace = time.monotonic() + _GRACE_SECONDS
-        while (left := grace - time.monotonic()) > 0:
-            if self._lifeline.fileno() in dict(self._events.poll(left * 1000)):
-                break
-            self._drain()
+    def kill(self) -> None:
+        if self._ended.is_set() or os.getpid() != self._owner:  # a forked copy leaves it to the original
+            return
+        self._ended.set()
+        self._was_running = self._child.poll() is None
         self.interrupt()
-        self._lifeline.settimeout(_KILL_SECONDS)
-        with contextlib.suppress(OSError, ValueError, subprocess.TimeoutExpired):
-            if report := self._lifeline.recv(_PIPE_BYTES):
-                return json.loads(report)
-            return {"code": self._supervisor.wait(_GRACE_SECONDS)}  # it never came to start a worker
-        return {}
+        if not self._wait(_KILL_SECONDS):
+            self._child.kill()
+            self._child.wait()
+        self._input.close()
+        os.close(self._log)
+        self._reader.join(_GRACE_SECONDS)
+        shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _fate(self) -> str:
-        ending = self._ending()
-        if "memory" in ending:
-            return (
-                f"was killed for using more than {self._memory // _MB} MB of memory (see {MEMORY_VARIABLE})"
-            )
-        if "code" not in ending:
-            return "closed its channel and was killed"
-        if ending["code"] >= 0:
-            return f"exited with status {ending['code']}"
-        number = -ending["code"]
-        name = signal.Signals(number).name if number in list(signal.Signals) else f"signal {number}"
-        return f"died of {name} ({signal.strsignal(number)})"
+    def _wait(self, seconds: float) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(seconds)
+        return self._child.returncode is not None
 
-    def _last_output(self) -> str:
-        self._drain()
-        text = _RUST_FRAMES.sub("", _FAULTHANDLER.sub(r"\1", self._tail.decode(errors="replace")))
+    def _keep_tail(self, log: int) -> None:
+        with open(log, "rb", buffering=0) as pipe:
+            while more := pipe.read(_PIPE_BYTES):
+                self._tail = (self._tail + more)[-_TAIL_BYTES:]
+
+    def _keep_deadline(self) -> None:
+        while not self._ended.wait(_WATCH_SECONDS):
+            if time.monotonic() > self._deadline:
+                self._expired = True
+                self.interrupt()
+                return
+
+    def _last_words(self) -> tuple[str, str]:
+        """How it ended, and what it wrote to its log during the last call."""
+        log, _, report = self._tail.rpartition(_NEW_CALL)[2].partition(supervisor.REPORT)
+        ending = {} if self._was_running else {"code": self._child.returncode}
+        with contextlib.suppress(ValueError):
+            ending = json.loads(report)
+        text = _RUST_FRAMES.sub("", _FAULTHANDLER.sub(r"\1", log.decode(errors="replace")))
         lines = (_CONTROL.sub("", line).rstrip() for line in text.splitlines())
-        kept = [_shortened(line) for line in lines if line][-_TAIL_LINES:]
-        return "".join([". Its last output:", *(f"\n  {line}" for line in kept)]) if kept else ""
+        kept = [shortened(line) for line in lines if line][-_TAIL_LINES:]
+        output = "".join([". Its last output:", *(f"\n  {line}" for line in kept)]) if kept else ""
+        return self._fate(ending), output
+
+    def _fate(self, ending: dict[str, int]) -> str:
+        if "memory" in ending:
+            limit = self._launch.memory // _MB
+            return f"was killed for using more than {limit} MB of memory (see {MEMORY_VARIABLE})"
+        if (code := ending.get("code")) is None:
+            return "closed its channel and was killed"
+        if code >= 0:
+            return f"exited with status {code if code <= _LARGEST_STATUS else hex(code)}"
+        name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
+        return f"died of {name} ({signal.strsignal(-code)})"
 
 
 def memory_limit(model_bytes: int = 0) -> int:
@@ -220,39 +222,15 @@ def memory_limit(model_bytes: int = 0) -> int:
         if not setting.isdecimal() or not int(setting):
             raise InputError(f"{MEMORY_VARIABLE} must be a positive number of megabytes, not {setting!r}")
         return int(setting) * _MB
-    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    total = _ASSUMED_MEMORY
+    if hasattr(os, "sysconf"):
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     for container in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int(Path(container).read_text()))
     return min(total, max(total // _MEMORY_SHARE, _MODEL_COPIES * model_bytes))
 
 
-def _shortened(line: str) -> str:
+def shortened(line: str) -> str:
     half = _TAIL_COLUMNS // 2
     return line if len(line) <= _TAIL_COLUMNS else f"{line[:half]} ... {line[-half:]}"
-
-
-def _end(
-    owner: int,
-    supervisor: "subprocess.Popen[bytes]",
-    channel: socket.socket,
-    lifeline: socket.socket,
-    output: int,
-) -> None:
-    try:
-        if os.getpid() == owner:  # a forked copy of the caller must leave the worker to the original
-            with contextlib.suppress(OSError):
-                lifeline.shutdown(socket.SHUT_WR)
-            try:
-                supervisor.wait(_KILL_SECONDS)
-            except subprocess.TimeoutExpired:
-                os.killpg(supervisor.pid, signal.SIGKILL)
-                supervisor.wait()
-    finally:
-        _close(channel, lifeline, output)
-
-
-def _close(channel: socket.socket, lifeline: socket.socket, output: int) -> None:
-    channel.close()
-    lifeline.close()
-    os.close(output)

@@ -40,7 +40,7 @@ def encode(message: Any) -> list[Buffer]:
 
 
 def receive(receive_into: Callable[[memoryview], int], size: int) -> bytearray:
-    """Exactly `size` bytes from a socket's `recv_into`, or EOFError."""
+    """Exactly `size` bytes from a file's `readinto`, or EOFError."""
     buffer = bytearray(size)
     rest = memoryview(buffer)
     while rest:

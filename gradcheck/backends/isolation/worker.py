@@ -1,7 +1,6 @@
 """The process in which the backend runs: one reply to each request, until the channel closes."""
 
-import resource
-import socket
+import io
 import sys
 from functools import partial
 from typing import Any
@@ -22,7 +21,7 @@ class _Server:
             case ["open", spec, imports]:
                 # What comes off the wire is this process's own, so there is nothing to protect.
                 self._driver = driver = LocalDriver(spec, imports, copy=False)
-                return [driver.name, driver.version, driver.can_prepare, driver.can_vjp]
+                return [driver.name, driver.version, driver.modes, driver.can_prepare, driver.can_vjp]
             case ["prepare", key, model]:
                 self._runners[key] = self._driver.prepare(model)
                 return None
@@ -32,13 +31,13 @@ class _Server:
                 return self._driver.run(model, inputs)
             case ["vjp", model, inputs, cotangents, wrt]:
                 return self._driver.vjp(model, inputs, cotangents, wrt)
+            case ["jvp", model, inputs, tangents]:
+                return self._driver.jvp(model, inputs, tangents)
         raise wire.WireError("unknown request")
 
 
-def serve(descriptor: int) -> None:
-    channel = socket.socket(fileno=descriptor)
-    channel.set_inheritable(False)
-    read = partial(wire.receive, channel.recv_into)
+def serve(requests: io.BufferedReader, replies: io.BufferedWriter) -> None:
+    read = partial(wire.receive, requests.readinto)
     server = _Server()
     while True:
         try:
@@ -51,8 +50,13 @@ def serve(descriptor: int) -> None:
         except (UnsupportedError, BackendError, InputError) as error:
             reply = wire.encode([type(error).__name__, str(error), _peak_memory()])
         while reply:
-            channel.sendall(reply.pop(0))
+            replies.write(reply.pop(0))
+        replies.flush()
 
 
 def _peak_memory() -> int:
+    if sys.platform == "win32":
+        return 0
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
