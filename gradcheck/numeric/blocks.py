@@ -236,9 +236,7 @@ class Blocks:
 
     def _look_again(self, block: Block, probe: Probes, slopes: Slopes, scale: Scale) -> bool:
         """Give a suspect block its second look, and say whether that settled it."""
-        if not Scale.measured(slopes).overall:
-            # The gradient is zero here, so a claim of rounding noise is no measure of its scale.
-            scale = replace(scale, usual=0.0, overall=0.0)
+        scale = _without_noise(scale, slopes)
         (whole,) = second_look(self.differences, probe, slopes, self.findings.gradients, scale)
         if whole.state == State.NO_SLOPE:
             return False
@@ -290,9 +288,10 @@ class Blocks:
 
     def _element(self, span: Span) -> Finding:
         probe, scale = Elements(self.function, span.name, span.at), self.findings.scales[span.name]
-        return second_look(
-            self.differences, probe, self.differences.measure(probe), self.findings.gradients, scale
-        )[0]
+        slopes = self.differences.measure(probe)
+        if scale.overall < self.differences.precision.resolution * self._typical:
+            scale = _without_noise(scale, slopes)
+        return second_look(self.differences, probe, slopes, self.findings.gradients, scale)[0]
 
     def _error(self, block: Block) -> float:
         direction, scale = self._direction(block)
@@ -336,6 +335,11 @@ class Blocks:
         probes = Elements(self.function, span.name, span.take(np.unique(chosen)).at)
         self.budget -= len(probes)
         compare_elements(self.differences, probes, self.differences.measure(probes), self.findings)
+
+
+def _without_noise(scale: Scale, slopes: Slopes) -> Scale:
+    """Where the gradient is zero, claims of rounding noise are no measure of its scale."""
+    return scale if Scale.measured(slopes).overall else replace(scale, usual=0.0, overall=0.0)
 
 
 def _split(block: Block) -> list[Block]:

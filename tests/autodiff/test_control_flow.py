@@ -25,8 +25,10 @@ def run(model, **feeds):
         "y = If(on) <then_branch = a () => (p) { p = Dropout(x, ratio, on) },"
         " else_branch = b () => (q) { q = Neg(x) }>",
         "y = Scan(x) <num_scan_inputs = 1, body = b (h) => (k) { r = RandomUniformLike(h)  k = Mul(h, r) }>",
+        f"y = If(on) <then_branch = a () => (p) {{ {DROP.replace('y = ', 'p = ', 1)} }},"
+        " else_branch = e () => (q) { q = Neg(x) }>",
     ],
-    ids=["Loop", "If", "Scan"],
+    ids=["Loop", "If", "Scan", "Loop-in-If"],
 )
 def test_the_way_back_uses_the_random_draws_of_the_way_forward(body):
     ones = np.ones((4, 50), np.float32)
@@ -39,7 +41,7 @@ def test_the_way_back_uses_the_random_draws_of_the_way_forward(body):
 def test_draws_that_cannot_be_kept_are_refused():
     body = f"z = If(on) <then_branch = a () => (y) {{ {DROP} }}, else_branch = e () => (q) {{ q = Neg(x) }}>"
     with pytest.raises(InputError, match="random operator"):
-        differentiate(f"g (float[4] x) => (float[4] z) {TRAINING} {{ {body} }}")
+        differentiate(f"g (float[4] x) => (float[4] s) {TRAINING} {{ {body} s = Sin(z) }}")
 
 
 def test_a_body_that_declares_a_fixed_shape_for_a_growing_value_is_not_believed():

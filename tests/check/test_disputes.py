@@ -78,7 +78,7 @@ READINGS = {
         floats("r", 0, 0, 1, 3 / (7 * 0.65 - 1)) + resize(CROP, size=4, roi="r"),
         "fractional",
     ),
-    "roi": (ROW, HALF + resize(CROP, 2, roi="r"), HALF + resize(CROP, size=7, roi="r"), "length of the roi"),
+    "roi": (ROW, HALF + resize(CROP, 4, roi="r"), HALF + resize(CROP, size=14, roi="r"), "length of the roi"),
     "max": (
         "float[1, 1, 4, 5] x",
         BOX + 'y = RoiAlign<mode = "max", sampling_ratio = 2>(x, b, i)',

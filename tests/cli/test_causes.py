@@ -36,7 +36,13 @@ def test_five_planted_faults_get_five_causes_that_name_their_triggers(causes):
     flags = "--pose", "static", "--exclude", "*/sized-*-1025/*", "--markdown", "run.md", "--html", "run.html"
     ran, report = causes("Five", *FIVE_OPERATORS, *flags)
     found = {it["title"].partition(":")[0]: it["kind"] for it in report["causes"]}
-    assert found == {}
+    assert found == {
+        "Conv and AveragePool with strides above 1": "wrong-gradient",
+        "Exp, Sin and Tanh with more than 64 elements": "wrong-gradient",
+        "Gemm with transB = 1": "wrong-gradient",
+        "Pad with mode = reflect": "crash",
+        "Concat and Softmax with negative axis": "exception",
+    }
     failed = [it["id"] for it in report["results"] if it["status"] in ("fail", "error")]
     assert sorted(name for it in report["causes"] for name in it["ids"]) == sorted(failed)
     assert len(failed) > 60 > len(ran.out.splitlines())

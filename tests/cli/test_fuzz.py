@@ -55,7 +55,7 @@ def test_a_fault_is_found_shrunk_and_saved_as_a_case_that_fails_again(cli, proje
     assert (case.opset, case.dtypes) == (18, ("float32",))
     assert case.inputs["x"].shape == (2, 2)
 
-    again = cli(*shlex.split(found.out.rpartition("with: gradcheck")[2]))
+    again = cli(*shlex.split(found.out.rpartition("with: gradcheck")[2].splitlines()[0]))
     headline, detail = (
         next(it for it in found.out.splitlines() if word in it) for word in ("Sin/", "expected")
     )

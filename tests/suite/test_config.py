@@ -102,7 +102,7 @@ def test_a_known_defect_excuses_only_its_backend_version_and_verdict(tmp_path, m
         'cases = "Op/*"\nstatus = "fail"\nreason = "nan"\nwhy = "w"'
     )
     monkeypatch.setattr(expectations, "KNOWN_DEFECTS", tmp_path)
-    assert rule(NAN) == expectations.Ruling(True, "w", known=True)
+    assert rule(NAN) == expectations.Ruling(True, "w", known=True, cause="w")
     assert rule(PASS) == expectations.Ruling(True)
     assert not rule(WRONG).expected
     for other in [("b", "1.1", "lowered"), ("c", "1.0", "lowered"), ("b", "1.0", "native")]:

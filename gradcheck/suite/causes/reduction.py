@@ -66,7 +66,7 @@ def reduce_failure(
     symptom = Symptom.of(result)
     if symptom is None:
         raise InputError(f"only a fail or an error can be reduced, and this is {result.status}")
-    native = engine.mode == "native"
+    native = engine.mode != "lowered"
     question = Question.of(case, dtype, pose, seed, native=native)
     question = replace(question, redrawn=bool(result.second_run))
     if question.check and result.order > 1:
@@ -100,6 +100,10 @@ def as_case(reduction: Reduction, engine: Engine) -> Question:
     return nodes.with_bystander(question)
 
 
+def _operators(question: Question) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(operator_of(it) for it in question.nodes if it.op_type != "Constant"))
+
+
 class _OutOfTime(Exception):
     pass
 
@@ -119,8 +123,8 @@ class _Search:
             conditions = [condition for condition in conditions if condition not in POSES.values()]
             conditions.append(SECOND_RUNS[self._first.second_run])
         major = [condition for condition in conditions if not condition.minor]
-        operators = dict.fromkeys(operator_of(it) for it in self.question.nodes if it.op_type != "Constant")
-        return Trigger(tuple(operators), tuple(major or conditions), reason_of(self.result), self._emitted)
+        operators = _operators(self.question)
+        return Trigger(operators, tuple(major or conditions), reason_of(self.result), self._emitted)
 
     def attempt(self, candidates: Iterable[Question], *, force: bool = False, keep: bool = True) -> Outcome:
         """Ask the first candidate that is valid, and go on from it if it fails in the same way."""
@@ -150,7 +154,10 @@ class _Search:
 
     def measure(self, edit: Edit, *, keep: bool = True) -> Outcome:
         """Remove a condition, or find that the failure needs it."""
+        before = self.question, self.result
         outcome = self.attempt(_with_refits(edit), keep=keep)
+        if len(_operators(self.question)) > len(_operators(before[0])):  # An upgrade may add some.
+            self.question, self.result = before
         subject = edit.subject or edit.condition.words
         if outcome == "cured":
             self._needed[subject] = edit.condition
@@ -211,7 +218,10 @@ class _Search:
         if thorough or _is_large(self.question) or all(it.minor for it in self._needed.values()):
             self._narrow()
             self._shrink()
+            small = self.question
             self._edit(kept)
+            if self.question is not small:  # An attribute that has gone may have held some sizes up.
+                self._shrink()
             self._explain_size()
 
     def _edit(self, only: set[str] | None) -> set[str]:
