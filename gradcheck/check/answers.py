@@ -8,8 +8,10 @@ from typing import Protocol
 import numpy as np
 import onnx
 
+from gradcheck.backends import Engine
 from gradcheck.check import pinning
 from gradcheck.check.evidence import Evidence, Malformed, wrong_form
+from gradcheck.check.forward import Pushforward
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, Values
@@ -63,6 +65,8 @@ def ask(
 
 def answer(problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt: Sequence[str]) -> Answer:
     """Ask for the gradients of a pose, and for the values that show the backend's draws and branches."""
+    if isinstance(engine, Engine) and engine.mode == "forward":
+        return _pushed(problem, engine, model, wrt)
     posed, shown = pinning.showing_choices(problem, model)
     watched = exposing(posed, [*shown.values(), *pinning.deciding_values(problem)])
     try:
@@ -74,12 +78,25 @@ def answer(problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt
             # It may object only to the further outputs.
             outputs, gradients = ask(problem, engine, model, wrt)
     except REFUSALS as error:
-        unfit = _open_shape(problem) if isinstance(error, BackendError) else None
-        return Answer(unfit or Evidence(refusal=error), problem)
+        return _refused(problem, error)
     if _malformed_output(problem, outputs) and (unfit := _open_shape(problem)):
         return Answer(unfit, problem)
     pinned, shows_branches = pinning.following(problem, outputs, shown)
     return Answer(weigh(pinned, outputs, gradients, wrt), pinned, gradients, shows_branches)
+
+
+def _pushed(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> Answer:
+    try:
+        pushed = Pushforward(problem, engine, model, wrt)
+    except REFUSALS as error:
+        return _refused(problem, error)
+    found = answer(pushed.problem, pushed, model, pushed.wrt)
+    return replace(found, evidence=pushed.completed(found.evidence))
+
+
+def _refused(problem: Problem, error: Exception) -> Answer:
+    unfit = _open_shape(problem) if isinstance(error, BackendError) else None
+    return Answer(unfit or Evidence(refusal=error), problem)
 
 
 def weigh(problem: Problem, outputs: Values, gradients: Values, wrt: Sequence[str]) -> Evidence:

@@ -78,7 +78,7 @@ def gradcheck(
         if vjp is not None:
             raise InputError("`vjp` goes with a function; for a model, pass a backend that has a vjp method")
         if jvp is not None or forward_ad:
-            raise InputError("`jvp` and `forward_ad` go with a function")
+            raise InputError("`jvp` and `forward_ad` go with a function; for a model, pass mode='forward'")
         culprits: list[tuple[Culprit, Problem]] = []
         with ExitStack() as stack:
             loaded = stack.enter_context(holding_model(model))

@@ -88,7 +88,7 @@ def _by_node(nodes: Nodes, given: Answer, deep: bool) -> NodeEvidence:
         if found.culprit or (deep and holds and found.chain):
             return found
     culprit, complete = nodes.one_by_one()
-    explain = deep and complete and gradients.fault is not None and _branches_explain(given, nodes.wrt)
+    explain = deep and complete and gradients.fault is not None and _branches_explain(given)
     return NodeEvidence(culprit, links_hold=holds and not culprit, branches_explain=explain)
 
 
@@ -108,14 +108,14 @@ def _same_gradients(given: Answer, others: Values, wrt: Sequence[str]) -> bool:
     return True
 
 
-def _branches_explain(given: Answer, wrt: Sequence[str]) -> bool:
+def _branches_explain(given: Answer) -> bool:
     """Whether the whole is off by no more than flipped branches explain, or has ties and no pattern."""
     problem, fault = given.problem, given.evidence.gradients.fault
     if not near_kink(problem.evaluator, problem.inputs, KINK_RADIUS * problem.precision.eps):
         return False
     loose = {name: tolerance.with_flipped_branches(it) for name, it in problem.precisions.items()}
     gradient = NumericGradient(problem.function, leaves(problem.cotangents), loose, problem.seed)
-    if not gradient.compare(leaves({name: given.gradients[name] for name in wrt})).fault:
+    if not gradient.compare(leaves(given.gradients)).fault:
         return True
     tied = near_kink(problem.evaluator, problem.inputs, KINK_RADIUS * FLOAT64.eps)
     return tied and not (fault and fault.mismatch.pattern)

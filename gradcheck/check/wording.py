@@ -17,6 +17,7 @@ _UNJUDGED = {
     State.FAINT: "they are so small that rounding would hide a flipped sign",
     State.SKIPPED: "they are among too many kinks or singular points, which were only sampled",
     State.UNTIED: "each is valid alone, but they share too many ties for all to be added up",
+    State.GROUPED: "a tensor this large gets a few tangents that move many elements at once",
 }
 _CAUSES = {
     "kink": "the point is on a kink inside the graph, at {}, where the chain rule may rightly miss the "

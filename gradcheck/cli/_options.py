@@ -20,7 +20,7 @@ _REPORTS = "Reports"
 
 # The parameters of a command that stand for keys of a config, in the order in which `init` saves them.
 _SETTINGS = (
-    *("backend", "mode", "python", "timeout", "max_opset", "source", "cases"),
+    *("backend", "command", "mode", "python", "timeout", "max_opset", "source", "cases"),
     *("dtypes", "poses", "ops", "include", "exclude", "quick", "seed", "shard"),
 )
 
@@ -58,9 +58,21 @@ Backend = Annotated[
         "A name from `gradcheck backends`, or MODULE or MODULE:ATTRIBUTE. Default: onnxruntime.",
     ),
 ]
+Command = Annotated[
+    str | None,
+    _flag(
+        "--command", "CMD", _BACKEND, 'A program that speaks the command protocol, as in "node engine.mjs".'
+    ),
+]
 Mode = Annotated[
     str | None,
-    _flag("--mode", "M", _BACKEND, "lowered: our gradient graphs on the backend. native: its own gradients."),
+    _flag(
+        "--mode",
+        "M",
+        _BACKEND,
+        "lowered: our gradient graphs on the backend. native: its own gradients. "
+        "forward: its own Jacobian-vector products.",
+    ),
 ]
 Python = Annotated[str | None, _flag("--python", "EXE", _BACKEND, "Run the backend in this interpreter.")]
 Timeout = Annotated[
@@ -127,6 +139,8 @@ def configure(context: Context, path: Path | None = None) -> "Config":
 
     config = read_config(path) if path else Config()
     settings = read_settings(given(context), Path())
+    if "backend" in settings or "command" in settings:
+        config = replace(config, command=None, python=config.python if "backend" in settings else None)
     return replace(config, **settings | {"exclude": config.exclude + settings.get("exclude", ())})
 
 

@@ -40,6 +40,7 @@ def command(
     ] = None,
     imports: options.Imports = None,
     backend: options.Backend = None,
+    command: options.Command = None,
     mode: options.Mode = None,
     python: options.Python = None,
     timeout: Annotated[

@@ -27,6 +27,7 @@ def command(
         options.argument("CONFIG", "A *.gradcheck.toml file, whose expected failures are stepped over."),
     ] = None,
     backend: options.Backend = None,
+    command: options.Command = None,
     mode: options.Mode = None,
     python: options.Python = None,
     timeout: options.Timeout = None,

@@ -29,6 +29,7 @@ def command(
         bool, typer.Option("--update", help="Refresh an existing file, keeping your comments and words.")
     ] = False,
     backend: options.Backend = None,
+    command: options.Command = None,
     mode: options.Mode = None,
     python: options.Python = None,
     timeout: options.Timeout = None,
@@ -46,7 +47,7 @@ def command(
     reduce_seconds: options.ReduceSeconds = None,
 ) -> None:
     """Run the suite and write a config that saves these flags and expects today's results."""
-    path = _existing(config, backend) if update else _new(config, backend)
+    path = _existing(config, backend, command) if update else _new(config, backend, command)
     options.check_writable(path)
     settings = options.configure(context, path if update else None)
     from gradcheck.catalog import EDITION
@@ -69,10 +70,12 @@ def command(
         baseline = Baseline(run.records, suite.retry(run))
     saved = {key: _saved(key, settings, path) for key in options.given(context)}
     if not update:
-        head = {"backend": backend, "mode": run.backend.mode, "suite": EDITION}
+        head = {"command" if command else "backend": backend, "mode": run.backend.mode, "suite": EDITION}
         saved = head | saved | {"unsupported": "fail"}
     elif settings.suite < EDITION:
         saved["suite"] = EDITION
+    if update and (backend or command):  # Each takes the place of the other.
+        saved |= dict.fromkeys(("backend", "python") if command else ("command",))
     if update:
         text = read_text(path)  # it may have been edited while the suite ran
     refreshed = refresh(text, saved, baseline, suite.selection.knows, lambda it: concerns(it, run.backend))
@@ -82,29 +85,35 @@ def command(
     raise typer.Exit(0 if any(record.result for record in run.records) else 1)
 
 
-def _default_path(backend: str) -> Path:
-    return Path(re.sub(r"[^\w-]+", "-", backend).strip("-") + SUFFIX)
+def _default_path(backend: str | None, command: str | None) -> Path:
+    """A command is known by its last word that is no option, as `node engine.mjs` is."""
+    words = [Path(word.strip("'\"")).stem for word in (command or "").split() if not word.startswith("-")]
+    return Path((re.sub(r"[^\w-]+", "-", backend or "".join(words[-1:])).strip("-") or "engine") + SUFFIX)
 
 
-def _new(path: Path | None, backend: str | None) -> Path:
-    if not backend:
+def _new(path: Path | None, backend: str | None, command: str | None) -> Path:
+    if not backend and not command:
         raise InputError("name the backend to test, as in: gradcheck init --backend onnxruntime")
-    path = path or _default_path(backend)
+    path = path or _default_path(backend, command)
     if os.path.lexists(path):
         raise InputError(f"{path} exists. To refresh it and keep your comments, add --update.")
     return path
 
 
-def _existing(path: Path | None, backend: str | None) -> Path:
+def _existing(path: Path | None, backend: str | None, command: str | None) -> Path:
     if path:
         return path
-    if backend and os.path.isfile(_default_path(backend)):
-        return _default_path(backend)
+    if (backend or command) and os.path.isfile(_default_path(backend, command)):
+        return _default_path(backend, command)
     found = sorted(Path().glob(f"*{SUFFIX}"))
     if backend:
         from gradcheck.suite import read_config
 
-        found = [candidate for candidate in found if read_config(candidate).backend == backend]
+        found = [
+            candidate
+            for candidate in found
+            if (it := read_config(candidate)).backend == backend and not it.command
+        ]
     if len(found) != 1:
         here = f"there are {', '.join(map(str, found))}" if found else f"no *{SUFFIX} here fits"
         raise InputError(f"name the config file to update: {here}")
@@ -115,7 +124,18 @@ def _saved(key: str, settings: "Config", path: Path) -> Any:
     value = getattr(settings, key)
     if key == "cases":
         return Path(os.path.relpath(value, path.parent)).as_posix()
+    if key == "command":
+        return [_seen_from(path.parent, word, is_program=not index) for index, word in enumerate(value.words)]
     return list(dict.fromkeys(value)) if isinstance(value, tuple) else value
+
+
+def _seen_from(folder: Path, word: str, *, is_program: bool) -> str:
+    """A config's command runs in its folder, so a word that names a file must name it from there."""
+    is_path = os.path.exists(word) and not os.path.isabs(word) and (os.path.dirname(word) or not is_program)
+    if not is_path or os.path.samefile(folder, "."):
+        return word
+    moved = Path(os.path.relpath(word, folder)).as_posix()
+    return f"./{moved}" if is_program and "/" not in moved else moved
 
 
 def _as_before(text: str, path: Path) -> str:

@@ -28,6 +28,7 @@ def command(
         float, typer.Option("--seconds", metavar="S", help="Stop shrinking after this long.")
     ] = DEFAULT_SECONDS,
     backend: options.Backend = None,
+    command: options.Command = None,
     mode: options.Mode = None,
     python: options.Python = None,
     timeout: options.Timeout = None,

@@ -15,6 +15,7 @@ def command(
         Path | None, options.argument("CONFIG", "A *.gradcheck.toml file. Flags override it.")
     ] = None,
     backend: options.Backend = None,
+    command: options.Command = None,
     mode: options.Mode = None,
     python: options.Python = None,
     timeout: options.Timeout = None,

@@ -30,9 +30,11 @@ class State(IntEnum):
     """Rounding would hide its sign."""
     UNASKED = 5
     """A function's argument that is not marked as a variable, and for which no gradient was given."""
-    ZERO = 6
+    GROUPED = 6
+    """Forward mode moved it only together with others."""
+    ZERO = 7
     """The claim and the measurement are both as good as zero."""
-    JUDGED = 7
+    JUDGED = 8
 
 
 @dataclass(frozen=True)

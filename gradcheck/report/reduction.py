@@ -10,10 +10,10 @@ import onnx
 
 from gradcheck.catalog import write_cases
 from gradcheck.catalog.values import Array
-from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.graph import write_atomically
+from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.protos import copy_of, free_initializers
-from gradcheck.report.reproducer import script
+from gradcheck.report.reproducer import save_reproducer
+from gradcheck.report.reproduction import reproduction
 from gradcheck.report.summary import counted
 from gradcheck.report.text import printable, purpose, verdict
 from gradcheck.suite import Record, Suite
@@ -45,11 +45,10 @@ def save_reduction(suite: Suite, record: Record, reduction: Reduction, folder: P
     assert question.check is not None
     small = Record(record.id, record.op, question.dtype, reduction.result)
     try:
-        text = script(suite, question.check, question.pose, small, f"Reduced to {trigger}.")
-    except (InputError, UnsupportedError) as error:
+        found = reproduction(suite, question.check, question.pose, small, f"Reduced to {trigger}.")
+    except (InputError, UnsupportedError, BackendError) as error:
         return Saved(path, rerun, None, str(error))
-    write_atomically(path.with_suffix(".py"), text)
-    return Saved(path, rerun, path.with_suffix(".py"))
+    return Saved(path, rerun, save_reproducer(found, suite.config, reduction.result, folder / stem))
 
 
 def show_reduction(record: Record, reduction: Reduction, saved: Saved) -> None:

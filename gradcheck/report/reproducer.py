@@ -12,14 +12,14 @@ from onnx import helper
 from gradcheck.backends.values import Value
 from gradcheck.catalog.writer import faithful_text
 from gradcheck.check.problem import Values
-from gradcheck.check.trial import Trial
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.graph import write_atomically
-from gradcheck.protos import output_names
+from gradcheck.report.reproduction import SLOPE, Reproduction, Wanted, reproduction
+from gradcheck.report.requests import save_requests
 from gradcheck.report.standalone import opening
-from gradcheck.report.text import printable, purpose, verdict
+from gradcheck.report.text import printable
 from gradcheck.result import Result
-from gradcheck.suite import CaseCheck, Check, Record, Run, Skipped, Suite, check_for
+from gradcheck.suite import Check, Config, Record, Run, Skipped, Suite, check_for
 from gradcheck.suite.export_folder import file_names
 
 WIDTH = 110
@@ -101,10 +101,24 @@ _VJP = """\
 outputs, gradients = backend.vjp(model, inputs, cotangents, wrt)
 results = named(outputs, [value.name for value in model.graph.output])
 results.update({f"gradient of {name}": value for name, value in named(gradients, wrt).items()})"""
+_JVP = """\
+names = [value.name for value in model.graph.output]
+results, moved = (named(it, names) for it in backend.jvp(model, inputs, tangents))
+results.update({f"tangent of {name}": value for name, value in moved.items()})"""
+_SLOPE = f"""
+
+
+def weighed(cotangent, tangent):
+    if isinstance(cotangent, list):
+        return sum(map(weighed, cotangent, tangent))
+    return (cotangent.astype(float) * np.asarray(tangent).astype(float))[cotangent != 0].sum()
+
+
+results[{SLOPE!r}] = sum(weighed(it, moved[name]) for name, it in cotangents.items())"""
 
 
 def save_reproducers(suite: Suite, run: Run, folder: Path) -> tuple[list[Path], list[Skipped]]:
-    """A script for each `fail` and `error`, expected or not. Returns them, and the ids that got none."""
+    """One for each `fail` and `error`, expected or not. Returns them, and the ids that got none."""
     failed = {record.id: record for record in run.records if record.result.status in ("fail", "error")}
     stems = file_names(list(failed))
     saved, left_out = [], []
@@ -115,98 +129,59 @@ def save_reproducers(suite: Suite, run: Run, folder: Path) -> tuple[list[Path], 
                 continue
             try:
                 check = check or check_for(task.entry, task.dtype, suite.config.seed)
-                text = script(suite, check, pose, failed[name])
-            except (InputError, UnsupportedError) as error:
+                found = reproduction(suite, check, pose, failed[name])
+            except (InputError, UnsupportedError, BackendError) as error:
                 left_out.append(Skipped(name, str(error)))
                 continue
-            saved.append(folder / f"{stems[name]}.py")
-            write_atomically(saved[-1], text)
+            saved.append(save_reproducer(found, suite.config, failed[name].result, folder / stems[name]))
     return saved, left_out
 
 
-def script(suite: Suite, check: Check, pose: str, record: Record, remark: str = "") -> str:
-    """The text of a failure's script. It raises `InputError` if no script can show the fault."""
-    result, mode = record.result, suite.backend.mode
-    mode = "vjp" if mode == "native" and suite.engine.has_vjp else mode
-    problem = check.posed(pose, result.order, mode)[0] if isinstance(check, CaseCheck) else None
-    if problem and problem.open_steps and result.status == "fail":
-        raise InputError("its right answer depends on the random numbers or the order of the backend")
-    if mode == "vjp" and not problem:
-        raise InputError("a training step through a backend's vjp needs gradcheck's own trainer")
-    trial, call, more = check.trial(pose, result.order, mode), _RUN, []
-    if problem and mode == "vjp":
-        call = _VJP
-        more = [_table("cotangents", problem.cotangents), f"wrt = {list(trial.graph.gradients)!r}"]
-    if (
-        isinstance(check, CaseCheck)
-        and result.second_run
-        and (other := check.other_point(pose, suite.engine))
-    ):
-        feeds = other.inputs | {name: other.cotangents[y] for y, name in trial.graph.cotangents.items()}
-        call, more = _RUN_AGAIN, [_table("other", {name: feeds[name] for name in trial.inputs})]
-    if not problem and not _fails_at_once(suite, trial):
-        raise InputError("a script runs one plain training step, and that does not show the fault")
+def save_reproducer(found: Reproduction, config: Config, result: Result, stem: Path) -> Path:
+    """As a script, or for a command as a folder."""
+    if config.command:
+        save_requests(found, config.command, stem)
+        return stem
+    write_atomically(stem.with_suffix(".py"), _script(found, config, result))
+    return stem.with_suffix(".py")
 
-    dtypes = {name: problem.types[x] for x, name in trial.graph.gradients.items()} if problem else {}
-    test = _CHECK.format(expected=_answers(trial, result, dtypes)) if result.status == "fail" else _NO_ERROR
-    values = (*trial.graph.model.graph.input, *trial.graph.model.graph.output)
-    plain = all(value.type.tensor_type.elem_type < onnx.TensorProto.BFLOAT16 for value in values)
+
+def script(suite: Suite, check: Check, pose: str, record: Record) -> str:
+    """The text of a failure's script. It raises `InputError` if no script can show the fault."""
+    return _script(reproduction(suite, check, pose, record), suite.config, record.result)
+
+
+def _script(found: Reproduction, config: Config, result: Result) -> str:
     hangs = result.reason == "timeout"
-    about = "\n".join(filter(None, (remark, purpose(record), suite.backend.whose_gradients)))
-    heading = f"{record.id}: {verdict(result)}\n{about}\n\n{record.message}\n"
+    tables = {"inputs": found.inputs, "cotangents": found.cotangents, "tangents": found.tangents}
+    data = [_table(name, values) for name, values in tables.items() if values or name == "inputs"]
+    call = {"run": _RUN, "vjp": _VJP, "jvp": _JVP}[found.call]
+    if found.other is not None:
+        call, data = _RUN_AGAIN, [*data, _table("other", found.other)]
+    values = (*found.model.graph.input, *found.model.graph.output)
+    plain = all(value.type.tensor_type.elem_type < onnx.TensorProto.BFLOAT16 for value in values)
     return _SCRIPT.format(
         # The first line is ours, since Python reads a file's encoding from a comment in the first two.
-        heading=_comment(f"Written by gradcheck.\n\n{heading}"),
-        watchdog=f"faulthandler.dump_traceback_later({suite.config.timeout:g}, exit=True)\n" * hangs,
-        model=_model(trial.graph.model, same_onnx=suite.config.python is None),
-        data="\n".join([_table("inputs", trial.inputs), *more]),
-        opening=opening(suite.config, plain_types=plain),
-        call=call,
-        check=test,
+        heading=_comment(f"Written by gradcheck.\n\n{found.heading}"),
+        watchdog=f"faulthandler.dump_traceback_later({config.timeout:g}, exit=True)\n" * hangs,
+        model=_model(found.model, same_onnx=config.python is None),
+        data="\n".join([*data, *[f"wrt = {found.wrt!r}"] * bool(found.wrt)]),
+        opening=opening(config, plain_types=plain, model=found.model),
+        call=call + _SLOPE * (SLOPE in found.wanted),
+        check=_CHECK.format(expected=_answers(found.wanted)) if found.wanted else _NO_ERROR,
     )
 
 
-def _fails_at_once(suite: Suite, trial: Trial) -> bool:
-    """A training case takes several steps, of which a script has the first."""
-    try:
-        results = suite.engine.run(trial.graph.model, trial.inputs)
-    except BackendError:
-        return True
-    return not all(
-        name in results
-        and np.shape(results[name]) == np.shape(trial.expected[name])
-        and np.all(np.abs(results[name] - trial.expected[name]) <= trial.allowed[name])
-        for name in output_names(trial.graph.model)
-    )
-
-
-def _answers(trial: Trial, result: Result, dtypes: Values) -> str:
-    """Those for the tensor at fault, or all of them if there is none."""
-    mismatch, largest = result.mismatch, trial.precision.largest
-    outputs = {y: y for y in trial.answers.outputs} if result.in_output else trial.graph.gradients
-    tensor = result.tensor or ""
-    blamed = [outputs[name] for name in (tensor, tensor.rpartition("#")[0]) if name in outputs][:1]
+def _answers(wanted: dict[str, Wanted]) -> str:
     lines = [
         "# From a float64 evaluation and its finite differences: the values (nan where no single one is",
         "# right), their allowed errors, the dtype and, at a kink, the answer that was found invalid.",
         "expected = {",
     ]
-    for name in blamed or trial.expected:
-        value, allowed, refused = trial.expected[name], trial.allowed[name], []
-        if not isinstance(value, list | None):
-            value = np.where(np.abs(value) <= largest, value, np.nan)
-            allowed = np.array(np.broadcast_to(allowed, value.shape), np.float64)
-            if mismatch and blamed and value.shape == mismatch.shape:
-                at = mismatch.index
-                if np.isnan(value[at]) and not mismatch.actual_values:
-                    raise InputError("the fault is at a kink of a tensor too large to have been kept")
-                if np.isnan(value[at]):
-                    refused = [_literal(np.reshape(mismatch.actual_values, mismatch.shape))]
-                elif abs(mismatch.actual - value[at]) <= allowed[at]:
-                    allowed[at] = mismatch.allowed  # the judge's second look is finer than the table
-        dtype = dtypes.get(name)
-        parts = [_literal(value), _literal(allowed, rough=True), repr(None if dtype is None else dtype.name)]
-        lines += [f"    {name!a}: (", *(_wrapped(f"{part},", 8) for part in parts + refused), "    ),"]
+    for name, it in wanted.items():
+        parts = [_literal(it.value), _literal(it.allowed, rough=True), repr(it.dtype)]
+        parts += [] if it.refused is None else [_literal(it.refused)]
+        lines += [f"    {name!a}: (", *(_wrapped(f"{part},", 8) for part in parts), "    ),"]
     return "\n".join([*lines, "}"])
 
 

@@ -6,8 +6,11 @@ from importlib.machinery import PathFinder
 from importlib.metadata import entry_points
 from importlib.resources import files
 
+import onnx
+
 from gradcheck.backends import BUILTINS
 from gradcheck.backends.loading import ENTRY_POINT_GROUP
+from gradcheck.protos import all_nodes
 from gradcheck.suite import Config
 
 # What a maintainer of these engines would write. Their adapters also serve cases that need more.
@@ -59,8 +62,11 @@ class Evaluator:
 }
 
 
-def opening(config: Config, *, plain_types: bool) -> str:
-    """`plain_types` says that numpy has the type of every input and output by itself."""
+def opening(config: Config, *, plain_types: bool, model: onnx.ModelProto | None = None) -> str:
+    """`plain_types` says that numpy has the type of every input and output by itself.
+
+    With a `model`, a framework's table of operators keeps only the rows that it needs.
+    """
     spec = config.backend
     if spec in ("onnxruntime", "onnxruntime-noopt") and plain_types:
         return _ONNXRUNTIME.format(level="ORT_ENABLE_ALL" if spec == "onnxruntime" else "ORT_DISABLE_ALL")
@@ -71,7 +77,7 @@ def opening(config: Config, *, plain_types: bool) -> str:
     module, _, name = BUILTINS[spec].adapter.partition(":")
     if spec == "precise":  # this backend is gradcheck
         return f"from gradcheck.backends.adapters.{module} import {name}\n\nbackend = {name}()"
-    inliner = _Inliner()
+    inliner = _Inliner(model and {node.op_type for node in all_nodes(model.graph, *model.functions)})
     inliner.need(f"gradcheck.backends.adapters.{module}", name)
     return "\n\n\n".join(["\n".join(inliner.imports), *inliner.definitions, f"backend = {name}()"])
 
@@ -91,7 +97,8 @@ def _users(config: Config) -> str:
 class _Inliner:
     """Collects a definition of an adapter with all that it uses, without importing the engine."""
 
-    def __init__(self) -> None:
+    def __init__(self, operators: set[str] | None) -> None:
+        self._operators = operators
         self.imports: dict[str, None] = {}
         self.definitions: list[str] = []
         self._seen: set[tuple[str, int]] = set()
@@ -125,11 +132,25 @@ class _Inliner:
         if (module, statement.lineno) in self._seen:
             return
         self._seen.add((module, statement.lineno))
+        pruned = self._prune(statement)
         for node in ast.walk(statement):
             if isinstance(node, ast.Name):
                 self.need(module, node.id)
         first = min(node.lineno for node in (statement, *getattr(statement, "decorator_list", ())))
-        self.definitions.append("\n".join(self._modules[module][0][first - 1 : statement.end_lineno]))
+        text = "\n".join(self._modules[module][0][first - 1 : statement.end_lineno])
+        self.definitions.append(ast.unparse(statement) if pruned else text)
+
+    def _prune(self, statement: ast.stmt) -> bool:
+        """Whether it is a table of operators, from which those that are not needed have now gone."""
+        match statement:
+            case ast.AnnAssign(annotation=ast.Name(id="Table"), value=ast.Dict() as table) if self._operators:
+                rows = zip(table.keys, table.values, strict=True)
+                kept = [
+                    (key, it) for key, it in rows if key is None or ast.literal_eval(key) in self._operators
+                ]
+                table.keys, table.values = [key for key, _ in kept], [it for _, it in kept]
+                return True
+        return False
 
 
 def _bound(statement: ast.stmt) -> set[str]:

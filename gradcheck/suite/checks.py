@@ -77,7 +77,7 @@ class CaseCheck:
         self._answers: dict[Problem, Expected] = {}
 
     def examine(self, pose: str, engine: Engine) -> Result:
-        wrt = list(self.case.scored(pose, native=engine.mode == "native"))
+        wrt = list(self.case.scored(pose, native=engine.mode != "lowered"))
         model, other = self.model(pose), self.other_point(pose, engine)
         return examine(self.problem, engine, model=model, wrt=wrt, order=self.case.order, other=other)
 

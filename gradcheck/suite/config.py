@@ -11,7 +11,7 @@ from typing import Any, get_args
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
-from gradcheck.backends import BUILTINS, Engine, Mode, open_backend
+from gradcheck.backends import BUILTINS, Command, Engine, Mode, open_backend
 from gradcheck.catalog import EDITION, FLOAT_TYPES, parse_dtype
 from gradcheck.catalog.case import POSE_KINDS
 from gradcheck.catalog.reading import check_keys, choose, expect, located, read_toml, words
@@ -30,7 +30,7 @@ DEFAULT_REDUCE_SECONDS = 30.0
 EXPECTATION_KEYS = ("cases", "status", "reason", "strict", "why", "versions")
 _KEYS = (
     *("backend", "mode", "suite", "max_opset", "dtypes", "include", "exclude", "unsupported", "expect"),
-    *("ops", "poses", "quick", "seed", "source", "cases", "timeout", "python"),
+    *("ops", "poses", "quick", "seed", "source", "cases", "timeout", "python", "command"),
 )
 _ERROR_REASONS = ("exception", "crash", "timeout")
 _REASONS = {"error": _ERROR_REASONS, "fail": tuple(r for r in get_args(Reason) if r not in _ERROR_REASONS)}
@@ -78,6 +78,13 @@ class Config:
     """The file that it was read from."""
     poses: tuple[str, ...] = ()
     """Kinds of pose. Empty for all."""
+    command: Command | None = None
+    """In place of `backend` and `python`."""
+
+    @property
+    def runs_elsewhere(self) -> bool:
+        """Whether its command runs beside the config file, and that is not in the current directory."""
+        return self.command is not None and os.path.abspath(self.command.directory) != os.getcwd()
 
     def unfiltered(self) -> "Config":
         """With every id of its cases selected."""
@@ -87,14 +94,18 @@ class Config:
 
     def open_engine(self, imports: Sequence[str] = ()) -> Engine:
         """The backend, in a worker process."""
+        if self.command:
+            return open_backend(self.command, self.mode, python=self.python, timeout=self.timeout)
         return open_backend(
             self.backend, self.mode, isolated=True, python=self.python, timeout=self.timeout, imports=imports
         )
 
     def command_line(self, dtype: str, include: str | None = None, *, with_file: bool = False) -> str:
         """The `gradcheck run` command for this backend and these cases, narrowed to the pattern `include`."""
+        with_file |= self.runs_elsewhere
         flags = {
-            "--backend": self.backend,
+            "--backend": not self.command and self.backend,
+            "--command": self.command and not self.runs_elsewhere and shlex.join(self.command.words),
             "--mode": self.mode,
             "--python": self.python,
             "--source": self.source,
@@ -121,14 +132,17 @@ def read_config(path: Path) -> Config:
         if not isinstance(tables, list):
             raise InputError("start each expectation with [[expect]], in double brackets")
         expectations = tuple(read_expectation(table, number) for number, table in enumerate(tables, 1))
-        if "backend" not in document:
+        if "backend" not in document and "command" not in document:
             raise InputError('there is no backend. Add a line such as: backend = "onnxruntime"')
         return Config(**read_settings(document, path.parent), expect=expectations, path=path)
 
 
 def read_settings(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Fields of a Config from the keys of a file or the values of flags. Paths are relative to `folder`."""
+    if "command" in given and (rival := next((it for it in ("backend", "python") if it in given), None)):
+        raise InputError(f"a command takes the place of {rival}, so give only one of them")
     readers: dict[str, Any] = {
+        "command": lambda value: Command(_command(value), os.path.abspath(folder)),
         "backend": _backend,
         "mode": lambda value: choose(value, get_args(Mode), "mode"),
         "suite": lambda value: _at_least(value, 1, "suite"),
@@ -185,6 +199,22 @@ def _backend(value: object) -> str:
     """A built-in name may be in any letter case. A module's name is exact."""
     name = expect(value, str, "backend").strip()
     return name.lower() if name.lower() in BUILTINS else name
+
+
+def _command(value: object) -> tuple[str, ...]:
+    """A string is split into words as a shell would, with no other of its services."""
+    if isinstance(value, str):
+        try:
+            value = shlex.split(value.replace("\\", "\\\\") if os.sep == "\\" else value)
+        except ValueError as error:
+            raise InputError(f"the command {value!r} cannot be split into words: {error}") from None
+    if not (
+        isinstance(value, list) and value and all(isinstance(it, str) and "\0" not in it for it in value)
+    ):
+        raise InputError(
+            f'command must be a program and its arguments, as in ["node", "engine.mjs"], not {value!r}'
+        )
+    return tuple(value)
 
 
 def _patterns(value: object, what: str) -> tuple[str, ...]:

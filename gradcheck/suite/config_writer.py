@@ -99,7 +99,9 @@ def _edited(head: str, settings: Mapping[str, Any]) -> str:
     end = trailing.start() if trailing else len(head)
     document = _parse(head[:end])
     for key, value in settings.items():
-        if document.get(key) != value:
+        if value is None:
+            document.pop(key, None)
+        elif document.get(key) != value:
             document[key] = value
     return tomlkit.dumps(document) + head[end:]
 

@@ -35,7 +35,7 @@ def concerns(expectation: Expectation, backend: BackendInfo) -> bool:
     if not _is_version(backend.version):
         raise InputError(
             f"an [[expect]] has versions = {expectation.versions!r}, but the version of {backend.name} is "
-            f'{backend.version!r}. Give the backend an attribute such as version = "1.2.0".'
+            f'{backend.version!r}. Have it state one, such as version = "1.2.0".'
         )
     return SpecifierSet(expectation.versions).contains(backend.version, prereleases=True)
 
@@ -69,7 +69,7 @@ class Expectations:
     def __init__(self, config: Config, backend: BackendInfo, index: IdIndex) -> None:
         self._config = config
         self._stated = _by_id((it for it in config.expect if concerns(it, backend)), index)
-        self._known = _by_id(known_defects(backend), index)
+        self._known = _by_id([] if config.command else known_defects(backend), index)
 
     def lists(self, case_id: str) -> bool:
         entries = (*self._stated.get(case_id, ()), *self._known.get(case_id, ()))

@@ -172,7 +172,7 @@ class _Search:
         if self.counts.total() == self._examples or time.monotonic() > self._deadline:
             raise _Enough
         engine = self._suite.engine
-        if not (poses := case.poses(native=engine.mode == "native")):
+        if not (poses := case.poses(native=engine.mode != "lowered")):
             self._unscored += 1
             if self._unscored == MOST_UNSCORED and not self.counts:
                 raise _Enough

@@ -79,8 +79,10 @@ class BackendInfo:
 
     @property
     def whose_gradients(self) -> str:
-        """A sentence for every summary, because the two modes answer different questions."""
+        """A sentence for every summary, because the modes answer different questions."""
         engine = f"{self.name} {self.version}".removesuffix(" unknown")
+        if self.mode == "forward":
+            return f"Tested the Jacobian-vector products that {engine} computes itself (forward mode)."
         if self.mode == "native":
             return f"Tested the gradients that {engine} computes itself (native mode)."
         return f"Tested gradcheck's gradient graphs, run on {engine} (lowered mode)."

@@ -28,7 +28,7 @@ class Suite(AbstractContextManager["Suite"]):
     def __init__(self, config: Config) -> None:
         self.config = config
         self.selection = Selection(config)
-        self._needs_config = _expose_backend_beside(config)
+        self._needs_config = _expose_backend_beside(config) or config.runs_elsewhere
         self._open_engine = partial(config.open_engine, self.selection.imports)
         self._runner: CaseRunner | None = None
         engine = self._ready_runner().engine
@@ -160,7 +160,7 @@ def process_count(jobs: int | None, tasks: int) -> int:
 
 def _expose_backend_beside(config: Config) -> bool:
     """Make a backend's module that lies beside the config file importable. True if there is one."""
-    if config.path is None:
+    if config.path is None or config.command:
         return False
     folder = os.path.abspath(config.path.parent)
     package = config.backend.partition(":")[0].partition(".")[0]

@@ -82,7 +82,7 @@ class Selection:
         tasks, skipped = [], list(filter(self._selects, self._left_out))
         for entry in self.entries:
             why = self._obstacle(entry, mode)
-            for task in self._tasks(entry, native=mode == "native" and not why):
+            for task in self._tasks(entry, native=mode != "lowered" and not why):
                 if why:
                     skipped += [Skipped(name, why) for name in task.ids]
                 else:
@@ -119,7 +119,9 @@ class Selection:
             return f"needs an opset above max_opset = {limit}"
         if limit is not None and mode == "lowered" and limit < LOWERED_OPSET:
             return f"lowered gradient graphs need opset {LOWERED_OPSET}, above max_opset = {limit}"
-        if mode == "native" and not entry.poses(native=True):
+        if mode == "forward" and not isinstance(entry, Case):
+            return "a training step needs reverse mode"
+        if mode != "lowered" and not entry.poses(native=True):
             return "ONNX does not ask an engine for this gradient"
         return None
 

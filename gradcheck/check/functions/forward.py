@@ -3,12 +3,12 @@
 The cotangents times the outputs' tangents are a claim about one slope, so the judge of gradients serves.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from gradcheck.check.evidence import Evidence, wrong_form
+from gradcheck.check.forward import GROUPS, seeds, steps_of
 from gradcheck.check.functions.libraries import joined, real_parts
 from gradcheck.check.functions.problem import FunctionProblem, refusal
 from gradcheck.check.functions.reference import Arrays
@@ -16,8 +16,8 @@ from gradcheck.errors import InputError
 from gradcheck.numeric import Array, Batch, Function, signed_uniform
 from gradcheck.numeric.probes import step_scales
 
-# Each tangent takes a call. A tensor up to this size gets one for each element, and a larger one so many.
-_SMALL, _GROUPS = 64, 8
+# Each tangent takes a call. A tensor up to this size gets one for each element, and a larger one `GROUPS`.
+_SMALL = 64
 
 
 def forward_evidence(problem: FunctionProblem) -> Evidence:
@@ -37,7 +37,7 @@ def forward_evidence(problem: FunctionProblem) -> Evidence:
         claims = {}
         for name, x in own.items():
             slopes = []
-            for tangent in _seeds(weights[name]):
+            for tangent in seeds(weights[name], x.size if x.size <= _SMALL else GROUPS):
                 found = _tangents(
                     problem,
                     {x: np.zeros_like(it) for x, it in own.items()} | {name: tangent.reshape(x.shape)},
@@ -55,7 +55,7 @@ def forward_evidence(problem: FunctionProblem) -> Evidence:
                 )
                 slopes.append(sum(map(np.sum, terms)))
             if x.size > _SMALL:
-                claims[_grouped(name)] = np.array(slopes)
+                claims[steps_of(name)] = np.array(slopes)
             else:
                 claims[name] = (np.array(slopes) / weights[name].astype(float)).reshape(x.shape)
     except InputError:
@@ -67,14 +67,6 @@ def forward_evidence(problem: FunctionProblem) -> Evidence:
         problem.gradient_for(problem.cotangents, _in_groups(function, large)) if large else problem.gradient
     )
     return problem.weigh(gradient, claims)
-
-
-def _seeds(weights: Array) -> Iterator[Array]:
-    count = weights.size if weights.size <= _SMALL else _GROUPS
-    return (
-        np.where(np.arange(weights.size) % count == group, weights, 0).astype(weights.dtype)
-        for group in range(count)
-    )
 
 
 def _tangents(problem: FunctionProblem, parts: Arrays) -> Arrays:
@@ -89,14 +81,10 @@ def _tangents(problem: FunctionProblem, parts: Arrays) -> Arrays:
     )
 
 
-def _grouped(name: str) -> str:
-    return f"the steps of {name}"
-
-
 def _in_groups(function: Function, weights: Arrays) -> Function:
     """The function of how far each group of a large variable has moved along its weights, plus 1."""
     point = {
-        _grouped(x) if x in weights else x: np.ones(_GROUPS) if x in weights else it
+        steps_of(x) if x in weights else x: np.ones(GROUPS) if x in weights else it
         for x, it in function.point.items()
     }
 
@@ -104,7 +92,7 @@ def _in_groups(function: Function, weights: Arrays) -> Function:
         moved = {}
         for name, rows in zip(function.point, batch, strict=True):
             if rows is not None and name in weights:
-                steps = (rows - 1)[:, np.arange(weights[name].size) % _GROUPS]
+                steps = (rows - 1)[:, np.arange(weights[name].size) % GROUPS]
                 moved[name] = function.flat[name] + steps * weights[name]
             elif rows is not None:
                 moved[name] = rows

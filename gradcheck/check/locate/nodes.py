@@ -47,6 +47,8 @@ class Nodes:
         This sees faults of accumulation and of fusion too. It gives the gradients of that run as well, and
         is `None` if there is only one node, or if the backend cannot show them.
         """
+        if self.engine.mode == "forward":
+            return None
         real = {name: value for call in self._top for name, value in (call.inputs | call.outputs).items()}
         computed = sorted({name for call in self._top for name in call.flowing})
         read = [name for call in self._top for name in call.inputs if name in self.problem.computed]
