@@ -33,6 +33,7 @@ class Builtin:
     """Whether its requirements conflict with ours, so that it is run with `--python`."""
 
 
+_BOTH_WAYS: tuple[Mode, ...] = ("native", "forward")
 _ONNXRUNTIME = ("onnxruntime", "onnxruntime-gpu")
 _OPENCV = (
     "opencv-python-headless",
@@ -73,7 +74,21 @@ BUILTINS = {
         _extra("opencv", "OpenCv", _OPENCV, ("lowered",), "OpenCV's dnn module"),
         _extra("tvm", "Tvm", ("apache-tvm",), ("native", "lowered"), "Relax, compiled by LLVM"),
         _extra("tinygrad", "Tinygrad", ("tinygrad",), ("native", "lowered"), "tinygrad; needs clang"),
-        _extra("onnx-ad", "OnnxAd", ("onnx-ad",), ("native",), "its graphs, run on precise"),
+        _extra("iree", "Iree", ("iree-base-compiler",), ("lowered",), "IREE, compiled for the CPU"),
+        _extra("onnx-ad", "OnnxAd", ("onnx-ad",), _BOTH_WAYS, "its graphs, run on precise"),
+        _extra("onnxsim", "OnnxSim", ("onnxsim",), ("native",), "its graphs, run on precise"),
+        _extra("onnx2torch", "Onnx2Torch", ("onnx2torch",), ("native",), "its modules, under autograd"),
+        _extra("onnx2pytorch", "Onnx2PyTorch", ("onnx2pytorch",), ("native",), "its modules, under autograd"),
+        _extra("torch", "Torch", ("torch",), _BOTH_WAYS, "PyTorch's own functions"),
+        Builtin(
+            "torch-compile",
+            "torch:Compiled",
+            ("torch",),
+            _BOTH_WAYS,
+            "the same, compiled; needs g++",
+            'pip install ".[torch]"',
+        ),
+        _extra("jax", "Jax", ("jax",), _BOTH_WAYS, "JAX's own functions, under jit"),
         Builtin(
             "ort-training",
             "ort_training:OrtTraining",

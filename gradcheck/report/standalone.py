@@ -48,6 +48,7 @@ backend = backend() if isinstance(backend, type) else backend"""
 _STAND_INS = {
     "InputError": "InputError = ValueError",
     "UnsupportedError": "UnsupportedError = NotImplementedError",
+    "inline_functions": "from onnx.inliner import inline_local_functions as inline_functions",
     "Evaluator": '''\
 class Evaluator:
     """Runs the engine's graph. Any runtime will do."""

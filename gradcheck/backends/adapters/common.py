@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import onnx
@@ -35,6 +36,22 @@ class Prepared:
     """What `prepare` returns."""
 
     run: Callable[[Sequence[Value]], Sequence[Value]]
+
+
+class Latest:
+    """What was built for the last model and point, since forward mode asks about each many times."""
+
+    def __init__(self) -> None:
+        self._key: object = None
+
+    def get(
+        self, model: onnx.ModelProto, inputs: Values, wrt: Iterable[str], build: Callable[[], Any]
+    ) -> Any:
+        require_tensors(model)
+        point = [(name, it.dtype, it.shape, it.tobytes()) for name, it in inputs.items()]
+        if (key := (model.SerializeToString(), point, list(wrt))) != self._key:
+            self._built, self._key = build(), key
+        return self._built
 
 
 @contextmanager
