@@ -1,52 +1,65 @@
-"""onnx-ad, which turns a model into one that computes its gradients.
+"""onnx-ad, which turns a model into one that computes its gradients or its tangents."""
 
-It runs nothing itself. Its graphs are run on `precise`, so that no runtime's gap or fault is counted
-against it, after ONNX's checker has confirmed that a runtime would have to accept them.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
 import onnx_ad
 
-from gradcheck.backends.adapters.common import quietly, with_variables
+from gradcheck.backends.adapters.common import Latest, quietly, with_variables
+from gradcheck.backends.graphs import run_on_precise
 from gradcheck.backends.values import Values
-from gradcheck.oracle import Evaluator
-from gradcheck.protos import output_names, required_inputs
+from gradcheck.protos import is_float, output_names, required_inputs
 
 
 class OnnxAd:
     version = onnx_ad.__version__
 
+    def __init__(self) -> None:
+        self._latest = Latest()
+
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
-        model, feeds = with_variables(model, inputs, wrt)
-        outputs = output_names(model)
-        # It appends its inputs and outputs in the graph's order.
-        xs, ys = [x for x in feeds if x in wrt], [y for y in outputs if y in cotangents]
-        try:
-            with quietly():
-                adjoint = onnx_ad.reverse(model, xs, ys, layout="onnx")
-        except (onnx_ad.UnsupportedOperator, onnx_ad.UnrollTooLarge) as error:
-            raise NotImplementedError(str(error)) from error
-        onnx.checker.check_model(adjoint, full_check=_infers(model))
-        # Cotangents and gradients have a last axis that counts the seeds.
-        seeds = required_inputs(adjoint)[-len(ys) :]
-        feeds |= {seed: cotangents[y][..., np.newaxis] for seed, y in zip(seeds, ys, strict=True)}
-        results = Evaluator(adjoint, rounded=True).run(feeds)
-        gradients = [results[name] for name in output_names(adjoint)[len(outputs) :]]
+        return _derived(onnx_ad.reverse, model, inputs, wrt, list(cotangents))(cotangents)
+
+    def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]:
+        of = [it.name for it in model.graph.output if is_float(it.type.tensor_type.elem_type)]
+        run = self._latest.get(
+            model, inputs, tangents, lambda: _derived(onnx_ad.forward, model, inputs, list(tangents), of)
+        )
+        return run(tangents)
+
+
+def _derived(
+    transform: Callable[..., onnx.ModelProto],
+    model: onnx.ModelProto,
+    inputs: Values,
+    wrt: Sequence[str],
+    of: Sequence[str],
+) -> Callable[[Values], tuple[Values, Values]]:
+    """The function from the cotangents or the tangents to the outputs and the derivatives."""
+    model, feeds = with_variables(model, inputs, wrt)
+    outputs = output_names(model)
+    # It appends its inputs and outputs in the graph's order.
+    xs, ys = [x for x in feeds if x in wrt], [y for y in outputs if y in of]
+    try:
+        with quietly():
+            graph = transform(model, xs, ys, layout="onnx")
+    except (onnx_ad.UnsupportedOperator, onnx_ad.UnrollTooLarge) as error:
+        raise NotImplementedError(str(error)) from error
+    seeded, derived = (ys, xs) if transform is onnx_ad.reverse else (xs, ys)
+
+    def run(seeds: Values) -> tuple[Values, Values]:
+        # Seeds and derivatives have a last axis that counts the seeds.
+        slots = zip(required_inputs(graph)[-len(seeded) :], seeded, strict=True)
+        results = run_on_precise(
+            graph, feeds | {it: seeds[x][..., np.newaxis] for it, x in slots}, source=model
+        )
+        found = [results[name] for name in output_names(graph)[len(outputs) :]]
         return (
             {y: results[y] for y in outputs},
-            {x: g[..., 0] if g.shape[-1:] == (1,) else g for x, g in zip(xs, gradients, strict=True)},
+            {x: it[..., 0] if it.shape[-1:] == (1,) else it for x, it in zip(derived, found, strict=True)},
         )
 
-
-def _infers(model: onnx.ModelProto) -> bool:
-    """ONNX's shape inference rejects a few valid models. That must not count against their gradients."""
-    try:
-        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
-    except onnx.shape_inference.InferenceError:
-        return False
-    return True
+    return run

@@ -1,0 +1,108 @@
+"""What the converters from ONNX to PyTorch modules share."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import numpy_helper
+
+from gradcheck.backends.adapters.common import quietly, refusals, require_tensors
+from gradcheck.backends.adapters.torch_tensors import as_tensor, pulled_back
+from gradcheck.backends.values import Values
+from gradcheck.backends.weights import with_initializers
+from gradcheck.protos import copy_of, output_names, required_inputs
+
+Convert = Callable[[onnx.ModelProto], Any]
+_VISION = ("torchvision", "torchvision.io", "torchvision.ops")
+
+
+class _Absent(ModuleType):
+    """Stands for a torchvision that does not load, as beside a torch for which it was not built."""
+
+    def __getattr__(self, name: str) -> "_Absent":
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return _Absent(f"{self.__name__}.{name}")
+
+    def __call__(self, *_: object, **__: object) -> None:
+        raise NotImplementedError(f"it needs {self.__name__}, and torchvision does not load here")
+
+
+def import_converter(name: str) -> Any:
+    """They import torchvision at once, but use it for a few operators only."""
+    try:
+        importlib.import_module("torchvision")
+    except Exception:
+        sys.modules.update({it: _Absent(it) for it in _VISION})
+        try:
+            return importlib.import_module(name)
+        finally:
+            for it in _VISION:
+                del sys.modules[it]
+    return importlib.import_module(name)
+
+
+def converted_vjp(
+    convert: Convert, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+) -> tuple[Values, Values]:
+    """Stored weights stay stored, since that is all that some operators are converted with."""
+    require_tensors(model)
+    stored = {it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.name in wrt}
+    if inner := [name for name in wrt if name not in inputs and name not in stored]:
+        raise NotImplementedError(f"it differentiates only by inputs and initializers, not by {inner[0]!r}")
+    leaves = {x: as_tensor(it).requires_grad_(x in wrt) for x, it in (inputs | stored).items()}
+    with quietly(), refusals(), torch.enable_grad():
+        module = _module(convert, model)
+        weights = torch.cat([leaves[x].double().reshape(-1) for x in stored]) if stored else None
+        state = _linked(convert, model, stored, _tensors(module), weights) if stored else {}
+        arguments = tuple(leaves[x].clone() for x in required_inputs(model))  # It may write into them.
+        results = torch.func.functional_call(module, state, arguments)
+        names = output_names(model)
+        results = results if isinstance(results, list | tuple) else [results]
+        if len(results) != len(names):
+            raise TypeError(f"its module gives {len(results)} outputs, and the model has {len(names)}")
+        outputs = dict(zip(names, map(torch.as_tensor, results), strict=True))
+        return pulled_back(outputs, cotangents, wrt, [leaves[x] for x in wrt])
+
+
+def _module(convert: Convert, model: onnx.ModelProto) -> Any:
+    with torch.random.fork_rng([]):  # A parameter that the model does not set is the same each time.
+        torch.default_generator.manual_seed(0)
+        return convert(copy_of(model))
+
+
+def _tensors(module: Any) -> dict[str, Any]:
+    return dict(module.named_parameters()) | dict(module.named_buffers())
+
+
+def _linked(
+    convert: Convert, model: onnx.ModelProto, stored: Values, own: dict[str, Any], weights: Any
+) -> Values:
+    """The module's tensors that hold stored weights, as selections from `weights`.
+
+    They have lost their names and may be reordered, so a model whose weights count 1, 2, ... shows the way.
+    """
+    ends = np.cumsum([it.size for it in stored.values()])
+    codes = {
+        name: np.arange(end - it.size + 1, end + 1).reshape(it.shape).astype(it.dtype)
+        for end, (name, it) in zip(ends, stored.items(), strict=True)
+    }
+    state, seen = {}, torch.zeros(len(weights), dtype=torch.bool)
+    for name, coded in _tensors(_module(convert, with_initializers(model, codes))).items():
+        if coded.is_floating_point() and not torch.equal(coded, own[name]):
+            at = (coded.detach().long() - 1).clamp(0, len(weights) - 1)
+            state[name], seen[at] = weights[at].to(coded.dtype), True
+            if not torch.equal(state[name], own[name]):
+                raise NotImplementedError(
+                    "it changes a stored weight as it converts, so autograd cannot reach it"
+                )
+    if not seen.all():
+        raise NotImplementedError(
+            "it does not keep every stored weight as a tensor that autograd could reach"
+        )
+    return state

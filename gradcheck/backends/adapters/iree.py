@@ -1,0 +1,49 @@
+"""IREE: its ONNX importer and its compiler, for this processor and the shapes of each run."""
+
+from collections.abc import Callable, Sequence
+from importlib.metadata import version
+
+import numpy as np
+import onnx
+from iree import compiler, runtime
+from iree.compiler import ir
+from iree.compiler.extras import onnx_importer
+
+from gradcheck.backends.adapters.common import Prepared, per_shape, refusals, require_numpy_tensors
+from gradcheck.backends.values import Value
+from gradcheck.protos import copy_of
+
+_FLAGS = ("--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false")
+_MISSING = ("failed to legalize operation 'torch.operator'",)  # an ONNX node for which it has no pattern
+
+
+class Iree:
+    version = version("iree-base-compiler")
+
+    def prepare(self, model: onnx.ModelProto) -> Prepared:
+        require_numpy_tensors(model)
+        return per_shape(model, _build)
+
+
+def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
+    model = copy_of(model)
+    model.graph.name = "main"
+    with refusals(*_MISSING):
+        info = onnx_importer.ModelInfo(onnx.shape_inference.infer_shapes(model, data_prop=True))
+        module = info.create_module(context=ir.Context()).operation
+        onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
+        try:
+            code = compiler.compile_str(
+                module.get_asm(), target_backends=["llvm-cpu"], input_type="onnx", extra_args=list(_FLAGS)
+            )
+        except compiler.CompilerToolError as error:  # The rest is the command line, with paths.
+            raise RuntimeError(
+                str(error).partition("Diagnostics:")[2].partition("Invoked with")[0].strip()
+            ) from None
+    loaded = runtime.load_vm_flatbuffer(code, driver="local-sync")
+
+    def run(inputs: Sequence[Value]) -> list[Value]:
+        results = loaded["main"](*inputs)
+        return [np.array(it.to_host()) for it in (results if isinstance(results, tuple) else [results])]
+
+    return run

@@ -1,0 +1,27 @@
+"""onnx2pytorch, whose modules PyTorch's autograd differentiates."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import onnx
+
+from gradcheck.backends.adapters.converted import converted_vjp, import_converter
+from gradcheck.backends.values import Values
+
+
+class Onnx2PyTorch:
+    version = version("onnx2pytorch")
+
+    def __init__(self) -> None:
+        self._package = import_converter("onnx2pytorch")
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Values, Values]:
+        return converted_vjp(
+            lambda it: self._package.ConvertModel(it, experimental=True).eval(),
+            model,
+            inputs,
+            cotangents,
+            wrt,
+        )

@@ -1,0 +1,21 @@
+"""onnx2torch, whose modules PyTorch's autograd differentiates."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import onnx
+
+from gradcheck.backends.adapters.converted import converted_vjp, import_converter
+from gradcheck.backends.values import Values
+
+
+class Onnx2Torch:
+    version = version("onnx2torch")
+
+    def __init__(self) -> None:
+        self._package = import_converter("onnx2torch")
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Values, Values]:
+        return converted_vjp(lambda it: self._package.convert(it).eval(), model, inputs, cotangents, wrt)

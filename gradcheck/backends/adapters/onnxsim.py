@@ -1,0 +1,78 @@
+"""onnxsim's `graph_grad`, which writes the nodes of a backward pass for given shapes."""
+
+from collections.abc import Sequence
+from importlib.metadata import version
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnxsim import graph_grad, qat_graph
+
+from gradcheck.backends.adapters.common import with_variables
+from gradcheck.backends.graphs import run_on_precise
+from gradcheck.backends.values import Values
+from gradcheck.oracle import Evaluator
+from gradcheck.protos import copy_of, declaration, namer, output_names, upstream, used_names
+
+# Its nodes are of this opset whatever the model's, so they make a model of their own.
+_EMITTED_OPSET, _EMITTED_IR = 17, 8
+
+
+class OnnxSim:
+    version = version("onnxsim")
+
+    def vjp(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[Values, Values]:
+        model, feeds = with_variables(model, inputs, wrt)
+        values = _every_value(model, feeds)
+        if any(values[name].dtype != np.float32 for name in (*wrt, *cotangents)):
+            raise NotImplementedError("its builder has float32 constants only")
+        fresh = namer(model.graph)
+        seeds, builder = (
+            {y: fresh(f"{y}_grad") for y in cotangents},
+            qat_graph.GraphBuilder(fresh("backward/")),
+        )
+        # It wants the nodes between the variables and the outputs, and no others.
+        needed, varying, nodes = upstream(model.graph.node, cotangents), set(wrt), []
+        for node in model.graph.node:
+            if not varying.isdisjoint(used_names(node)) and not needed.isdisjoint(node.output):
+                varying.update(node.output)
+                nodes.append(node)
+        shapes = {name: it.shape for name, it in values.items() if isinstance(it, np.ndarray)}
+        try:
+            found = graph_grad.build_backward(builder, nodes, shapes, seeds, [x for x in wrt if x in needed])
+        except graph_grad.UnsupportedOpError as error:
+            raise NotImplementedError(str(error)) from error
+        values |= {seeds[y]: it for y, it in cotangents.items()}
+        results = _run_backward(builder, values, list(dict.fromkeys(found.values())))
+        gradients = {x: results[found[x]] if x in found else np.zeros_like(values[x]) for x in wrt}
+        return {y: values[y] for y in output_names(model)}, gradients
+
+
+def _every_value(model: onnx.ModelProto, feeds: Values) -> Values:
+    """Its backward pass reads the values of the forward one by name."""
+    whole, known = copy_of(model), set(output_names(model))
+    names = [*feeds, *(it.name for it in model.graph.initializer)]
+    names += [name for node in model.graph.node for name in node.output if name]
+    whole.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
+    try:
+        return Evaluator(whole, rounded=True).run(feeds)
+    except Exception as error:
+        raise NotImplementedError(f"gradcheck cannot run the forward pass for it: {error}") from error
+
+
+def _run_backward(builder: qat_graph.GraphBuilder, values: Values, wanted: list[str]) -> Values:
+    read = {*wanted, *(name for node in builder.nodes for name in node.input)}
+    feeds = {name: it for name, it in values.items() if name in read}
+    inputs = [declaration(*it) for it in feeds.items()]
+    graph = helper.make_graph(builder.nodes, "backward", inputs, [], builder.initializer)
+    domains = {"": _EMITTED_OPSET} | {it.domain: 1 for it in builder.functions}
+    opsets = [helper.make_opsetid(*it) for it in domains.items()]
+    backward = helper.make_model(
+        graph, opset_imports=opsets, ir_version=_EMITTED_IR, functions=builder.functions
+    )
+    inferred = onnx.shape_inference.infer_shapes(backward, strict_mode=True).graph
+    types = {it.name: it for it in (*inferred.input, *inferred.value_info)}
+    backward.graph.output.extend(types[name] for name in wanted)
+    return run_on_precise(backward, feeds)

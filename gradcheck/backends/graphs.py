@@ -1,0 +1,28 @@
+"""For engines that build a gradient graph and run nothing themselves."""
+
+import onnx
+
+from gradcheck.backends.values import Values
+from gradcheck.errors import UnsupportedError
+from gradcheck.oracle import Evaluator
+
+
+def run_on_precise(graph: onnx.ModelProto, feeds: Values, *, source: onnx.ModelProto | None = None) -> Values:
+    """The outputs of an engine's graph by name, so that no runtime's gap or fault counts against the engine.
+
+    The graph must first pass ONNX's checker, since a runtime would have to accept it. Shape inference
+    rejects a few valid models, and is left out if it rejects `source`, the model that was differentiated.
+    """
+    onnx.checker.check_model(graph, full_check=source is None or _infers(source))
+    try:
+        return Evaluator(graph, rounded=True).run(feeds)
+    except UnsupportedError as error:
+        raise NotImplementedError(f"gradcheck cannot run the graph that it built: {error}") from error
+
+
+def _infers(model: onnx.ModelProto) -> bool:
+    try:
+        onnx.shape_inference.infer_shapes(model, check_type=True, strict_mode=True)
+    except onnx.shape_inference.InferenceError:
+        return False
+    return True
