@@ -57,7 +57,7 @@ class Engine(AbstractContextManager["Engine"]):
 
     def __init__(self, driver: Driver, mode: Mode) -> None:
         self._driver = driver
-        self._sound_wrappers: set[object] = set()
+        self._wrapper = gradient_node.Wrapper(partial(_by_gradient_node, driver))
         self.name = driver.name
         self.version = driver.version
         self.mode = mode
@@ -130,11 +130,7 @@ class Engine(AbstractContextManager["Engine"]):
 
             return gradient_graph(model, wrt, seeds)
         wrapped = gradient_node.wrap(model, seeds, wrt)
-        opsets = tuple((entry.domain, entry.version) for entry in model.opset_import)
-        signature = opsets, tuple((seed.dtype, seed.shape) for seed in seeds.values())
-        if signature not in self._sound_wrappers:
-            gradient_node.check_wrapper(self.run, model, seeds)
-            self._sound_wrappers.add(signature)
+        self._wrapper.prove(model, seeds)
         return wrapped
 
     def _require_prepare(self) -> None:
@@ -187,6 +183,16 @@ def open_backend(
             f"backend {driver.name!r} {lack}, so its {modes} {' and '.join(map(repr, driver.modes))}"
         )
     return Engine(driver, cast(Mode, mode or driver.modes[0]))
+
+
+def _by_gradient_node(
+    driver: Driver, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+) -> Values:
+    graph = gradient_node.wrap(model, cotangents, wrt)
+    names = required_inputs(graph.model)
+    return _run_vjp(
+        lambda feeds: driver.run(graph.model, [feeds[x] for x in names]), model, graph, inputs, cotangents
+    )[1]
 
 
 def _run_vjp(

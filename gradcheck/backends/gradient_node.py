@@ -84,27 +84,38 @@ def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> Grad
     return GradientGraph(wrapped, seeds, gradients)
 
 
-def check_wrapper(
-    run: Callable[[onnx.ModelProto, Values], Values], like: onnx.ModelProto, cotangents: Values
-) -> None:
-    """Raise unless the backend differentiates the bare wrapper rightly at these shapes and dtypes.
+class Wrapper:
+    """A way to differentiate ReduceSum(Mul(y, cotangent)), which has to prove itself before it is used.
 
-    Otherwise one fault in ReduceSum or Mul would be blamed on every operator.
+    Otherwise one fault in ReduceSum or Mul would be blamed on every operator. `gradients` takes a model,
+    its inputs, the cotangents and the variables.
     """
+
+    def __init__(self, gradients: Callable[[onnx.ModelProto, Values, Values, list[str]], Values]) -> None:
+        self._gradients = gradients
+        self._sound: set[object] = set()
+
+    def prove(self, like: onnx.ModelProto, cotangents: Values) -> None:
+        """Raise unless the bare wrapper gets the right gradient at these shapes and dtypes."""
+        opset = opsets_of(like).get("")
+        signature = opset, tuple((seed.dtype, seed.shape) for seed in cotangents.values())
+        if signature not in self._sound:
+            _check_wrapper(self._gradients, like, cotangents)
+            self._sound.add(signature)
+
+
+def _check_wrapper(gradients: Callable[..., Values], like: onnx.ModelProto, cotangents: Values) -> None:
     seeds = {f"y{index}": value for index, value in enumerate(cotangents.values())}
     graph = helper.make_graph([], "wrapper", [declaration(name, value) for name, value in seeds.items()], [])
     opsets = [entry for entry in like.opset_import if not canonical_domain(entry.domain)]
-    bare = wrap(
-        helper.make_model(graph, opset_imports=opsets, ir_version=like.ir_version), seeds, list(seeds)
-    )
+    bare = helper.make_model(graph, opset_imports=opsets, ir_version=like.ir_version)
     feeds = {name: np.full_like(value, 0.5) for name, value in seeds.items()}  # not 1, which hides a factor
-    feeds |= {bare.cotangents[name]: value for name, value in seeds.items()}
     try:
-        results = run(bare.model, feeds)
-    except (UnsupportedError, BackendError) as error:
+        results = gradients(bare, feeds, seeds, list(seeds))
+    except (NotImplementedError, BackendError) as error:
         raise type(error)(f"in {_WRAPPER}: {error}") from error
     for name, expected in seeds.items():
-        actual = results.get(bare.gradients[name])
+        actual = results.get(name)
         if not isinstance(actual, np.ndarray) or actual.shape != expected.shape:
             fault = f"no gradient of shape {list(expected.shape)}"
         elif not np.allclose(actual.astype("f8"), expected.astype("f8"), _WRAPPER_TOLERANCE, 0):

@@ -164,7 +164,7 @@ def _numbers(it: Discrepancy) -> str:
     gap, digits = abs(actual - expected) - width, 6
     if 0 < gap < abs(expected):
         digits = int(np.clip(np.log10(abs(expected) / gap) + 4, 6, 17))
-    if width:
+    if width > allowed:
         low, high = (0.0 if abs(end) <= allowed else end for end in (expected - width, expected + width))
         valid = f"a subgradient from {low:.{digits}g} to {high:.{digits}g}"
     else:

@@ -1,5 +1,6 @@
 """`gradcheck export`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -11,9 +12,14 @@ from gradcheck.cli import _options as options
 def command(
     context: typer.Context,
     folder: Annotated[Path, options.argument("DIR", "Where to write them.")],
-    mode: Annotated[
+    layout: Annotated[
         str,
-        typer.Option("--mode", metavar="M", help="lowered: standard operators only. native: Gradient nodes."),
+        typer.Option(
+            "--mode",
+            metavar="M",
+            help="lowered: standard operators only. native: Gradient nodes. "
+            "vjp: the forward model, with cotangents and gradients beside it.",
+        ),
     ] = "lowered",
     jobs: options.Jobs = None,
     ops: options.Ops = None,
@@ -29,10 +35,10 @@ def command(
     max_opset: options.MaxOpset = None,
 ) -> None:
     """Write the cases as ONNX backend tests, for a runner in any language."""
-    config = options.configure(context)
+    config = replace(options.configure(context), mode=layout)
     from gradcheck.report.terminal import counting, show_export
     from gradcheck.suite.export import export
 
     with counting("Exporting") as advance:
         written = export(config, folder, jobs, advance)
-    show_export(written, folder, mode)
+    show_export(written, folder, layout)

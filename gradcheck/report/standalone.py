@@ -47,6 +47,7 @@ backend = backend() if isinstance(backend, type) else backend"""
 # What stands in for the parts of gradcheck that are too large to carry along.
 _STAND_INS = {
     "InputError": "InputError = ValueError",
+    "BackendError": "BackendError = RuntimeError",
     "UnsupportedError": "UnsupportedError = NotImplementedError",
     "inline_functions": "from onnx.inliner import inline_local_functions as inline_functions",
     "Evaluator": '''\

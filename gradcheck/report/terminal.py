@@ -96,7 +96,11 @@ def _bar(label: str, total: int | None) -> Iterator[Callable[..., None]]:
 
 
 def show_export(export: "Export", folder: Path, mode: str) -> None:
-    kind = "gradcheck's gradient graphs in standard operators" if mode == "lowered" else "with Gradient nodes"
+    kind = {
+        "lowered": "gradcheck's gradient graphs in standard operators",
+        "native": "with Gradient nodes",
+        "vjp": "forward models, with cotangents and gradients beside them",
+    }[mode]
     _say(f"Wrote {len(export.tests):,} tests to {folder}: {kind} ({mode} mode).")
     _show_reasons(export.left_out, "left out")
 

@@ -20,6 +20,7 @@ from gradcheck.catalog import EDITION, Case
 from gradcheck.catalog.reading import choose
 from gradcheck.check.trial import Trial
 from gradcheck.errors import InputError, MissingRuleError, UnsupportedError
+from gradcheck.graph import value_types
 from gradcheck.oracle import tensors_of
 from gradcheck.protos import copy_of, discard
 from gradcheck.suite import export_folder, tolerances
@@ -34,6 +35,10 @@ RANDOM = "it draws random numbers, which differ between backends"
 OPEN = "its result depends on an order that the standard leaves open"
 NOT_FINITE = "an output or a gradient is not finite in its dtype"
 NO_TOLERANCE = "any rtol and atol that pass every right answer would hide a fault"
+TRAINING = "a training step is more than a forward model"
+
+# Where onnxruntime's onnx_test_runner reads the tolerances.
+_RUNNER_CONFIG = "relative_per_sample_tolerance: {!r}\nper_sample_tolerance: {!r}\n"
 
 
 @dataclass(frozen=True)
@@ -58,7 +63,7 @@ def export(
     config: Config, folder: Path, jobs: int | None = 1, on_progress: Callable[[int, int], None] | None = None
 ) -> Export:
     """Write the selected cases into `folder`, all or nothing, in place of any earlier export there."""
-    mode = choose(config.mode or "lowered", ("lowered", "native"), "mode")
+    mode = choose(config.mode or "lowered", ("lowered", "native", "vjp"), "mode")
     tasks, left_out = Selection(config).plan(mode)
     stems = export_folder.file_names([name for task in tasks for name in task.ids])
     tests = {}
@@ -115,7 +120,7 @@ def _build(task: Task, seed: int, mode: str) -> list[_Test | Skipped]:
         for order in range(1, 1 + (task.entry.order if isinstance(task.entry, Case) else 1)):
             try:
                 facts = {"format": export_folder.FORMAT, "id": name, "mode": mode, "order": order}
-                built.append(_Test(name, order, _files(_trial(check, pose, order, mode), facts)))
+                built.append(_Test(name, order, _files(check, pose, order, mode, facts)))
             except (_LeftOutError, UnsupportedError, MissingRuleError) as error:
                 built.append(Skipped(name, f"{'at second order, ' * (order == 2)}{error}"))
                 break
@@ -131,10 +136,13 @@ def _trial(check: Check, pose: str, order: int, mode: str) -> Trial:
             raise _LeftOutError(NOT_FINITE)
         if check.answers(problem).kinked:
             raise _LeftOutError(KINK)
+    elif mode == "vjp":
+        raise _LeftOutError(TRAINING)
     return check.trial(pose, order, mode)
 
 
-def _files(trial: Trial, facts: dict[str, object]) -> dict[str, bytes]:
+def _files(check: Check, pose: str, order: int, mode: str, facts: dict[str, object]) -> dict[str, bytes]:
+    trial = _trial(check, pose, order, mode)
     precision, gradients = trial.precision, dict(trial.graph.gradients)
     # One atol must serve every output. Where the forward ones would spoil it, the gradients go alone.
     for names in (list(trial.expected), list(gradients.values())):
@@ -151,17 +159,31 @@ def _files(trial: Trial, facts: dict[str, object]) -> dict[str, bytes]:
 
     model = copy_of(trial.graph.model)
     graph = model.graph
-    discard(graph.output, lambda value: value.name not in names)
+    if mode != "vjp":
+        discard(graph.output, lambda value: value.name not in names)
     # Runners pair input_N.pb with the graph's Nth input, so those with initializers go last.
     graph.input.sort(key=lambda value: value.name not in trial.inputs)
-    facts = facts | {"rtol": fitted[0], "atol": fitted[1], "gradients": gradients}
-    files = {"model.onnx": model.SerializeToString(), "data.json": _json(facts)}
     sides = {
         "input": (graph.input[: len(trial.inputs)], trial.inputs),
-        "output": (graph.output, trial.expected),
+        "output": (list(graph.output), trial.expected),
+    }
+    facts = facts | {"rtol": fitted[0], "atol": fitted[1]}
+    if isinstance(check, CaseCheck) and mode == "vjp":
+        problem = check.posed(pose, order, mode)[0]
+        types = value_types(model)
+        sides["output"] = list(graph.output), {y: it for y, it in trial.expected.items() if y in names}
+        sides["cotangent"] = list(graph.output), problem.cotangents
+        sides["gradient"] = [helper.make_value_info(x, types[x]) for x in gradients], trial.answers.gradients
+        facts["wrt"] = list(gradients)
+    else:
+        facts["gradients"] = gradients
+    files = {
+        "model.onnx": model.SerializeToString(),
+        "data.json": _json(facts),
+        "config.txt": _RUNNER_CONFIG.format(*fitted).encode(),
     }
     for side, (infos, values) in sides.items():
-        for index, info in enumerate(infos):
+        for index, info in ((index, it) for index, it in enumerate(infos) if it.name in values):
             proto = _proto(values[info.name], info.type, info.name)
             files[f"{export_folder.DATA_SET}/{side}_{index}.pb"] = proto.SerializeToString()
     return files

@@ -16,7 +16,9 @@ MANIFEST = "manifest.json"
 DATA_SET = "test_data_set_0"
 
 _TEST_NAME = re.compile(r"test_\w+")
-_TEST_PART = re.compile(rf"model\.onnx|data\.json|{DATA_SET}(/(in|out)put_\d+\.pb)?")
+_TEST_PART = re.compile(
+    rf"model\.onnx|data\.json|config\.txt|{DATA_SET}(/(input|output|cotangent|gradient)_\d+\.pb)?"
+)
 
 
 def file_names(ids: Sequence[str]) -> dict[str, str]:

@@ -10,9 +10,6 @@ from gradcheck.backends.adapters.common import Prepared, refusals, require_numpy
 from gradcheck.backends.values import Value
 from gradcheck.protos import output_names, required_inputs
 
-# Its importer logs what it lacks and goes on, so the refusal comes with the first input.
-_DECLINED = "the model cannot be loaded by the DNN engine"
-
 
 class OpenCv:
     version = cv2.__version__
@@ -27,7 +24,7 @@ class OpenCv:
             )
 
         def run(inputs: Sequence[Value]) -> Sequence[Value]:
-            with refusals(_DECLINED):
+            with refusals():
                 for name, value in zip(names, inputs, strict=True):
                     # A bare array of rank 3 would be read as an image with channels.
                     net.setInput(cv2.Mat(value, wrap_channels=False), name)

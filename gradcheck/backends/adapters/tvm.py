@@ -20,7 +20,7 @@ from gradcheck.backends.adapters.common import (
     with_static_shapes,
     with_variables,
 )
-from gradcheck.backends.gradient_node import with_loss
+from gradcheck.backends.gradient_node import Wrapper, with_loss
 from gradcheck.backends.values import Value, Values
 from gradcheck.protos import all_nodes, required_inputs, uses_batch_statistics
 
@@ -40,6 +40,9 @@ _MISSING = (
 class Tvm:
     version = tvm.__version__
 
+    def __init__(self) -> None:
+        self._wrapper = Wrapper(lambda *question: _through_loss(*question)[1])
+
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         require_tensors(model)
         return per_shape(model, _build)
@@ -48,17 +51,24 @@ class Tvm:
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Any, Any]:
         model, feeds = with_variables(model, inputs, wrt)
-        model, seeds, loss = with_loss(with_static_shapes(model, feeds), cotangents)
-        feeds |= {seeds[name]: value for name, value in cotangents.items()}
-        model.graph.output.extend(value for value in model.graph.value_info if value.name == loss)
-        names = required_inputs(model)
-        with _calling():
-            module = _returning_each(_import(model, for_gradient=True)["main"])
-            variables = [module["main"].params[names.index(name)] for name in wrt]
-            module = relax.transform.Gradient("main", variables, len(model.graph.output) - 1)(module)
-            del module["main"]
-            outputs, gradients = _compile(module, "main_adjoint")([feeds[name] for name in names])
-        return outputs[:-1], gradients
+        self._wrapper.prove(model, cotangents)
+        return _through_loss(model, feeds, cotangents, wrt)
+
+
+def _through_loss(
+    model: onnx.ModelProto, feeds: Values, cotangents: Values, wrt: Sequence[str]
+) -> tuple[Any, Values]:
+    model, seeds, loss = with_loss(with_static_shapes(model, feeds), cotangents)
+    feeds = feeds | {seeds[name]: value for name, value in cotangents.items()}
+    model.graph.output.extend(value for value in model.graph.value_info if value.name == loss)
+    names = required_inputs(model)
+    with _calling():
+        module = _returning_each(_import(model, for_gradient=True)["main"])
+        variables = [module["main"].params[names.index(name)] for name in wrt]
+        module = relax.transform.Gradient("main", variables, len(model.graph.output) - 1)(module)
+        del module["main"]
+        outputs, gradients = _compile(module, "main_adjoint")([feeds[name] for name in names])
+    return outputs[:-1], dict(zip(wrt, gradients, strict=True))
 
 
 def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def sliding(
         if auto_pad.startswith("SAME"):
             before, after = _halves(max(0, (math.ceil(size / stride) - 1) * stride + span - size), auto_pad)
         room = before + size + after - span
-        require(room >= 0, "window that is larger than its input")
+        require(room >= 0, "a window that is larger than its input")
         more = -room % stride if ceil_mode and auto_pad == "NOTSET" else 0
         found.before.append(before)
         found.after.append(after)
@@ -73,7 +74,7 @@ def spreading(
         if output_shape or auto_pad.startswith("SAME"):
             size = output_shape[axis - rank] if output_shape else count * stride
             total = stride * (count - 1) + extra[axis] + span - size
-            require(total >= 0, "output beyond the reach of its kernel")
+            require(total >= 0, "an output beyond the reach of its kernel")
             before, after = _halves(total, auto_pad)
         found.before.append(before)
         found.after.append(after)
@@ -146,21 +147,27 @@ def pad_widths(x: Tensor, pads: Ints, axes: Ints | None) -> tuple[Tensor, list[t
     for index, axis in enumerate(range(x.ndim) if axes is None else axes):
         widths[axis] = pads[index], pads[len(pads) // 2 + index]
     require(
-        all(n + min(a, 0) + min(b, 0) >= 0 for n, (a, b) in zip(x.shape, widths, strict=True)), "such crop"
+        all(n + min(a, 0) + min(b, 0) >= 0 for n, (a, b) in zip(x.shape, widths, strict=True)),
+        "a crop past the other end",
     )
     kept = tuple(slice(max(-a, 0), n - max(-b, 0)) for n, (a, b) in zip(x.shape, widths, strict=True))
     return x[kept], [(max(a, 0), max(b, 0)) for a, b in widths]
 
 
-def resized_shape(
+def resize_scales(
     x: Tensor, scales: Sequence[float] | None, sizes: Ints | None, axes: Ints | None
-) -> list[int]:
-    shape = list(x.shape)
+) -> list[Fraction]:
+    """For each axis. The new length is the old one times this, rounded down."""
+    found = [Fraction(1)] * x.ndim
     for axis, it in zip(axes or range(x.ndim), sizes or scales or (), strict=True):
-        exact = it if sizes else it * shape[axis]
-        require(exact == int(exact), "scale apart from the ratio of the lengths")
-        shape[axis] = int(exact)
-    return shape
+        found[axis] = Fraction(it) / (x.shape[axis] if sizes else 1)
+    return found
+
+
+def resized_shape(x: Tensor, scales: Sequence[Fraction]) -> list[int]:
+    exact = [size * scale for size, scale in zip(x.shape, scales, strict=True)]
+    require(all(it == int(it) for it in exact), "a scale other than the ratio of the lengths")
+    return list(map(int, exact))
 
 
 def require_exact_nearest(x: Tensor, shape: Ints, offset: float) -> None:
@@ -168,7 +175,7 @@ def require_exact_nearest(x: Tensor, shape: Ints, offset: float) -> None:
     for old, new in zip(x.shape, shape, strict=True):
         at, (top, bottom) = np.arange(new) + offset, np.float32([old, new])
         for rounded in (at.astype("f4") * (top / bottom), at.astype("f4") * top / bottom):
-            require((np.floor(rounded) == at * old // new).all(), "exact choice between two nearest pixels")
+            require((np.floor(rounded) == at * old // new).all(), "a tie between two nearest pixels")
 
 
 def as_heads(x: Tensor, count: int | None) -> Tensor:
@@ -186,5 +193,6 @@ def causal_bias(queries: int, keys: int, past: int) -> np.ndarray:
 
 def batch_indices(indices: Tensor, batch_dims: int) -> tuple[Tensor, ...]:
     """The indices of a GatherND or a ScatterND, one array for each axis that they select."""
+    require(indices.shape[-1], "an index of no axes")
     leading = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     return *leading, *(indices[..., axis] for axis in range(indices.shape[-1]))

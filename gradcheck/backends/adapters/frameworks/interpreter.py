@@ -43,10 +43,10 @@ _SETTINGS = frozenset(
 _SHAPE_READERS = ("Shape", "Size")
 
 
-def require(condition: object, lack: str) -> None:
-    """For a use of an operator that has no faithful counterpart."""
+def require(condition: object, use: str) -> None:
+    """`use` is what the node does if the condition fails."""
     if not condition:
-        raise NotImplementedError(f"its function has no {lack}")
+        raise NotImplementedError(f"no faithful counterpart for {use}")
 
 
 def unary(function: Row) -> Row:
@@ -107,8 +107,8 @@ class Interpreted:
             raise NotImplementedError(f"its constants cannot be worked out: {error}") from error
 
     def _apply(self, node: onnx.NodeProto, values: Values) -> Values:
-        if (row := self._table.get(operator_of(node))) is None:
-            raise NotImplementedError("the framework has no function for it")
+        require(operator_of(node) in self._table, "this operator")
+        row = self._table[operator_of(node)]
         parameters = inspect.signature(row).parameters
         names = list(node.input)
         while names and not names[-1]:
@@ -116,7 +116,7 @@ class Interpreted:
         arguments = []
         for name, parameter in zip(names, [*parameters, *[""] * len(names)], strict=False):
             if parameter in _SETTINGS and parameters[parameter].kind != inspect.Parameter.KEYWORD_ONLY:
-                require(name not in values, f"derivative by the input {name!r}")
+                require(name not in values, f"a derivative by the input {name!r}")
                 arguments.append(self._fixed[name].tolist() if name else None)
             else:
                 arguments.append(values[name] if name in values else self._tensor(name))
@@ -124,11 +124,16 @@ class Interpreted:
         attributes = {**defaults, **{it.name: plain_attribute(it) for it in node.attribute}}
         if not any(it.kind == it.VAR_KEYWORD for it in parameters.values()):
             for name in attributes.keys() - parameters.keys():
-                require(attributes.pop(name) == defaults.get(name), f"counterpart of the attribute {name}")
+                require(attributes.pop(name) == defaults.get(name), f"the attribute {name}")
         facts = {"opset": self._opset, "outputs": len(node.output), "varies": [x in values for x in names]}
-        results = row(*arguments, **attributes, **{key: it for key, it in facts.items() if key in parameters})
+        attributes |= {key: it for key, it in facts.items() if key in parameters}
+        try:
+            inspect.signature(row).bind(*arguments, **attributes)
+        except TypeError:
+            require(False, f"this form, with {len(arguments)} inputs at opset {self._opset}")
+        results = row(*arguments, **attributes)
         results = results if isinstance(results, tuple | list) else [results]
-        require(not any(node.output[len(results) :]), f"output {len(results) + 1}")
+        require(not any(node.output[len(results) :]), f"output number {len(results) + 1}")
         return {name: value for name, value in zip(node.output, results, strict=False) if name}
 
     def _tensor(self, name: str) -> Tensor:

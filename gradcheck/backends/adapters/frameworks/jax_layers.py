@@ -15,6 +15,7 @@ from gradcheck.backends.adapters.frameworks.conventions import (
     causal_bias,
     heads_like,
     require_exact_nearest,
+    resize_scales,
     resized_shape,
     sliding,
     spreading,
@@ -79,14 +80,17 @@ def _resize(
     antialias: int = 0,
     axes: Ints | None = None,
 ) -> Tensor:
-    shape = resized_shape(x, scales, sizes, axes)
-    require(coordinate_transformation_mode in ("half_pixel", "half_pixel_symmetric"), "such samples")
+    shape = resized_shape(x, resize_scales(x, scales, sizes, axes))
+    require(
+        coordinate_transformation_mode in ("half_pixel", "half_pixel_symmetric"),
+        f"{coordinate_transformation_mode} samples",
+    )
     if mode == "nearest":
         require(nearest_mode == "round_prefer_ceil", nearest_mode)
         require_exact_nearest(x, shape, 0.5)
     else:
-        require(exclude_outside or (mode == "linear" and not antialias), "such edges")
-        require(mode == "linear" or cubic_coeff_a == -0.5, "such cubic_coeff_a")
+        require(exclude_outside or (mode == "linear" and not antialias), "this exclude_outside")
+        require(mode == "linear" or cubic_coeff_a == -0.5, "this cubic_coeff_a")
     return jax.image.resize(x, shape, mode, bool(antialias))
 
 
@@ -128,11 +132,11 @@ def _attention(
     q_num_heads: int | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    require(query.dtype != np.float64, "softmax in float64")
+    require(query.dtype != np.float64, "float64, since its softmax is in float32")
     q, k, v = as_heads(query, q_num_heads), as_heads(key, kv_num_heads), as_heads(value, kv_num_heads)
     if past_key is not None:
         k, v = jnp.concatenate([past_key, k], 2), jnp.concatenate([past_value, v], 2)
-    require(mask is None or mask.shape[-1:] == k.shape[2:3], "mask that is shorter than the keys")
+    require(mask is None or mask.shape[-1:] == k.shape[2:3], "a mask that is shorter than the keys")
     bias = jnp.zeros((1, 1, q.shape[2], k.shape[2]), q.dtype)
     if is_causal:
         bias += causal_bias(*bias.shape[2:], 0 if past_key is None else past_key.shape[2]).astype(q.dtype)

@@ -14,7 +14,7 @@ from gradcheck.backends.adapters.frameworks.interpreter import Row, Table, Tenso
 
 
 def _swish(x: Tensor, *, alpha: float) -> Tensor:
-    require(alpha, "alpha of 0")
+    require(alpha, "an alpha of 0")
     return nn.silu(x) if alpha == 1 else nn.silu(alpha * x) / alpha
 
 
@@ -39,14 +39,14 @@ def _cumulative(function: Row) -> Row:
 def _gemm(
     a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:
-    y = alpha * jnp.dot(a.T if transA else a, b.T if transB else b)
+    y = alpha * jnp.matmul(a.mT if transA else a, b.mT if transB else b)
     return y if c is None else y + beta * c
 
 
 def _dft(
     x: Tensor, length: int | None = None, axis: int | None = None, *, inverse: int, onesided: int
 ) -> Tensor:
-    require(x.dtype.itemsize > 2, "16-bit form")
+    require(x.dtype.itemsize > 2, "16-bit floats")
     function = [[jnp.fft.fft, jnp.fft.rfft], [jnp.fft.ifft, jnp.fft.irfft]][inverse][onesided]
     signal = x[..., 0] if x.shape[-1] == 1 else lax.complex(x[..., 0], x[..., 1])
     y = function(signal, length, (-2 if axis is None else axis) % x.ndim)

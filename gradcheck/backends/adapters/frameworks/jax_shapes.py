@@ -46,12 +46,17 @@ def _gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return jnp.take_along_axis(x[tuple(kept)], indices, axis)
 
 
+def _updated(x: Tensor, at: tuple[Tensor, ...], updates: Tensor, reduction: str) -> Tensor:
+    require(reduction in _UPDATES, f"the reduction {reduction}")
+    return getattr(x.at[at], _UPDATES[reduction])(updates)
+
+
 def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none") -> Tensor:
-    return getattr(x.at[_element_indices(indices, axis)], _UPDATES[reduction])(updates)
+    return _updated(x, _element_indices(indices, axis), updates, reduction)
 
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
-    return getattr(x.at[batch_indices(indices, 0)], _UPDATES[reduction])(updates)
+    return _updated(x, batch_indices(indices, 0), updates, reduction)
 
 
 def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> Tensor:

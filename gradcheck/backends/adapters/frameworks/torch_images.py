@@ -10,6 +10,7 @@ from torch.nn import functional
 from gradcheck.backends.adapters.frameworks.conventions import (
     Windows,
     require_exact_nearest,
+    resize_scales,
     resized_shape,
     sliding,
     spreading,
@@ -25,7 +26,7 @@ _NEAREST_MODES = {
 
 
 def _of_rank(name: str, x: Tensor) -> Row:
-    require(3 <= x.ndim <= 5, f"form for {x.ndim - 2} spatial axes")
+    require(3 <= x.ndim <= 5, f"{x.ndim - 2} spatial axes")
     return getattr(functional, f"{name}{x.ndim - 2}d")
 
 
@@ -61,7 +62,7 @@ def _average_pool(x: Tensor, *, count_include_pad: int = 0, **geometry: Any) -> 
     require(max(it.dilations) == 1, "dilations")
     if _takes_pads(it):
         return pool(x, it.kernel, it.strides, it.before, any(it.overhang), bool(count_include_pad))
-    require(count_include_pad and not any(it.overhang), "such pads")
+    require(count_include_pad and not any(it.overhang), "these pads")
     return pool(padded(x, it.reach), it.kernel, it.strides)
 
 
@@ -100,7 +101,7 @@ def _col2im(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Tensor:
-    require(len(image_shape) == 2 and pads[:2] == pads[2:], "form but for two axes with equal pads")
+    require(len(image_shape) == 2 and pads[:2] == pads[2:], "uneven pads, or other than two axes")
     return functional.fold(x, image_shape, block_shape, dilations or 1, pads[:2] or 0, strides or 1)
 
 
@@ -118,21 +119,28 @@ def _resize(
     antialias: int = 0,
     axes: Ints | None = None,
 ) -> Tensor:
-    shape, placing = resized_shape(x, scales, sizes, axes), coordinate_transformation_mode
-    require(x.ndim > 2 and shape[:2] == list(x.shape[:2]), "resizing of the first two axes")
-    if placing == "half_pixel_symmetric" or (placing == "pytorch_half_pixel" and min(shape[2:]) > 1):
+    factors, placing = resize_scales(x, scales, sizes, axes), coordinate_transformation_mode
+    require(x.ndim > 2 and factors[:2] == [1, 1], "resizing the first two axes")
+    lengths = [(size, size * it) for size, it in zip(x.shape[2:], factors[2:], strict=True)]
+    if placing == "pytorch_half_pixel" and min(new for _, new in lengths) >= 2:
         placing = "half_pixel"
+    # Given a scale, it places the samples by that and not by the ratio, unless the length stays.
+    by_scale = placing == "half_pixel" and all(new == old or int(new) != old for old, new in lengths)
+    target: dict[str, Any] = {"scale_factor": [float(it) for it in factors[2:]]}
+    if sizes or mode == "nearest" or not by_scale:
+        shape = resized_shape(x, factors)
+        target, placing = {"size": shape[2:]}, placing.removesuffix("_symmetric")
     if mode == "nearest":
         require((placing, nearest_mode) in _NEAREST_MODES, f"{placing} samples with {nearest_mode}")
         name, offset = _NEAREST_MODES[placing, nearest_mode]
         require_exact_nearest(x, shape, offset)
-        return functional.interpolate(x, shape[2:], mode=name)
-    require(placing == "half_pixel" or (placing == "align_corners" and not antialias), f"{placing} samples")
-    require(exclude_outside == antialias or (mode == "linear" and not antialias), "such edges")
-    require(mode == "linear" or cubic_coeff_a == (-0.5 if antialias else -0.75), "such cubic_coeff_a")
-    name = "bicubic" if mode == "cubic" else ("linear", "bilinear", "trilinear")[x.ndim - 3]
+        return functional.interpolate(x, **target, mode=name)
     corners = placing == "align_corners"
-    return functional.interpolate(x, shape[2:], mode=name, align_corners=corners, antialias=bool(antialias))
+    require(placing == "half_pixel" or (corners and not antialias), f"{placing} samples")
+    require(exclude_outside == antialias or (mode == "linear" and not antialias), "this exclude_outside")
+    require(mode == "linear" or cubic_coeff_a == (-0.5 if antialias else -0.75), "this cubic_coeff_a")
+    name = "bicubic" if mode == "cubic" else ("linear", "bilinear", "trilinear")[x.ndim - 3]
+    return functional.interpolate(x, **target, mode=name, align_corners=corners, antialias=bool(antialias))
 
 
 def _grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padding_mode: str) -> Tensor:
@@ -141,7 +149,7 @@ def _grid_sample(x: Tensor, grid: Tensor, *, align_corners: int, mode: str, padd
 
 
 def _affine_grid(theta: Tensor, sizes: Ints, *, align_corners: int) -> Tensor:
-    require(not align_corners or min(sizes[2:]) > 1, "corner for an axis of length 1")
+    require(not align_corners or min(sizes[2:]) > 1, "aligned corners on an axis of length 1")
     return functional.affine_grid(theta, sizes, bool(align_corners))
 
 

@@ -27,7 +27,7 @@ def _batch_norm(
 ) -> Tensor:
     require(scale.dtype == mean.dtype == x.dtype, "mixed types")
     if not training_mode:
-        require(not any(varies[3:]), "derivative by the running statistics")
+        require(not any(varies[3:]), "a derivative by the running statistics")
         return functional.batch_norm(x, mean, var, scale, bias, eps=epsilon)
     # Its own running variance is the unbiased one.
     own_var, own_mean = torch.var_mean(x, [0, *range(2, x.ndim)], correction=0)
@@ -95,7 +95,7 @@ def _attention(
     q, k, v = as_heads(query, q_num_heads), as_heads(key, kv_num_heads), as_heads(value, kv_num_heads)
     if past_key is not None:
         k, v = torch.cat([past_key, k], 2), torch.cat([past_value, v], 2)
-    require(mask is None or mask.shape[-1:] == k.shape[2:3], "mask that is shorter than the keys")
+    require(mask is None or mask.shape[-1:] == k.shape[2:3], "a mask that is shorter than the keys")
     if is_causal and (mask is not None or past_key is not None):
         bias = q.new_tensor(causal_bias(q.shape[2], k.shape[2], 0 if past_key is None else past_key.shape[2]))
         if mask is not None:
@@ -134,9 +134,9 @@ def _recurrent(functions: dict[str, Row], gates: Ints) -> Row:
             for name, it in functions.items()
             if list(activations) in ([], name.split() * count, name.split() * 2)
         )
-        require(function := next(fitting, None), "such activations")
-        require(linear_before_reset, "reset before the linear step")
-        require(set(lengths or ()) <= {len(x)}, "derivative through sequences of other lengths here")
+        require(function := next(fitting, None), "these activations")
+        require(linear_before_reset, "a reset before the linear step")
+        require(set(lengths or ()) <= {len(x)}, "sequences of several lengths")
         parts = [w, r, *(() if bias is None else bias.chunk(2, 1))]
         weights = [
             torch.cat([it[d].chunk(len(gates))[g] for g in gates]) for d in range(count) for it in parts

@@ -35,12 +35,12 @@ def _hard_sigmoid(x: Tensor, *, alpha: float, beta: float) -> Tensor:
 
 
 def _shrink(x: Tensor, *, bias: float, lambd: float) -> Tensor:
-    require(bias in (0, lambd) and lambd >= 0, "bias other than 0 or lambd")
+    require(bias in (0, lambd) and lambd >= 0, "a bias other than 0 or lambd")
     return functional.softshrink(x, lambd) if bias else functional.hardshrink(x, lambd)
 
 
 def _swish(x: Tensor, *, alpha: float) -> Tensor:
-    require(alpha, "alpha of 0")
+    require(alpha, "an alpha of 0")
     return functional.silu(x) if alpha == 1 else functional.silu(alpha * x) / alpha
 
 
@@ -76,6 +76,7 @@ def _cumulative(function: Row, neutral: int) -> Row:
 def _gemm(
     a: Tensor, b: Tensor, c: Tensor = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Tensor:
+    require(a.ndim == b.ndim == 2, "a batch of matrices")
     a, b = a.T if transA else a, b.T if transB else b
     return alpha * torch.mm(a, b) if c is None else torch.addmm(c, a, b, alpha=alpha, beta=beta)
 

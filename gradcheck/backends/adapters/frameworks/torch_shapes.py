@@ -18,7 +18,7 @@ from gradcheck.backends.adapters.frameworks.conventions import (
 from gradcheck.backends.adapters.frameworks.interpreter import Ints, Table, Tensor, require, unary
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
-_SCATTER_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin"}
+_SCATTER_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
 
 
 def padded(x: Tensor, widths: list[tuple[int, int]], value: float = 0) -> Tensor:
