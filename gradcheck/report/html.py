@@ -22,6 +22,7 @@ from gradcheck.report.summary import (
     causes_summary,
     conclusion,
     labels,
+    not_running,
     unexpected_causes,
     weights_advice,
 )
@@ -84,7 +85,7 @@ def _data(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> dict[str, A
                 "conclusion": printable(conclusion(run)),
                 "ok": run.ok,
                 "skipped": [printable(f"{count:,} skipped: {why}") for why, count in skipped.items()],
-                "advice": printable(weights_advice(run)),
+                "advice": printable(f"{not_running(run)} {weights_advice(run)}".strip()),
                 "causesSummary": causes_summary(run, causes),
                 "causes": [
                     [it.kind, printable(it.title), places[it.example.id], [places[name] for name in it.ids]]

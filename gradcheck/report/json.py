@@ -9,6 +9,7 @@ from typing import Any, get_args
 from gradcheck import __version__
 from gradcheck.catalog.reading import choose, expect, located, read_text
 from gradcheck.errors import InputError
+from gradcheck.report.summary import does_not_run
 from gradcheck.result import Blame, Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
 from gradcheck.suite.causes.grouping import Cause, causes_of
@@ -31,6 +32,7 @@ def render(run: Run) -> str:
         "shard": run.shard,
         "unfinished": run.unfinished,
         "seconds": run.seconds,
+        "does_not_run": sum(map(does_not_run, run.records)),
         **({"missing_shards": run.missing_shards} if run.missing_shards else {}),
         **({"reduce_seconds": run.reduce_seconds} if run.reduce_seconds else {}),
     }

@@ -13,6 +13,7 @@ from gradcheck.report.summary import (
     counted,
     grouped,
     labels,
+    not_running,
     notes,
     tally,
     uncaused,
@@ -82,7 +83,8 @@ def _overview(run: Run) -> str:
     mark = "✅" if run.ok else "❌"
     shard = f"Shard {run.shard[0]}/{run.shard[1]}: " if run.shard else ""
     counts = (tally(run.records) or "no results") + (f", {len(run.skipped):,} skipped" if run.skipped else "")
-    words = f"{shard}{counts}. **{_text(conclusion(run))}** {_text(weights_advice(run))}".rstrip()
+    remarks = " ".join(filter(None, (not_running(run), weights_advice(run))))
+    words = f"{shard}{counts}. **{_text(conclusion(run))}** {_text(remarks)}".rstrip()
     return f"- {mark} {_text(run.backend.whose_gradients)} {words}\n"
 
 

@@ -58,6 +58,19 @@ def weights_advice(run: Run) -> str:
     )
 
 
+def does_not_run(record: Record) -> bool:
+    """Whether a refusal is `unsupported` or an exception depends on an engine's wording. This does not."""
+    return record.result.status == "unsupported" or record.result.reason == "exception"
+
+
+def not_running(run: Run) -> str:
+    """The count to compare between engines, unless `unsupported` already is that."""
+    statuses = Counter(record.result.status for record in run.records if does_not_run(record))
+    if not statuses["error"]:
+        return ""
+    return f"Does not run: {statuses.total():,} ({statuses['unsupported']:,} unsupported, {statuses['error']:,} raised)."
+
+
 def category(record: Record) -> str:
     """The word under which a record is counted."""
     status = record.result.status

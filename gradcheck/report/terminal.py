@@ -26,6 +26,7 @@ from gradcheck.report.summary import (
     conclusion,
     grouped,
     labels,
+    not_running,
     notes,
     uncaused,
     unexpected_causes,
@@ -130,6 +131,8 @@ def show_run(run: Run, *, verbose: bool = False) -> None:
     if verbose:
         _say(*(f"skipped {item.id}: {item.why}" for item in run.skipped))
     _show_reasons(run.skipped, "skipped")
+    if gaps := not_running(run):
+        _say(Text(gaps, "dim"))
     if advice := weights_advice(run):
         _say(Text(printable(advice), "yellow"))
     if causes and not verbose:
@@ -160,7 +163,7 @@ def _example(cause: Cause) -> str:
     record, result = cause.example, cause.example.result
     lines = [line for line in result.message.splitlines() if line.strip()]
     if cause.kind == "exception":
-        lines = [line for line in lines if " ".join(line.split()) not in cause.title]
+        lines = [line for line in lines if shortened(" ".join(line.split())) not in cause.title]
     if len(lines) > EXAMPLE_LINES:  # A crash's cause and the operator blamed come last.
         lines[EXAMPLE_LINES - 2 : -1] = ["..."]
     rerun = record.rerun and f"Rerun: {record.rerun}"
@@ -173,6 +176,8 @@ def show_runs(runs: Sequence[Run]) -> None:
     _show_table(labels(runs), by_operator(runs))
     for run in runs:
         _say(run.backend.whose_gradients, Text("  ") + _summary(run))
+        if gaps := not_running(run):
+            _say(Text(f"  {gaps}", "dim"))
 
 
 def show_changes(comparison: Comparison) -> None:

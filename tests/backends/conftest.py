@@ -10,7 +10,7 @@ import pytest
 
 from gradcheck.backends import BUILTINS, open_backend
 
-MODULES = {"opencv": "cv2", "onnx-ad": "onnx_ad"}
+MODULES = {"opencv": "cv2", "onnx-ad": "onnx_ad", "torch-compile": "torch"}
 
 
 @pytest.fixture(scope="session")
@@ -26,6 +26,8 @@ def engines():
             python = os.environ.get(variable) or pytest.skip(f"{variable} is not set")
         elif not importlib.util.find_spec(MODULES.get(name, name)):
             pytest.skip(f"{name} is not installed")
+        if name.startswith("onnx2") and not importlib.util.find_spec("torch"):
+            pytest.skip("torch is not installed")
         if name == "tinygrad" and not shutil.which(os.environ.get("CC", "clang")):
             pytest.skip("clang is not installed")
         opened.append(open_backend(name, mode, isolated=True, python=python, timeout=300))

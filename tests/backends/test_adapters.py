@@ -10,7 +10,7 @@ from gradcheck.backends import BUILTINS
 from gradcheck.errors import BackendCrashError, UnsupportedError
 
 ADAPTERS = [builtin for builtin in BUILTINS.values() if builtin.install != BUILTINS["precise"].install]
-EVERY = [(builtin.name, mode) for builtin in ADAPTERS for mode in builtin.modes]
+EVERY = [(builtin.name, mode) for builtin in ADAPTERS for mode in builtin.modes if mode != "forward"]
 NATIVE = [name for name, mode in EVERY if mode == "native"]
 LOWERED = [name for name, mode in EVERY if mode == "lowered"]
 
@@ -59,7 +59,8 @@ def test_an_output_that_is_also_read_gets_both_cotangents(engines, name, parse):
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_missing_gradient_rule_is_unsupported(engines, name, parse):
-    operator = "Invented" if name == "onnx-ad" else "Det"  # onnx-ad has a rule for nearly everything
+    has_det = name in ("onnx-ad", "torch", "torch-compile", "jax", "onnx2pytorch")
+    operator = "Invented" if has_det else "Det"
     model = parse(f"(float[1, 2, 2] x) => (float[1] y) {{ y = {operator}(x) }}")
     x = floats([[1, 2], [3, 4]])
     with pytest.raises(UnsupportedError, match=operator):

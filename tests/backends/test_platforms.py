@@ -1,6 +1,8 @@
 """What a worker does about the machine that it finds."""
 
 import os
+import select
+import sys
 
 import numpy as np
 import pytest
@@ -8,19 +10,34 @@ from onnx import numpy_helper
 
 from gradcheck.backends import open_backend
 from gradcheck.backends.isolation import process, resident
-from gradcheck.errors import InputError
+from gradcheck.errors import BackendCrashError, BackendTimeoutError
 from gradcheck.graph import load_model
 
 NEG = "g (float[2] x) => (float[2] y) { y = Neg(x) }"
 X = np.float32([1, 2])
 
 
-def test_without_fork_the_backend_runs_in_process_with_a_warning(monkeypatch):
-    monkeypatch.delattr(os, "fork", raising=False)
-    with pytest.warns(UserWarning, match="no timeout"), open_backend("reference", isolated=True) as engine:
-        assert engine.run(load_model(NEG), {"x": X})["y"].tolist() == [-1, -2]
-    with pytest.raises(InputError, match="another interpreter needs Linux or macOS"):
-        open_backend("reference", python="python3")
+@pytest.mark.parametrize("python", [None, sys.executable])
+def test_without_fork_or_process_groups_a_crash_and_a_hang_cost_one_call(monkeypatch, samples, python):
+    """The path that Windows takes."""
+    for name in ("fork", "killpg", "sysconf"):
+        monkeypatch.delattr(os, name)
+    monkeypatch.delattr(select, "poll")
+
+    def run(deed):
+        return engine.run(load_model(NEG.replace("g ", f"{deed} ", 1)), {"x": X})["y"]
+
+    with open_backend("unruly", isolated=True, python=python, timeout=3) as engine:
+        with pytest.raises(BackendCrashError, match=r"(?s)SIGSEGV.*address zero"):
+            run("segfault")
+        with pytest.raises(BackendCrashError, match="exited with status 3"):
+            run("soft_exit")
+        with pytest.raises(BackendTimeoutError, match="entering the loop"):
+            run("hang")
+        assert run("flood").tolist() == [2, 4]
+        worker = int(run("tell_pid"))
+    with pytest.raises(ProcessLookupError):
+        os.kill(worker, 0)
 
 
 def test_the_memory_limit_follows_the_model_unless_it_is_set(monkeypatch):

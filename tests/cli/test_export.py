@@ -88,6 +88,39 @@ def test_both_modes_have_the_oracle_s_answers_and_native_needs_no_rule(cli, monk
         np.testing.assert_allclose(gradient, np.cos(x) * cotangent, rtol=1e-6)
 
 
+def test_the_forward_model_comes_with_its_cotangents_and_gradients(cli):
+    flags = (
+        "--include",
+        "Gemm/transB/float32/weights",
+        "--include",
+        "Training/mlp-sgd/float32",
+        "--mode",
+        "vjp",
+    )
+    assert cli("export", "out", *flags).status == cli("export", "out", *flags).status == 0
+    test = Path("out/test_Gemm_transB_float32_weights")
+    model, facts = onnx.load(test / "model.onnx"), json.loads((test / "data.json").read_text())
+    data = {it.stem: onnx.load_tensor(it) for it in (test / "test_data_set_0").iterdir()}
+    assert [node.op_type for node in model.graph.node] == ["Gemm"]
+    assert [data[f"gradient_{index}"].name for index in (0, 1)] == facts["wrt"][:2] == ["x", "w"]
+    x, cotangent, gradient = (
+        onnx.numpy_helper.to_array(data[it]) for it in ("input_0", "cotangent_0", "gradient_1")
+    )
+    np.testing.assert_allclose(cotangent.T @ x, gradient, facts["rtol"], facts["atol"])
+    assert FolderRunner(Backend(), "out").outcome().wasSuccessful()
+    assert [item["why"] for item in manifest()["left_out"]] == [export.TRAINING]
+
+
+def test_onnx_test_runner_finds_the_tolerances_in_config_txt(cli):
+    cli("export", "out", *SMALL)
+    facts = json.loads(Path("out/test_Sin_c_float32/data.json").read_text())
+    lines = Path("out/test_Sin_c_float32/config.txt").read_text().splitlines()
+    assert {key: float(value) for key, value in (line.split(":") for line in lines)} == {
+        "per_sample_tolerance": facts["atol"],
+        "relative_per_sample_tolerance": facts["rtol"],
+    }
+
+
 def test_cases_without_one_answer_are_left_out_and_counted(cli):
     Path("cases/Abs.toml").write_text(
         '[[case]]\nname = "c"\ngraph = "y = Abs(x)"\ninputs.x = {values = [0.0, 1.0]}'

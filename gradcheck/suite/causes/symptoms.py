@@ -16,6 +16,8 @@ _VARIABLE_PARTS = (
     r"[\[({][-\d\s,.x?]*[\])}]",  # shapes and other lists of numbers
     r"(?<![\w.])-?\w*\d\w*(?:\.\d\w*)?",  # numbers, addresses and numbered names
 )
+# A few words that only announce the next line, such as "Caused by:".
+_PREAMBLE = re.compile(r"(\S+ ){0,9}\S*:")
 _VARIABLE = re.compile("|".join(_VARIABLE_PARTS))
 
 
@@ -57,7 +59,7 @@ def headline(result: Result) -> str:
     lines = [" ".join(line.split()) for line in text.splitlines() if line.strip()]
     if "Caused by" in text or "Traceback (most recent" in text:
         lines.reverse()
-    return next((line for line in lines if not line.endswith(":")), lines[0] if lines else "")
+    return next((line for line in lines if not _PREAMBLE.fullmatch(line)), lines[0] if lines else "")
 
 
 def signature(line: str) -> str:

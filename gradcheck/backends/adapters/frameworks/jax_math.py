@@ -1,6 +1,6 @@
 """JAX's functions for elementwise operators, reductions and linear algebra."""
 
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
 import jax
@@ -117,9 +117,9 @@ JAX_MATH: Table = {
     "ReduceL2": reduction(_norm(2)),
     "ReduceLogSum": reduction(lambda x, axes: jnp.log(x.sum(axes))),
     "ReduceLogSumExp": reduction(nn.logsumexp),
-    "ReduceMax": reduction(partial(jnp.max, initial=-np.inf)),
+    "ReduceMax": reduction(lambda x, axes: jnp.max(x, axes, initial=None if x.size else -np.inf)),
     "ReduceMean": reduction(jnp.mean),
-    "ReduceMin": reduction(partial(jnp.min, initial=np.inf)),
+    "ReduceMin": reduction(lambda x, axes: jnp.min(x, axes, initial=None if x.size else np.inf)),
     "ReduceProd": reduction(jnp.prod),
     "ReduceSum": reduction(jnp.sum),
     "ReduceSumSquare": reduction(lambda x, axes: jnp.square(x).sum(axes)),
