@@ -40,10 +40,11 @@ async function answer(request) {
 }
 
 for await (const line of createInterface({ input: process.stdin })) {
-  const reply = await answer(JSON.parse(line)).catch((error) => {
+  const request = JSON.parse(line);
+  const reply = await answer(request).catch((error) => {
     if (error instanceof WebAssembly.RuntimeError) throw error; // its memory is spoilt, so end the process
     const why = String(error?.message ?? error);
     return MISSING.test(why) ? { unsupported: why } : { error: why };
   });
-  process.stdout.write(JSON.stringify(reply) + "\n");
+  process.stdout.write(JSON.stringify({ id: request.id, ...reply }) + "\n");
 }

@@ -114,6 +114,11 @@ class Engine(AbstractContextManager["Engine"]):
         graph = self._gradient_graph(model, to_value(cotangents, copy=False), wrt)
         return partial(_run_vjp, self.prepare(graph.model).run, model, graph)
 
+    def confirm(self) -> None:
+        """Before a fault is reported: raise `BackendError` if answers may have met the wrong questions."""
+        if confirm := getattr(self._driver, "confirm", None):
+            confirm()
+
     def close(self) -> None:
         """End the worker process, if there is one."""
         self._driver.close()

@@ -15,10 +15,12 @@ from gradcheck.check.forward import Pushforward
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, Values
+from gradcheck.check.verdict import decide
 from gradcheck.errors import BackendError, BackendTimeoutError, UnsupportedError
 from gradcheck.numeric import Array, Cause, Discrepancy, coarsest, compare_output
 from gradcheck.oracle import Dispute, Value
 from gradcheck.protos import required_inputs
+from gradcheck.result import Result
 
 REFUSALS = (UnsupportedError, BackendError)
 """What an engine raises in place of an answer."""
@@ -83,6 +85,16 @@ def answer(problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt
         return Answer(unfit, problem)
     pinned, shows_branches = pinning.following(problem, outputs, shown)
     return Answer(weigh(pinned, outputs, gradients, wrt), pinned, gradients, shows_branches)
+
+
+def unconfirmed(engine: Engine, result: Result) -> Result | None:
+    """The verdict in place of a failure that rests on answers which may not have been meant for it."""
+    try:
+        if result.status == "fail":
+            engine.confirm()
+    except BackendError as error:
+        return decide(Evidence(refusal=error))
+    return None
 
 
 def _pushed(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> Answer:

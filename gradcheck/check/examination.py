@@ -9,7 +9,7 @@ import onnx
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import Engine
 from gradcheck.check import pinning
-from gradcheck.check.answers import Answer, answer
+from gradcheck.check.answers import Answer, answer, unconfirmed
 from gradcheck.check.evidence import Culprit, Evidence, NodeEvidence
 from gradcheck.check.leaves import leaves
 from gradcheck.check.locate.emitted import blame_operator
@@ -50,8 +50,11 @@ def examine(
     except UnsupportedError as error:
         return decide(Evidence(invalid=str(error)))
     given = answer_after(other, subject, engine, model, wrt) if other else answer(subject, engine, model, wrt)
+    result = decide(given.evidence)
+    if (slip := unconfirmed(engine, result)) is not None:
+        return slip
     if given.evidence.second_run:  # No node fails in a model of its own.
-        return decide(given.evidence)
+        return result
     evidence, deep = given.evidence, pinning.is_deep(subject)
     fault, doubt = evidence.gradients.fault, evidence.gradients.doubt
     # At a kink the chain rule may miss the derivative, but each of its links still needs a subgradient.
@@ -63,8 +66,8 @@ def examine(
         evidence = replace(evidence, nodes=_by_node(nodes, given, deep))
         if on_culprit and (culprit := evidence.nodes.culprit) and (alone := nodes.problem_of(culprit.node)):
             on_culprit(culprit, alone)
+        result = decide(evidence)
 
-    result = decide(evidence)
     if evidence.nodes.culprit:
         result = blame_node(result, evidence.nodes.culprit)
     if locate and engine.mode == "lowered" and result.status not in ("pass", "inconclusive"):

@@ -13,7 +13,7 @@ import onnx
 
 from gradcheck.autodiff import lower
 from gradcheck.backends import Engine, Session
-from gradcheck.check.answers import REFUSALS, ask, weigh, weigh_outputs
+from gradcheck.check.answers import REFUSALS, ask, unconfirmed, weigh, weigh_outputs
 from gradcheck.check.evidence import Evidence, wrong_form
 from gradcheck.check.problem import Expected, Problem
 from gradcheck.check.trial import Trial
@@ -76,6 +76,8 @@ class TrainingCheck:
             except REFUSALS as error:
                 return decide(Evidence(refusal=error))
             verdicts.append(decide(self._weigh(problem, state, batch, results)))
+            if (slip := unconfirmed(engine, verdicts[-1])) is not None:
+                return slip
             if not verdicts[-1]:
                 break
             state = {key: results[name] for key, name in self.step.updates.items()}

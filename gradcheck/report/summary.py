@@ -68,7 +68,8 @@ def not_running(run: Run) -> str:
     statuses = Counter(record.result.status for record in run.records if does_not_run(record))
     if not statuses["error"]:
         return ""
-    return f"Does not run: {statuses.total():,} ({statuses['unsupported']:,} unsupported, {statuses['error']:,} raised)."
+    parts = f"{statuses['unsupported']:,} unsupported, {statuses['error']:,} raised"
+    return f"Does not run: {statuses.total():,} ({parts})."
 
 
 def category(record: Record) -> str:

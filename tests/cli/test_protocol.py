@@ -145,8 +145,8 @@ for line in sys.stdin:
     request = json.loads(line)
     open("log", "a").write(("model " if "model" in request else "") + request["kind"] + "\\n")
     x = request.get("inputs", {}).get("x", 0)
-    start = {"name": "echo", "modes": ["lowered"]}
-    print(json.dumps(start if x == 0 else {"error": "empty"} if x == [] else {"outputs": {"y": x}}), flush=True)
+    answer = {"error": "empty"} if x == [] else {"outputs": {"y": x}}
+    print(json.dumps({"name": "echo", "modes": ["lowered"]} if x == 0 else answer), flush=True)
 """
 
 

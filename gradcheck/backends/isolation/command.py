@@ -21,7 +21,7 @@ from gradcheck.backends.isolation.resident import Resident
 from gradcheck.backends.loading import UNKNOWN_VERSION
 from gradcheck.backends.values import Value, Values, by_name
 from gradcheck.backends.weights import weight_bytes
-from gradcheck.errors import BackendError, InputError, UnsupportedError
+from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 from gradcheck.protos import output_names, required_inputs
 
 # Protobuf cannot serialise more.
@@ -30,6 +30,8 @@ _LARGEST_MODEL_BYTES = 2**31
 _GLANCE_BYTES = 2**16
 # An answer is in memory as a line, as JSON and as arrays, so it may take only this part of the limit.
 _ANSWER_SHARE = 4
+# The output of a process that has ended is read at once, unless a child of it holds the pipe open.
+_DRAIN_SECONDS = 2.0
 
 
 @dataclass
@@ -82,6 +84,14 @@ class CommandDriver(Resident):
         wanted = {"tangents": output_names(model)}
         found = self._ask("jvp", model, None, wanted, inputs=inputs, tangents=tangents)
         return found[0], found[1]
+
+    def confirm(self) -> None:
+        """Unless it repeats the ids, only the end of its output shows that no line of it was one too many."""
+        with self._lock:
+            if self._process.alive and not self._lines.has_ids:
+                self._process.close()
+                if stray := self._lines.rest():
+                    raise BackendCrashError(f"the command sent {_surplus(stray)}")
 
     def _greet(self, timeout: float | None) -> None:
         self._sent: _Sent | None = None
@@ -137,21 +147,24 @@ def _raise_refusal(answer: dict[str, Any]) -> None:
             raise error(str(answer[key]).strip() or f"it answered {key} and gave no reason")
 
 
+def _surplus(line: bytes) -> str:
+    advice = "Each request gets one line, and logs belong on standard error"
+    return f"a line after its last answer: {protocol.quoted(line)}. {advice}"
+
+
 class _Lines:
     """A command's standard output. A thread reads it, so that a line which answers nothing is noticed."""
 
     def __init__(self, process: Process, limit: int) -> None:
         self._process, self._limit, self._asked = process, limit, 0
+        self.has_ids = False
         self._lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def ask(self, request: dict[str, Any]) -> dict[str, Any]:
         self._asked += 1
         if not self._lines.empty() and (stray := self._lines.get()):
-            raise GarbledError(
-                f"a line after its last answer: {protocol.quoted(stray)}. Each request gets one line, "
-                "and logs belong on standard error"
-            )
+            raise GarbledError(_surplus(stray))
         with suppress(BrokenPipeError):  # What it wrote before it ended may say why.
             self._process.write(protocol.line_of(request | {"id": self._asked}))
         if not (line := self._lines.get()):
@@ -165,7 +178,15 @@ class _Lines:
         answer = protocol.message_of(line)
         if answer.get("id", self._asked) != self._asked:
             raise GarbledError(f'an answer with the "id" of another request than number {self._asked}')
+        self.has_ids = "id" in answer
         return answer
+
+    def rest(self) -> bytes:
+        """Of a process that has ended: a line that nothing asked for, unless it is a mere farewell."""
+        with suppress(queue.Empty):
+            if (line := self._lines.get(timeout=_DRAIN_SECONDS)).lstrip().startswith(b"{"):
+                return line
+        return b""
 
     def _listen(self) -> None:
         with self._process.output as output:
