@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import cast, get_args
+from typing import get_args
 
 import numpy as np
 import onnx
@@ -187,7 +187,7 @@ def open_backend(
         raise InputError(
             f"backend {driver.name!r} {lack}, so its {modes} {' and '.join(map(repr, driver.modes))}"
         )
-    return Engine(driver, cast(Mode, mode or driver.modes[0]))
+    return Engine(driver, mode or driver.modes[0])
 
 
 def _by_gradient_node(

@@ -164,6 +164,8 @@ def _example(cause: Cause) -> str:
     lines = [line for line in result.message.splitlines() if line.strip()]
     if cause.kind == "exception":
         lines = [line for line in lines if shortened(" ".join(line.split())) not in cause.title]
+    elif result.status == "fail":  # What is indented repeats it for the node at fault.
+        lines = [line.removesuffix(":") for line in lines if not line.startswith(" ")]
     if len(lines) > EXAMPLE_LINES:  # A crash's cause and the operator blamed come last.
         lines[EXAMPLE_LINES - 2 : -1] = ["..."]
     rerun = record.rerun and f"Rerun: {record.rerun}"

@@ -38,7 +38,7 @@ class Jax:
             return outputs, dict(zip(wrt, pullback(seeds), strict=True))
 
         with _calling_jax():
-            function = _interpreted(model, inputs, wrt)
+            function: Interpreted = _interpreted(model, inputs, wrt)
             return jax.tree.map(np.array, jax.jit(pulled)(function.variables, cotangents))
 
     def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]:

@@ -6,7 +6,7 @@ import queue
 import shlex
 import shutil
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -114,7 +114,7 @@ class CommandDriver(Resident):
         kind: str,
         model: onnx.ModelProto,
         user: object,
-        wanted: dict[str, Sequence[str]],
+        wanted: Mapping[str, Sequence[str]],
         **parts: Values | list[str],
     ) -> list[Values]:
         """The outputs, and then the tensors that are `wanted` under each further key."""
@@ -128,7 +128,7 @@ class CommandDriver(Resident):
                 answer = self._lines.ask(request)
                 _raise_refusal(answer)
                 sent.refused = False
-                tables = ({"outputs": output_names(model)} | wanted).items()
+                tables = {"outputs": output_names(model), **wanted}.items()
                 return [by_name(protocol.values_in(answer, key), it, key, copy=False) for key, it in tables]
 
     def _model_to_send(self, now: _Sent) -> bytes | None:

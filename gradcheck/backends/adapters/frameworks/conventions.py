@@ -173,7 +173,7 @@ def resized_shape(x: Tensor, scales: Sequence[Fraction]) -> list[int]:
 def require_exact_nearest(x: Tensor, shape: Ints, offset: float) -> None:
     """The frameworks find the nearest pixel in float32, whose rounding decides where two are as near."""
     for old, new in zip(x.shape, shape, strict=True):
-        at, (top, bottom) = np.arange(new) + offset, np.float32([old, new])
+        at, top, bottom = np.arange(new) + offset, np.float32(old), np.float32(new)
         for rounded in (at.astype("f4") * (top / bottom), at.astype("f4") * top / bottom):
             require((np.floor(rounded) == at * old // new).all(), "a tie between two nearest pixels")
 

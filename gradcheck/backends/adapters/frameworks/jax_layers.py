@@ -139,7 +139,9 @@ def _attention(
     require(mask is None or mask.shape[-1:] == k.shape[2:3], "a mask that is shorter than the keys")
     bias = jnp.zeros((1, 1, q.shape[2], k.shape[2]), q.dtype)
     if is_causal:
-        bias += causal_bias(*bias.shape[2:], 0 if past_key is None else past_key.shape[2]).astype(q.dtype)
+        bias += causal_bias(q.shape[2], k.shape[2], 0 if past_key is None else past_key.shape[2]).astype(
+            q.dtype
+        )
     if mask is not None:
         bias = jnp.where(mask, bias, -np.inf) if mask.dtype == bool else bias + mask
     blind = jnp.isneginf(bias).all(-1, keepdims=True)  # ONNX gives such a query zeros.
