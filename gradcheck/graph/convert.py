@@ -210,7 +210,8 @@ def write_attributes(builder: Owner, node: Node, proto: NodeProto) -> None:
 def attribute_kinds(op_type: str, opset: int, domain: str) -> dict[str, int]:
     """The type of each attribute in an operator's schema."""
     schema = find_schema(op_type, opset, domain)
-    return {name: it.type.value for name, it in schema.attributes.items()} if schema else {}
+    attributes: dict[str, Any] = schema.attributes if schema else {}
+    return {name: it.type.value for name, it in attributes.items()}
 
 
 def attribute_field(name: str, value: Any, kind: int | None) -> bytes:

@@ -28,7 +28,7 @@ class Jax:
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
         def split(*variables: Any) -> Any:
-            outputs = function(*variables)
+            outputs = interpreted(*variables)
             return {name: outputs[name] for name in cotangents}, outputs
 
         def pulled(variables: list[Any], seeds: Values) -> Any:
@@ -38,8 +38,8 @@ class Jax:
             return outputs, dict(zip(wrt, pullback(seeds), strict=True))
 
         with _calling_jax():
-            function: Interpreted = _interpreted(model, inputs, wrt)
-            return jax.tree.map(np.array, jax.jit(pulled)(function.variables, cotangents))
+            interpreted = _interpreted(model, inputs, wrt)
+            return jax.tree.map(np.array, jax.jit(pulled)(interpreted.variables, cotangents))
 
     def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]:
         def build() -> Row:
