@@ -26,7 +26,7 @@ class Jitter:
     seed: int
     size: float
     inside: bool = False
-    """Whether kernels err inside too: by an absolute error, and in the positions that they compute."""
+    """Whether kernels err inside too: by an absolute error, and in the positions and means that they compute."""
     coarser: Mapping[str, float] = field(default_factory=dict)
     """A further error of this size in the outputs of some nodes, by their keys."""
 
@@ -37,7 +37,7 @@ class Jitter:
         return size * np.sin(np.where(np.isfinite(x), x, 0.0) + phase)
 
     def inexact(self, x: Array, use: str) -> Array:
-        """A position that a kernel has computed, as rounding might leave it."""
+        """A position or a mean that a kernel has computed, as rounding might leave it."""
         return self.apply(x, use, float(np.clip(self.size, -_LARGEST_INSIDE, _LARGEST_INSIDE)))
 
     def _rng(self, use: str) -> np.random.Generator:

@@ -169,7 +169,8 @@ class Step:
             if not isinstance(results, tuple):
                 results = (results,)
         if inside and kernel.absolute:
-            results = (results[0] + inside.ripple(np.asarray(given[0]), key), *results[1:])
+            ripple = inside.ripple(np.asarray(given[0]), key)
+            results = (results[0] + (ripple * given[1] if kernel.gated else ripple), *results[1:])
         if (coarse := frame.jitter) is not None and key in coarse.coarser:
             results = [each(partial(coarse.apply, use=key, size=coarse.coarser[key]), y) for y in results]
         if any(self.outputs[len(results) :]):

@@ -14,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # A piecewise kernel passes the branch that it would take through `choose`, and follows the answer.
 Choose: TypeAlias = Callable[[Array], Array]
-# A kernel passes a position that it has computed through `inexact`, so that jitter can round it.
+# A kernel passes a position or a mean that it has computed through `inexact`, so that jitter can round it.
 Inexact: TypeAlias = Callable[[Array], Array]
 # Where the standard can be read in two ways, a kernel passes the point at issue through `disputed`, as a
 # clause for a message. It follows the other reading if the answer is True, and otherwise its own.
@@ -48,6 +48,7 @@ class Kernel:
     undefined: Trait = False  # where in its first input there is no derivative, and its formula gives 0 / 0
     disputed: Trait = False  # for a kernel without that parameter: the point at issue, if this call meets one
     absolute: bool = False  # accurate to a few eps of 1, and not of a small result: it clamps or cancels
+    gated: bool = False  # that error is multiplied by its second input
     selects: bool = False  # it reads values that it discards, and so may hide some that are not finite
     chained: bool = False  # it takes one branch after another, so the chain rule crosses its own kinks
     terms: Trait = (

@@ -72,7 +72,10 @@ def reproduction(suite: Suite, check: Check, pose: str, record: Record, remark: 
         found = replace(found, other={name: feeds[name] for name in trial.inputs})
     if result.status != "fail" or found.wanted:
         return found
-    return replace(found, wanted=_wanted(trial, result, problem))
+    wanted = _wanted(trial, result, problem)
+    if found.call == "jvp":  # It gives no gradients.
+        wanted = {name: it for name, it in wanted.items() if name in trial.answers.outputs}
+    return replace(found, wanted=wanted)
 
 
 def _pushed(found: Reproduction, pushed: Pushforward, result: Result) -> Reproduction:

@@ -36,6 +36,22 @@ def test_saturation_behind_a_gain_passes(body, skewed):
     assert quietly(signature, body, backend=skewed("y", 1.001)).status == "fail"
 
 
+def test_a_gate_has_the_absolute_error_of_its_activation(tampered):
+    model = '<ir_version: 9, opset_import: ["" : 29]> g (float[2] a, float[2] b) => (float[2] y) { y = GeGLU(a, b) }'
+    inputs = {"a": [1, -3], "b": [0.5, 8]}
+    for error, status in (8 * 5e-7, "pass"), (1e-3, "fail"):  # PyTorch's Gelu is 5e-7 off at -3.
+        backend = tampered(lambda y, g, error=error: y["y"].put(1, y["y"][1] + error), "precise")
+        assert gradcheck(model, inputs, backend=backend, raise_exception=False).status == status
+
+
+def test_a_lone_element_need_not_cancel_its_mean_exactly(tampered):
+    """x * rstd - mean * rstd leaves the rounding of 1.5 * 316."""
+    signature, body = "(float[1] x, float[1] scale) => (float[1] y)", "y = LayerNormalization(x, scale)"
+    for residue, status in (1e-5, "pass"), (0.1, "fail"):
+        backend = tampered(lambda y, g, residue=residue: g["scale"].put(0, residue))
+        assert quietly(signature, body, {"x": [1.5], "scale": [1]}, backend=backend).status == status
+
+
 def test_the_specifications_own_formula_near_zero_passes():
     assert quietly("(float[2] x) => (float[2] y)", "y = Elu(x)", {"x": [-4e-4, -1e-5]})
 

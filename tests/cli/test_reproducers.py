@@ -106,6 +106,10 @@ def test_a_script_fails_until_the_backend_is_mended(cli, backend, op, words):
         ("tract", "lowered", "tract"),
         ("onnx-ad", "native", "onnx_ad"),
         ("tinygrad", "native", "tinygrad"),
+        ("torch", "native", "torch"),
+        ("torch", "forward", "torch"),
+        ("jax", "forward", "jax"),
+        ("onnx2torch", "native", "onnx2torch"),
     ],
 )
 def test_a_script_carries_a_built_in_adapter(project, backend, mode, module):
@@ -118,6 +122,26 @@ def test_a_script_carries_a_built_in_adapter(project, backend, mode, module):
         )
     done = run("script.py")
     assert done.stdout == "right\n", done.stderr
+
+
+@pytest.mark.parametrize("mode", ["native", "forward"])
+def test_a_frameworks_script_shows_its_fault_with_one_row_of_the_table(cli, mode):
+    if not pytest.importorskip("torch").__version__.startswith("2.13."):
+        pytest.skip("the fault is known in torch 2.13")
+    cli(
+        "run",
+        "--backend",
+        "torch",
+        "--mode",
+        mode,
+        "--include",
+        "Det/singular/float32",
+        "--reproducers",
+        "out",
+    )
+    done = run("out/Det_singular_float32.py")
+    assert done.returncode == 1 and ", got 0" in done.stdout, done.stdout + done.stderr
+    assert "torch.sin" not in Path("out/Det_singular_float32.py").read_text()
 
 
 @pytest.mark.parametrize("backend", sorted(BUILTINS.keys() - {"precise", "reference"}))

@@ -113,12 +113,12 @@ def _gated(gate: Array, value: Array) -> Array:
     return gate * value
 
 
-@kernel("SwiGLU")
+@kernel("SwiGLU", absolute=True, gated=True)
 def swiglu(a: Array, b: Array, *, alpha: float) -> Array:
     return _gated(swish(a, alpha=alpha), b)
 
 
-@kernel("GeGLU")
+@kernel("GeGLU", absolute=True, gated=True)
 def geglu(a: Array, b: Array, *, approximate: str) -> Array:
     return _gated(gelu(a, approximate=approximate), b)
 

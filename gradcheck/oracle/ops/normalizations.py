@@ -7,7 +7,7 @@ import numpy as np
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.reductions import p_norm
 from gradcheck.oracle.ops.shapes import agree, pad
-from gradcheck.oracle.registry import Choose, kernel
+from gradcheck.oracle.registry import Choose, Inexact, kernel
 from gradcheck.oracle.values import Array, Ints, axis_of, onto, per_channel, reshaped
 
 # What MeanVarianceNormalization's function body adds to the deviation, before it became an attribute.
@@ -18,15 +18,18 @@ def _mean(x: Array, axes: tuple[int, ...]) -> Array:
     return x.sum(axes, keepdims=True) / math.prod(x.shape[axis] for axis in axes)
 
 
-def _moments(x: Array, axes: tuple[int, ...]) -> tuple[Array, Array, Array]:
-    """The mean, the population variance, and `x` less its mean."""
-    mean = _mean(x, axes)
+def _moments(x: Array, axes: tuple[int, ...], inexact: Inexact) -> tuple[Array, Array, Array]:
+    """The mean, the population variance, and `x` less its mean.
+
+    Backends may scale the two before they subtract, so not even a lone element has to cancel exactly.
+    """
+    mean = inexact(_mean(x, axes))
     centred = x - mean
     return mean, _mean(centred * centred, axes), centred
 
 
-def _standardized(x: Array, first_axis: int, epsilon: float) -> Array:
-    _, variance, centred = _moments(x, tuple(range(first_axis, x.ndim)))
+def _standardized(x: Array, first_axis: int, epsilon: float, inexact: Inexact) -> Array:
+    _, variance, centred = _moments(x, tuple(range(first_axis, x.ndim)), inexact)
     return centred / np.sqrt(variance + epsilon)
 
 
@@ -47,13 +50,14 @@ def batch_normalization(
     spatial: int = 1,
     training_mode: int | None = None,
     node: NodeInfo,
+    inexact: Inexact,
 ) -> tuple[Array, ...]:
     """Before opset 14, a node is in training mode if it has more than one output."""
     shape, x = x.shape[1:], x[..., None] if x.ndim == 2 else x
     agree("the channels", *(it.shape[1] for it in (scale, bias, mean, variance)), x.shape[2])
     statistics: tuple[Array, ...] = ()
     if any(node.proto.output[1:]) if training_mode is None else training_mode:
-        own_mean, own_variance, centred = _moments(x, (1, *range(3, x.ndim)) if spatial else (1,))
+        own_mean, own_variance, centred = _moments(x, (1, *range(3, x.ndim)) if spatial else (1,), inexact)
         own_mean, own_variance = (reshaped(it, *mean.shape[1:]) for it in (own_mean, own_variance))
         running = (
             old * momentum + new * (1 - momentum) for old, new in ((mean, own_mean), (variance, own_variance))
@@ -65,11 +69,11 @@ def batch_normalization(
 
 
 @kernel("InstanceNormalization")
-def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float) -> Array:
+def instance_normalization(x: Array, scale: Array, bias: Array, *, epsilon: float, inexact: Inexact) -> Array:
     if x.ndim < 4:
         raise ValueError(f"its input has rank {x.ndim - 1}, and needs a batch, channels and a spatial axis")
     agree("the channels", x.shape[2:3], scale.shape[1:], bias.shape[1:])
-    return _affine(_standardized(x, 3, epsilon), scale, bias)
+    return _affine(_standardized(x, 3, epsilon, inexact), scale, bias)
 
 
 @kernel("GroupNormalization")
@@ -82,10 +86,11 @@ def group_normalization(
     num_groups: int,
     stash_type: int = 1,
     node: NodeInfo,
+    inexact: Inexact,
 ) -> Array:
     """Scale and bias are per group in opset 18, and per channel from opset 21."""
     groups = reshaped(x, x.shape[1], num_groups, x.shape[2] // num_groups, math.prod(x.shape[3:]))
-    y = _standardized(groups, 3, epsilon)
+    y = _standardized(groups, 3, epsilon, inexact)
     return reshaped(_affine(y if node.version < 21 else y.reshape(x.shape), scale, bias), *x.shape[1:])
 
 
@@ -99,8 +104,9 @@ def layer_normalization(
     epsilon: float,
     stash_type: int,
     node: NodeInfo,
+    inexact: Inexact,
 ) -> tuple[Array, Array, Array]:
-    mean, variance, centred = _moments(x, tuple(range(axis_of(x, axis), x.ndim)))
+    mean, variance, centred = _moments(x, tuple(range(axis_of(x, axis), x.ndim)), inexact)
     inverse = 1 / np.sqrt(variance + epsilon)
     y = centred * inverse * onto(scale, x)
     stash = node.dtype(stash_type)
@@ -113,8 +119,12 @@ def rms_normalization(x: Array, scale: Array, *, axis: int, epsilon: float, stas
 
 
 @kernel("MeanVarianceNormalization")
-def mean_variance_normalization(x: Array, *, axes: Ints, epsilon: float = _MVN_EPSILON) -> Array:
-    _, variance, centred = _moments(x, tuple([axis_of(x, axis) for axis in axes] or range(1, x.ndim)))
+def mean_variance_normalization(
+    x: Array, *, axes: Ints, epsilon: float = _MVN_EPSILON, inexact: Inexact
+) -> Array:
+    _, variance, centred = _moments(
+        x, tuple([axis_of(x, axis) for axis in axes] or range(1, x.ndim)), inexact
+    )
     return centred / (np.sqrt(variance) + epsilon)
 
 

@@ -1,0 +1,158 @@
+"""PyTorch and JAX as backends: every failure is a fault that the framework shows by itself."""
+
+import math
+
+import numpy as np
+import pytest
+
+from gradcheck.catalog import STATIC, bundled_cases
+from gradcheck.suite import check_for
+
+CASES = {f"{case.op}/{case.name}": case for case in bundled_cases()}
+TESTED = {"torch": "2.13.", "torch-compile": "2.13.", "jax": "0.10."}
+
+
+def grad(torch, function, values, dtype=None):
+    x = torch.tensor(values, dtype=dtype, requires_grad=True)
+    function(x).sum().backward()
+    return x.grad.tolist()
+
+
+def push(torch, function, values, dtype=None):
+    x = torch.tensor(values, dtype=dtype)
+    return torch.func.jvp(function, (x,), (torch.ones_like(x),))[1]
+
+
+def singular_det(torch):
+    """The gradient is the matrix of cofactors, [[4, -2], [-2, 1]]."""
+    return grad(torch, torch.linalg.det, [[1.0, 2], [2, 4]]) == [[0, 0], [0, 0]]
+
+
+def huge_gelu(torch):
+    """The slope is 1."""
+    return math.isnan(grad(torch, lambda x: torch.nn.functional.gelu(x, approximate="tanh"), 1e25))
+
+
+def product_that_underflows(torch):
+    """The slope is the other factor, 1e-15."""
+    x, at = torch.tensor([1e-15]), torch.tensor([0])
+    by_element = grad(torch, lambda u: x.scatter_reduce(0, at, u, "prod"), [1e-35])
+    return by_element == grad(torch, lambda u: x.index_reduce(0, at, u, "prod"), [1e-35]) == [0]
+
+
+def narrow_exponent(torch):
+    """1 is taken from the exponent in float32, although the power is computed in float64."""
+    n = torch.tensor([0.1])
+    (slope,) = grad(torch, lambda x: x**n, [3.0], torch.float64)
+    return abs(slope / (n.item() * 3 ** (n.item() - 1)) - 1) > 1e-9
+
+
+def shrink_by_nothing(torch):
+    """It is the identity."""
+    return grad(torch, lambda x: torch.nn.functional.hardshrink(x, 0), [0.0]) == [0]
+
+
+def widened_tangent(torch):
+    """The product is float32."""
+    return push(torch, lambda x: 0.2 * x, 1.0).dtype == torch.float64
+
+
+def small_log_cum_sum_exp(torch):
+    """The first output is the first input, so its tangent is 1."""
+    return push(torch, lambda x: x.logcumsumexp(0), [-800.0, 800.0])[0] == 0
+
+
+def tangent_of_a_scattered_product(torch):
+    """That of 2 * u is 2."""
+    x, at = torch.tensor([2.0]), torch.tensor([0])
+    return push(torch, lambda u: x.scatter_reduce(0, at, u, "prod"), [3.0]).tolist() == [0]
+
+
+def overhanging_average(torch):
+    """The last window holds one element, which is its average."""
+
+    def pool(x):
+        return torch.nn.functional.avg_pool1d(x, 2, ceil_mode=True)
+
+    slopes = [grad(torch, it, [[[1.0, 2, 3]]])[0][0][2] for it in (pool, torch.compile(pool))]
+    return slopes == [1, 0.5]
+
+
+def large_divisor(jax):
+    """The slope is -3e25 / 2e25**2 = -7.5e-26."""
+    return jax.grad(lambda b: np.float32(3e25) / b)(np.float32(2e25)) == 0
+
+
+def huge_jax_gelu(jax):
+    """The slope is 1."""
+    return math.isnan(jax.grad(jax.nn.gelu)(1e25))
+
+
+def zero_to_the_zero(jax):
+    """x ** 0.0 is 1 everywhere."""
+    return math.isnan(jax.grad(lambda x: jax.numpy.power(x, jax.numpy.float32(0)))(0.0))
+
+
+def masked_log_cum_sum_exp(jax):
+    """The last output is the last input, so its tangent is 1."""
+    x = np.float32([-np.inf, -np.inf, 1])
+    return math.isnan(jax.jvp(jax.lax.cumlogsumexp, (x,), (np.float32([0, 0, 1]),))[1][2])
+
+
+FAULTS = [
+    ("torch", "native", "Det/singular/float32", singular_det),
+    ("torch", "native", "Gelu/tanh-huge/float32", huge_gelu),
+    ("torch", "native", "ScatterElements/underflow/float32", product_that_underflows),
+    ("torch", "native", "ScatterND/underflow/float32", product_that_underflows),
+    ("torch", "native", "Pow/narrow-exponent/float64", narrow_exponent),
+    ("torch", "native", "Shrink/no-dead-zone/float64", shrink_by_nothing),
+    ("torch", "forward", "HardSigmoid/degenerate/float32", widened_tangent),
+    ("torch", "forward", "LogCumSumExp/large/float32", small_log_cum_sum_exp),
+    ("torch", "forward", "ScatterElements/repeated-mul/float32", tangent_of_a_scattered_product),
+    ("torch-compile", "native", "AveragePool/ceil-mode-counted-pads/float32", overhanging_average),
+    ("jax", "native", "Div/large-divisor/float32", large_divisor),
+    ("jax", "native", "Gelu/tanh-huge/float32", huge_jax_gelu),
+    ("jax", "native", "Pow/constant-zero/float32", zero_to_the_zero),
+    ("jax", "forward", "LogCumSumExp/masked/float32", masked_log_cum_sum_exp),
+]
+
+
+def verdict(engine, name, dtype):
+    return check_for(CASES[name], dtype, 0).examine(STATIC, engine)
+
+
+@pytest.mark.parametrize(
+    ("backend", "mode", "name", "shows"), FAULTS, ids=["-".join(fault[:3]) for fault in FAULTS]
+)
+def test_a_failure_is_a_fault_that_the_framework_shows_by_itself(engines, backend, mode, name, shows):
+    engine = engines(backend, mode)
+    if not engine.version.startswith(TESTED[backend]):
+        pytest.skip(f"the fault is known in {backend} {TESTED[backend]}, and this is {engine.version}")
+    assert verdict(engine, *name.rsplit("/", 1)).status == "fail"
+    assert shows(pytest.importorskip(backend.partition("-")[0]))
+
+
+@pytest.mark.parametrize(("backend", "least"), [("torch", 110), ("jax", 90)])
+def test_each_operator_passes_its_first_supported_case(engines, backend, least):
+    engine = engines(backend, "native")
+    table = pytest.importorskip(f"gradcheck.backends.adapters.{backend}").OPERATORS
+    plain = {
+        name: case
+        for name, case in CASES.items()
+        if not case.tags and "float32" in case.dtypes and case.scored(STATIC, native=True)
+    }
+    first = {}
+    for name, case in plain.items():
+        if case.op in table.keys() - first.keys():
+            result = verdict(engine, name, "float32")
+            first |= {} if result.status == "unsupported" else {case.op: result}
+    assert {op: result for op, result in first.items() if not result} == {}
+    assert len(first) >= least
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"), [("torch", "AveragePool/dilations"), ("jax", "Shrink/no-dead-zone")]
+)
+def test_a_node_without_a_faithful_counterpart_is_unsupported(engines, backend, name):
+    result = verdict(engines(backend, "native"), name, "float32")
+    assert result.status == "unsupported" and "no faithful counterpart" in result.message
