@@ -52,6 +52,11 @@ def shrink_by_nothing(torch):
     return grad(torch, lambda x: torch.nn.functional.hardshrink(x, 0), [0.0]) == [0]
 
 
+def half_precision_acosh(torch):
+    """The slope is 1 / 800, which float16 holds, but not the square of 800."""
+    return grad(torch, torch.acosh, 800.0, torch.float16) == 0
+
+
 def widened_tangent(torch):
     """The product is float32."""
     return push(torch, lambda x: 0.2 * x, 1.0).dtype == torch.float64
@@ -106,6 +111,7 @@ FAULTS = [
     ("torch", "native", "ScatterND/underflow/float32", product_that_underflows),
     ("torch", "native", "Pow/narrow-exponent/float64", narrow_exponent),
     ("torch", "native", "Shrink/no-dead-zone/float64", shrink_by_nothing),
+    ("torch", "native", "Acosh/edges/float16", half_precision_acosh),
     ("torch", "forward", "HardSigmoid/degenerate/float32", widened_tangent),
     ("torch", "forward", "LogCumSumExp/large/float32", small_log_cum_sum_exp),
     ("torch", "forward", "ScatterElements/repeated-mul/float32", tangent_of_a_scattered_product),
