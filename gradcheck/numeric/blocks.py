@@ -187,14 +187,16 @@ class Blocks:
             steps = step_scales(self.function, span.name, at)
             claimed = self.findings.gradients[span.name][at] * steps
             if heaviest := _HEAVIEST * typical(claimed):
-                shrink = np.maximum(np.abs(claimed) / heaviest, 1)
-                steps /= shrink
-                claimed /= shrink
+                heavy = np.flatnonzero((claimed > heaviest) | (claimed < -heaviest))
+                shrink = np.abs(claimed[heavy]) / heaviest
+                steps[heavy] /= shrink
+                claimed[heavy] /= shrink
             random = signed_uniform(self.rng, span.size)
             # Lean towards the claim, so that its slope is never near zero by chance, which would hide a
             # wrong factor.
             if 0 < (norm := root_sum_square(claimed)) < np.inf:
-                random += claimed * (np.copysign(1.0, claimed @ random) / norm)
+                claimed *= np.copysign(1.0, claimed @ random) / norm
+                random += claimed
             random *= steps
             random *= weight
             parts.append(Part(span.name, at, random))

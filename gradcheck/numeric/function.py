@@ -182,6 +182,5 @@ class Function:
 def signed_uniform(rng: np.random.Generator, shape: int | tuple[int, ...]) -> Array:
     """Random numbers of either sign with magnitudes from 0.5 to 1, so that none hides an element."""
     values = np.asarray(rng.random(shape))
-    values -= 0.5
-    values += np.copysign(0.5, values)
+    values -= values < 0.5
     return values

@@ -15,7 +15,8 @@ _LEAST_SCALE = 0.25
 
 def step_scales(function: Function, name: str, indices: Array | slice) -> Array:
     """The natural length of a step for some elements of a variable."""
-    return np.maximum(np.abs(function.flat[name][indices]), _LEAST_SCALE * function.scales[name])
+    sizes = np.abs(function.flat[name][indices])
+    return np.maximum(sizes, _LEAST_SCALE * function.scales[name], out=sizes)
 
 
 @dataclass(frozen=True)

@@ -47,8 +47,7 @@ class Jitter:
         if x.dtype != FLOAT64:
             return x
         u = self._rng(use).random((1, *x.shape[1:]))
-        u -= 0.5
-        u += np.copysign(0.5, u)
+        u -= u < 0.5
         u *= self.size if size is None else size
         u += 1.0
         return x * u

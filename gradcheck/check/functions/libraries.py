@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -98,7 +99,12 @@ class Library:
 
 def home(value: Any) -> str:
     """The package that defines a value's type, or the framework's type from which that derives."""
-    packages = [kind.__module__.partition(".")[0] for kind in type(value).__mro__]
+    return _home_of(type(value))  # type: ignore[arg-type]
+
+
+@lru_cache
+def _home_of(kind: type) -> str:
+    packages = [it.__module__.partition(".")[0] for it in kind.__mro__]
     return next(
         (it for it in packages if it in ("torch", "jax", "jaxlib", "numpy")), packages[0]
     ).removesuffix("lib")

@@ -104,10 +104,11 @@ def _function(
     flat: FlatFunction, dtypes: Mapping[str, np.dtype[Any]], outputs: Arrays, sizes: list[int]
 ) -> Function:
     library = flat.library
-    arrays = {name: x.astype(dtypes[name]) for name, x in flat.arrays.items()}
+    arrays = {name: x.astype(dtypes[name], copy=False) for name, x in flat.arrays.items()}
     owners = {part: name for name in flat.variables for part in real_parts({name: arrays[name]})}
     point = {
-        part: x.astype(np.float64) for part, x in real_parts({x: arrays[x] for x in flat.variables}).items()
+        part: x.astype(np.float64, copy=False)
+        for part, x in real_parts({x: arrays[x] for x in flat.variables}).items()
     }
     is_wide = any(x.real.dtype == np.float64 for x in arrays.values())
 

@@ -61,7 +61,7 @@ class Torch(Library):
             return _laid_out(tensor, torch.zeros(size).as_strided(like.shape, steps))
         if not torch.is_tensor(like):
             return tensor
-        tensor = _laid_out(tensor.to(like.device), like)
+        tensor = _laid_out(tensor if like.is_cpu else tensor.to(like.device), like)
         if id(like) in self._captured:
             like.data = tensor
             return like
