@@ -49,6 +49,7 @@ class Kernel:
     disputed: Trait = False  # for a kernel without that parameter: the point at issue, if this call meets one
     absolute: bool = False  # accurate to a few eps of 1, and not of a small result: it clamps or cancels
     gated: bool = False  # that error is multiplied by its second input
+    computes_in: int | None = None  # an input in whose own type, which may be narrower, a part is computed
     selects: bool = False  # it reads values that it discards, and so may hide some that are not finite
     chained: bool = False  # it takes one branch after another, so the chain rule crosses its own kinks
     terms: Trait = (

@@ -256,7 +256,8 @@ class Trace(Observer):
             event.paths, event.precision, event.terms, event.overflowed = {}, FLOAT64, 1, False
             return
         inner = [step.attributes[name] for name in _INNER_TYPES if step.attributes.get(name)]
-        own = coarsest([*(y.dtype for y in outputs), *map(onnx.helper.tensor_dtype_to_np_dtype, inner)])
+        typed = outputs if kernel.computes_in is None else [*outputs, data[kernel.computes_in]]
+        own = coarsest([*(y.dtype for y in typed), *map(onnx.helper.tensor_dtype_to_np_dtype, inner)])
         if any(it < own for it in event.paths.values()):
             event.paths = {name: max(it, own) for name, it in event.paths.items()}
         # A kernel that only moves values of one type rounds none.

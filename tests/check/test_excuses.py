@@ -52,6 +52,15 @@ def test_a_lone_element_need_not_cancel_its_mean_exactly(tampered):
         assert quietly(signature, body, {"x": [1.5], "scale": [1]}, backend=backend).status == status
 
 
+def test_a_float32_variance_may_be_rooted_in_its_own_type(times):
+    signature = (
+        "(double[2, 3] x, float[3] scale, float[3] bias, float[3] mean, float[3] var) => (double[2, 3] y)"
+    )
+    problem = signature, "y = BatchNormalization(x, scale, bias, mean, var)", {"var": [2, 3, 5]}
+    assert quietly(*problem, backend="reference")
+    assert quietly(*problem, backend=times(1.001, "reference")).status == "fail"
+
+
 def test_the_specifications_own_formula_near_zero_passes():
     assert quietly("(float[2] x) => (float[2] y)", "y = Elu(x)", {"x": [-4e-4, -1e-5]})
 

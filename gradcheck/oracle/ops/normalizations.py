@@ -37,7 +37,7 @@ def _affine(x: Array, scale: Array, bias: Array) -> Array:
     return x * onto(per_channel(scale, x.ndim), x) + onto(per_channel(bias, x.ndim), x)
 
 
-@kernel("BatchNormalization")
+@kernel("BatchNormalization", computes_in=4)
 def batch_normalization(
     x: Array,
     scale: Array,

@@ -64,6 +64,11 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return y.reshape([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
 
 
+def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    """An index without axes would be read as a Python number, which cannot be traced."""
+    return x[tuple(torch.as_tensor(it)[None] for it in batch_indices(indices, batch_dims))][0]
+
+
 def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none") -> Tensor:
     at = _from_start(indices, x.shape[axis])
     if reduction in _SCATTER_REDUCTIONS:
@@ -75,7 +80,7 @@ def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str =
     at, depth = batch_indices(indices, 0), indices.shape[-1]
     if reduction in ("none", "add"):
         return torch.index_put(x, at, updates, accumulate=reduction == "add")
-    rows = torch.arange(x.shape[:depth].numel()).reshape(x.shape[:depth])[at].reshape(-1)
+    rows = _gather_nd(torch.arange(x.shape[:depth].numel()).reshape(x.shape[:depth]), indices).reshape(-1)
     slices = updates.reshape(len(rows), *x.shape[depth:])
     return (
         x.flatten(0, depth - 1).index_reduce(0, rows, slices, _SCATTER_REDUCTIONS[reduction]).reshape(x.shape)
@@ -122,7 +127,7 @@ TORCH_SHAPES: Table = {
     "Flatten": flattened,
     "Gather": _gather,
     "GatherElements": lambda x, indices, *, axis: torch.gather(x, axis, _from_start(indices, x.shape[axis])),
-    "GatherND": lambda x, at, *, batch_dims=0: x[tuple(map(torch.as_tensor, batch_indices(at, batch_dims)))],
+    "GatherND": _gather_nd,
     "Identity": unary(torch.clone),
     "Pad": _pad,
     "Reshape": reshaped,
