@@ -8,7 +8,7 @@ from gradcheck.graph import Node, Value
 from gradcheck.rules import Builder, Op, Rule, find_rule
 
 # onnx's checker lets through nodes with, say, an axis out of range. These are what reading one then raises.
-MALFORMED = (LookupError, ValueError, ZeroDivisionError)
+MALFORMED = (AttributeError, LookupError, ValueError, ZeroDivisionError)
 
 
 def _is_empty(value: Value | None) -> bool:

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
+from gradcheck import differentiate
+from gradcheck.errors import InputError
+from gradcheck.graph import load_model
 from gradcheck.oracle import Evaluator, special
 
 INF = np.inf
@@ -197,3 +200,14 @@ def test_random_operators_repeat_and_follow_their_distribution(run, nodes, mean,
     y = run(nodes, **feeds)
     assert_array_equal(y, run(nodes, **feeds))
     assert_allclose([y.mean(), y.std()], [mean, deviation], atol=0.06 * deviation)  # four standard errors
+
+
+def test_half_a_cache_is_refused():
+    model = load_model(
+        """<ir_version: 10, opset_import: ["" : 23]> g (double[1, 1, 2, 2] x) => (double[1, 1, 2, 2] y) {
+            y = Attention(x, x, x, "", x) }"""
+    )
+    with pytest.raises(InputError, match="must be given together"):
+        Evaluator(model).run({"x": np.ones((1, 1, 2, 2))})
+    with pytest.raises(InputError, match="cannot differentiate the Attention"):
+        differentiate(model)

@@ -65,6 +65,8 @@ class Compiled(Torch):
         traced = make_fx(lambda *values: function(*values), pre_dispatch=arguments[0].requires_grad)(
             *arguments
         )
+        traced.graph.eliminate_dead_code()  # Forward mode leaves checks of sizes, which Dynamo refuses.
+        traced.recompile()
         return torch.compile(traced, fullgraph=True, dynamic=False)
 
 

@@ -41,7 +41,7 @@ class Tvm:
     version = tvm.__version__
 
     def __init__(self) -> None:
-        self._wrapper = Wrapper(lambda *question: _through_loss(*question)[1])
+        self._wrapper = Wrapper(_of_bare_loss)
 
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         require_tensors(model)
@@ -53,6 +53,12 @@ class Tvm:
         model, feeds = with_variables(model, inputs, wrt)
         self._wrapper.prove(model, cotangents)
         return _through_loss(model, feeds, cotangents, wrt)
+
+
+def _of_bare_loss(model: onnx.ModelProto, feeds: Values, cotangents: Values, wrt: Sequence[str]) -> Values:
+    """The importer returns a tuple only if the loss is not the only output."""
+    model.graph.output.extend(model.graph.input)
+    return _through_loss(model, feeds, cotangents, wrt)[1]
 
 
 def _through_loss(

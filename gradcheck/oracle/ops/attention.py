@@ -51,6 +51,8 @@ def attention(
     q, k, v = _heads(q, q_num_heads), _heads(k, kv_num_heads), _heads(v, kv_num_heads)
     agree("the batches", q.shape[1], k.shape[1], v.shape[1])
     offset: Array | int = 0
+    if (past_key is None) != (past_value is None):
+        raise ValueError("past_key and past_value must be given together")
     if past_key is not None and past_value is not None:
         k, v, offset = concat(past_key, k, axis=2), concat(past_value, v, axis=2), past_key.shape[3]
     elif valid_keys is not None:
