@@ -26,7 +26,7 @@ class Jitter:
     seed: int
     size: float
     inside: bool = False
-    """Whether kernels err inside too: by an absolute error, and in the positions and means that they compute."""
+    """Whether kernels err inside too: by an absolute error, and in computed positions and means."""
     coarser: Mapping[str, float] = field(default_factory=dict)
     """A further error of this size in the outputs of some nodes, by their keys."""
 

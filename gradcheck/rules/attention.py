@@ -63,6 +63,8 @@ def attention(b: Builder, op: Op) -> Gradients:
         if lengths is not None:
             lengths = b.Unsqueeze(lengths, [1, 2, 3])
             offset = lengths - queries
+        if (past_key is None) != (past_value is None):
+            raise InputError("past_key and past_value must be given together")
         if past_key is not None:
             offset = b.dim(past_key, 2)
             k, v = b.Concat(past_key, k, axis=2), b.Concat(past_value, v, axis=2)

@@ -24,7 +24,8 @@ def test_gradients_of_a_dense_layer_reach_the_right_names(engines, name, mode, p
     """With a weight among the initializers, an unused input, two outputs, and `wrt` out of order."""
     model = parse(
         """(float[2, 3] x, float[1] unused, float[2] b) => (float[2, 3] z, float[2, 2] y)
-        <float[2, 3] w = {1, 2, 3, -4, 5, 6}> { y = Gemm<transB = 1>(x, w, b) z = Neg(x) }"""
+        <float[2, 3] w = {1, 2, 3, -4, 5, 6}, float[2] c = {0, 0}>
+        { p = Gemm<transB = 1>(x, w, c) y = Add(p, b) z = Neg(x) }"""
     )
     x, w, b = floats([1, -2, 3], [0, 5, 7]), floats([1, 2, 3], [-4, 5, 6]), floats(10, 20)
     dy, dz = floats([2, -1], [3, 5]), floats([1, 0, 2], [4, 8, -3])

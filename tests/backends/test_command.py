@@ -37,5 +37,5 @@ def test_the_listing_says_how_to_get_what_is_absent(monkeypatch, capsys):
 def test_every_extra_that_is_recommended_exists():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     recommended = {name for name, builtin in BUILTINS.items() if f".[{name}]" in builtin.install}
-    assert len(recommended) == 6
+    assert len(recommended) == 12
     assert recommended <= project["optional-dependencies"].keys()

@@ -37,7 +37,8 @@ def test_saturation_behind_a_gain_passes(body, skewed):
 
 
 def test_a_gate_has_the_absolute_error_of_its_activation(tampered):
-    model = '<ir_version: 9, opset_import: ["" : 29]> g (float[2] a, float[2] b) => (float[2] y) { y = GeGLU(a, b) }'
+    model = """<ir_version: 9, opset_import: ["" : 29]>
+        g (float[2] a, float[2] b) => (float[2] y) { y = GeGLU(a, b) }"""
     inputs = {"a": [1, -3], "b": [0.5, 8]}
     for error, status in (8 * 5e-7, "pass"), (1e-3, "fail"):  # PyTorch's Gelu is 5e-7 off at -3.
         backend = tampered(lambda y, g, error=error: y["y"].put(1, y["y"][1] + error), "precise")

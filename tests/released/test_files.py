@@ -125,7 +125,8 @@ def test_a_new_export_replaces_the_old_one_in_the_same_layout(cli, mode):
     kept = "test_Gemm_transB_float32_weights"
     data = read(f"{mode}/{kept}/data.json")
     assert cli(f"export {mode} --mode {mode} --include {manifest['tests'][kept]}") == 0
-    assert set(Path(mode).rglob("*")) == {path for path in files if "Training" not in str(path)}
+    added = {Path(mode, kept, "config.txt")}
+    assert set(Path(mode).rglob("*")) == {path for path in files if "Training" not in str(path)} | added
     assert read(f"{mode}/manifest.json").keys() >= manifest.keys()
     now = read(f"{mode}/{kept}/data.json")
     assert holds(now, data | {"rtol": now["rtol"], "atol": now["atol"]})
