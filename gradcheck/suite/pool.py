@@ -3,6 +3,7 @@
 The standard pools hang or give up when a process dies, and cannot close an engine when they stop one.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -21,6 +22,8 @@ from gradcheck.suite.selection import Task
 
 STOP_SECONDS = 5.0
 """How long a process gets to close its engine before it is killed. Closing takes milliseconds."""
+_YOUNG_OBJECTS = 20_000
+"""Allocations between garbage collections. At Python's 700, collecting takes a twentieth of a run."""
 
 
 def run_in_pool(
@@ -99,6 +102,8 @@ def _serve(connection: Connection, open_engine: Callable[[], Engine], seed: int)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     threading.Thread(target=_follow_parent, daemon=True).start()
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     with suppress(EOFError, OSError):
         try:
             engine = open_engine()
