@@ -1,5 +1,8 @@
 """For engines that build a gradient graph and run nothing themselves."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 import onnx
 
 from gradcheck.backends.values import Values
@@ -13,9 +16,26 @@ def run_on_precise(graph: onnx.ModelProto, feeds: Values, *, source: onnx.ModelP
     The graph must first pass ONNX's checker, since a runtime would have to accept it. Shape inference
     rejects a few valid models, and is left out if it rejects `source`, the model that was differentiated.
     """
+    return prepare_on_precise(graph, source)(feeds)
+
+
+def prepare_on_precise(graph: onnx.ModelProto, source: onnx.ModelProto | None) -> Callable[[Values], Values]:
+    """`run_on_precise` for many runs of one graph."""
     onnx.checker.check_model(graph, full_check=source is None or _infers(source))
+    with _own_gaps():
+        evaluator = Evaluator(graph, rounded=True)
+
+    def run(feeds: Values) -> Values:
+        with _own_gaps():
+            return evaluator.run(feeds)
+
+    return run
+
+
+@contextmanager
+def _own_gaps() -> Iterator[None]:
     try:
-        return Evaluator(graph, rounded=True).run(feeds)
+        yield
     except UnsupportedError as error:
         raise NotImplementedError(f"gradcheck cannot run the graph that it built: {error}") from error
 

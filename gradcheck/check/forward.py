@@ -81,7 +81,7 @@ class Pushforward:
                 self._redraws |= bool(self.problem.open_steps) and not _equal(outputs, again)
                 if not self._is_well_formed(moved):
                     return outputs, {}
-                slopes.append(_weighed(leaves(moved), weighing))
+                slopes.append(weighed(leaves(moved), weighing))
             zeros = self._zeros[name]
             with np.errstate(all="ignore"):
                 if name in self._large:
@@ -196,7 +196,8 @@ def _step_along(graph: onnx.GraphProto, name: str, weights: Array) -> None:
     replace_nodes(graph, [*first, *graph.node])
 
 
-def _weighed(moved: Mapping[str, Array], cotangents: Mapping[str, Array]) -> float:
+def weighed(moved: Mapping[str, Array], cotangents: Mapping[str, Array]) -> float:
+    """The slope that the outputs' tangents claim. A cotangent of zero hides even a NaN."""
     with np.errstate(all="ignore"):
         terms = (np.where(g == 0, 0, g.astype(float) * moved[y].astype(float)) for y, g in cotangents.items())
         return float(sum(map(np.sum, terms)))

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from gradcheck.numeric.function import signed_uniform
 from gradcheck.oracle.values import FLOAT64, Array
 
 # 16-bit kernels compute in float32 and round once, so an error inside a kernel is never larger than this.
@@ -46,8 +47,7 @@ class Jitter:
     def apply(self, x: Array, use: str, size: float | None = None) -> Array:
         if x.dtype != FLOAT64:
             return x
-        u = self._rng(use).random((1, *x.shape[1:]))
-        u -= u < 0.5
+        u = signed_uniform(self._rng(use), (1, *x.shape[1:]))
         u *= self.size if size is None else size
         u += 1.0
         return x * u

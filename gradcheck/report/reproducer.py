@@ -19,7 +19,7 @@ from gradcheck.report.requests import save_requests
 from gradcheck.report.standalone import opening
 from gradcheck.report.text import printable
 from gradcheck.result import Result
-from gradcheck.suite import Check, Config, Record, Run, Skipped, Suite, check_for
+from gradcheck.suite import Config, Run, Skipped, Suite, check_for
 from gradcheck.suite.export_folder import file_names
 
 WIDTH = 110
@@ -144,11 +144,6 @@ def save_reproducer(found: Reproduction, config: Config, result: Result, stem: P
         return stem
     write_atomically(stem.with_suffix(".py"), _script(found, config, result))
     return stem.with_suffix(".py")
-
-
-def script(suite: Suite, check: Check, pose: str, record: Record) -> str:
-    """The text of a failure's script. It raises `InputError` if no script can show the fault."""
-    return _script(reproduction(suite, check, pose, record), suite.config, record.result)
 
 
 def _script(found: Reproduction, config: Config, result: Result) -> str:

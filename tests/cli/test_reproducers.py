@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from gradcheck.backends import BUILTINS
-from gradcheck.report.reproducer import script as script_of
+from gradcheck.report.reproducer import save_reproducer
+from gradcheck.report.reproduction import reproduction
 from gradcheck.report.standalone import opening
 from gradcheck.result import Result
 from gradcheck.suite import Config, Record, Suite, check_for
@@ -117,9 +118,8 @@ def test_a_script_carries_a_built_in_adapter(project, backend, mode, module):
         pytest.skip(f"{module} is not installed")
     with Suite(Config(backend, mode, cases=Path("cases"), ops=("Exp",), quick=True)) as suite:
         record = Record("Exp/c/float32", "Exp", "float32", Result("fail", "wrong-value"))
-        Path("script.py").write_text(
-            script_of(suite, check_for(suite.tasks[0].entry, "float32", 0), "static", record), "utf-8"
-        )
+        found = reproduction(suite, check_for(suite.tasks[0].entry, "float32", 0), "static", record)
+        save_reproducer(found, suite.config, record.result, Path("script"))
     done = run("script.py")
     assert done.stdout == "right\n", done.stderr
 

@@ -7,7 +7,7 @@ import onnx
 import onnx_ad
 
 from gradcheck.backends.adapters.common import Latest, quietly, with_variables
-from gradcheck.backends.graphs import run_on_precise
+from gradcheck.backends.graphs import prepare_on_precise
 from gradcheck.backends.values import Values
 from gradcheck.protos import is_float, output_names, required_inputs
 
@@ -49,13 +49,12 @@ def _derived(
     except (onnx_ad.UnsupportedOperator, onnx_ad.UnrollTooLarge) as error:
         raise NotImplementedError(str(error)) from error
     seeded, derived = (ys, xs) if transform is onnx_ad.reverse else (xs, ys)
+    run_graph = prepare_on_precise(graph, model)
 
     def run(seeds: Values) -> tuple[Values, Values]:
         # Seeds and derivatives have a last axis that counts the seeds.
         slots = zip(required_inputs(graph)[-len(seeded) :], seeded, strict=True)
-        results = run_on_precise(
-            graph, feeds | {it: seeds[x][..., np.newaxis] for it, x in slots}, source=model
-        )
+        results = run_graph(feeds | {it: seeds[x][..., np.newaxis] for it, x in slots})
         found = [results[name] for name in output_names(graph)[len(outputs) :]]
         return (
             {y: results[y] for y in outputs},

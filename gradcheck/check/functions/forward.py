@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradcheck.check.evidence import Evidence, wrong_form
-from gradcheck.check.forward import GROUPS, seeds, steps_of
+from gradcheck.check.forward import GROUPS, seeds, steps_of, weighed
 from gradcheck.check.functions.libraries import joined, real_parts
 from gradcheck.check.functions.problem import FunctionProblem, refusal
 from gradcheck.check.functions.reference import Arrays
@@ -49,11 +49,8 @@ def forward_evidence(problem: FunctionProblem) -> Evidence:
                     None,
                 ):
                     return Evidence(malformed=malformed)
-                terms = (
-                    np.where(lost[y] | (g == 0), 0, g.astype(float) * found[y].astype(float))
-                    for y, g in problem.cotangents.items()
-                )
-                slopes.append(sum(map(np.sum, terms)))
+                kept = {y: np.where(lost[y], 0, g.astype(float)) for y, g in problem.cotangents.items()}
+                slopes.append(weighed(found, kept))
             if x.size > _SMALL:
                 claims[steps_of(name)] = np.array(slopes)
             else:

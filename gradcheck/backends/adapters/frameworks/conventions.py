@@ -123,7 +123,8 @@ def squeezed_axes(x: Tensor, axes: Ints | None) -> tuple[int, ...]:
     return tuple([axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else axes)
 
 
-def split_sizes(total: int, split: Ints | None, outputs: int) -> list[int]:
+def split_sizes(total: int, split: Ints | None, num_outputs: int, outputs: int) -> list[int]:
+    require(num_outputs in (0, outputs), "outputs that are left out")
     size = math.ceil(total / outputs)
     return list(split or [min(size, max(0, total - size * index)) for index in range(outputs)])
 

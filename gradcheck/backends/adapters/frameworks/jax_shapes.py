@@ -65,8 +65,7 @@ def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -
 
 
 def _split(x: Tensor, split: Ints | None = None, *, axis: int, num_outputs: int = 0, outputs: int) -> Tensor:
-    require(num_outputs in (0, outputs), "outputs that are left out")
-    return lax.split(x, split_sizes(x.shape[axis], split, outputs), axis % x.ndim)
+    return lax.split(x, split_sizes(x.shape[axis], split, num_outputs, outputs), axis % x.ndim)
 
 
 JAX_SHAPES: Table = {

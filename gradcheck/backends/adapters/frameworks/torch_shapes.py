@@ -15,7 +15,7 @@ from gradcheck.backends.adapters.frameworks.conventions import (
     split_sizes,
     squeezed_axes,
 )
-from gradcheck.backends.adapters.frameworks.interpreter import Ints, Table, Tensor, require, unary
+from gradcheck.backends.adapters.frameworks.interpreter import Ints, Table, Tensor, unary
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _SCATTER_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -115,8 +115,7 @@ def _trilu(x: Tensor, k: Any = 0, *, upper: int) -> Tensor:
 
 
 def _split(x: Tensor, split: Ints | None = None, *, axis: int, num_outputs: int = 0, outputs: int) -> Tensor:
-    require(num_outputs in (0, outputs), "outputs that are left out")
-    return torch.split(x, split_sizes(x.shape[axis], split, outputs), axis)
+    return torch.split(x, split_sizes(x.shape[axis], split, num_outputs, outputs), axis)
 
 
 TORCH_SHAPES: Table = {
