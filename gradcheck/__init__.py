@@ -10,9 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradcheck.autodiff import differentiate as differentiate
+    from gradcheck.autodiff import hessian as hessian
+    from gradcheck.autodiff import jacobian as jacobian
+    from gradcheck.autodiff import jvp as jvp
     from gradcheck.autodiff import lower as lower
     from gradcheck.check import gradcheck as gradcheck
     from gradcheck.check.partition import check_partition as check_partition
+    from gradcheck.errors import CutGradientWarning as CutGradientWarning
     from gradcheck.errors import GradcheckError as GradcheckError
     from gradcheck.errors import InputError as InputError
     from gradcheck.oracle import forward as forward
@@ -28,6 +32,7 @@ os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
 
 _HOMES = {
+    "CutGradientWarning": "errors",
     "GradcheckError": "errors",
     "InputError": "errors",
     "Result": "result",
@@ -36,6 +41,9 @@ _HOMES = {
     "differentiate": "autodiff",
     "forward": "oracle",
     "gradcheck": "check",
+    "hessian": "autodiff",
+    "jacobian": "autodiff",
+    "jvp": "autodiff",
     "lower": "autodiff",
     "rule": "rules",
     "training_model": "training",

@@ -19,6 +19,14 @@ class MissingRuleError(InputError):
     """A gradient has to pass through operators that have no rule. The message names them all."""
 
 
+class NotFiniteError(InputError, FloatingPointError):
+    """A step of training gave a loss or a weight that is not finite, and so was not taken."""
+
+
+class CutGradientWarning(UserWarning):
+    """An operator that is constant between its jumps stops the gradient. The message names it."""
+
+
 class UnsupportedError(NotImplementedError):
     """A backend, or the oracle, says that it cannot run this model."""
 

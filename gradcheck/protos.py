@@ -18,6 +18,10 @@ _T = TypeVar("_T")
 _Proto = TypeVar("_Proto", ModelProto, GraphProto, NodeProto)
 
 TRAINING_DOMAIN = "ai.onnx.preview.training"
+ML_DOMAIN = "ai.onnx.ml"
+RUNTIME_DOMAIN = "com.microsoft"
+LAYOUT_DOMAINS = ("com.microsoft.nchwc", "com.ms.internal.nhwc")
+"""Those of the operators that onnxruntime writes for the processor on which it optimises a model."""
 
 FLOAT_CODES = {
     "float32": TensorProto.FLOAT,
@@ -171,6 +175,25 @@ def describe(node: NodeProto) -> str:
     if node.name:
         return f"{operator_of(node)} node {node.name!r}"
     return f"{operator_of(node)} that computes {next(filter(None, node.output), '')!r}"
+
+
+def is_unofficial(node: NodeProto, opset: int) -> bool:
+    """Whether this is a normalisation that onnxruntime has in the default domain, and this opset has not."""
+    names = ("LayerNormalization", "SimplifiedLayerNormalization")
+    return (
+        node.op_type in names and not canonical_domain(node.domain) and not find_schema(node.op_type, opset)
+    )
+
+
+def scores_behind_maps(graph: GraphProto) -> dict[str, str]:
+    """For each value that a ZipMap makes, and each copy of one, the tensor of scores that it holds."""
+    found: dict[str, str] = {}
+    for node in graph.node:
+        if (node.op_type == "ZipMap" and node.domain == ML_DOMAIN) or (
+            node.op_type == "Identity" and node.input[0] in found
+        ):
+            found[node.output[0]] = found.get(node.input[0], node.input[0])
+    return found
 
 
 def is_gradient(node: NodeProto) -> bool:

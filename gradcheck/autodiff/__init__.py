@@ -4,6 +4,7 @@ from gradcheck.autodiff import optimizers  # noqa: F401 - registers their loweri
 from gradcheck.autodiff.accounting import Account, operator_accounts
 from gradcheck.autodiff.export import gradient_function
 from gradcheck.autodiff.gradients import active_values, default_of, default_wrt, differentiate, gradient_graph
+from gradcheck.autodiff.jacobians import hessian, jacobian, jvp
 from gradcheck.autodiff.lowering import lower
 from gradcheck.protos import GradientGraph
 
@@ -16,6 +17,9 @@ __all__ = [
     "differentiate",
     "gradient_function",
     "gradient_graph",
+    "hessian",
+    "jacobian",
+    "jvp",
     "lower",
     "operator_accounts",
 ]

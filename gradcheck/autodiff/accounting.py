@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import onnx
 
+from gradcheck.graph.definitions import DEFINITIONS
 from gradcheck.graph.editing import OWN_DOMAIN
 from gradcheck.rules import find_rule
 from gradcheck.rules.registry import Kind, own_operators
@@ -11,6 +12,7 @@ from gradcheck.rules.registry import Kind, own_operators
 LABELS: dict[Kind, str] = {
     "rule": "rule",
     "body": "through its function body",
+    "definition": "through its definition in standard operators",
     "zero": "zero",
     "none": "none",
     "missing": "no rule yet",
@@ -41,7 +43,7 @@ class Account:
 
 
 def operator_accounts(opset: int | None = None) -> list[Account]:
-    """Every operator of the default domain at an opset (by default the newest), then the user's own."""
+    """Every operator of the default domain at an opset (by default the newest), then those of others."""
     opset = opset or onnx.defs.onnx_opset_version()
     schemas = onnx.defs.get_all_schemas_with_history()
     accounts = []
@@ -49,8 +51,12 @@ def operator_accounts(opset: int | None = None) -> list[Account]:
         found = find_rule(_SUCCESSORS.get(name, name), opset)
         text = f"Upgraded to {_SUCCESSORS[name]}. {found.text}" if name in _SUCCESSORS else found.text
         accounts.append(Account(name, found.kind, text))
-    return accounts + [
-        Account(name, found.kind, found.text, domain)
+    others = {
+        key: Account(key[1], "definition", it.text, key[0]) for key, it in DEFINITIONS.items() if key[0]
+    }
+    others |= {
+        (domain, name): Account(name, found.kind, found.text, domain)
         for domain, name, found in own_operators()
         if domain != OWN_DOMAIN
-    ]
+    }
+    return accounts + [others[key] for key in sorted(others)]

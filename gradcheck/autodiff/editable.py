@@ -1,59 +1,36 @@
-"""A model opened for extension: upgraded, inlined and typed, then written back with its weights."""
+"""A model opened for differentiation."""
 
 import difflib
 from collections.abc import Iterable, Sequence
 
-import onnx
 from onnx import ModelProto
 
-from gradcheck.autodiff.sweep import MALFORMED, Sweep
+from gradcheck.autodiff import straight
+from gradcheck.autodiff.sweep import Sweep
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Value, all_names, opsets_of, without_weights
-from gradcheck.graph.convert import read_graph, type_to_proto, write_nodes
-from gradcheck.graph.files import load_annotated
-from gradcheck.graph.inference import annotate
-from gradcheck.graph.refine import refine_types
-from gradcheck.graph.upgrade import BASE_OPSET, OLDEST_OPSET, inline_functions, reach_oldest_opset, upgrade
-from gradcheck.graph.values import live_nodes
-from gradcheck.protos import FREE_INITIALIZERS_IR, copy_except, initializer_names
+from gradcheck.graph import ModelSource, Value, required_inputs
+from gradcheck.graph.opened import OpenModel
+from gradcheck.protos import claim, scores_behind_maps
 from gradcheck.rules.registry import has_rule
 
+Names = str | Iterable[str]
+Named = dict[str, Value]
 
-class EditableModel:
-    """A model's values by name, its nodes, and a builder that adds to them."""
 
-    def __init__(self, source: ModelSource) -> None:
-        self.model, light = load_annotated(source)
-        if light.functions or opsets_of(light).get("", BASE_OPSET) < OLDEST_OPSET:
-            # A function that has a rule stays a call, unless its body is too old to share the new opset.
-            current = opsets_of(light).get("", BASE_OPSET) >= BASE_OPSET
-            ruled = [(f.domain, f.name) for f in light.functions if has_rule(f.name, f.domain)]
-            if ruled and not current:
-                raise InputError(
-                    f"the function {ruled[0][1]} has a rule, so the model needs opset {BASE_OPSET}"
-                )
-            light = annotate(reach_oldest_opset(inline_functions(without_weights(self.model), ruled)))
-        self._light = light
-        opsets = opsets_of(light)
-        opset = opsets.get("", BASE_OPSET)
-        self.builder = b = Sweep(opsets | {"": max(opset, BASE_OPSET)}, all_names(light.graph))
-        self.values: dict[str, Value] = {}
-        try:
-            nodes = read_graph(b, light.graph, self.values).nodes
-            if opset < BASE_OPSET:
-                upgrade(b, nodes, opset)
-            else:
-                b.nodes.extend(nodes)
-            refine_types(b, b.nodes)
-        except InputError:
-            raise
-        except MALFORMED as error:
-            raise InputError(f"the model has a malformed node or constant ({error!r})") from error
-        self.nodes = list(b.nodes)
+class EditableModel(OpenModel[Sweep]):
+    """Its builder can differentiate. The name of a ZipMap's output stands for the scores behind it."""
 
-    def find(self, names: str | Iterable[str], role: str) -> list[Value]:
-        """The float values with these names, each once. `role` says in a message what they are for."""
-        found = []
+    def __init__(self, source: ModelSource, straight_through: bool = False) -> None:
+        super().__init__(source, Sweep, has_rule)
+        self.builder.refusals = self.refusals
+        self.values |= {name: self.values[it] for name, it in scores_behind_maps(self._light.graph).items()}
+        self._straight_through = straight_through
+        if straight_through:
+            self.nodes = straight.bypass_rounding(self.builder, self.nodes)
+
+    def find(self, names: Names, role: str) -> Named:
+        """The float values with these names. `role` says in a message what they are for."""
+        found = {}
         for name in [names] if isinstance(names, str) else names:
             if not isinstance(name, str) or name not in self.values:
                 close = difflib.get_close_matches(str(name), self.values, n=1)
@@ -61,31 +38,71 @@ class EditableModel:
                 raise InputError(f"{role} names {name!r}, which is not a value of the model{hint}")
             if not (value := self.values[name]).is_float:
                 raise InputError(f"{role} names {name!r}, which holds {value.dtype} and so has no gradient")
-            found.append(value)
-        return list(dict.fromkeys(found))
+            found[name] = value
+        return found
+
+    def outputs(self, of: Names | None = None) -> Named:
+        """The values in `of`, or else the float outputs."""
+        if of is not None:
+            return self.find(of, "`of`")
+        return {it.name: y for it in self.model.graph.output if (y := self.values[it.name]).is_float}
+
+    def variables(self, wrt: Names | None, of: Named, weights: bool = False) -> Named:
+        """The values in `wrt`, or else the float inputs except mere settings. Then, if asked, the weights."""
+        if wrt is None:
+            settings, inputs = self._settings(of), required_inputs(self.model)
+            found = {name: x for name in inputs if (x := self.values[name]).is_float and x not in settings}
+        else:
+            found = self.find(wrt, "`wrt`")
+        if weights:
+            reaching = self.builder.reaching(self.nodes, of.values())
+            found |= {
+                t.name: x for t in self.model.graph.initializer if (x := self.values[t.name]) in reaching
+            }
+        return found
+
+    def check_question(self, wrt: Named, of: Named) -> None:
+        """Refuse a derivative of nothing, by nothing, or by a setting."""
+        if not of:
+            raise InputError(
+                "there is nothing to differentiate: the model has no float output, or `of` is empty"
+            )
+        if not wrt:
+            raise InputError(
+                "there is nothing to differentiate with respect to: name values in `wrt`, or ask for the weights"
+            )
+        settings = self._settings(of)
+        for x in wrt.values():
+            if x in settings:
+                raise InputError(f"{x} is only a setting of {settings[x]}, which has no gradient for it")
+
+    def new_input(self, wish: str, like: Value) -> Value:
+        """A value to be fed, with the type of another."""
+        return Value(self.builder, like.type._replace(dtype=like.dtype), claim(wish, self.builder.taken))
+
+    def new_output(self, wish: str, value: Value | None, like: Value) -> Value:
+        """A result under a name, with the type of another value. None stands for zeros."""
+        b = self.builder
+        result = b.named(b.alias(b.zeros_like(like) if value is None else value), claim(wish, b.taken))
+        result.known = like.type
+        return result
 
     def write(self, inputs: Sequence[Value] = (), outputs: Sequence[Value] = ()) -> ModelProto:
-        """The model with further inputs and outputs, and the builder's nodes that a named value needs."""
-        named = [y for node in self.builder.nodes for y in node.outputs if y is not None and y.name]
-        nodes = live_nodes(self.builder.nodes, named)
-        source, light = self.model.graph, self._light
-        model = copy_except(self.model, "graph", "opset_import", "functions", "training_info")
-        model.functions.extend(light.functions)
-        model.ir_version = max(model.ir_version, light.ir_version, FREE_INITIALIZERS_IR)
-        model.opset_import.extend(onnx.helper.make_opsetid(*entry) for entry in self.builder.opsets.items())
-        graph = model.graph
-        graph.name = light.graph.name
-        if source.doc_string:
-            graph.doc_string = source.doc_string
-        for field in ("input", "output", "initializer", "sparse_initializer", "metadata_props"):
-            getattr(graph, field).extend(getattr(source, field))
-        known = initializer_names(source)
-        graph.initializer.extend(tensor for tensor in light.graph.initializer if tensor.name not in known)
-        write_nodes(self.builder, nodes, graph.node.add)
-        for values, infos in ((inputs, graph.input), (outputs, graph.output)):
-            for value in values:
-                infos.add(name=value.name, type=type_to_proto(value.type))
-        # Annotations are kept only where they say what inference cannot: on the outputs of unknown operators.
-        opaque = {y.name for node in nodes if node.domain for y in node.outputs if y is not None}
-        graph.value_info.extend(value for value in source.value_info if value.name in opaque)
-        return model
+        if self._straight_through:
+            straight.drop_bypasses(self.builder)
+        return super().write(inputs, outputs)
+
+    def _settings(self, of: Named) -> dict[Value, str]:
+        """The values that affect `of` only through inputs without a gradient, each with what it sets."""
+        b = self.builder
+        selective = [node for node in self.nodes if b.rule_for(node).inputs and not straight.is_bypass(node)]
+        if not selective:
+            return {}
+        reaching = b.reaching(self.nodes, of.values())
+        return {
+            x: node.op_type
+            for node in selective
+            if not reaching.isdisjoint(node.outputs)
+            for x in node.inputs
+            if x is not None and x not in reaching
+        }

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from onnx import ModelProto
 
 from gradcheck.autodiff.editable import EditableModel
+from gradcheck.autodiff.gradients import seed_of_sum
 from gradcheck.autodiff.stages import lower_stages
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Node, Value, load_model, same_shape
@@ -15,6 +16,14 @@ from gradcheck.rules import Builder
 # Operators of the training domain other than Gradient: each function returns one value per output.
 Lowering = Callable[[Builder, Node], Sequence[Value | None]]
 LOWERINGS: dict[str, Lowering] = {}
+
+
+STRAIGHT_THROUGH_KEY = "gradcheck.straight_through"
+"""The metadata entry by which a model asks for straight-through estimates from its Gradient nodes."""
+
+
+def passes_straight_through(model: ModelProto) -> bool:
+    return any(entry.key == STRAIGHT_THROUGH_KEY for entry in model.metadata_props)
 
 
 def lower(model: ModelSource) -> ModelProto:
@@ -33,7 +42,7 @@ def lower(model: ModelSource) -> ModelProto:
 
 
 def _lower_graph(model: ModelProto) -> ModelProto:
-    editable = EditableModel(model)
+    editable = EditableModel(model, passes_straight_through(model))
     editable.builder.nodes.clear()
     _emit(editable.builder, editable.nodes, editable.values)
     editable.builder.opsets.pop(TRAINING_DOMAIN, None)
@@ -99,7 +108,7 @@ def _gradient(b: Builder, node: Node, scope: dict[str, Value]) -> list[Value | N
         b.replay(affected, values, same_types=all(same_shape(*pair) for pair in fed.items()))
         nodes = b.nodes[start:]
     y = values.get(y, y)
-    seed = b.hint(b.full(b.shape(y), 1, y), y.shape)
+    seed = seed_of_sum(b, y)
     variables = [values.get(x, x) for x in wrt]
     gradients = b.backward(nodes, [(y, seed)], variables, {values.get(x, x) for x in named})
     found = dict(zip(wrt, gradients, strict=True))

@@ -5,10 +5,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from gradcheck.autodiff.functions import through_function_body
 from gradcheck.errors import InputError, MissingRuleError
 from gradcheck.graph import Node, Value
+from gradcheck.graph.expansion import MALFORMED
 from gradcheck.rules import Builder, Op, Rule, find_rule
-
-# onnx's checker lets through nodes with, say, an axis out of range. These are what reading one then raises.
-MALFORMED = (AttributeError, LookupError, ValueError, ZeroDivisionError)
 
 
 def _is_empty(value: Value | None) -> bool:
@@ -23,6 +21,8 @@ class Sweep(Builder):
         super().__init__(opsets, taken)
         self._missing: dict[str, str] = {}
         self._depth = 0
+        self.refusals: Mapping[tuple[str, str], str] = {}
+        """By domain and name: why an operator was not replaced by its definition."""
 
     def rule_for(self, node: Node) -> Rule:
         """How a node is differentiated."""
@@ -103,7 +103,7 @@ class Sweep(Builder):
         found = self.rule_for(node)
         name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         if found.kind == "missing":
-            self._missing[name] = found.text
+            self._missing[name] = self.refusals.get((node.domain, node.op_type), found.text)
             return node.operands  # Stand-ins, so that the sweep goes on and finds the other missing rules.
         function = through_function_body if found.kind == "body" else found.function
         if function is None:

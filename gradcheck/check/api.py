@@ -12,7 +12,9 @@ from typing import Any
 
 import onnx
 
-from gradcheck.autodiff import default_wrt, lower
+from gradcheck.autodiff import lower
+from gradcheck.autodiff.cuts import warn_of_cuts
+from gradcheck.autodiff.editable import EditableModel
 from gradcheck.backends import Engine, open_backend
 from gradcheck.backends.weights import with_initializers
 from gradcheck.check.dtypes import Types
@@ -21,13 +23,18 @@ from gradcheck.check.examination import examine
 from gradcheck.check.functions.examination import check_function
 from gradcheck.check.inputs import complete_inputs, take_inputs
 from gradcheck.check.pieces import label
-from gradcheck.check.problem import Problem
-from gradcheck.errors import GradcheckError, InputError
+from gradcheck.check.problem import Problem, Values
+from gradcheck.errors import GradcheckError, InputError, UnsupportedError
 from gradcheck.graph import ModelSource, opsets_of, required_inputs
+from gradcheck.graph.editing import without_maps
 from gradcheck.graph.files import holding_model
+from gradcheck.graph.opened import expanded
 from gradcheck.numeric import is_float
-from gradcheck.protos import TRAINING_DOMAIN, initializer_names
+from gradcheck.oracle.compiler import has_kernel
+from gradcheck.progress import announce
+from gradcheck.protos import ML_DOMAIN, TRAINING_DOMAIN, initializer_names
 from gradcheck.result import Result
+from gradcheck.rules.registry import has_rule
 
 
 def gradcheck(
@@ -85,8 +92,22 @@ def gradcheck(
             engine = (
                 backend if isinstance(backend, Engine) else stack.enter_context(open_backend(backend, mode))
             )
-            problem = _problem(loaded, inputs, wrt, weights, dims or {}, int(seed))
-            result = examine(problem, engine, order=order, on_culprit=lambda *found: culprits.append(found))
+            posed, given = _posed(loaded, inputs)
+            standard = _standard(posed)
+            variables, cut = _variables(standard, wrt, weights)
+            announce("choosing inputs")
+            problem = Problem(
+                standard, complete_inputs(standard, given, dims or {}, int(seed)), variables, int(seed)
+            )
+            result = examine(
+                problem,
+                engine,
+                model=standard if engine.mode == "lowered" else posed,
+                order=order,
+                on_culprit=lambda *found: culprits.append(found),
+            )
+        if cut:
+            result = replace(result, message=f"{result.message}\nwarning: {cut}".lstrip())
         if save_case is not None and culprits:
             line = _save(*culprits[0], save_case)
             result = replace(result, message=f"{result.message}\n{line}")
@@ -97,21 +118,40 @@ def gradcheck(
     return result
 
 
-def _problem(
-    model: onnx.ModelProto, inputs: object, wrt: Any, weights: bool, dims: Mapping[str, int], seed: int
-) -> Problem:
+def _posed(model: onnx.ModelProto, inputs: object) -> tuple[onnx.ModelProto, Values]:
+    """The model that a backend is asked about, and the inputs that were given for it."""
     if TRAINING_DOMAIN in opsets_of(model):
         model = lower(model)
+    if ML_DOMAIN in opsets_of(model):
+        model = without_maps(model)
     given = take_inputs(model, inputs)
     if overrides := {name: given.pop(name) for name in given.keys() & initializer_names(model.graph)}:
         model = with_initializers(model, overrides)
-    variables = [] if wrt is None else _named(model, wrt)
-    if wrt is None or weights:
-        variables += default_wrt(model, inputs=wrt is None, weights=weights)
+    return model, given
+
+
+def _standard(model: onnx.ModelProto) -> onnx.ModelProto:
+    """With definitions written out, so that the branches inside them can be followed."""
+    try:
+        return expanded(model, lambda name, domain: has_rule(name, domain) or has_kernel(name, domain))
+    except UnsupportedError:  # The check itself reports the operator that has no forward.
+        return model
+
+
+def _variables(model: onnx.ModelProto, wrt: Any, weights: bool) -> tuple[list[str], str]:
+    """The values to differentiate by, and the warning if their gradients are cut."""
+    names = None if wrt is None else _named(model, wrt)
+    try:
+        editable = EditableModel(model)
+    except InputError:
+        if names and not weights:  # An engine with its own gradients may differentiate what we cannot read.
+            return list(dict.fromkeys(names)), ""
+        raise
+    variables = editable.variables(names, outputs := editable.outputs(), weights)
     if not variables:
         floats = "`wrt` is empty" if wrt is not None else "the model has no float input"
         raise InputError(f"there is nothing to differentiate by: {floats}; try the weights")
-    return Problem(model, complete_inputs(model, given, dims, seed), list(dict.fromkeys(variables)), seed)
+    return list(variables), warn_of_cuts(editable, variables, outputs, callers=2)
 
 
 def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:

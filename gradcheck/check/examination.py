@@ -21,6 +21,7 @@ from gradcheck.errors import UnsupportedError
 from gradcheck.numeric import NumericGradient, tolerance
 from gradcheck.numeric.precision import FLOAT64, KINK_RADIUS
 from gradcheck.oracle import near_kink
+from gradcheck.progress import announce
 from gradcheck.result import Result
 
 OnCulprit = Callable[[Culprit, Problem], None]
@@ -45,10 +46,12 @@ def examine(
     """
     model = subject.model if model is None else model
     wrt = subject.wrt if wrt is None else wrt
+    announce("running the model in float64")
     try:
         subject.cotangents  # noqa: B018 - the oracle's refusal must not pass for the backend's
     except UnsupportedError as error:
         return decide(Evidence(invalid=str(error)))
+    announce("holding the backend's gradients against finite differences")
     given = answer_after(other, subject, engine, model, wrt) if other else answer(subject, engine, model, wrt)
     result = decide(given.evidence)
     if (slip := unconfirmed(engine, result)) is not None:
@@ -62,6 +65,7 @@ def examine(
     if (evidence.malformed or fault or unsure or any(not y.cause for y in evidence.outputs)) and (
         locate or deep
     ):
+        announce("watching the nodes")
         nodes = Nodes(subject, engine, model, wrt)
         evidence = replace(evidence, nodes=_by_node(nodes, given, deep))
         if on_culprit and (culprit := evidence.nodes.culprit) and (alone := nodes.problem_of(culprit.node)):

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
 from gradcheck.backends import Engine, open_backend
 from gradcheck.check import pinning
 from gradcheck.check.answers import REFUSALS, weigh
@@ -16,7 +17,7 @@ from gradcheck.check.verdict import decide
 from gradcheck.errors import GradcheckError
 from gradcheck.graph import ModelSource
 from gradcheck.graph.training_info import with_graph
-from gradcheck.protos import copy_except
+from gradcheck.protos import copy_except, discard
 from gradcheck.result import Result
 from gradcheck.training.coupling import CouplingError
 from gradcheck.training.feeds import FeedValidator
@@ -59,6 +60,8 @@ def _examine(
 ) -> Result:
     with group.together():
         model = copy_except(load_training_model(source))
+        # An estimate is not the slope that differences measure.
+        discard(model.metadata_props, lambda entry: entry.key == STRAIGHT_THROUGH_KEY)
     initialize(model, engine, group)
     with group.together():
         stop_dropout(model)

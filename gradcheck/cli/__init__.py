@@ -3,6 +3,7 @@
 import pkgutil
 import signal
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Annotated, NoReturn
@@ -28,7 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # A cancelled CI job gets the same partial report and clean-up as Ctrl-C.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _application(arguments)(arguments, prog_name="gradcheck")
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            _application(arguments)(arguments, prog_name="gradcheck")
     except InputError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
@@ -40,6 +43,10 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     finally:
         signal.signal(signal.SIGTERM, previous)
     sys.exit(0)
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    print(f"warning: {printable(str(message))}", file=sys.stderr)
 
 
 def _application(arguments: Sequence[str]) -> typer.Typer:

@@ -3,6 +3,7 @@
 import math
 import os
 import tempfile
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _BACKEND = "Backend"
 _SELECTION = "Selection"
 _REPORTS = "Reports"
+_MOST_NAMES = 8
 
 # The parameters of a command that stand for keys of a config, in the order in which `init` saves them.
 _SETTINGS = (
@@ -33,7 +35,7 @@ def _flag(name: str, metavar: str | None, panel: str | None, text: str, **more: 
     return Option(name, metavar=metavar, help=text, rich_help_panel=panel, show_default=False, **more)
 
 
-Model = Annotated[Path, argument("MODEL", "An .onnx or .onnxtxt file.")]
+Model = Annotated[Path, argument("MODEL", "An .onnx, .onnxtxt, .textproto or .json file.")]
 Output = Annotated[
     Path, Option("--output", "-o", metavar="OUT", help="Where to write it.", show_default=False)
 ]
@@ -44,6 +46,7 @@ Wrt = Annotated[
     ),
 ]
 Weights = Annotated[bool, _flag("--weights", None, None, "Add every differentiable float initializer.")]
+STRAIGHT_THROUGH = "Pass an estimate of the gradient through rounding and quantisation."
 Imports = Annotated[
     list[str] | None,
     _flag("--import", "MODULE", None, "A module that registers your own operators. Repeatable."),
@@ -152,6 +155,12 @@ def import_all(modules: list[str] | None) -> list[str]:
     for name in names:
         import_module(name)
     return names
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few, and how many more there are."""
+    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
+    return ", ".join(names[:_MOST_NAMES]) + more
 
 
 def given(context: Context) -> dict[str, Any]:

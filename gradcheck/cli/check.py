@@ -1,6 +1,7 @@
 """`gradcheck check`."""
 
 import math
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,7 @@ from typing import Annotated
 import typer
 
 from gradcheck.cli import _options as options
-from gradcheck.errors import InputError
+from gradcheck.errors import CutGradientWarning, InputError
 
 
 def command(
@@ -54,7 +55,7 @@ def command(
     from gradcheck.catalog.feeds import read_feeds
     from gradcheck.check import gradcheck
     from gradcheck.graph import load_model
-    from gradcheck.report.terminal import show_result
+    from gradcheck.report.terminal import activity, show_result
     from gradcheck.suite import BackendInfo
 
     config = options.configure(context)
@@ -62,18 +63,20 @@ def command(
     loaded = load_model(model)
     feeds = read_feeds(inputs or (), loaded)
     with replace(config, timeout=config.timeout if timeout else math.inf).open_engine(modules) as engine:
-        result = gradcheck(
-            loaded,
-            feeds,
-            wrt=wrt,
-            weights=weights,
-            backend=engine,
-            order=order,
-            seed=seed,
-            dims=dims,
-            save_case=save_case or f"{model.stem}.failure.toml",
-            raise_exception=False,
-        )
+        warnings.simplefilter("ignore", CutGradientWarning)  # The verdict's message has it.
+        with activity(f"Checking {model.name}"):
+            result = gradcheck(
+                loaded,
+                feeds,
+                wrt=wrt,
+                weights=weights,
+                backend=engine,
+                order=order,
+                seed=seed,
+                dims=dims,
+                save_case=save_case or f"{model.stem}.failure.toml",
+                raise_exception=False,
+            )
         show_result(result, BackendInfo.of(engine).whose_gradients)
     raise typer.Exit(0 if result else 1)
 

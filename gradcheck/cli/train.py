@@ -2,21 +2,25 @@
 
 import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from gradcheck.cli import _options as options
-from gradcheck.errors import BackendError, InputError, UnsupportedError
+from gradcheck.errors import BackendError, InputError, NotFiniteError, UnsupportedError
 from gradcheck.report.text import printable
 
 if TYPE_CHECKING:
+    from onnx import ModelProto
+
     from gradcheck.training import Trainer
     from gradcheck.training.batches import Batches
 
 _MODEL = "For a model that has no training_info yet"
+# Lines: enough for a whole layer of a transformer.
+_MOST_LISTED = 24
 
 
 def _setting(metavar: str | None, text: str, *names: str) -> Any:
@@ -38,6 +42,10 @@ def command(
         Path | None,
         typer.Option(metavar="F", help="Save the training model after each epoch. Resume with it as MODEL."),
     ] = None,
+    validation: Annotated[
+        Path | None,
+        typer.Option(metavar="F", help="An .npz like --data, whose loss is shown after each epoch."),
+    ] = None,
     ranks: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Partition the gradients. Default: mpiexec's, or 1."),
@@ -49,15 +57,20 @@ def command(
         str | None, _setting("NAME", "sgd, momentum, adagrad or adam (the default).")
     ] = None,
     learning_rate: Annotated[float | None, _setting("X", "Default: 0.001.")] = None,
-    train: Annotated[list[str] | None, _setting("GLOB", "Train only these weights. Repeatable.")] = None,
+    train: Annotated[
+        list[str] | None, _setting("GLOB", "Train only these weights or modules. Repeatable.")
+    ] = None,
     freeze: Annotated[list[str] | None, _setting("GLOB", "Do not train these. Repeatable.")] = None,
     class_axis: Annotated[int | None, _setting("N", "The axis of the classes. Default: 1.")] = None,
     batch_statistics: Annotated[
         bool, _setting(None, "Run BatchNormalization in training mode.", "--batch-statistics")
     ] = False,
+    straight_through: Annotated[bool, _setting(None, options.STRAIGHT_THROUGH, "--straight-through")] = False,
+    ignore_index: Annotated[int | None, _setting("N", "A label that cross-entropy leaves out.")] = None,
+    max_norm: Annotated[float | None, _setting("X", "Clip the norm of all gradients together.")] = None,
 ) -> None:
     """Train a model on the arrays of an .npz file, and write the trained inference model."""
-    options.check_writable(output, checkpoint, keep=data)
+    options.check_writable(output, checkpoint, keep=[data, *filter(None, [validation])])
     from gradcheck.catalog.feeds import read_arrays
     from gradcheck.catalog.reading import located
     from gradcheck.graph import load_model
@@ -70,21 +83,33 @@ def command(
     options.import_all(imports)
     given: dict[str, Any] = {"loss": loss, "optimizer": optimizer, "learning_rate": learning_rate}
     given |= {"train": train or None, "freeze": freeze or None, "class_axis": class_axis}
-    given |= {"batch_statistics": batch_statistics or None}
+    given |= {"batch_statistics": batch_statistics or None, "straight_through": straight_through or None}
+    given |= {"ignore_index": ignore_index, "max_norm": max_norm}
     settings = {name: value for name, value in given.items() if value is not None}
-    source, arrays = load_model(model), read_arrays(data)
+    source, sets = load_model(model), [(path, read_arrays(path)) for path in (data, validation) if path]
     if source.training_info and settings:
         flag = "--" + next(iter(settings)).replace("_", "-")
         raise InputError(f"{flag} does not apply: {model} has its own training_info")
     source = source if source.training_info else training_model(source, **settings)
     try:
         trainer = Trainer(source, backend or "onnxruntime", ranks=ranks)
+        selection, batches = _selection(source, trainer), []
         del source
-        with located(data):
-            batches = Batches(arrays, trainer.inputs, batch_size, seed)
-            for batch in batches.in_order():
-                trainer.check(batch)
-        _fit(trainer, batches, epochs, checkpoint)
+        for path, arrays in sets:
+            with located(path):
+                batches.append(Batches(arrays, trainer.inputs, batch_size, seed))
+                for batch in batches[-1].in_order():
+                    trainer.check(batch)
+        if validation and not trainer.has_loss:
+            raise InputError(f"--validation does not apply: {model} computes no loss")
+        if trainer.rank == 0:
+            print(*map(printable, selection), sep="\n")
+        _fit(trainer, epochs, checkpoint, *batches)
+    except NotFiniteError as error:
+        if trainer.rank == 0:
+            advice = "try a lower learning rate, --max-norm, or scaled data"
+            print(f"error: at step {trainer.steps + 1} {printable(str(error))}; {advice}", file=sys.stderr)
+        raise typer.Exit(1) from None
     except (BackendError, UnsupportedError) as error:
         print(f"error: the backend cannot train this model: {printable(str(error))}", file=sys.stderr)
         raise typer.Exit(1) from None
@@ -93,7 +118,33 @@ def command(
         print(f"Wrote {output}, after {trainer.steps} steps.")
 
 
-def _fit(trainer: "Trainer", batches: "Batches", epochs: int, checkpoint: Path | None) -> None:
+def _selection(model: "ModelProto", trainer: "Trainer") -> Iterator[str]:
+    """What is trained, under the names of PyTorch's modules where the file has kept them."""
+    from gradcheck.graph import is_float
+    from gradcheck.training.origins import constant_tables, module_paths
+
+    sizes = {
+        it.name: math.prod(it.dims) for it in model.graph.initializer if is_float(it.data_type) and it.dims
+    }
+    sizes |= {name: math.prod(shape) for name, shape in trainer.weights.items()}
+    paths, count = module_paths(model.graph), sum(sizes[name] for name in trainer.weights)
+    yield f"Training {len(trainer.weights):,} of {len(sizes):,} tensors, with {count:,} of {sum(sizes.values()):,} values:"
+    for name, shape in list(trainer.weights.items())[:_MOST_LISTED]:
+        path = next((f" ({it})" for it in paths.get(name, ()) if it != name), "")
+        yield f"  {name}{path} {list(shape)}"
+    if len(trainer.weights) > _MOST_LISTED:
+        yield f"  and {len(trainer.weights) - _MOST_LISTED:,} more"
+    if tables := sorted(constant_tables(model.graph) & sizes.keys() - trainer.weights.keys()):
+        yield f"Left as constant tables: {options.listed(tables)}"
+
+
+def _fit(
+    trainer: "Trainer",
+    epochs: int,
+    checkpoint: Path | None,
+    batches: "Batches",
+    held_out: "Batches | None" = None,
+) -> None:
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -113,20 +164,18 @@ def _fit(trainer: "Trainer", batches: "Batches", epochs: int, checkpoint: Path |
             total = samples = 0.0
             for _ in range(batches.per_epoch):
                 count, batch = batches.at(trainer.steps)
-                loss = _step(trainer, batch)
+                loss = trainer.step(batch)
                 total, samples = total + loss * count, samples + count
                 progress.update(task, advance=1, description=f"epoch {epoch}, loss {loss:<9.4g}")
             if checkpoint:
                 trainer.save(checkpoint)
+            line = f"epoch {epoch}/{epochs}: loss {total / samples:.6g}"
+            if held_out:
+                line += f", validation loss {_mean_loss(trainer, held_out):.6g}"
             if leader:
-                print(f"epoch {epoch}/{epochs}: loss {total / samples:.6g}", flush=True)
+                print(line, flush=True)
 
 
-def _step(trainer: "Trainer", batch: Mapping[str, Any]) -> float:
-    loss = trainer.step(batch)
-    if trainer.has_loss and not math.isfinite(loss):
-        if trainer.rank == 0:
-            advice = "try a lower learning rate, or scale the data"
-            print(f"error: the loss is {loss} at step {trainer.steps}; {advice}", file=sys.stderr)
-        raise typer.Exit(1)
-    return loss
+def _mean_loss(trainer: "Trainer", batches: "Batches") -> float:
+    losses = [(count, trainer.evaluate(batch)) for count, batch in map(batches.at, range(batches.per_epoch))]
+    return sum(count * loss for count, loss in losses) / sum(count for count, _ in losses)

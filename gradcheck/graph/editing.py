@@ -9,7 +9,9 @@ from gradcheck.protos import (
     FREE_INITIALIZERS_IR,
     SMALL_TENSOR,
     copy_except,
+    copy_of,
     in_order,
+    scores_behind_maps,
     upstream,
     used_names,
 )
@@ -38,6 +40,18 @@ def extract(
     graph.initializer.extend(tensor for tensor in source.initializer if tensor.name in kept)
     graph.sparse_initializer.extend(it for it in source.sparse_initializer if it.values.name in kept)
     graph.value_info.extend(it for it in source.value_info if it.name in kept and it.name not in outputs)
+    return result
+
+
+def without_maps(model: ModelProto) -> ModelProto:
+    """The model with the tensor of scores in place of each ZipMap's maps, under the same name."""
+    if not (maps := scores_behind_maps(model.graph)):
+        return model
+    result = copy_of(model)
+    for node in (node for node in result.graph.node if node.output[0] in maps):
+        node.CopyFrom(helper.make_node("Identity", node.input, node.output))
+    for value in (it for it in (*result.graph.output, *result.graph.value_info) if it.name in maps):
+        value.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [None, None]))
     return result
 
 

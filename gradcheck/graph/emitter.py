@@ -92,6 +92,8 @@ class Emitter:
         self.taken = set(taken)
         self._scopes = [_Scope()]
         self._count = 0
+        self.defined_types: Callable[[Node], Sequence[Type] | None] | None = None
+        """Tells the types of the outputs of operators that onnx does not know."""
 
     @property
     def opset(self) -> int:
@@ -333,10 +335,14 @@ class Emitter:
             if unknown:
                 pending += unknown
             elif pending.pop().known is None:
-                for output, type_ in zip(node.outputs, output_types(self, node), strict=False):
+                for output, type_ in zip(node.outputs, self.output_types(node), strict=False):
                     if output is not None and output.known is None:
                         output.known = type_
         return value.known or Type()
+
+    def output_types(self, node: Node) -> Sequence[Type]:
+        """The types of a node's outputs. Those of its inputs are known."""
+        return (self.defined_types and self.defined_types(node)) or output_types(self, node)
 
     def fresh_name(self, stem: str) -> str:
         """A value name that nothing else in the model has."""

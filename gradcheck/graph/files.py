@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Union
 
 import onnx
 import onnx.parser
+from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
@@ -21,7 +23,18 @@ from gradcheck.errors import InputError
 from gradcheck.graph.editing import sort_nodes, without_weights
 from gradcheck.graph.inference import annotate
 from gradcheck.graph.reading import read_bytes, read_text
-from gradcheck.protos import all_graphs, all_nodes, copy_except, copy_of, find_schema, opsets_of
+from gradcheck.protos import (
+    LAYOUT_DOMAINS,
+    ML_DOMAIN,
+    RUNTIME_DOMAIN,
+    all_graphs,
+    all_nodes,
+    copy_except,
+    copy_of,
+    find_schema,
+    is_unofficial,
+    opsets_of,
+)
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -41,9 +54,15 @@ MAX_INLINE_BYTES = 2**31 - 2**26
 # Tensors below this size stay in the model file when weights are written beside it, as in `onnx.save`.
 MIN_EXTERNAL_BYTES = 1024
 
+# Characters of a parser's complaint, which may quote a whole line of weights.
+_LONGEST_CAUSE = 200
+
 _HELD: ContextVar[tuple[ModelProto, ModelProto] | None] = ContextVar("held model", default=None)
 
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
+# The other formats that `onnx.save` chooses by a file's suffix.
+_FORMATS = dict.fromkeys((".textproto", ".txtpb", ".prototxt", ".pbtxt"), "textproto")
+_FORMATS |= dict.fromkeys((".json", ".onnxjson"), "json")
 
 
 def load_model(source: ModelSource) -> ModelProto:
@@ -80,6 +99,7 @@ def _validate(model: ModelProto) -> tuple[ModelProto, ModelProto]:
         raise InputError("the model has no graph, or its graph has no outputs")
     _check_opset(model)
     _check_weights(model)
+    model = _with_imports(model)
     try:
         _check(model)
     except InputError as error:
@@ -138,23 +158,37 @@ def _parse(text: str, origin: str) -> ModelProto:
 
 
 def _read_file(path: Path) -> ModelProto:
-    data = read_text(path) if path.suffix.lower() in _TEXT_SUFFIXES else read_bytes(path)
+    suffix = path.suffix.lower()
+    data = read_text(path) if suffix in (*_TEXT_SUFFIXES, *_FORMATS) else read_bytes(path)
     if not data:
         raise InputError(f"{path} is empty")
-    if isinstance(data, str):
+    if isinstance(data, str) and suffix not in _FORMATS:
         model = _parse(data, str(path))
     else:
         try:
-            model = ModelProto.FromString(data)
+            model = onnx.load_model_from_string(data, _FORMATS.get(suffix, "protobuf"))
         except DecodeError:
             raise InputError(f"{path} is not an ONNX model, or is truncated") from None
+        except (text_format.ParseError, json_format.ParseError, RecursionError) as error:
+            cause = textwrap.shorten(str(error), _LONGEST_CAUSE)
+            raise InputError(f"{path} is not an ONNX model in {_FORMATS[suffix]}: {cause}") from None
         if not model.HasField("graph"):
             raise InputError(f"{path} is not an ONNX model, or is truncated: it holds no graph")
     try:
-        onnx.load_external_data_for_model(model, str(path.absolute().parent))
+        _load_external_data(model, str(path.absolute().parent))
     except (onnx.checker.ValidationError, OSError, ValueError, TypeError, RuntimeError) as error:
         raise InputError(f"cannot load the external data of {path}: {error}") from None
     return model
+
+
+def _load_external_data(model: ModelProto, folder: str) -> None:
+    """onnx's own loader overlooks `training_info`."""
+    onnx.load_external_data_for_model(model, folder)
+    for info in model.training_info:
+        for field in (name for name in ("algorithm", "initialization") if info.HasField(name)):
+            holder = ModelProto(graph=getattr(info, field))
+            onnx.load_external_data_for_model(holder, folder)
+            getattr(info, field).CopyFrom(holder.graph)
 
 
 def _check_opset(model: ModelProto) -> None:
@@ -166,6 +200,15 @@ def _check_opset(model: ModelProto) -> None:
                 f"the model uses opset {entry.version}, and onnx {onnx.__version__} knows those up to "
                 f"{known}; upgrade onnx"
             )
+
+
+def _with_imports(model: ModelProto) -> ModelProto:
+    """onnxruntime runs the operators of these domains whether or not a model imports them."""
+    missing = {RUNTIME_DOMAIN, ML_DOMAIN, *LAYOUT_DOMAINS} - opsets_of(model).keys()
+    if used := missing.intersection(node.domain for node in all_nodes(model.graph)):
+        model = copy_of(model)
+        model.opset_import.extend(onnx.helper.make_opsetid(domain, 1) for domain in sorted(used))
+    return model
 
 
 def _check_weights(model: ModelProto) -> None:
@@ -202,16 +245,17 @@ def _check(model: ModelProto) -> None:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.shape.SetInParent()
     try:
-        _check_superseded(light)
+        _hide_tolerated(light)
         onnx.checker.check_model(light)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise InputError(f"the model is not valid: {' '.join(str(error).split())}") from None
 
 
-def _check_superseded(model: ModelProto) -> None:
-    """Check by its successor, and hide, each node whose definition onnx has deprecated and then replaced.
+def _hide_tolerated(model: ModelProto) -> None:
+    """Hide the nodes that runtimes run although the checker refuses them.
 
-    Runtimes run these, such as GroupNormalization at opset 18, although the checker refuses them.
+    These are onnxruntime's own normalisations, and definitions that onnx has deprecated and then replaced,
+    such as GroupNormalization at opset 18. Those are checked by their successors.
     """
     opsets = max(opsets_of(model).get("", 1), 1), onnx.defs.onnx_opset_version()
     for node in all_nodes(model.graph, *model.functions):
@@ -219,15 +263,19 @@ def _check_superseded(model: ModelProto) -> None:
         if old and new and old.deprecated and not new.deprecated and not node.domain:
             onnx.checker.check_node(node)
             node.CopyFrom(onnx.helper.make_node("Sum", node.input, node.output))
+        elif is_unofficial(node, opsets[0]):
+            node.CopyFrom(onnx.helper.make_node("Split", node.input[:1], filter(None, node.output)))
 
 
 def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
-    """Write a model atomically: as text for `.onnxtxt`, and past 2 GB with its weights in `<path>.data`."""
+    """Write a model atomically: in the format of its suffix, and past 2 GB with its weights in `<path>.data`."""
     path = Path(path)
     if model.training_info:
         check_training_path(path)
     if path.suffix.lower() in _TEXT_SUFFIXES:
         write_atomically(path, onnx.printer.to_text(model))
+    elif format_ := _FORMATS.get(path.suffix.lower()):
+        write_atomically(path, onnx.serialization.registry.get(format_).serialize_proto(model))
     elif sum(len(tensor.raw_data) for tensor in model.graph.initializer) <= MAX_INLINE_BYTES:
         write_atomically(path, model.SerializeToString())
     else:

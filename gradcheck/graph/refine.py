@@ -13,7 +13,7 @@ import numpy as np
 from gradcheck.graph.convert import INVENTED
 from gradcheck.graph.emitter import Emitter
 from gradcheck.graph.folding import fold_sizes
-from gradcheck.graph.propagate import either, output_types
+from gradcheck.graph.propagate import either
 from gradcheck.graph.values import BOOL, INT64, Node, Type, Value
 
 
@@ -33,7 +33,7 @@ class _Refiner:
                 node.proto = None  # Its subgraphs are written again, without the annotations that were wrong.
                 self._enter(node)
             if node.op_type != "Constant" or node.domain:
-                for value, inferred in zip(node.outputs, output_types(self._builder, node), strict=False):
+                for value, inferred in zip(node.outputs, self._builder.output_types(node), strict=False):
                     if value is not None:
                         self._settle(value, inferred, trusted=bool(node.domain))
                 self._builder.note_constants(node)

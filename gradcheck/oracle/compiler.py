@@ -14,6 +14,8 @@ from onnx import AttributeProto, helper
 from onnx.defs import OpSchema
 
 from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.graph import value_types
+from gradcheck.graph.opened import expanded
 from gradcheck.oracle.program import Frame, Program, Step
 from gradcheck.oracle.registry import KERNELS, Kernel
 from gradcheck.oracle.rounding import Signature, as_inferred, type_of
@@ -212,15 +214,14 @@ _CALL = Kernel(_call, raw=True)
 _STANDARD = Kernel(_call, raw=True, chained=True)
 
 
-def _value_types(model: onnx.ModelProto) -> Mapping[str, onnx.TypeProto]:
-    from gradcheck.graph import value_types  # loads onnx_ir, which evaluation seldom needs
-
-    return value_types(model)
+def has_kernel(name: str, domain: str) -> bool:
+    return (canonical_domain(domain), name) in KERNELS
 
 
 def compile_model(model: onnx.ModelProto, rounded: bool, draw: int) -> Program:
+    model = expanded(model, has_kernel)
     functions = {(canonical_domain(it.domain), it.name, it.overload): it for it in model.functions}
-    compiler = Compiler(opsets_of(model), functions, rounded, cache(partial(_value_types, model)), draw)
+    compiler = Compiler(opsets_of(model), functions, rounded, cache(partial(value_types, model)), draw)
     program = compiler.graph(model.graph)
     compiler.refuse_missing()
     if program.captured:

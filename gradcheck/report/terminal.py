@@ -2,6 +2,8 @@
 
 import sys
 import textwrap
+import threading
+import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
@@ -16,6 +18,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Column, Table
 from rich.text import Text
 
+from gradcheck.progress import listening
 from gradcheck.report.changes import Comparison
 from gradcheck.report.summary import (
     CATEGORIES,
@@ -43,6 +46,9 @@ if TYPE_CHECKING:
 
 PROGRESS_LINES = 10
 """Where a bar cannot be redrawn, as in a CI log, progress is this many lines."""
+
+FIRST_LINE_SECONDS = 3
+"""A check that is over sooner than this leaves no progress in a log."""
 
 FEW_RECORDS = 10
 """A run this small is someone looking into a case, who wants every message and no progress lines."""
@@ -88,8 +94,35 @@ def counting(label: str) -> Iterator[Callable[[int, int], None]]:
 
 
 @contextmanager
-def _bar(label: str, total: int | None) -> Iterator[Callable[..., None]]:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+def activity(label: str) -> Iterator[None]:
+    """Shows what a check announces: in a terminal as it goes, and in a log every so often."""
+    start, doing, over = time.monotonic(), ["reading the model"], threading.Event()
+
+    def log() -> None:
+        # The waits double, so that an hour takes ten lines.
+        while not over.wait(max(FIRST_LINE_SECONDS, time.monotonic() - start)):
+            print(
+                printable(f"{label}, {time.monotonic() - start:.0f} s: {doing[0]}"),
+                file=sys.stderr,
+                flush=True,
+            )
+
+    def listener(text: str) -> None:
+        doing[0] = text
+        update(description=printable(f"{label}: {text}"))
+
+    with _bar(label, None, counted=False) as update, listening(listener):
+        if not Console(stderr=True).is_terminal:
+            threading.Thread(target=log, daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+
+
+@contextmanager
+def _bar(label: str, total: int | None, counted: bool = True) -> Iterator[Callable[..., None]]:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), *[MofNCompleteColumn()] * counted
     console = Console(stderr=True)
     bar = Progress(*columns, TimeElapsedColumn(), console=console, transient=True, refresh_per_second=4)
     with bar if console.is_terminal else nullcontext():

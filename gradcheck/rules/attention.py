@@ -5,23 +5,13 @@ from functools import reduce
 from operator import and_
 
 from gradcheck.errors import InputError
+from gradcheck.graph.definitions.attention import inverse_root, unpack_heads
 from gradcheck.graph.values import BOOL
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.precision import widened
 
 # From this version on, Attention pads a mask that is shorter than the keys. Before, it broadcasts one.
 PADDED_MASK = 24
-
-
-def unpack_heads(b: Builder, x: Value, heads: int) -> Value:
-    """(batch, sequence, heads * size) as (batch, sequence, heads, size)."""
-    shape = [b.dim(x, 0), b.dim(x, 1), heads, b.dim(x, 2) // heads]
-    return b.hint(b.reshape(x, shape), shape)
-
-
-def inverse_root(b: Builder, size: Size, like: Value) -> Value | float:
-    """1 / sqrt(size), the default scale of a dot product."""
-    return b.Reciprocal(b.Sqrt(b.scalar(size, like))) if isinstance(size, Value) else max(size, 1) ** -0.5
 
 
 def _packed_heads(op: Op, x: Value, attribute: str) -> int | None:

@@ -1,6 +1,7 @@
 """Operators that have nothing to differentiate, and why."""
 
-from gradcheck.rules import no_gradient
+from gradcheck.protos import ML_DOMAIN
+from gradcheck.rules import no_gradient, zero_gradient
 
 no_gradient("And", "Not", "Or", "Xor", why="It works on booleans.")
 no_gradient(
@@ -29,3 +30,14 @@ no_gradient(
     why="Its output is random, and depends on no input's values.",
 )
 no_gradient("Bernoulli", "Multinomial", why="Its output is a discrete random draw.")
+
+zero_gradient(
+    *("Binarizer", "TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor"),
+    why="Constant between its thresholds.",
+    domain=ML_DOMAIN,
+)
+no_gradient(
+    "CategoryMapper", "LabelEncoder", "OneHotEncoder", why="It works on categories.", domain=ML_DOMAIN
+)
+no_gradient("CastMap", "DictVectorizer", why="Its input is a map.", domain=ML_DOMAIN)
+no_gradient("ZipMap", why="Its output is maps. The scores behind it stand in for them.", domain=ML_DOMAIN)

@@ -2,6 +2,7 @@
 
 import inspect
 import pkgutil
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,6 +12,7 @@ from typing import Literal, TypeVar
 
 import onnx
 
+from gradcheck.errors import InputError
 from gradcheck.graph import Value, allowed_types, find_schema
 from gradcheck.protos import canonical_domain, has_body
 from gradcheck.rules.context import Builder, Gradients, Op
@@ -20,7 +22,7 @@ from gradcheck.rules.context import Builder, Gradients, Op
 REVIEWED_OPSET = 29
 
 RuleFunction = Callable[[Builder, Op], Gradients]
-Kind = Literal["rule", "body", "zero", "none", "missing"]
+Kind = Literal["rule", "body", "definition", "zero", "none", "missing"]
 _Rule = TypeVar("_Rule", bound=RuleFunction)
 _Slope = TypeVar("_Slope", bound=Callable[..., Value])
 
@@ -57,12 +59,24 @@ def rule(
     `until` bound the schema versions, or for a domain of your own the imported versions.
     """
     carrying = None if inputs is None else tuple(inputs)
+    for name in names:
+        if isinstance(name, str) and not _gives_floats(name, domain):
+            raise InputError(
+                f"a rule for {name} would never run, because none of its outputs can carry a gradient; "
+                "to pass one through quantisation, use straight_through=True"
+            )
 
     def register(function: _Rule) -> _Rule:
         _add(names, domain, Rule("rule", inspect.getdoc(function) or "", function, carrying, since, until))
         return function
 
     return register
+
+
+def _gives_floats(name: str, domain: str) -> bool:
+    schema = find_schema(name, onnx.defs.onnx_opset_version(), domain)
+    outputs = "".join(type_ for it in schema.outputs for type_ in allowed_types(schema, it)) if schema else ""
+    return schema is None or bool(re.search(r"\((b?float16|float|double)\)", outputs))
 
 
 def slope(*names: str, domain: str = "") -> Callable[[_Slope], _Slope]:

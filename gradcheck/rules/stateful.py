@@ -1,8 +1,8 @@
 """Layers that hand a state from one call to the next: linear attention and causal convolution."""
 
 from gradcheck.errors import InputError
+from gradcheck.graph.definitions.attention import inverse_root, unpack_heads
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
-from gradcheck.rules.attention import inverse_root, unpack_heads
 from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.precision import widened
 

@@ -1,11 +1,12 @@
 """The losses that `training_model` can add."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Integral
 
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from gradcheck.errors import InputError
-from gradcheck.graph import Type, opsets_of, value_types
+from gradcheck.graph import END, Type, opsets_of, value_types
 from gradcheck.graph.convert import type_from_proto, type_to_proto
 from gradcheck.graph.values import INT64
 from gradcheck.protos import FLOATS, canonical_domain, producers_of
@@ -30,9 +31,12 @@ class Loss:
     class_axis: int = 1
     flatten: bool = False
     """Whether the classes are all the axes from `class_axis` on."""
+    ignore_index: int | None = None
 
 
-def plan_loss(model: ModelProto, loss: str, output: str | None, class_axis: int | None) -> Loss:
+def plan_loss(
+    model: ModelProto, loss: str, output: str | None, class_axis: int | None, ignore_index: int | None
+) -> Loss:
     types = {name: type_from_proto(type_) for name, type_ in value_types(model).items()}
     outputs = [
         value.name
@@ -40,8 +44,11 @@ def plan_loss(model: ModelProto, loss: str, output: str | None, class_axis: int 
         if (found := types.get(value.name)) and found.dtype in FLOATS and not found.containers
     ]
     listed = f"The model's float outputs are: {', '.join(outputs) or 'none'}"
-    if class_axis is not None and loss != "cross-entropy":
-        raise InputError("`class_axis` applies only to the loss 'cross-entropy'")
+    for name, value in {"class_axis": class_axis, "ignore_index": ignore_index}.items():
+        if value is not None and loss != "cross-entropy":
+            raise InputError(f"`{name}` applies only to the loss 'cross-entropy'")
+        if value is not None and not (isinstance(value, Integral) and abs(int(value)) <= END):
+            raise InputError(f"`{name}` must be a whole number, not {value!r}")
     if loss not in LOSSES:
         if loss not in outputs:
             raise InputError(f"unknown loss {loss!r}: choose {', '.join(LOSSES)} or an output. {listed}")
@@ -55,7 +62,7 @@ def plan_loss(model: ModelProto, loss: str, output: str | None, class_axis: int 
         raise InputError(f"the rank of {source!r} is unknown; declare its shape (sizes may be symbolic)")
     if loss == "mse":
         return Loss(loss, source, types[source])
-    return _plan_cross_entropy(model, source, types, class_axis)
+    return replace(_plan_cross_entropy(model, source, types, class_axis), ignore_index=ignore_index)
 
 
 def _plan_cross_entropy(model: ModelProto, output: str, types: dict[str, Type], axis: int | None) -> Loss:
@@ -130,4 +137,4 @@ def _cross_entropy(algorithm: Algorithm, loss: Loss, logits: str) -> str:
         logits = algorithm.node("Reshape", [logits, flat], "logits_flat")
     if axis != 1:
         logits = algorithm.node("Transpose", [logits], "logits_by_class", perm=[0, axis, *others[1:]])
-    return algorithm.node("SoftmaxCrossEntropyLoss", [logits, target], "loss")
+    return algorithm.node("SoftmaxCrossEntropyLoss", [logits, target], "loss", ignore_index=loss.ignore_index)

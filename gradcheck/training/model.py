@@ -2,17 +2,17 @@
 
 from onnx import ModelProto, helper
 
-from gradcheck.autodiff.editable import EditableModel
-from gradcheck.autodiff.gradients import Names
+from gradcheck.autodiff.editable import EditableModel, Names
+from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, all_names, load_model, opsets_of
 from gradcheck.graph.training_info import TRAINING_IR, combined, tensor_type
 from gradcheck.protos import TRAINING_DOMAIN, copy_of, make_gradient, upstream
-from gradcheck.training import modes
+from gradcheck.training import modes, origins
 from gradcheck.training.algorithm import Algorithm
 from gradcheck.training.losses import add_loss, plan_loss
-from gradcheck.training.optimizers import Options, add_optimizer, plan_optimizer
-from gradcheck.training.weights import choose_weights, separate_merged_weights
+from gradcheck.training.optimizers import Options, add_optimizer, clip_gradients, plan_optimizer
+from gradcheck.training.weights import choose_weights
 
 # From this opset on, BatchNormalization has `training_mode`. An older model is upgraded.
 _OLDEST_KEPT_OPSET = 14
@@ -30,27 +30,37 @@ def training_model(
     output: str | None = None,
     class_axis: int | None = None,
     batch_statistics: bool = False,
+    straight_through: bool = False,
+    ignore_index: int | None = None,
+    max_norm: float | None = None,
 ) -> ModelProto:
     """The model with a loss, a `Gradient` node and an optimizer, as its `training_info`.
 
     `loss` is "cross-entropy" (on logits, bypassing a final Softmax), "mse", or the name of an output, which
     is summed. The first two read the input "target" and the float output `output`, by default the first.
     `optimizer` is "sgd", "momentum", "adagrad" or "adam", and `optimizer_options` are its ONNX attributes.
-    `train` and `freeze` hold names or glob patterns; by default all weights are trained but running
-    statistics and scalars. With `batch_statistics`, BatchNormalization runs in training mode even if the
-    model has it in inference mode.
+    `train` and `freeze` hold names, modules' paths or glob patterns; by default all weights are trained but
+    running statistics, constant tables and scalars. With `batch_statistics`, BatchNormalization runs in
+    training mode even if the model has it in inference mode. `straight_through` is as for `differentiate`.
+    Cross-entropy leaves out the labels that equal `ignore_index`, and `max_norm` bounds the norm of all
+    gradients together.
     """
     method = plan_optimizer(optimizer, learning_rate, optimizer_options)
     model = load_model(model)
     if model.training_info:
         raise InputError("the model already has training_info; to train it anew, start from Trainer.export()")
-    objective = plan_loss(model, loss, output, class_axis)
+    objective = plan_loss(model, loss, output, class_axis, ignore_index)
     current = opsets_of(model).get("", 0) >= _OLDEST_KEPT_OPSET and not model.functions
     result = copy_of(model) if current else EditableModel(model).write()
     graph = result.graph
 
     algorithm = Algorithm(all_names(graph))
-    separate_merged_weights(result)
+    origins.separate_merged_weights(result)
+    aliases, tables = origins.module_paths(graph), origins.constant_tables(graph)
+    for copy, table in origins.tie_transposed_copies(graph).items():
+        aliases[table] = [*aliases.get(table, ()), copy, *aliases.get(copy, ())]
+    if straight_through:
+        result.metadata_props.add(key=STRAIGHT_THROUGH_KEY, value="1")
     modes.separate_statistics(graph, algorithm.taken)
     source = objective.source
     if batch_statistics:
@@ -60,12 +70,14 @@ def training_model(
     nodes = [*graph.node, *algorithm.graph.node]
     needed = upstream(nodes, [loss_name])
     updates = modes.statistics_updates((it for it in nodes if it.output[0] in needed), algorithm.taken)
-    weights = choose_weights(combined(result, [algorithm.graph]), loss_name, train, freeze)
+    weights = choose_weights(combined(result, [algorithm.graph]), loss_name, train, freeze, aliases, tables)
 
     gradients = {weight.name: algorithm.name(f"{weight.name}_grad") for weight in weights}
     leaves = dict.fromkeys(it.name for it in (*graph.input, *algorithm.graph.input, *graph.initializer))
     xs, zs = list(gradients), [name for name in leaves if name in needed and name not in gradients]
     algorithm.graph.node.append(make_gradient(xs, zs, loss_name, list(gradients.values())))
+    if max_norm is not None:
+        gradients = clip_gradients(algorithm, weights, gradients, max_norm)
     add_optimizer(algorithm, method, learning_rate, weights, gradients)
     for tensor in graph.initializer:
         if tensor.name in updates:

@@ -63,6 +63,27 @@ def _is_amount(value: object) -> bool:
     return isinstance(value, Real) and math.isfinite(value) and float(value) >= 0
 
 
+def clip_gradients(
+    algorithm: Algorithm, weights: Sequence[TensorProto], gradients: Mapping[str, str], max_norm: float
+) -> dict[str, str]:
+    """Scale the gradients down, if need be, until the norm of them all is `max_norm`. Gives the results."""
+    if not _is_amount(max_norm) or not max_norm:
+        raise InputError(f"`max_norm` must be a finite number above 0, not {max_norm!r}")
+    node, widest = algorithm.node, max(weight.data_type for weight in weights)
+    limit = algorithm.initializer("max_norm", np.array(max_norm, helper.tensor_dtype_to_np_dtype(widest)))
+    squares = [node("ReduceSumSquare", [it], f"{it}_square", keepdims=0) for it in gradients.values()]
+    total = node("Sum", [node("Cast", [it], f"{it}_wide", to=widest) for it in squares], "gradient_square")
+    norm = node("Sqrt", [total], "gradient_norm")
+    factor = node("Div", [limit, node("Max", [norm, limit], "larger_norm")], "clip_factor")
+    factors = {
+        kind: node("Cast", [factor], factor, to=kind) for kind in sorted({it.data_type for it in weights})
+    }
+    return {
+        it.name: node("Mul", [gradients[it.name], factors[it.data_type]], f"{it.name}_clipped")
+        for it in weights
+    }
+
+
 def add_optimizer(
     algorithm: Algorithm,
     optimizer: Optimizer,

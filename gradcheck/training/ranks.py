@@ -10,7 +10,7 @@ from gradcheck.errors import InputError
 from gradcheck.training.coupling import Reduction, find_reduction
 from gradcheck.training.groups import Array, Group
 from gradcheck.training.partitioning import Partition
-from gradcheck.training.running import SelectiveSession, State, assigned
+from gradcheck.training.running import SelectiveSession, State, assigned, require_finite
 from gradcheck.training.stages import Stage
 
 
@@ -80,6 +80,8 @@ class Partitioned:
                 for key, value in plan.updates_of(rank).items():
                     store = private[rank] if key in plan.private else common
                     store[key] = assigned(key, store[key], results.get(value))
+                require_finite(None, self.private[rank], private[rank])
+            require_finite(loss, self._common, common)
         for key, updater in plan.updaters.items():
             if updater is not None and key not in plan.private:
                 common[key] = group.broadcast(common[key], updater)

@@ -10,7 +10,7 @@ from onnx import ModelProto
 
 from gradcheck.autodiff import lower
 from gradcheck.backends import Engine, Value
-from gradcheck.errors import InputError
+from gradcheck.errors import InputError, NotFiniteError
 from gradcheck.training.stages import Stage
 
 State = dict[str, NDArray[Any]]
@@ -43,6 +43,15 @@ def assigned(key: str, old: NDArray[Any], new: Value) -> NDArray[Any]:
     return new
 
 
+def require_finite(loss: float | None, old: State, new: State) -> None:
+    """Refuse a step whose loss is not finite, or that would make a variable so."""
+    if loss is not None and not math.isfinite(loss):
+        raise NotFiniteError(f"the loss is {loss}, so the step was not taken")
+    for name, value in new.items():
+        if value is not old[name] and not np.isfinite(value).all() and np.isfinite(old[name]).all():
+            raise NotFiniteError(f"the new {name!r} would not be finite, so the step was not taken")
+
+
 class Unpartitioned:
     """Runs the stages in order. Each sees what those before it assigned."""
 
@@ -59,6 +68,7 @@ class Unpartitioned:
             results = session.run({**feeds, **{name: state[name] for name in variables}})
             state |= {key: assigned(key, state[key], results.get(value)) for key, value in updates.items()}
             losses += [float(np.sum(np.asarray(results[loss], np.float64)))] if loss else []
+        require_finite(losses[0] if losses else None, self._state, state)
         self._state = state
         return losses[0] if losses else math.nan
 

@@ -5,9 +5,11 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from gradcheck.autodiff import lower
+from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
 from gradcheck.backends import Engine, open_backend
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Type, load_model, save_model
@@ -17,7 +19,7 @@ from gradcheck.protos import copy_except, copy_of, discard
 from gradcheck.training.feeds import FeedValidator
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import switch_to_inference
-from gradcheck.training.running import State, Stepper, Unpartitioned, assigned
+from gradcheck.training.running import SelectiveSession, State, Stepper, Unpartitioned, assigned
 from gradcheck.training.stages import stages_of
 
 STEPS_KEY = "gradcheck.steps"
@@ -54,6 +56,10 @@ class Trainer:
             self.has_loss = any(stage.loss for stage in stages)
             """Whether the algorithm computes a loss. Without one, `step` returns NaN."""
             state = variables_of(model)
+            self.weights = {name: state[name].shape for stage in stages for name in stage.gradients}
+            """The shape of each variable that gets a gradient."""
+            self._loss_model = next((stage.loss_model() for stage in stages if stage.loss), None)
+            self._evaluation: SelectiveSession | None = None
         for tensor in _variable_tensors(model):  # From here on the stepper alone holds their values.
             tensor.CopyFrom(TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims))
         self._model = copy_of(model)  # Protobuf frees memory only with the whole message.
@@ -80,12 +86,29 @@ class Trainer:
         self._validator.check(feeds)
 
     def step(self, feeds: Mapping[str, Any]) -> float:
-        """Train on one batch, and return its loss before the update. A step that raises changes nothing."""
+        """Train on one batch, and return its loss before the update.
+
+        A step that raises changes nothing. It raises `NotFiniteError` if the loss or a new value is not finite.
+        """
         with self._group.together():
             checked = self._validator.check(feeds)
         loss = self._stepper.step(checked)
         self.steps += 1
         return loss
+
+    def evaluate(self, feeds: Mapping[str, Any]) -> float:
+        """The loss of one batch, with no update. As in `export`, Dropout is off and statistics are fixed."""
+        with self._group.together():
+            checked = self._validator.check(feeds)
+        state = self._stepper.state()
+        with self._group.together():
+            if self._evaluation is None:
+                if self._loss_model is None:
+                    raise InputError("the model's algorithm computes no loss to evaluate")
+                switch_to_inference(self._loss_model)
+                self._evaluation = SelectiveSession(self._engine, lower(self._loss_model))
+            (loss,) = self._evaluation.run({**checked, **state}).values()
+        return float(np.sum(np.asarray(loss, np.float64)))
 
     def state(self) -> State:
         """A copy of every initializer that training changes: weights, statistics and optimizer state."""
@@ -118,6 +141,7 @@ class Trainer:
                 _store(tensor, state[tensor.name])
         switch_to_inference(model)
         model = lower(model)
+        discard(model.metadata_props, lambda entry: entry.key == STRAIGHT_THROUGH_KEY)
         if path is not None:
             self._write(model, path)
         return model

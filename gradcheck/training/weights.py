@@ -1,47 +1,57 @@
 """Which initializers are trained."""
 
 import difflib
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
 from onnx import ModelProto, TensorProto, helper
 
-from gradcheck.autodiff import active_values
-from gradcheck.autodiff.gradients import Names
+from gradcheck.autodiff.cuts import warn_of_cuts
+from gradcheck.autodiff.editable import EditableModel, Names
+from gradcheck.autodiff.lowering import passes_straight_through
 from gradcheck.errors import InputError
 from gradcheck.graph import is_float
 from gradcheck.training.modes import running_statistics
 
 
-def separate_merged_weights(model: ModelProto) -> None:
-    """Undo, in place, the merging of equal parameters by PyTorch's exporter.
+def choose_weights(
+    model: ModelProto,
+    loss: str,
+    train: Names | None,
+    freeze: Names,
+    aliases: Mapping[str, Sequence[str]],
+    tables: Collection[str],
+) -> list[TensorProto]:
+    """The initializers to train, in the model's order. `loss` names a value of the model.
 
-    It writes an Identity of the first for each of the others, so the scales of all new normalisation layers
-    would train as one. A parameter that layers truly share is written once, and read directly by each.
+    `aliases` are their other names, and `tables` those that are trained only if they are named in full.
     """
-    graph = model.graph
-    tensors = {tensor.name: tensor for tensor in graph.initializer if is_float(tensor.data_type)}
-    outputs = {value.name for value in graph.output}
-    for index in reversed(range(len(graph.node))) if model.producer_name == "pytorch" else ():
-        node = graph.node[index]
-        if node.op_type == "Identity" and node.input[0] in tensors and node.output[0] not in outputs:
-            own = graph.initializer.add()
-            own.CopyFrom(tensors[node.input[0]])
-            own.name = node.output[0]
-            del graph.node[index]
-
-
-def choose_weights(model: ModelProto, loss: str, train: Names | None, freeze: Names) -> list[TensorProto]:
-    """The initializers to train, in the model's order. `loss` names a value of the model."""
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
-    floats = [name for name, tensor in tensors.items() if is_float(tensor.data_type)]
-    active = active_values(model, floats, loss) if floats else set()
-    statistics = running_statistics(model)
-    usual = [name for name in floats if name in active and name not in statistics and tensors[name].dims]
-    chosen = set(usual) if train is None else _matching(train, "train", list(tensors), usual)
-    chosen -= _matching(freeze, "freeze", list(tensors), usual)
+    estimates = passes_straight_through(model)
+    editable = EditableModel(model, estimates)
+    of = editable.outputs(loss)
+    active, statistics = editable.variables((), of, weights=True), running_statistics(model)
+    # An estimated gradient is for what is quantised. A step of its size could turn a scale negative.
+    scales = {it.input[1] for it in model.graph.node if estimates and it.op_type == "QuantizeLinear"}
+    fixed = {*tables, *statistics, *scales}
+    parameters = [
+        name for name, it in tensors.items() if is_float(it.data_type) and it.dims and name not in fixed
+    ]
+    names = {name: [name, *aliases.get(name, ())] for name in tensors}
+    chosen = set(parameters) if train is None else _matching(train, "train", names, parameters)
+    chosen -= _matching(freeze, "freeze", names, parameters)
+    cut = warn_of_cuts(
+        editable, {name: editable.values[name] for name in tensors if name in chosen}, of, callers=2
+    )
+    named = {train} if isinstance(train, str) else set(map(str, train or ()))
+    chosen = {name for name in chosen if name in active or not named.isdisjoint(names[name])}
     if not chosen:
-        cause = "`train` and `freeze` leave no weight" if usual else "the loss depends on no weight"
-        raise InputError(f"there is nothing to train: {cause}. Weights are float initializers.")
+        left = (
+            "`train` and `freeze` leave no weight"
+            if active.keys() & parameters
+            else "the loss depends on no weight"
+        )
+        raise InputError(f"there is nothing to train: {cut or left}. Weights are float initializers.")
     for name in sorted(chosen):
         if statistics.get(name):
             raise InputError(f"cannot train {name!r}: it is a running statistic that each step updates")
@@ -53,13 +63,17 @@ def choose_weights(model: ModelProto, loss: str, train: Names | None, freeze: Na
     return [tensor for name, tensor in tensors.items() if name in chosen]
 
 
-def _matching(patterns: Names, role: str, names: list[str], usual: list[str]) -> set[str]:
-    """A name may be any initializer's. A glob pattern chooses among those that are trained by default."""
+def _matching(patterns: Names, role: str, names: Mapping[str, list[str]], parameters: list[str]) -> set[str]:
+    """A name may be any initializer's. A glob pattern or a module's path chooses among the parameters."""
     found = set()
     for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
-        matches = [pattern] if pattern in names else [name for name in usual if fnmatchcase(name, pattern)]
+        matches = [pattern] if pattern in names else [name for name in names if pattern in names[name]]
+        for glob in (pattern, f"{pattern}.*"):
+            matches = matches or [
+                name for name in parameters if any(fnmatchcase(it, glob) for it in names[name])
+            ]
         if not matches:
-            close = difflib.get_close_matches(pattern, names, n=1)
+            close = difflib.get_close_matches(pattern, [it for known in names.values() for it in known], n=1)
             hint = f"; did you mean {close[0]!r}?" if close else ""
             raise InputError(f"`{role}` names {pattern!r}, which matches no weight of the model{hint}")
         found.update(matches)

@@ -17,6 +17,7 @@ from gradcheck.check.verdict import decide
 from gradcheck.errors import InputError
 from gradcheck.numeric import Array, Comparison
 from gradcheck.oracle import Call, Evaluator, tensors_of
+from gradcheck.progress import counted
 from gradcheck.protos import copy_of, describe
 from gradcheck.result import Result
 
@@ -73,7 +74,7 @@ class Nodes:
                 return None
         counts: dict[str, Array] = {}
         complete = True
-        for name, readers in self._readers():
+        for name, readers in counted("following the chain rule, value", list(self._readers())):
             try:
                 evidence = weigh_gradients(
                     self._around(name, readers, values, gradients, pins), gradients, [name]
@@ -96,7 +97,7 @@ class Nodes:
                 False,
             )  # It has just been run alone, and the model has no other node to confuse it with.
         complete = True
-        for call in self._top:
+        for call in counted("checking each node alone, node", self._top):
             culprit, passed = self._culprit(call)
             if culprit:
                 return culprit, False

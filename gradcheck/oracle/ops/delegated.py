@@ -4,12 +4,12 @@ from typing import Any
 
 import onnx
 
+from gradcheck.graph.definitions import DEFINITIONS
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.delegate import on_reference
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Value
-
-_ML = "ai.onnx.ml"
+from gradcheck.protos import ML_DOMAIN
 
 
 @kernel(
@@ -30,8 +30,12 @@ _ML = "ai.onnx.ml"
     discrete=True,
 )
 @kernel(
-    *{schema.name for schema in onnx.defs.get_all_schemas() if schema.domain == _ML},
-    domain=_ML,
+    *{
+        schema.name
+        for schema in onnx.defs.get_all_schemas()
+        if schema.domain == ML_DOMAIN and (ML_DOMAIN, schema.name) not in DEFINITIONS
+    },
+    domain=ML_DOMAIN,
     pointwise=True,
     raw=True,
 )

@@ -1,0 +1,10 @@
+"""Operators from outside ONNX's default domain, each written once in standard ones.
+
+A definition says what an operator computes, and nothing of its gradient. The sweep differentiates it, the
+oracle evaluates it, and the tests hold it against onnxruntime's own kernel.
+"""
+
+from gradcheck.graph.definitions import attention, classical, fused, quantized  # noqa: F401 - they register
+from gradcheck.graph.definitions.registry import DEFINITIONS
+
+__all__ = ["DEFINITIONS"]
