@@ -15,7 +15,8 @@ from gradcheck.catalog.schemas import ONNX_TYPE_NAMES, standard_operators
 from gradcheck.catalog.values import Array, numpy_type
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import load_model
-from gradcheck.graph.files import MAX_NESTING, nesting
+from gradcheck.graph.definitions import DEFINITIONS
+from gradcheck.graph.files import MAX_NESTING, as_checked, nesting
 from gradcheck.graph.stand_ins import infer_with_stand_ins
 from gradcheck.protos import FLOAT_CODES, FREE_INITIALIZERS_IR, all_nodes, copy_of, declaration
 
@@ -33,7 +34,7 @@ def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.Mod
     if missing := [info.name for info in graph.input if info.name not in values and info.name not in stored]:
         raise InputError(f"the model's input {missing[0]} is not among the case's inputs")
     for node in all_nodes(graph):
-        if not node.domain and node.op_type not in standard_operators():
+        if not node.domain and node.op_type not in standard_operators() and ("", node.op_type) not in DEFINITIONS:
             raise InputError(
                 f"unknown operator {node.op_type!r}.{suggestion(node.op_type, standard_operators())}"
             )
@@ -53,7 +54,7 @@ def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.Mod
         _infer_outputs(model)
         if not all(_is_complete(info.type) for info in graph.output):
             _observe_outputs(model, {name: values[name] for name in case.inputs}, dtype)
-        onnx.checker.check_model(model)
+        onnx.checker.check_model(as_checked(model))
     except _INVALID as error:
         raise InputError(f"the graph is not valid in {dtype}: {' '.join(str(error).split())}") from None
     return model

@@ -8,6 +8,7 @@ from onnx import TensorProto, defs
 
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES
 from gradcheck.graph import allowed_types
+from gradcheck.graph.definitions import DEFINITIONS
 from gradcheck.graph.files import code_in
 from gradcheck.protos import FLOAT_CODES, find_schema
 
@@ -27,8 +28,8 @@ def standard_operators() -> frozenset[str]:
 
 
 def operators_in(text: str) -> frozenset[str]:
-    """The default domain's operators that ONNX text calls, in subgraphs and functions too."""
-    return frozenset(_CALL.findall(code_in(text)))
+    """The standard operators that ONNX text calls, in subgraphs and functions too."""
+    return frozenset(name for name in _CALL.findall(code_in(text)) if ("", name) not in DEFINITIONS)
 
 
 @cache

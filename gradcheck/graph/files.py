@@ -245,18 +245,18 @@ def _check(model: ModelProto) -> None:
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.shape.SetInParent()
     try:
-        _hide_tolerated(light)
-        onnx.checker.check_model(light)
+        onnx.checker.check_model(as_checked(light))
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
         raise InputError(f"the model is not valid: {' '.join(str(error).split())}") from None
 
 
-def _hide_tolerated(model: ModelProto) -> None:
-    """Hide the nodes that runtimes run although the checker refuses them.
+def as_checked(model: ModelProto) -> ModelProto:
+    """A copy that hides the nodes that runtimes run although the checker refuses them.
 
     These are onnxruntime's own normalisations, and definitions that onnx has deprecated and then replaced,
     such as GroupNormalization at opset 18. Those are checked by their successors.
     """
+    model = copy_of(model)
     opsets = max(opsets_of(model).get("", 1), 1), onnx.defs.onnx_opset_version()
     for node in all_nodes(model.graph, *model.functions):
         old, new = (find_schema(str(node.op_type), opset) for opset in opsets)
@@ -265,6 +265,7 @@ def _hide_tolerated(model: ModelProto) -> None:
             node.CopyFrom(onnx.helper.make_node("Sum", node.input, node.output))
         elif is_unofficial(node, opsets[0]):
             node.CopyFrom(onnx.helper.make_node("Split", node.input[:1], filter(None, node.output)))
+    return model
 
 
 def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:

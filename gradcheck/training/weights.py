@@ -38,13 +38,13 @@ def choose_weights(
         name for name, it in tensors.items() if is_float(it.data_type) and it.dims and name not in fixed
     ]
     names = {name: [name, *aliases.get(name, ())] for name in tensors}
-    chosen = set(parameters) if train is None else _matching(train, "train", names, parameters)
-    chosen -= _matching(freeze, "freeze", names, parameters)
+    named = None if train is None else _listed(train)
+    chosen = set(parameters) if named is None else _matching(named, "train", names, parameters)
+    chosen -= _matching(_listed(freeze), "freeze", names, parameters)
     cut = warn_of_cuts(
         editable, {name: editable.values[name] for name in tensors if name in chosen}, of, callers=2
     )
-    named = {train} if isinstance(train, str) else set(map(str, train or ()))
-    chosen = {name for name in chosen if name in active or not named.isdisjoint(names[name])}
+    chosen = {name for name in chosen if name in active or set(named or ()).intersection(names[name])}
     if not chosen:
         left = (
             "`train` and `freeze` leave no weight"
@@ -63,10 +63,14 @@ def choose_weights(
     return [tensor for name, tensor in tensors.items() if name in chosen]
 
 
-def _matching(patterns: Names, role: str, names: Mapping[str, list[str]], parameters: list[str]) -> set[str]:
+def _listed(patterns: Names) -> list[str]:
+    return [patterns] if isinstance(patterns, str) else list(map(str, patterns))
+
+
+def _matching(patterns: list[str], role: str, names: Mapping[str, list[str]], parameters: list[str]) -> set[str]:
     """A name may be any initializer's. A glob pattern or a module's path chooses among the parameters."""
     found = set()
-    for pattern in [patterns] if isinstance(patterns, str) else map(str, patterns):
+    for pattern in patterns:
         matches = [pattern] if pattern in names else [name for name in names if pattern in names[name]]
         for glob in (pattern, f"{pattern}.*"):
             matches = matches or [

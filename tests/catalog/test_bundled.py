@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 from gradcheck.catalog import EDITION, bundled_cases, installed_opset, instantiate, sized_cases
+from gradcheck.graph.files import as_checked
 
 
 @pytest.mark.parametrize("op", sorted({case.op for case in bundled_cases()}))
@@ -19,7 +20,7 @@ def test_bundled_cases_are_valid_models(op):
             instance = instantiate(case, dtype, avoid_kinks=False)
             for pose in {"symbolic", "weights"} & set(case.poses()):
                 # Static sizes went through inference when they were built, with its known faults mended.
-                onnx.checker.check_model(instance.posed(pose), full_check=pose == "symbolic")
+                onnx.checker.check_model(as_checked(instance.posed(pose)), full_check=pose == "symbolic")
 
 
 SMALLER = {

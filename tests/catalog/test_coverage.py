@@ -238,7 +238,7 @@ def test_stated_facts_agree_with_the_schemas():
 def untagged_beyond_spec(instance):
     """The scored inputs that only non-differentiable parameters read."""
     categories = defaultdict(set)
-    for node in all_nodes(instance.model.graph):
+    for node in all_nodes(instance.model.graph) if instance.case.scored(native=True) else ():
         formal = [] if node.domain else defs.get_schema(node.op_type, instance.case.opset).inputs
         newest = [] if node.domain else defs.get_schema(node.op_type).inputs
         marked = {p.name for p in (*formal, *newest) if p.differentiation_category == NON_DIFFERENTIABLE}

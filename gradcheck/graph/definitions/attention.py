@@ -6,12 +6,11 @@ import numpy as np
 
 from gradcheck.errors import InputError
 from gradcheck.graph.builder import GraphBuilder, Size
-from gradcheck.graph.definitions.fused import inverse_rms
 from gradcheck.graph.definitions.registry import define, plus, refuse
 from gradcheck.graph.values import INT64, Value
 
-# The defaults in onnxruntime's schemas.
-_MASK_FILTER, _NORM_EPSILON = -10000.0, 1e-6
+# The default in onnxruntime's schemas.
+_MASK_FILTER = -10000.0
 # What its kernels give the score of a key that a query may not see.
 _HIDDEN = float(np.finfo(np.float32).min)
 
@@ -81,10 +80,9 @@ def _masked(
     if mask is not None:
         penalty = b.Where(_unpadded(b, mask, batch, keys), penalty, filter_value)
     if causal_from is not None:
-        # A lone query sees every key.
-        last = b.Where(
-            b.scalar(queries) > 1, b.Unsqueeze(b.arange(queries), [1]) + causal_from, b.scalar(keys)
-        )
+        query = b.Unsqueeze(b.arange(queries), [1])
+        # The last query sees every key, even where there are more new keys than queries.
+        last = b.Where(query < b.scalar(queries - 1), query + causal_from, b.scalar(keys))
         penalty = b.Where(b.arange(keys) <= last, penalty, _HIDDEN)
     return scores if mask is None and causal_from is None else b.hint(scores + penalty, scores.shape)
 
@@ -245,9 +243,7 @@ def group_query_attention(
     softcap: float = 0,
     smooth_softmax: int = -1,
     qk_output: int = 0,
-    qk_norm_epsilon: float = _NORM_EPSILON,
-    q_norm_epsilon: float = 0,
-    k_norm_epsilon: float = 0,
+    qk_norm_epsilon: float = 0,
     sliding_window_cache: int = 0,
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
@@ -255,11 +251,11 @@ def group_query_attention(
 ) -> list[Value]:
     """Causal attention in which several query heads share a key head, over each sample's part of a cache.
 
-    It may normalise and rotate the heads, cap the scores, look back over a window, and add a sink to the
+    It may rotate the heads, cap the scores, look back over a window, and add a sink to the
     softmax.
     """
     refuse(k_scale=k_scale, v_scale=v_scale, sliding_window_cache=sliding_window_cache)
-    refuse(query_seqlens=query_seqlens, qk_output=qk_output)
+    refuse(q_norm_weight=q_norm, k_norm_weight=k_norm, query_seqlens=query_seqlens, qk_output=qk_output)
     if k is None or v is None:
         size = b.dim(q, 2) // (num_heads + 2 * kv_num_heads)
         q, k, v = _parts(b, q, [size * num_heads, size * kv_num_heads, size * kv_num_heads])
@@ -270,9 +266,6 @@ def group_query_attention(
     is_first = b.Equal(total, b.ints([queries]))  # A first prompt is padded on the right.
     cached = b.Where(is_first, 0, lengths - queries)
     own = cached + b.Unsqueeze(b.arange(queries), [1])
-    if q_norm is not None and k_norm is not None:
-        q = q * inverse_rms(b, q, q_norm_epsilon or qk_norm_epsilon) * q_norm
-        k = k * inverse_rms(b, k, k_norm_epsilon or qk_norm_epsilon) * k_norm
     if do_rotary and cos is not None and sin is not None:
         positions = b.reshape(own, [batch, queries])
         if position_ids is not None:
@@ -289,7 +282,7 @@ def group_query_attention(
         scores += b.Pad(attention_bias, [0, capacity - b.dim(attention_bias, 3)], axes=[3])
     key = b.arange(capacity)
     end = b.Min(own + 1, lengths) if causal else lengths
-    visible = (key < end) & (key >= end - local_window_size) if local_window_size >= 0 else key < end
+    visible = (key < end) & (key > own - local_window_size) if local_window_size >= 0 else key < end
     scores = b.hint(b.Where(visible, scores, _HIDDEN), shape)
     if head_sink is None and smooth_softmax != 1:
         return [_weighted(b, b.Softmax(scores), v), k, v]

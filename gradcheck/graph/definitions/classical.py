@@ -96,6 +96,14 @@ def _transformed(b: GraphBuilder, scores: Value, transform: str) -> Value:
     return b.cast(scores, FLOAT32)
 
 
+def _of_both(b: GraphBuilder, other: Value, score: Value, transform: str) -> Value:
+    """The scores of two classes from that of the second. Only LOGISTIC transforms them."""
+    if transform == "PROBIT":
+        raise InputError("its definition does not cover PROBIT of one score for two classes")
+    pair = (b.Sigmoid(-score), b.Sigmoid(score)) if transform == "LOGISTIC" else (other, score)
+    return b.cast(b.Concat(*pair, axis=1), FLOAT32)
+
+
 def _affine(b: GraphBuilder, x: Value, coefficients: Floats, intercepts: Floats, count: int) -> Value:
     scores = x @ b.constant(np.reshape(coefficients, (count, -1)).T, x)
     return scores + b.constant(intercepts, x) if len(intercepts) == count else scores
@@ -131,20 +139,16 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> list[Value]:
-    """LinearRegressor's scores, and the label of the largest. One score s for two classes gives 1 - s, s."""
+    """LinearRegressor's scores, and the label of the largest. Two classes may share one score."""
     classes = len(classlabels_strings or classlabels_ints)
     scores = _affine(b, _samples(b, x), coefficients, intercepts, len(intercepts) or classes)
     if b.dim(scores, 1) != 1:
         label = _labels(b, b.ArgMax(scores, axis=1, keepdims=0), classlabels_ints, classlabels_strings)
         return [label, _transformed(b, scores, post_transform)]
-    registry.refuse(
-        **{
-            "one score that is not for two classes": classes != 2,
-            "PROBIT of one score": post_transform == "PROBIT",
-        }
-    )
+    if classes != 2:
+        raise InputError("its definition does not cover a single score that is not for two classes")
     label = _labels(b, b.cast(b.Squeeze(scores, [1]) > 0, INT64), classlabels_ints, classlabels_strings)
-    return [label, b.cast(b.Concat(1 - scores, scores, axis=1), FLOAT32)]
+    return [label, _of_both(b, 1 - scores, scores, post_transform)]
 
 
 def _kernel(b: GraphBuilder, x: Value, vectors: NDArray[Any], kind: str, parameters: Floats) -> Value:
@@ -229,9 +233,8 @@ def svm_classifier(
         wins = b.Clip(b.Sigmoid(-(scores * b.constant(prob_a, x) + b.constant(prob_b, x))), _TINY, 1 - _TINY)
         scores = _coupled(b, wins, first, second)
     elif classes == 2:
-        registry.refuse(**{"PROBIT of one score": post_transform == "PROBIT"})
         other = -scores if post_transform == "NONE" else 1 - scores
-        return [chosen, b.cast(b.Concat(other, scores, axis=1), FLOAT32)]
+        return [chosen, _of_both(b, other, scores, post_transform)]
     return [chosen, _transformed(b, scores, post_transform)]
 
 

@@ -87,7 +87,7 @@ def quick_gelu(b: GraphBuilder, x: Value, *, alpha: float = _QUICK_ALPHA) -> Val
     return x * b.Sigmoid(x * alpha)
 
 
-def inverse_rms(b: GraphBuilder, x: Value, epsilon: float, axis: int = -1) -> Value:
+def _inverse_rms(b: GraphBuilder, x: Value, epsilon: float, axis: int = -1) -> Value:
     """1 / sqrt(mean(x^2) + epsilon), over the axes from `axis` on."""
     axes = range(axis, 0 if axis < 0 else x.rank)
     return b.Reciprocal(b.Sqrt(b.ReduceMean(x * x, list(axes)) + epsilon))
@@ -100,7 +100,7 @@ def simplified_layer_normalization(
 ) -> list[Value]:
     """X over its root mean square, times the scale."""
     x = b.widen(x)
-    inverse = inverse_rms(b, x, epsilon, axis)
+    inverse = _inverse_rms(b, x, epsilon, axis)
     return [b.cast(x * inverse * b.cast(scale, x), scale), b.cast(inverse, FLOAT32)]
 
 
@@ -119,7 +119,7 @@ def skip_layer_normalization(
     total = plus(x, skip, bias)
     y = b.LayerNormalization(total, gamma, beta, epsilon=epsilon)
     mean = b.ReduceMean(total, [-1])
-    return [y, mean, inverse_rms(b, total - mean, epsilon), total]
+    return [y, mean, _inverse_rms(b, total - mean, epsilon), total]
 
 
 @define("SkipSimplifiedLayerNormalization")
@@ -134,7 +134,7 @@ def skip_simplified_layer_normalization(
 ) -> list[Value]:
     """SimplifiedLayerNormalization of X + skip + bias. That sum is the fourth output."""
     total = plus(x, skip, bias)
-    inverse = inverse_rms(b, total, epsilon)
+    inverse = _inverse_rms(b, total, epsilon)
     return [total * inverse * gamma, b.zeros_like(inverse), inverse, total]
 
 
