@@ -39,7 +39,9 @@ class Derivatives:
 
 
 def contracted(pairs):
-    return np.asarray(sum(np.tensordot(g.astype(float), m.astype(float), g.ndim) for g, m in pairs), pairs[0][1].dtype)
+    return np.asarray(
+        sum(np.tensordot(g.astype(float), m.astype(float), g.ndim) for g, m in pairs), pairs[0][1].dtype
+    )
 
 
 class Hessians:
@@ -50,7 +52,9 @@ class Hessians:
 
     def vjp(self, model, inputs, cotangents, wrt):
         found = self.runtime.run(hessian(self.model, wrt, "total_loss"), inputs)
-        rows = {z: [(cotangents[f"{x}_grad"], found[f"total_loss_hessian_{x}_{z}"]) for x in wrt] for z in wrt}
+        rows = {
+            z: [(cotangents[f"{x}_grad"], found[f"total_loss_hessian_{x}_{z}"]) for x in wrt] for z in wrt
+        }
         return self.runtime.run(model, inputs), {z: contracted(it) for z, it in rows.items()}
 
 
@@ -68,12 +72,21 @@ def verdicts(case: Case) -> dict[str, Result]:
     """For each kind of derivative that the case has. A point on a kink or an edge has no Hessian."""
     instance = instantiate(case, "float64" if "float64" in case.dtypes else case.dtypes[0])
     problem = Problem(instance.model, instance.inputs, case.wrt, instance.seed, may_be_empty=True)
-    model, precise = instance.posed("symbolic" if "symbolic" in case.poses() else "static"), open_backend("precise")
+    model, precise = (
+        instance.posed("symbolic" if "symbolic" in case.poses() else "static"),
+        open_backend("precise"),
+    )
     with warnings.catch_warnings(action="ignore", category=CutGradientWarning):
-        found = {"jacobian": examine(problem, open_backend(Derivatives(precise), "native"), model=model, locate=False)}
+        found = {
+            "jacobian": examine(
+                problem, open_backend(Derivatives(precise), "native"), model=model, locate=False
+            )
+        }
         if problem.computed.intersection(case.wrt):  # The judge has no tangents for inner values.
             return found
-        found["jvp"] = examine(problem, open_backend(Derivatives(precise), "forward"), model=model, locate=False)
+        found["jvp"] = examine(
+            problem, open_backend(Derivatives(precise), "forward"), model=model, locate=False
+        )
         if not case.tags & {"kink", "edge"} and not problem.open_steps:
             summed = with_loss(model, problem)
             first = differentiate(summed, case.wrt, loss="total_loss")

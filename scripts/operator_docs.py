@@ -28,6 +28,15 @@ over the axes along which that input was broadcast. At a kink the gradient is th
 magnitude, and ties are shared evenly, unless the operator's entry says otherwise.
 """
 
+OTHERS = """\
+## Other domains
+
+Most of these are [written once in standard operators](deployed.md), whose rules then apply.
+
+| Operator | What it computes, or why it has no gradient |
+|---|---|
+"""
+
 SECTIONS = {
     "With a gradient": ("rule", "body"),
     "Zero gradient": ("zero",),
@@ -42,7 +51,7 @@ def row(account: Account) -> str:
         text = text.replace(special, f"\\{special}")
     if account.kind == "body" and "function body" not in text:
         text += " Differentiated through its function body."
-    return f"| {account.name} | {text} |"
+    return f"| {account.full_name} | {text} |"
 
 
 def render() -> str:
@@ -54,7 +63,8 @@ def render() -> str:
         if rows := [row(account) for account in accounts if account.kind in kinds]:
             heading = "Formula" if "rule" in kinds else "Why"
             parts.append(f"## {title}\n\n| Operator | {heading} |\n|---|---|\n" + "\n".join(rows) + "\n")
-    return "\n".join(parts)
+    others = "\n".join(row(account) for account in operator_accounts(REVIEWED_OPSET) if account.domain)
+    return "\n".join([*parts, OTHERS + others + "\n"])
 
 
 def main() -> int:

@@ -83,7 +83,7 @@ class EditableModel(OpenModel[Sweep]):
     def new_output(self, wish: str, value: Value | None, like: Value) -> Value:
         """A result under a name, with the type of another value. None stands for zeros."""
         b = self.builder
-        result = b.named(b.alias(b.zeros_like(like) if value is None else value), claim(wish, b.taken))
+        result = b.named(b.zeros_like(like) if value is None else value, claim(wish, b.taken))
         result.known = like.type
         return result
 

@@ -7,8 +7,9 @@ from onnx import ModelProto
 from gradcheck.autodiff.cuts import warn_of_cuts
 from gradcheck.autodiff.editable import EditableModel, Named, Names
 from gradcheck.errors import InputError
-from gradcheck.graph import GraphBuilder, ModelSource, Value
+from gradcheck.graph import ModelSource, Value
 from gradcheck.protos import GradientGraph
+from gradcheck.rules import Builder
 
 
 def differentiate(
@@ -80,11 +81,12 @@ def names_of(values: Named) -> dict[str, str]:
     return {key: str(value.name) for key, value in values.items()}
 
 
-def seed_of_sum(b: GraphBuilder, y: Value) -> Value:
+def seed_of_sum(b: Builder, y: Value) -> Value:
     """The cotangent that sums a tensor."""
     if y.type.containers:
         raise InputError(f"{y} cannot be summed: it is not a tensor")
-    return b.hint(b.full(b.shape(y), 1, y), y.shape)
+    b.finite.add(ones := b.hint(b.full(b.shape(y), 1, y), y.shape))
+    return ones
 
 
 def _build(
@@ -93,6 +95,7 @@ def _build(
     editable.check_question(wrt, of)
     b = editable.builder
     cotangents = {name: editable.new_input(name + suffix, y) for name, y in of.items() if name != loss}
+    b.finite.update(cotangents.values())
     declared = [cotangent.type for cotangent in cotangents.values()]
     seeds = [(y, seed_of_sum(b, y) if name == loss else cotangents[name]) for name, y in of.items()]
     found = b.backward(editable.nodes, seeds, list(wrt.values()))

@@ -7,6 +7,8 @@ from gradcheck.errors import InputError, MissingRuleError
 from gradcheck.graph import Node, Value
 from gradcheck.graph.expansion import MALFORMED
 from gradcheck.rules import Builder, Op, Rule, find_rule
+from gradcheck.rules.context import Update
+from gradcheck.rules.cost import keeps_finite
 
 
 def _is_empty(value: Value | None) -> bool:
@@ -21,6 +23,7 @@ class Sweep(Builder):
         super().__init__(opsets, taken)
         self._missing: dict[str, str] = {}
         self._depth = 0
+        self.finite = set()
         self.refusals: Mapping[tuple[str, str], str] = {}
         """By domain and name: why an operator was not replaced by its definition."""
 
@@ -66,21 +69,34 @@ class Sweep(Builder):
         """
         varying = self.varying(nodes, wrt, independent)
         totals: dict[Value | None, Value] = {}
+        updates: dict[Value | None, list[Update]] = {}
+
+        def total(x: Value | None) -> Value | None:
+            """Updates wait until all else has been added, so that none needs zeros of its own."""
+            for update in updates.pop(x, ()):
+                assert x is not None
+                totals[x] = update.add(totals[x] if x in totals else self.zeros_like(x))
+                totals[x].known = x.type
+            return totals.get(x)
+
         for y, cotangent in seeds:
             if cotangent is not None and y in varying:
                 self._accumulate(totals, y, cotangent)
         self._depth += 1
         try:
             for node in reversed(nodes):
-                cotangents = [
-                    None if y in independent or _is_empty(y) else totals.get(y) for y in node.outputs
-                ]
+                cotangents = [None if y in independent or _is_empty(y) else total(y) for y in node.outputs]
                 if cotangents.count(None) == len(cotangents):
                     continue
                 carriers = self.carriers(node)
                 wanted = [x in varying and not _is_empty(x) for x in carriers]
                 if any(wanted):
                     gradients = self._apply(node, cotangents, wanted)
+                    if isinstance(gradients, Update):
+                        updates.setdefault(carriers[0], []).append(gradients)
+                        continue
+                    if keeps_finite(node) and all(g is None or g in self.finite for g in cotangents):
+                        self.finite.update(g for g in gradients if g is not None)
                     for x, gradient, want in zip(carriers, gradients, wanted, strict=False):
                         if want and x is not None and gradient is not None:
                             self._accumulate(totals, x, gradient)
@@ -89,17 +105,19 @@ class Sweep(Builder):
         if self._missing and not self._depth:
             listed = ", ".join(f"{name} ({why})" for name, why in sorted(self._missing.items()))
             raise MissingRuleError(f"the gradient has to pass through operators without a rule: {listed}")
-        return [totals.get(x) for x in wrt]
+        return [total(x) for x in wrt]
 
     def _accumulate(self, totals: dict[Value | None, Value], x: Value, gradient: Value) -> None:
-        total = totals.get(x)
-        totals[x] = total = gradient if total is None else self.add(total, gradient)
+        earlier = totals.get(x)
+        totals[x] = total = gradient if earlier is None else self.add(earlier, gradient)
+        if earlier in self.finite and gradient in self.finite:
+            self.finite.add(total)
         if x.shape is not None or total.known is None:
             total.known = x.type if x.type.dtype is not None else total.type
 
     def _apply(
         self, node: Node, cotangents: list[Value | None], wanted: list[bool]
-    ) -> Sequence[Value | None]:
+    ) -> Sequence[Value | None] | Update:
         found = self.rule_for(node)
         name = f"{node.domain}.{node.op_type}" if node.domain else node.op_type
         if found.kind == "missing":
@@ -126,6 +144,8 @@ class Sweep(Builder):
                 f"cannot differentiate the {name} that computes {node.outputs[0]}: "
                 f"its rule raised {error!r}; check that the node's attributes fit its inputs"
             ) from error
+        if isinstance(gradients, Update):
+            return gradients
         if isinstance(gradients, Value):
             return (gradients,)
         if gradients is None:

@@ -34,7 +34,11 @@ def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.Mod
     if missing := [info.name for info in graph.input if info.name not in values and info.name not in stored]:
         raise InputError(f"the model's input {missing[0]} is not among the case's inputs")
     for node in all_nodes(graph):
-        if not node.domain and node.op_type not in standard_operators() and ("", node.op_type) not in DEFINITIONS:
+        if (
+            not node.domain
+            and node.op_type not in standard_operators()
+            and ("", node.op_type) not in DEFINITIONS
+        ):
             raise InputError(
                 f"unknown operator {node.op_type!r}.{suggestion(node.op_type, standard_operators())}"
             )

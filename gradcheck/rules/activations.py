@@ -2,13 +2,16 @@
 
 import math
 
+import numpy as np
+
 from gradcheck.rules import Builder, Gradients, Op, Value, rule, slope, zero_gradient
+from gradcheck.rules.cost import is_large, masked, may_multiply
 
 # The cubic coefficient in the definition of Gelu's tanh approximation.
 GELU_CUBIC = 0.044715
 
-# Beyond this, the slope of either Gelu is 0 or 1 to float64, since exp(-40^2 / 2) underflows.
-GELU_FLAT = 40
+# Up to here its exponential does not overflow. Beyond, its slope is 0 or 1 to within 1e-35 and 1e-250.
+GELU_FLAT = {"float32": 10, "float64": 20}
 
 zero_gradient("Hardmax", why="Constant between its jumps.")
 
@@ -26,21 +29,20 @@ def _exp_below_zero(b: Builder, x: Value, scale: float = 1) -> Value:
     return b.Exp(b.Where(x > 0, 0, x) / scale)
 
 
-def _exp_of_minus_abs(b: Builder, x: Value) -> Value:
-    """Abs would give slope 0 at x = 0, and so a wrong higher derivative. Where takes one smooth side."""
-    return b.Exp(b.Where(x < 0, x, -x))
-
-
 @rule("Relu")
 def relu(b: Builder, op: Op) -> Gradients:
     """dX = dY where X > 0, and 0 elsewhere, the kink included."""
-    return b.Where(op.output > 0, op.cotangent, 0)
+    return masked(b, op.output > 0, op.cotangent)
 
 
 @slope("LeakyRelu")
 def leaky_relu(b: Builder, x: Value, y: Value, alpha: float) -> Value:
     """dX = dY where X > 0, and alpha dY where X < 0. At 0: the slope between the two that is nearest 0."""
-    return _across_zero(b, x, alpha, alpha, 1)
+    return (
+        b.Max(b.cast(x > 0, x), alpha)
+        if is_large(x) and 0 <= alpha <= 1
+        else _across_zero(b, x, alpha, alpha, 1)
+    )
 
 
 @rule("PRelu")
@@ -78,7 +80,7 @@ def celu(b: Builder, op: Op) -> Gradients:
 @rule("ThresholdedRelu")
 def thresholded_relu(b: Builder, op: Op) -> Gradients:
     """dX = dY where X > alpha, and 0 elsewhere, the jump included."""
-    return b.Where(b.widen(op.inputs[0]) > op.attr("alpha"), op.cotangent, 0)
+    return masked(b, b.widen(op.inputs[0]) > op.attr("alpha"), op.cotangent)
 
 
 @rule("Shrink")
@@ -98,6 +100,8 @@ def clip(b: Builder, op: Op) -> Gradients:
     Exactly at a bound X gets 0. Where min >= max everything goes to max.
     """
     x, low, high, g = op.inputs[0], op.input(1), op.input(2), op.cotangent
+    if low is not None and high is not None and may_multiply(b, g) and not (op.wants(1) or op.wants(2)):
+        return masked(b, (x > low) & (x < high), g)
     d_low = d_high = None
     if high is not None:
         capped = op.output >= high
@@ -108,24 +112,35 @@ def clip(b: Builder, op: Op) -> Gradients:
     return g, d_low, d_high
 
 
-@slope("Sigmoid")
-def sigmoid(b: Builder, x: Value, y: Value | None) -> Value:
-    """dX = dY * Y (1 - Y), computed as E / (1 + E)^2 with E = exp(-|X|), which is accurate in both tails."""
-    e = _exp_of_minus_abs(b, x)
-    return e / (1 + e) ** 2
+def _twice_cosh(b: Builder, x: Value) -> Value:
+    """exp(x) + exp(-x). It stops growing before it overflows, where its inverse square has long been 0."""
+    limit = math.floor(-math.log(np.finfo(x.dtype).tiny))
+    e = b.Exp(b.Clip(x, -limit, limit))
+    return e + b.Reciprocal(e)
 
 
-@slope("Tanh")
-def tanh(b: Builder, x: Value, y: Value) -> Value:
-    """dX = dY * (1 - Y^2), computed as four times Sigmoid's slope at 2 X, which is accurate in both tails."""
-    return 4 * sigmoid(b, 2 * x, None)
+@rule("Sigmoid")
+def sigmoid(b: Builder, op: Op) -> Gradients:
+    """dX = dY * Y (1 - Y), computed as dY / (2 cosh(X / 2))^2, which is accurate in both tails."""
+    root = _twice_cosh(b, b.widen(op.inputs[0]) * 0.5)
+    return b.cast(b.widen(op.cotangent) / root / root, op.output)
+
+
+@rule("Tanh")
+def tanh(b: Builder, op: Op) -> Gradients:
+    """dX = dY * (1 - Y^2), computed as dY / cosh(X)^2, which is accurate in both tails."""
+    root = _twice_cosh(b, b.widen(op.inputs[0])) * 0.5
+    return b.cast(b.widen(op.cotangent) / root / root, op.output)
 
 
 @rule("HardSigmoid")
 def hard_sigmoid(b: Builder, op: Op) -> Gradients:
     """dX = alpha dY where 0 < alpha X + beta < 1, and 0 elsewhere, both kinks included."""
-    line = b.widen(op.inputs[0]) * op.attr("alpha") + op.attr("beta")
-    return b.Where((line > 0) & (line < 1), op.cotangent * op.attr("alpha"), 0)
+    x = op.inputs[0]
+    line = (
+        op.output if is_large(x) and x.dtype.itemsize > 2 else b.widen(x) * op.attr("alpha") + op.attr("beta")
+    )
+    return masked(b, (line > 0) & (line < 1), op.cotangent) * op.attr("alpha")
 
 
 @slope("HardSwish")
@@ -137,7 +152,8 @@ def hard_swish(b: Builder, x: Value, y: Value) -> Value:
 @slope("Softplus")
 def softplus(b: Builder, x: Value, y: Value | None) -> Value:
     """dX = dY * sigmoid X."""
-    e = _exp_of_minus_abs(b, x)  # Runtimes' Sigmoid is accurate only to the rounding of 1.
+    # Runtimes' Sigmoid is accurate only to the rounding of 1, and Abs would give a wrong second derivative at 0.
+    e = b.Exp(b.Where(x < 0, x, -x))
     return b.Where(x < 0, e, 1) / (1 + e)
 
 
@@ -167,13 +183,15 @@ def swish(b: Builder, x: Value, y: Value | None, alpha: float) -> Value:
 @slope("Gelu")
 def gelu(b: Builder, x: Value, y: Value | None, approximate: str) -> Value:
     """dX = dY * (P + X P'), where P is the normal distribution function, or its tanh approximation."""
-    z = b.Clip(b.widen(x), -GELU_FLAT, GELU_FLAT)
-    if approximate == "tanh":
-        line = math.sqrt(8 / math.pi) * z
-        u = line * (1 + GELU_CUBIC * z * z)  # P = (1 + tanh(u / 2)) / 2 = sigmoid u, which does not cancel.
-        return b.cast(softplus(b, u, None) + sigmoid(b, u, None) * line * (1 + 3 * GELU_CUBIC * z * z), x)
-    density = b.Exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
-    return b.cast(0.5 * (1 + b.Erf(z / math.sqrt(2))) + z * density, x)
+    wide = b.widen(x)
+    if approximate == "tanh":  # P = (1 + tanh(u / 2)) / 2 = 1 / (1 + exp(-u)), which does not cancel.
+        z, gain = b.Clip(wide, -(limit := GELU_FLAT[wide.dtype.name]), limit), math.sqrt(8 / math.pi)
+        cubic = z * z * (-gain * GELU_CUBIC)
+        e = b.Exp(z * (cubic - gain))
+        sum_ = 1 + e
+        return b.cast((1 + e / sum_ * z * (gain - 3 * cubic)) / sum_, x)
+    t = wide * math.sqrt(0.5)
+    return b.cast((b.Erf(t) + t * b.Exp(math.log(2 / math.sqrt(math.pi)) - t * t) + 1) * 0.5, x)
 
 
 @rule("SwiGLU")

@@ -2,10 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from gradcheck.graph import GraphBuilder, Node, Value, find_schema
 from gradcheck.protos import default_attributes
+
+
+@dataclass(frozen=True)
+class Update:
+    """A gradient that is zero but for a small part: `add(total)` gives the total with it added."""
+
+    add: Callable[[Value], Value]
+
 
 # One gradient per input, in order. None, or a list that ends early, means zero.
 Gradients: TypeAlias = Value | Sequence[Value | None] | None
@@ -13,6 +22,9 @@ Gradients: TypeAlias = Value | Sequence[Value | None] | None
 
 class Builder(GraphBuilder, ABC):
     """A graph builder that can also differentiate what it builds."""
+
+    finite: set[Value]
+    """The cotangents that were given, or have come from those through bounded slopes only."""
 
     @abstractmethod
     def varying(self, nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:

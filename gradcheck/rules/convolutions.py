@@ -1,8 +1,11 @@
 """Conv, ConvTranspose, Col2Im and DeformConv."""
 
+import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.cost import is_large
 from gradcheck.rules.interpolation import Taps, sample, taps_around
 from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.positions import fit
@@ -50,11 +53,70 @@ def _kernel_gradient(
         turned = [Axis(a.size, a.kernel, a.count, a.dilation, a.stride, a.before, a.after) for a in axes]
         product = convolve(b, planes, b.move_axis(windows, 0, 1), turned, group)
         return b.transpose(product, [1, 0, *range(2, rank)])
+    settled = all(isinstance(it, int) for axis in axes for it in (axis.kernel, axis.before, axis.after))
+    if settled and (is_large(image) or is_large(windows)) and image.shape is not None:
+        by_taps = isinstance(channels, int) and channels == 1 and is_few(taps)
+        return b.reshape_like(
+            (_tap_by_tap if by_taps else _by_lines)(b, _padded(b, image, axes), windows, axes, group), w
+        )
     rows = b.transpose(b.reshape(image, [batch, group, channels, pixels]), [1, 0, 3, 2])
     patches = b.reshape(unfold(b, rows, axes, at=2), [group, batch * count, taps * channels])
     factors = b.transpose(b.reshape(windows, [batch, group * filters, count]), [1, 0, 2])
     product = b.reshape(factors, [group, filters, batch * count]) @ patches
     return b.reshape_like(b.transpose(b.reshape(product, [group * filters, taps, channels]), [0, 2, 1]), w)
+
+
+def _padded(b: Builder, image: Value, axes: Sequence[Axis]) -> Value:
+    """The image with as many pads as its windows reach."""
+    after = [b.maximum(axis.reach - axis.before - axis.size, 0) for axis in axes]
+    pads = [0, 0, *(axis.before for axis in axes), 0, 0, *after]
+    sizes = [
+        *b.dims(image)[:2],
+        *(axis.before + axis.size + it for axis, it in zip(axes, after, strict=True)),
+    ]
+    return b.hint(b.Pad(image, pads), sizes) if any(isinstance(it, Value) or it for it in pads) else image
+
+
+def _under_tap(b: Builder, padded: Value, axes: Sequence[Axis], tap: Sequence[int]) -> Value:
+    """What one tap reads in each window, along the last axes."""
+    starts = [index * axis.dilation for index, axis in zip(tap, axes, strict=True)]
+    stops = [start + (axis.count - 1) * axis.stride + 1 for start, axis in zip(starts, axes, strict=True)]
+    return b.Slice(
+        padded,
+        starts,
+        stops,
+        list(range(padded.rank - len(axes), padded.rank)),
+        [axis.stride for axis in axes],
+    )
+
+
+def _tap_by_tap(b: Builder, padded: Value, windows: Value, axes: Sequence[Axis], group: int) -> Value:
+    """With one channel to a group, the matrices would be vectors, and plain products are faster."""
+    batch, filters, (_, count, _) = b.dim(padded, 0), b.dim(windows, 1) // group, _totals(b, axes)
+    factors, sums = b.reshape(windows, [batch, group, filters, count]), []
+    for tap in itertools.product(*(range(axis.kernel) for axis in axes)):  # type: ignore[arg-type]
+        pixels = b.reshape(_under_tap(b, padded, axes, tap), [batch, group, 1, count])
+        sums.append(b.sum(b.sum(factors * pixels, [3], keepdims=True), [0]))
+    return b.Concat(*sums, axis=2)
+
+
+def _by_lines(b: Builder, padded: Value, windows: Value, axes: Sequence[Axis], group: int) -> Value:
+    """Unfold whole lines of the last axis. The channels stay in front, which spares two slow transposes."""
+    (batch, channels, *sizes, _), (*outer, last), (_, count, taps) = b.dims(padded), axes, _totals(b, axes)
+    planes = b.move_axis(padded, 0, 1)
+    shifted = b.Concat(*(_under_tap(b, planes, [last], [tap]) for tap in range(last.kernel)), axis=1)  # type: ignore[arg-type]
+    lines = b.reshape(shifted, [channels, last.kernel * batch * b.product(sizes), last.count])
+    # The lines' numbers, by the outer taps, then the last tap and the sample, and then the outer windows.
+    number = b.reshape(b.arange(last.kernel * batch), [last.kernel * batch] + [1] * len(outer))
+    for index, (axis, size) in enumerate(zip(outer, sizes, strict=True)):
+        layout = [axis.kernel, *[1] * len(outer), axis.count, *[1] * (len(outer) - 1 - index)]
+        number = number * size + b.reshape(b.Transpose(replace(axis, before=0).positions(b)), layout)
+    patches = b.reshape(b.Gather(lines, number, axis=1), [group, channels // group * taps, batch * count])
+    factors = b.reshape(
+        b.move_axis(b.reshape(windows, [batch, b.dim(windows, 1), count]), 0, 1),
+        [group, b.dim(windows, 1) // group, batch * count],
+    )
+    return factors @ b.transpose(patches, [0, 2, 1])
 
 
 def _channel_sums(b: Builder, g: Value, rank: int) -> Value:

@@ -61,7 +61,8 @@ def _eliminate(b: Builder, matrices: Value, identity: Value, count: Size, n: Siz
     def step(
         rest: Value, left: Value, right: Value, free_rows: Value, free_columns: Value, _: Value
     ) -> list[Value]:
-        candidates = b.Where(free_rows * _flipped(b, free_columns) > 0, abs(rest), -1)
+        free = free_rows @ _flipped(b, free_columns)
+        candidates = abs(rest) * free + (free - 1)
         best = b.ArgMax(b.reshape(candidates, [count, 1, n * n]), axis=2)
         i, j = best / n, best % n
         at_row, at_column = (b.cast(b.Equal(k, b.arange(n)), rest) for k in (i, j))
@@ -71,7 +72,7 @@ def _eliminate(b: Builder, matrices: Value, identity: Value, count: Size, n: Siz
         free_rows, free_columns = free_rows - _flipped(b, at_row), free_columns - _flipped(b, at_column)
         down, across = free_rows * column / divisor, free_columns * _flipped(b, row) / divisor
         left_row, right_row = at_row @ left, at_column @ right
-        states = [rest - down * row, left - down * left_row, right - across * right_row]
+        states = [rest - down @ row, left - down @ left_row, right - across @ right_row]
         return [*states, free_rows, free_columns, pivot, left_row, right_row, i, j]
 
     identities, free = b.Expand(identity, [count, n, n]), b.full([count, n, 1], 1, matrices)

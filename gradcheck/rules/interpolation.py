@@ -1,9 +1,13 @@
 """Reading an image between its pixels, shared by the operators that resample one."""
 
+import itertools
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from gradcheck.rules import Builder, Size, Value
+from gradcheck.rules.cost import is_large
+from gradcheck.rules.rows import merged
 
 
 class Taps(NamedTuple):
@@ -32,11 +36,13 @@ def taps_around(b: Builder, position: Value, cubic_a: float | None = None) -> Ta
     """Linear or cubic taps. On a pixel, the weights have the slopes of the cell to its right."""
     position = b.Unsqueeze(position, [-1])
     left = b.Floor(position)
-    offsets = [0, 1] if cubic_a is None else [-1, 0, 1, 2]
+    if cubic_a is None:
+        pixel, fraction = b.cast(left, "int64"), position - left
+        return Taps(b.Concat(pixel, pixel + 1, axis=-1), b.Concat(1 - fraction, fraction, axis=-1))
+    offsets = [-1, 0, 1, 2]
     sides = b.constant([-1 if offset > 0 else 1 for offset in offsets], position)
     distance = (position - left - b.constant(offsets, position)) * sides
-    weight = 1 - distance if cubic_a is None else cubic_weight(b, distance, cubic_a)
-    return Taps(b.cast(left, "int64") + b.constant(offsets), weight)
+    return Taps(b.cast(left, "int64") + b.constant(offsets), cubic_weight(b, distance, cubic_a))
 
 
 def sample(
@@ -46,16 +52,50 @@ def sample(
 
     Each axis has taps [sets, points, n] within its size. `owners` is each set's image; by default its own.
     """
-    sets, points = b.dim(taps[0].pixel, 0), b.dim(taps[0].pixel, 1)
+    sets = b.dim(taps[0].pixel, 0)
     index = b.reshape(b.arange(sets) if owners is None else owners, [sets, 1, 1])
     weight = b.constant([[[1]]], images)
     for along, size in zip(taps, sizes, strict=True):
-        shape = [sets, points, b.dim(index, 2) * b.dim(along.pixel, 2)]
-        index = b.reshape(b.Unsqueeze(index * size, [3]) + b.Unsqueeze(along.pixel, [2]), shape)
-        weight = b.reshape(b.Unsqueeze(weight, [3]) * b.Unsqueeze(along.weight, [2]), shape)
+        index = _each_pair(b, "Add", index * size, along.pixel)
+        weight = _each_pair(b, "Mul", weight, along.weight)
     return b.Gather(pixel_rows(b, images), index) * b.Unsqueeze(weight, [3])
+
+
+def _each_pair(b: Builder, op_type: str, first: Value, second: Value) -> Value:
+    """Every tap of `first` combined with every tap of `second`, whose sets and points the result has."""
+    counts = b.dim(first, 2), b.dim(second, 2)
+    shape = [b.dim(second, 0), b.dim(second, 1), counts[0] * counts[1]]
+    if is_large(second) and isinstance(counts[0], int) and isinstance(counts[1], int):
+        # Runtimes broadcast slowly along so short an axis.
+        pairs = itertools.product(b.split(first, 2, counts[0]), b.split(second, 2, counts[1]))
+        return b.hint(b.Concat(*(b.op(op_type, *pair) for pair in pairs), axis=2), shape)
+    return b.reshape(b.op(op_type, b.Unsqueeze(first, [3]), b.Unsqueeze(second, [2])), shape)
 
 
 def pixel_rows(b: Builder, images: Value) -> Value:
     """[N, C, pixels] as [N * pixels, C]."""
     return b.reshape(b.transpose(images, [0, 2, 1]), [b.dim(images, 0) * b.dim(images, 2), b.dim(images, 1)])
+
+
+def spread_by_cells(b: Builder, g: Value, taps: Sequence[Taps], sizes: Sequence[Size]) -> Value:
+    """The gradient [N * pixels, C] of the images, from that [N, points, C] of their linear interpolation.
+
+    A point's taps are the corners of one cell, so its shares for them all travel as one row.
+    """
+    batch, points, channels = b.dims(g)
+    cell, weight, steps = b.reshape(b.arange(batch), [batch, 1, 1]), b.constant([[[1]]], g), [b.ints([0])]
+    for (pixel, along), size in zip(taps, sizes, strict=True):
+        low = b.Min(
+            *(pair := b.split(pixel, 2, 2))
+        )  # At a border the taps may be one pixel, or change places.
+        high = b.Concat(*(b.cast(it - low, along) for it in pair), axis=2)
+        corners = b.Concat(*(b.sum(along * it, [2], keepdims=True) for it in (1 - high, high)), axis=2)
+        cell, steps = cell * size + low, [step * size + it for step in steps for it in (0, 1)]
+        weight = _each_pair(b, "Mul", weight, b.hint(corners, [batch, points, 2]))
+    count, pixels = batch * points, batch * b.product(sizes)
+    rows = b.reshape(b.Unsqueeze(weight, [3]) * b.Unsqueeze(g, [2]), [count, len(steps) * channels])
+    table, places = merged(b, rows, b.reshape(cell, [count]), pixels, Value.__add__, 0)
+    # A pixel is corner k of the cell that lies steps[k] before it.
+    shifted = (b.slice(b.Pad(places, [step, 0], b.scalar(count)), 0, 0, pixels) for step in steps)
+    shares = b.reshape(table, [b.dim(table, 0) * len(steps), channels])
+    return reduce(Value.__add__, (b.Gather(shares, it * len(steps) + k) for k, it in enumerate(shifted)))

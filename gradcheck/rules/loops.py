@@ -7,16 +7,21 @@ from gradcheck.graph import Graph, Node, Type
 from gradcheck.graph.refine import without_axis
 from gradcheck.graph.values import BOOL, INT64
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules.positions import add_at as add_flat
+from gradcheck.rules.positions import flatten, positions
 from gradcheck.rules.sequences import add_at
 from gradcheck.rules.tapes import Tape, draws, has_draws, recompute
+
+# The operators that read a part of their first input.
+_READS = ("Gather", "GatherElements", "GatherND", "SequenceAt", "Slice")
 
 
 class _Reversal:
     """One trip backwards, for a node whose inputs from `first` on are `count` states and then slices.
 
     The way back carries the cotangent of each active state and a running total for each captured value.
-    A captured tensor's rows that the body gathers are the exception: adding a whole tensor on each trip would
-    take quadratic time, so their cotangents are stacked and scattered once at the end.
+    The parts of a captured tensor that the body reads are the exception: adding a whole tensor on each trip
+    would take quadratic time, so their cotangents are stacked and scattered once at the end.
     """
 
     def __init__(self, b: Builder, op: Op, first: int, count: int) -> None:
@@ -45,9 +50,14 @@ class _Reversal:
         ]
         self.captured = {x: i for x, i in captured.items() if x in reaching}
         reads = [node for node in self.body.nodes if self._is_read(node) and node.outputs[0] in reaching]
-        self.rows = [node for node in reads if node.op_type == "Gather"]
+        self.rows = [node for node in reads if node.op_type != "SequenceAt"]
         self.items = [node for node in reads if node.op_type == "SequenceAt"]
-        dense = {x for node in self.body.nodes if node not in self.rows for x in node.operands}
+        self.pieces = {
+            node: _Pieces(b, self.body, self.tape, node) for node in self.rows if not self._is_steady(node)
+        }
+        dense = b.reaching(
+            [node for node in self.body.nodes if node not in self.rows], reaching - captured.keys()
+        )
         self.totals = [x for x in self.captured if x in dense or x in self.body.outputs]
 
     def _activity(self, captured: list[Value]) -> tuple[set[Value], set[Value]]:
@@ -69,11 +79,18 @@ class _Reversal:
             targets |= more
 
     def _is_read(self, node: Node) -> bool:
-        if node.domain or node.op_type not in ("Gather", "SequenceAt") or node.inputs[0] not in self.captured:
+        """Whether a node reads a small part of a captured value."""
+        if node.domain or node.op_type not in _READS or node.inputs[0] not in self.captured:
             return False
-        source, indices = node.inputs
+        # A slice with one end fixed takes half of the tensor on average, and all of those would have to be kept.
+        fixed = [it is not None and it.const is not None for it in node.inputs[1:3]]
+        return node.op_type != "Slice" or fixed[0] == fixed[1]
+
+    def _is_steady(self, node: Node) -> bool:
+        """Whether a read gathers as many whole rows on every trip."""
+        source, indices = node.inputs[:2]
         assert source is not None and indices is not None
-        return node.op_type == "SequenceAt" or (source.shape is not None and self.tape.is_steady(indices))
+        return node.op_type == "Gather" and source.shape is not None and self.tape.is_steady(indices)
 
     def carried(self) -> list[Value]:
         """What the way back starts with."""
@@ -122,6 +139,10 @@ class _Reversal:
             assert node.inputs[1] is not None
             return values.get(node.inputs[1], node.inputs[1])
 
+        def stacked(node: Node) -> Sequence[Value]:
+            g = dense(node.outputs[0])
+            return self.pieces[node].padded(values, g) if node in self.pieces else (operand(node), g)
+
         totals = dict[Value | None, Value](zip(self.totals, carried[len(self.active) :], strict=True))
         totals = {x: b.add(total, found[x]) if x in found else total for x, total in totals.items()}
         for node in self.items:
@@ -130,7 +151,7 @@ class _Reversal:
             *(_like_result(b, dense(self.states[i]), self.results[i]) for i in self.active),
             *totals.values(),
             *(dense(self.slices[i]) for i in self.sliced),
-            *(value for node in self.rows for value in (operand(node), dense(node.outputs[0]))),
+            *(value for node in self.rows for value in stacked(node)),
         ]
 
     def gradients(self, outputs: Sequence[Value]) -> Gradients:
@@ -146,12 +167,34 @@ class _Reversal:
         for node in self.rows:
             x = node.inputs[0]
             assert x is not None
-            total, scattered = (
-                found[self.captured[x]],
-                _scatter_rows(b, node, x, next(remaining), next(remaining)),
+            total, places, g = found[self.captured[x]], next(remaining), next(remaining)
+            scattered = (
+                add_flat(b, g, places, x) if node in self.pieces else _scatter_rows(b, node, x, places, g)
             )
             found[self.captured[x]] = scattered if total is None or scattered is None else total + scattered
         return found
+
+
+class _Pieces:
+    """A read whose size may change from trip to trip, as flat positions and cotangents of one length."""
+
+    def __init__(self, b: Builder, body: Graph, tape: Tape, node: Node) -> None:
+        self._b, self._node = b, node
+        assert node.inputs[0] is not None
+        self._positions = positions(b, node.inputs[0])
+        with b.inside(body):
+            size = b.Size(node.outputs[0])
+        self.sizes = tape.stack(size)
+        self._longest = b.ReduceMax(b.ints([1, self.sizes]))
+
+    def padded(self, values: dict[Value, Value], g: Value) -> list[Value]:
+        """The padding adds zeros to the first element."""
+        b, node = self._b, self._node
+        settings = [None if x is None else values.get(x, x) for x in node.inputs[1:]]
+        flat = (
+            flatten(b, x) for x in (b.op(node.op_type, self._positions, *settings, **node.attrs), b.widen(g))
+        )
+        return [b.hint(b.Pad(x, [0, self._longest - b.size(x)]), [None]) for x in flat]
 
 
 def _scatter_rows(b: Builder, node: Node, x: Value, indices: Value, rows: Value) -> Value | None:
@@ -177,6 +220,13 @@ def _like_initial(b: Builder, g: Value, initial: Value | None) -> Value:
     return b.map_optionals(lambda _: g, initial)
 
 
+def _read_from_tape(b: Builder, tape: Tape, node: Node, values: dict[Value, Value], trip: Value) -> None:
+    """Turn the recomputed copy of a node, which has been differentiated, into a read of its recorded output."""
+    if (y := node.outputs[0]) is not None and (copy := values[y].node) is not None:
+        with b.before(copy):
+            copy.op_type, copy.inputs = "Identity", [tape.read(y, trip)]
+
+
 @rule("Loop")
 def loop(b: Builder, op: Op) -> Gradients:
     """A Loop over the same trips in reverse, which applies the gradient of the body.
@@ -196,12 +246,22 @@ def loop(b: Builder, op: Op) -> Gradients:
         trip = last - index
         values = {x: back.tape.read(x, trip) for x in (going, *back.states, *back.draws)}
         values[counter] = b.reshape(trip, counter.static_shape or ())
-        return [still_going, *back.trip(values, carried, [b.Gather(g, trip) for _, _, g in back.seeds])]
+        results = back.trip(values, carried, [b.Gather(g, trip) for _, _, g in back.seeds])
+        # What was read from a sequence of the body is recorded, so that the whole sequence need not be.
+        outer = set(back.operands)
+        for node in back.body.nodes:
+            if (
+                node.op_type in ("SequenceAt", "SequenceLength")
+                and not node.domain
+                and node.inputs[0] not in outer
+            ):
+                _read_from_tape(b, back.tape, node, values, trip)
+        return [still_going, *results]
 
     start = back.carried()
     graph = b.graph(body, Type(INT64, ()), Type(BOOL, ()), *(value.type for value in start))
     gradients = back.gradients(b.multi("Loop", len(graph.outputs) - 1, trips, True, *start, body=graph))
-    back.tape.keep([numbers, *graph.captured])
+    back.tape.keep([numbers, *graph.captured, *(it.sizes for it in back.pieces.values())])
     return gradients
 
 
@@ -254,7 +314,7 @@ def scan(b: Builder, op: Op) -> Gradients:
         else None,
         scan_output_directions=[1 - in_directions[i] for i in back.sliced] + rows or None,
     )
-    back.tape.keep(tensors)
+    back.tape.keep([*tensors, *(it.sizes for it in back.pieces.values())])
     return back.gradients(outputs)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from gradcheck.errors import InputError
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.cost import is_large
 from gradcheck.rules.precision import widened
 
 # MeanVarianceNormalization's epsilon before it became an attribute: a float32 constant in the function body.
@@ -35,6 +36,16 @@ class _Standardized:
         d_gain, d_shift = self._total(g * self.normal), self._total(g)
         projected = g - d_shift / self._count - self.normal * (d_gain / self._count)
         return projected * (self.inverse * gain), d_gain, d_shift
+
+    def back_by_rows(self, g: Value, scale: Value) -> tuple[Value, Value]:
+        """The gradients for x and for a scale along its last axis, in fewer passes over them."""
+        b, scaled = self._b, g * scale
+        products = b.Flatten(g * self._centred, axis=g.rank - 1)
+        along = b.reshape_like(b.Gemm(b.Unsqueeze(scale, [0]), products, transB=1), self.inverse) * (
+            self.inverse**2 / self._count
+        )
+        dx = (scaled - self._total(scaled) / self._count - self._centred * along) * self.inverse
+        return dx, b.reshape(self.inverse, [b.size(self.inverse)]) @ products
 
     def through_mean(self, g: Value) -> Value:
         """What a cotangent of the mean adds to x's gradient, before broadcasting."""
@@ -144,12 +155,14 @@ def layer_normalization(b: Builder, op: Op) -> Gradients:
     """
     x, scale, bias, g = op.inputs[0], op.inputs[1], op.input(2), op.cotangent
     layer = _Standardized(b, x, axes_from(b, x, op.attr("axis")), op.attr("epsilon"))
-    dx = layer.back(g * scale)[0]
+    if is_large(x) and op.attr("axis") in (-1, x.rank - 1) and x.shape and scale.static_shape == x.shape[-1:]:
+        dx, d_scale = layer.back_by_rows(g, scale)
+    else:
+        dx, d_scale = layer.back(g * scale)[0], b.collapse_sum_like(b.hint(g * layer.normal, x.shape), scale)
     if (d_mean := op.cotangent_of(1)) is not None:
         dx += layer.through_mean(d_mean)
     if (d_inverse := op.cotangent_of(2)) is not None:
         dx += layer.through_variance(d_inverse * layer.inverse**2 * layer.inverse * -0.5)
-    d_scale = b.collapse_sum_like(b.hint(g * layer.normal, x.shape), scale)
     return dx, d_scale, None if bias is None else b.collapse_sum_like(g, bias)
 
 

@@ -2,6 +2,7 @@
 
 from gradcheck.graph import END
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules.cost import is_large
 from gradcheck.rules.positions import add_at, flatten, positions
 
 
@@ -14,6 +15,8 @@ def pad(b: Builder, op: Op) -> Gradients:
     x, value, g = op.inputs[0], op.input(2), op.cotangent
     pads = _for_every_axis(b, x, op.inputs[1], op.input(3))
     if (mode := op.attr("mode")) != "constant":
+        if is_large(x) and pads.const is not None and (pads.const >= 0).all():
+            return _folded_back(b, g, x, pads.const.reshape(2, -1).T.tolist(), mode)
         return add_at(b, g, b.Pad(positions(b, x), pads, mode=mode), x)
     d_value = None
     if value is not None:
@@ -28,6 +31,26 @@ def pad(b: Builder, op: Op) -> Gradients:
     if pads.const is None or (pads.const < 0).any():
         g = b.Pad(g, b.Max(-pads, 0))
     return g, None, d_value
+
+
+def _folded_back(b: Builder, g: Value, x: Value, pads: list[list[int]], mode: str) -> Value:
+    """One axis after another, scatter only the border."""
+    total, sizes = b.widen(g), b.dims(g)
+    for axis, (before, after) in enumerate(pads):
+        if before or after:
+            size = b.dim(x, axis)
+            ends = [(0, before), (size + before, END)]
+            copied = b.Pad(b.arange(size), [before, after], mode=mode)
+            border, sources = (
+                b.Concat(*(b.slice(it, at, *end) for end in ends), axis=at)
+                for it, at in ((total, axis), (copied, 0))
+            )
+            sizes[axis] = before + after
+            sources = b.Expand(b.reshape(sources, [before + after] + [1] * (x.rank - 1 - axis)), sizes)
+            inner = b.slice(total, axis, before, size + before)
+            total = b.ScatterElements(inner, sources, border, axis=axis, reduction="add")
+            sizes[axis] = size
+    return b.cast(total, x)
 
 
 def _for_every_axis(b: Builder, x: Value, pads: Value, axes: Value | None) -> Value:

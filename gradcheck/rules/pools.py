@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.cost import may_multiply
 from gradcheck.rules.normalization import axes_from
 from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.positions import flatten
@@ -20,7 +21,11 @@ def max_pool(b: Builder, op: Op) -> Gradients:
     def to_largest(taps: Value, g: Value) -> Value:
         # Y is not reused: a runtime may hold it in more precision than X, and then no tap would equal it.
         chosen = b.Equal(taps, b.ReduceMax(taps, [1]))
-        return b.Where(chosen, g / b.sum(b.cast(chosen, g), [1], keepdims=True), 0)
+        ones = b.cast(chosen, g)
+        count = b.sum(ones, [1], keepdims=True)
+        return (
+            ones * (g / b.Max(count, 1)) if may_multiply(b, op.cotangent) else b.Where(chosen, g / count, 0)
+        )
 
     return _per_window(b, op, to_largest, op.cotangent, fill=-math.inf)
 

@@ -29,7 +29,7 @@ def scattered(
     axis: int = 0,
     *,
     reduction: str = "add",
-    start: float = 0,
+    start: float | Value = 0,
     signed: bool = False,
 ) -> Value:
     """A tensor full of `start`, with each value reduced into its target along one axis.
@@ -42,7 +42,7 @@ def scattered(
     is_longer = isinstance(sizes[axis], Value) or sizes[axis] != shape[axis]
     if is_longer and signed and (targets.const is None or (targets.const < 0).any()):
         targets = b.Where(targets < 0, targets + b.scalar(shape[axis], targets), targets)
-    empty = b.full(sizes, start, values)
+    empty = b.Expand(start, b.ints(sizes)) if isinstance(start, Value) else b.full(sizes, start, values)
     total = b.ScatterElements(empty, b.expand_like(targets, values), values, axis=axis, reduction=reduction)
     return b.hint(b.slice(total, axis, 0, shape[axis]), shape) if is_longer else total
 

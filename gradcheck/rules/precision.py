@@ -6,6 +6,7 @@ from functools import wraps
 from gradcheck.graph import Node
 from gradcheck.graph.values import FLOAT32
 from gradcheck.rules import Builder, Gradients, Op, Value
+from gradcheck.rules.context import Update
 from gradcheck.rules.registry import RuleFunction
 
 
@@ -27,6 +28,7 @@ def widened(function: RuleFunction) -> RuleFunction:
         node = Node(op.name, op.node.domain, widen(op.inputs), op.node.attrs)
         node.outputs = widen(op.outputs)
         found = function(b, Op(b, node, widen(op.cotangents), op.wanted))
+        assert not isinstance(found, Update)
         pairs = zip([found] if isinstance(found, Value) else found or (), op.inputs, strict=False)
         return [None if g is None or x is None else b.cast(g, x) for g, x in pairs]
 

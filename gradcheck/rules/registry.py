@@ -15,13 +15,13 @@ import onnx
 from gradcheck.errors import InputError
 from gradcheck.graph import Value, allowed_types, find_schema
 from gradcheck.protos import canonical_domain, has_body
-from gradcheck.rules.context import Builder, Gradients, Op
+from gradcheck.rules.context import Builder, Gradients, Op, Update
 
 # The rules were written against the operator definitions up to this opset. Raise it after reading what a
 # newer onnx changed; until then an operator with a newer definition is refused by name.
 REVIEWED_OPSET = 29
 
-RuleFunction = Callable[[Builder, Op], Gradients]
+RuleFunction = Callable[[Builder, Op], Gradients | Update]
 Kind = Literal["rule", "body", "definition", "zero", "none", "missing"]
 _Rule = TypeVar("_Rule", bound=RuleFunction)
 _Slope = TypeVar("_Slope", bound=Callable[..., Value])

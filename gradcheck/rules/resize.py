@@ -1,16 +1,21 @@
 """Resize, which Upsample also becomes."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from gradcheck.errors import InputError
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.cost import is_large
 from gradcheck.rules.interpolation import Taps, cubic_weight, taps_around
+from gradcheck.rules.positions import scattered
 
 # Positions are computed in this type whatever the image's: in float32, the weights at pixel 1,000 would be
 # wrong from their fourth digit. They are one vector for each axis, and constant in a static model.
 POSITION = np.dtype(np.float64)
+# Up to this length of an axis, multiplying by a matrix of mostly zeros is faster than scattering the taps.
+LONGEST_BY_MATRIX = 1024
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ def resize(b: Builder, op: Op) -> Gradients:
     if op.attr("mode") == "nearest":
         return _nearest(b, op)
     stretches = _stretches(b, op)
+    if _suits_matrices(b, op, stretches):
+        return _by_matrices(b, op, {it: _taps(b, op, it) for it in stretches})
 
     def forward(x: Value, *_: Value) -> Value:
         y = b.widen(x)
@@ -52,11 +59,45 @@ def _nearest(b: Builder, op: Op) -> Value:
     x, g = op.inputs[0], b.widen(op.cotangent)
     numbers = b.reshape_like(b.cast(b.arange(b.size(x)), "int32"), x)
     sources = b.Resize(numbers, *op.inputs[1:], **op.node.attrs | {"extrapolation_value": -1.0})
+    stretches = _stretches(b, op) if is_large(g) and x.shape is not None else []
+    if _suits_matrices(b, op, stretches) and not any(it.crop for it in stretches):
+        return _by_matrices(b, op, {it: _nearest_taps(b, x, sources, it) for it in stretches})
     sources, g = (b.reshape(value, [b.size(g)]) for value in (sources, g))
     # What is extrapolated goes to the last place, which is one too many.
     places = b.maximum(b.size(x) + 1, b.size(g))
     total = b.ScatterElements(b.full([places], 0, g), sources, g, reduction="add")
     return b.cast(b.reshape_like(b.slice(total, 0, 0, b.size(x)), x), x)
+
+
+def _nearest_taps(b: Builder, x: Value, sources: Value, stretch: _Stretch) -> Taps:
+    """The pixels along one axis, read off the first line of the flat `sources`."""
+    others = [axis for axis in range(x.rank) if axis != stretch.axis]
+    line = b.Slice(sources, [0] * len(others), [1] * len(others), others) if others else sources
+    step = b.product(b.dims(x)[stretch.axis + 1 :])
+    pixel = b.reshape(b.cast(line, "int64") / step % stretch.size, [stretch.count, 1])
+    return Taps(pixel, b.full([stretch.count, 1], 1, POSITION))
+
+
+def _suits_matrices(b: Builder, op: Op, stretches: Sequence[_Stretch]) -> bool:
+    lengths = [length for it in stretches for length in (it.size, it.count)]
+    if not (stretches and op.cotangent in b.finite and (is_large(op.inputs[0]) or is_large(op.output))):
+        return False
+    return all(isinstance(it, int) and 0 < it <= LONGEST_BY_MATRIX for it in lengths)
+
+
+def _by_matrices(b: Builder, op: Op, taps: Mapping[_Stretch, Taps]) -> Value:
+    """Along each axis, a product with the matrix [outputs, pixels] of the weights."""
+    x, g, sizes = op.inputs[0], b.widen(op.cotangent), b.dims(op.output)
+    for stretch, (pixel, weight) in reversed(list(taps.items())):
+        axis, shape = stretch.axis, [stretch.count, stretch.size]
+        matrix = b.cast(scattered(b, b.hint(weight, [stretch.count, None]), pixel, shape, 1), g)
+        before, after = b.product(sizes[:axis]), b.product(sizes[axis + 1 :])
+        if axis == x.rank - 1:
+            g = b.reshape(g, [before, stretch.count]) @ matrix
+        else:
+            g = b.Transpose(matrix) @ b.reshape(g, [before, stretch.count, after])
+        sizes[axis] = stretch.size
+    return b.cast(b.reshape_like(g, x), x)
 
 
 def _stretches(b: Builder, op: Op) -> list[_Stretch]:

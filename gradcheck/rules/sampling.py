@@ -6,9 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
-from gradcheck.rules.interpolation import Taps, pixel_rows, sample, taps_around
+from gradcheck.rules.interpolation import Taps, pixel_rows, sample, spread_by_cells, taps_around
 from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.precision import widened
+from gradcheck.rules.rows import is_worth_merging
 from gradcheck.rules.windows import spatial_sizes
 
 # The coefficient of PyTorch's bicubic kernel, to which GridSample's definition refers.
@@ -26,16 +27,28 @@ def grid_sample(b: Builder, op: Op) -> Gradients:
     sizes = spatial_sizes(b, image, rank)
     batch, count = b.dim(image, 0), b.product(b.dim(points, 1 + axis) for axis in range(rank))
 
+    def taps_of(grid: Value) -> list[Taps]:
+        grid = b.reshape(b.widen(grid), [batch, count, rank])
+        grid = b.cast(grid, image) if image.dtype.itemsize > grid.dtype.itemsize else grid
+        return [_grid_taps(b, op, b.Gather(grid, rank - 1 - i, axis=2), sizes[i]) for i in range(rank)]
+
     def forward(x: Value, grid: Value) -> Value:
-        x, grid = b.widen(x), b.reshape(b.widen(grid), [batch, count, rank])
-        if x.dtype.itemsize > grid.dtype.itemsize:
-            grid = b.cast(grid, x)
-        taps = [_grid_taps(b, op, b.Gather(grid, rank - 1 - i, axis=2), sizes[i]) for i in range(rank)]
-        images = b.reshape(b.cast(x, grid), [batch, b.dim(x, 1), b.product(sizes)])
+        taps = taps_of(grid)
+        images = b.reshape(b.cast(x, taps[0].weight), [batch, b.dim(x, 1), b.product(sizes)])
         values = b.transpose(b.sum(sample(b, images, taps, sizes), [2]), [0, 2, 1])
         return b.cast(b.reshape_like(values, op.output), op.output)
 
-    return op.through(forward)
+    gradients, channels = op.through(forward), b.dim(image, 1)
+    if (
+        op.attr("mode").endswith("linear")
+        and op.cotangent in b.finite
+        and is_worth_merging(op.output, 2**rank * channels)
+    ):
+        taps = taps_of(points)
+        g = b.transpose(b.reshape(b.cast(op.cotangent, taps[0].weight), [batch, channels, count]), [0, 2, 1])
+        rows = b.reshape(spread_by_cells(b, g, taps, sizes), [batch, b.product(sizes), channels])
+        gradients[0] = b.cast(b.reshape_like(b.transpose(rows, [0, 2, 1]), image), image)
+    return gradients
 
 
 def _grid_taps(b: Builder, op: Op, coordinate: Value, size: Size) -> Taps:

@@ -3,9 +3,11 @@
 import math
 
 from gradcheck.graph import END
-from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.cost import masked
 from gradcheck.rules.positions import around, flatten, positions, scattered
 from gradcheck.rules.reductions import product_of_others
+from gradcheck.rules.rows import is_worth_merging, merged, rows_added
 
 
 @rule("ScatterElements", "Scatter")
@@ -46,7 +48,33 @@ def scatter_nd(b: Builder, op: Op) -> Gradients:
         return g, None, gather(g)
     if op.attr("reduction") == "none":
         return b.ScatterND(g, indices, b.full(b.shape(updates), 0, g)), None, gather(g)
+    length = b.dim(indices, -1)
+    if op.attr("reduction") != "mean" and isinstance(length, int) and length and data.static_shape:
+        lead, width = data.static_shape[:length], math.prod(data.static_shape[length:])
+        keys = flatten(b, b.GatherND(b.reshape(b.arange(math.prod(lead)), lead), indices))
+        if is_worth_merging(updates, width):
+            return _by_rows(b, op, keys, [b.size(keys), width])
     return _reduced(b, op, flatten(b, gather(positions(b, data))))
+
+
+def _by_rows(b: Builder, op: Op, keys: Value, shape: list[Size]) -> Gradients:
+    """The gradients of a ScatterND by mul, max or min, whose updates of this shape go to the rows `keys`."""
+    data, _, updates = op.inputs
+    count = b.size(data) // shape[1]
+    x, y, g = (b.reshape(b.widen(it), [count, shape[1]]) for it in (data, op.output, op.cotangent))
+    rows = b.reshape(b.widen(updates), shape)
+    if op.attr("reduction") == "mul":  # A tree of products divides by nothing, and so is exact at zeros.
+        d_data, d_rows = b.vjp(
+            lambda x, rows: x * merged(b, rows, keys, count, Value.__mul__, 1).dense(b), [x, rows], [g]
+        )
+    else:
+        kept, taken = b.Equal(x, y), b.Equal(rows, b.Gather(y, keys))
+        share = g / b.Max(b.cast(kept, g) + rows_added(b, b.cast(taken, g), keys, count, merging=True), 1)
+        shares = b.Gather(share, keys)
+        b.finite.update([share, shares] if op.cotangent in b.finite else [])
+        d_data, d_rows = masked(b, kept, share), masked(b, taken, shares)
+    pairs = ((d_data, data), (None, data), (d_rows, updates))
+    return [None if d is None else b.cast(b.reshape_like(d, like), like) for d, like in pairs]
 
 
 @rule("TensorScatter")

@@ -2,6 +2,7 @@
 
 from gradcheck.graph.values import INT64
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules.context import Update
 
 
 def _from_front(b: Builder, position: Value, length: Value) -> Value:
@@ -28,10 +29,9 @@ def sequence_construct(b: Builder, op: Op) -> Gradients:
 
 
 @rule("SequenceAt")
-def sequence_at(b: Builder, op: Op) -> Gradients:
+def sequence_at(b: Builder, op: Op) -> Update:
     """A sequence of zeros, with dY at the position."""
-    sequence, position = op.inputs
-    return _replace(b, b.zeros_like(sequence), position, op.cotangent)
+    return Update(lambda total: add_at(b, total, op.inputs[1], op.cotangent))
 
 
 @rule("SequenceInsert")

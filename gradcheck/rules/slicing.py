@@ -1,7 +1,9 @@
 """Slice, and Gather along one axis."""
 
-from gradcheck.rules import Builder, Gradients, Op, Size, rule
-from gradcheck.rules.positions import scattered
+from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.cost import is_large
+from gradcheck.rules.positions import flatten, scattered
+from gradcheck.rules.rows import is_worth_merging, rows_added
 
 
 @rule("Slice")
@@ -29,6 +31,14 @@ def slice_(b: Builder, op: Op) -> Gradients:
 def gather(b: Builder, op: Op) -> Gradients:
     """dX = zeros with dY added at the indices, so a repeated index accumulates."""
     (x, indices), axis = op.inputs, op.attr("axis")
+    if is_large(x) or is_large(op.output):
+        if (
+            x.shape is not None
+            and x.rank > 1
+            and axis % x.rank == 0
+            and isinstance(width := b.product(b.dims(x)[1:]), int)
+        ):
+            return _gather_rows(b, op, width)
     if x.shape is not None:
         before, after = b.dims(x)[:axis], b.dims(x)[axis % x.rank + 1 :]
     else:
@@ -39,3 +49,13 @@ def gather(b: Builder, op: Op) -> Gradients:
     targets, shape = b.reshape(indices, [count, *[1] * len(after)]), [*before, b.dim(x, axis), *after]
     total = scattered(b, g, targets, shape, len(before), signed=True)
     return b.cast(total if x.shape is not None else b.reshape_like(total, x), x)
+
+
+def _gather_rows(b: Builder, op: Op, width: int) -> Value:
+    x, indices = op.inputs
+    keys, count = b.cast(flatten(b, indices), "int64"), b.dim(x, 0)
+    rows = b.reshape(b.widen(op.cotangent), [b.size(indices), width])
+    keys = keys + b.cast(keys < 0, keys) * count
+    return b.cast(
+        b.reshape_like(rows_added(b, rows, keys, count, merging=is_worth_merging(op.output, width)), x), x
+    )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from gradcheck.rules import Builder, Op, Size, Value
+from gradcheck.rules.cost import is_large
 from gradcheck.rules.parts import is_few
 
 SAME_PADDING = ("SAME_UPPER", "SAME_LOWER")
@@ -127,7 +128,8 @@ def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: in
     # A Conv stands in, unless it would spend most of its time on the zeros between and around the windows.
     spacing = [it.reach // b.maximum(it.count, 1) if isinstance(it.reach, int) else it.stride for it in axes]
     crowded = not is_few(*(it.overlap for it in axes if isinstance(it.kernel, int)))
-    if is_few(*spacing) and (group > 1 or crowded):
+    wasteful = is_large(windows) and any(it.stride > 1 for it in axes)
+    if is_few(*spacing) and ((group > 1 and not wasteful) or crowded):
         return _crop(b, _spread_by_conv(b, windows, w, axes, group), before, sizes)
     overhang = [axis.reach - axis.before - axis.size for axis in axes]
     static = [size for size in overhang if isinstance(size, int)]

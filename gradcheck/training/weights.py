@@ -67,7 +67,9 @@ def _listed(patterns: Names) -> list[str]:
     return [patterns] if isinstance(patterns, str) else list(map(str, patterns))
 
 
-def _matching(patterns: list[str], role: str, names: Mapping[str, list[str]], parameters: list[str]) -> set[str]:
+def _matching(
+    patterns: list[str], role: str, names: Mapping[str, list[str]], parameters: list[str]
+) -> set[str]:
     """A name may be any initializer's. A glob pattern or a module's path chooses among the parameters."""
     found = set()
     for pattern in patterns:

@@ -4,16 +4,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from onnx import helper, numpy_helper
 
 from gradcheck import InputError, differentiate, hessian, jacobian, jvp
-from gradcheck.backends import open_backend
-from gradcheck.catalog import bundled_cases, installed_opset, instantiate
-from gradcheck.check import Problem, examine
 from gradcheck.oracle import Evaluator
-from gradcheck.protos import all_nodes, copy_of, output_names, required_inputs
-
-
+from gradcheck.protos import all_nodes, output_names, required_inputs
 
 TWO = """g (double[N,3] x, double[3,K] w) => (double[N,K] y, double s) {
     h = MatMul(x, w)
@@ -36,7 +30,9 @@ def test_one_graph_serves_every_size_by_rows_or_by_columns(n, k):
     found = session(jacobian(TWO))({"x": x, "w": w})
     assert list(found) == ["y", "s", "y_jacobian_x", "y_jacobian_w", "s_jacobian_x", "s_jacobian_w"]
     slope = np.cos(x @ w)
-    np.testing.assert_allclose(found["y_jacobian_x"], np.einsum("nk,nm,jk->nkmj", slope, np.eye(n), w), atol=1e-12)
+    np.testing.assert_allclose(
+        found["y_jacobian_x"], np.einsum("nk,nm,jk->nkmj", slope, np.eye(n), w), atol=1e-12
+    )
     np.testing.assert_allclose(found["s_jacobian_w"], x.T @ np.sin(2 * x @ w), atol=1e-12)
     curvature = session(hessian(TWO, of="s"))({"x": x, "w": w})
     expected = np.einsum("nk,ni,nj,kl->ikjl", 2 * np.cos(2 * x @ w), x, x, np.eye(k))
@@ -46,7 +42,10 @@ def test_one_graph_serves_every_size_by_rows_or_by_columns(n, k):
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(2, 50), (50, 2)])
 def test_a_jacobian_takes_as_many_trips_as_its_shorter_side(inputs, outputs):
-    model = jacobian(f"g (float[{inputs}] x, float[{inputs},{outputs}] w) => (float[{outputs}] y) {{ y = MatMul(x, w) }}", "x")
+    model = jacobian(
+        f"g (float[{inputs}] x, float[{inputs},{outputs}] w) => (float[{outputs}] y) {{ y = MatMul(x, w) }}",
+        "x",
+    )
     (loop,) = (node for node in model.graph.node if node.op_type == "Loop")
     assert Evaluator(model).run({}, loop.input[:1])[loop.input[0]] == 2
 
@@ -74,7 +73,10 @@ def test_a_loss_is_summed_and_needs_no_cotangent():
         (lambda: hessian(TWO), "name one of y, s"),
         (lambda: differentiate(TWO, loss="t"), "`loss` names 't'"),
         (lambda: jvp("g (float[2] x) => (float[2] x_tangent) { x_tangent = Neg(x) }"), "another `suffix`"),
-        (lambda: jacobian("g (float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }"), "'y' is not a tensor"),
+        (
+            lambda: jacobian("g (float[2] x) => (seq(float[2]) y) { y = SequenceConstruct(x) }"),
+            "'y' is not a tensor",
+        ),
     ],
 )
 def test_a_bad_question_is_refused(call, message):

@@ -58,3 +58,57 @@ def test_bad_input_writes_nothing(cli, project, arguments, message):
     assert run.status == 2
     assert message in run.err
     assert not (project / "out.onnx").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "feeds", "name", "expected"),
+    [
+        ("--loss y", {}, "x_grad", np.cos),
+        ("--jvp", {"x_tangent": np.float32([1, 1])}, "y_tangent", np.cos),
+        ("--jacobian", {}, "y_jacobian_x", lambda x: np.diag(np.cos(x))),
+        ("--hessian --loss y", {}, "y_hessian_x_x", lambda x: np.diag(-np.sin(x))),
+    ],
+)
+def test_grad_has_a_flag_for_each_derivative(cli, flags, feeds, name, expected):
+    run, x = cli("grad", "sin.onnx", "-o", "out.onnx", *flags.split()), np.float32([0.5, 2])
+    assert run.status == 0 and name in run.out
+    np.testing.assert_allclose(
+        onnxruntime.InferenceSession("out.onnx").run([name], {"x": x} | feeds)[0], expected(x), 1e-5
+    )
+
+
+@pytest.mark.parametrize("flags", ["--jvp --hessian", "--jacobian --loss y", "--hessian --suffix _h"])
+def test_grad_refuses_flags_that_do_not_go_together(cli, flags):
+    run = cli("grad", "sin.onnx", "-o", "out.onnx", *flags.split())
+    assert run.status == 2 and "go " in run.err
+
+
+def test_a_cut_is_one_line_of_warning(cli, project):
+    (project / "round.onnxtxt").write_text(SIN.replace("Sin", "Round"))
+    assert cli("grad", "round.onnxtxt", "-o", "out.onnx").err.startswith(
+        "warning: the gradient is cut at the Round"
+    )
+    assert not cli("grad", "round.onnxtxt", "-o", "out.onnx", "--straight-through").err
+    run = cli("check", "round.onnxtxt")
+    assert (run.out + run.err).count("cut at the Round") == 1
+
+
+@pytest.mark.parametrize("suffix", [".textproto", ".json"])
+def test_the_text_formats_of_onnx_save_are_read_and_written(cli, project, suffix):
+    onnx.save(onnx.load("sin.onnx"), f"sin{suffix}")
+    assert (
+        cli("check", f"sin{suffix}").status == cli("grad", f"sin{suffix}", "-o", f"out{suffix}").status == 0
+    )
+    assert onnx.load(f"out{suffix}").graph.output[-1].name == "x_grad"
+    (project / f"cut{suffix}").write_text((project / f"sin{suffix}").read_text()[:70])
+    run = cli("check", f"cut{suffix}")
+    assert run.status == 2 and "is not an ONNX model" in run.err
+
+
+def test_a_long_check_says_what_it_is_doing(cli, project, monkeypatch):
+    monkeypatch.setattr("gradcheck.report.terminal.FIRST_LINE_SECONDS", 0.05)
+    (project / "slow.py").write_text(
+        "import time, toy\nclass Slow(toy.Right):\n    def before(self, op): time.sleep(1)"
+    )
+    run = cli("check", "sin.onnx", "--backend", "slow:Slow")
+    assert run.status == 0 and "s: holding the backend's gradients against finite differences" in run.err

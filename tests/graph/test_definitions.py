@@ -17,7 +17,9 @@ from gradcheck.protos import all_nodes, declaration
 MS, ML = "com.microsoft", "ai.onnx.ml"
 RNG = np.random.default_rng(0)
 # The definitions follow this release. Older ones lack inputs, and count a window in another way.
-pytestmark = pytest.mark.skipif(tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32), reason="an older onnxruntime")
+pytestmark = pytest.mark.skipif(
+    tuple(map(int, onnxruntime.__version__.split(".")[:2])) < (1, 32), reason="an older onnxruntime"
+)
 
 
 def floats(*shape):
@@ -118,7 +120,13 @@ def test_attention_with_left_padding():
 def test_causal_cross_attention_and_its_scores():
     inputs = [floats(2, 2, 4), floats(2, 3, 4), floats(2, 3, 4)]
     agrees("MultiHeadAttention", inputs, num_heads=2, unidirectional=1)
-    model, feeds = single("MultiHeadAttention", [*inputs, None, ints([3, 2]), floats(1, 2, 2, 3)], 4, num_heads=2, mask_filter_value=-2.0)
+    model, feeds = single(
+        "MultiHeadAttention",
+        [*inputs, None, ints([3, 2]), floats(1, 2, 2, 3)],
+        4,
+        num_heads=2,
+        mask_filter_value=-2.0,
+    )
     model.graph.output[3].type.tensor_type.elem_type = onnx.TensorProto.FLOAT
     assert_agrees(model, feeds)
 
@@ -163,7 +171,9 @@ def test_group_query_attention(step, option):
 
 @pytest.mark.parametrize("interleaved", [0, 1])
 def test_rotary_embedding(interleaved):
-    for shape, at in itertools.product([(2, 3, 8), (2, 2, 3, 4)], [np.array([2]), RNG.integers(0, 6, (2, 3))]):
+    for shape, at in itertools.product(
+        [(2, 3, 8), (2, 2, 3, 4)], [np.array([2]), RNG.integers(0, 6, (2, 3))]
+    ):
         agrees("RotaryEmbedding", [floats(*shape), at, floats(6, 2), floats(6, 2)], interleaved=interleaved)
     partial = {"num_heads": 2, "rotary_embedding_dim": 2, "interleaved": interleaved}
     agrees("RotaryEmbedding", [floats(2, 3, 12), np.array([1]), floats(6, 1), floats(6, 1)], **partial)
@@ -189,7 +199,12 @@ def test_the_quantisers_own_operators():
     agrees("QGemm", [*gemm, 4 * scale, zero], transB=1, atol=1)
     for op in ("QLinearAdd", "QLinearMul"):
         agrees(op, [x, scale, zero, octets(4), scale, zero, 3 * scale, zero], atol=1)
-    unary = {"LeakyRelu": {"alpha": 0.2}, "Sigmoid": {}, "GlobalAveragePool": {}, "AveragePool": {"kernel_shape": [2, 2]}}
+    unary = {
+        "LeakyRelu": {"alpha": 0.2},
+        "Sigmoid": {},
+        "GlobalAveragePool": {},
+        "AveragePool": {"kernel_shape": [2, 2]},
+    }
     for op, attributes in unary.items():
         agrees(f"QLinear{op}", [x, scale, zero, scale, zero], atol=1, **attributes)
     agrees("QuantizeLinear", [floats(2, 3), scale, zero])
@@ -219,7 +234,13 @@ def test_classical_operators_on_vectors_integers_zeros_and_gaps():
     agrees("Scaler", [np.arange(3)], domain=ML, offset=[1.0], scale=[0.5])
     agrees("LinearRegressor", [floats(3)], domain=ML, coefficients=[1.0, 2.0, 3.0])
     agrees("ArrayFeatureExtractor", [np.arange(5), np.array([[1], [3]])], domain=ML)
-    agrees("Imputer", [np.float32([[np.nan, 1], [2, np.nan]])], domain=ML, imputed_value_floats=[7.0, 8.0], replaced_value_float=np.nan)
+    agrees(
+        "Imputer",
+        [np.float32([[np.nan, 1], [2, np.nan]])],
+        domain=ML,
+        imputed_value_floats=[7.0, 8.0],
+        replaced_value_float=np.nan,
+    )
     for norm in ("MAX", "L1", "L2"):
         agrees("Normalizer", [np.float32([[0, 0], [-3, -1], [-4, 2]])], domain=ML, norm=norm)
 

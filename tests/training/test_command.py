@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from gradcheck import Trainer, training_model
 from gradcheck.cli import main
 
 
@@ -71,3 +72,17 @@ def test_a_run_that_diverges_writes_nothing(train, batch):
     status, _, err = train("model.onnx -o out.onnx --loss mse --optimizer sgd --learning-rate 1e9")
     assert status == 1 and "lower learning rate" in err
     assert not Path("out.onnx").exists()
+
+
+def test_it_prints_what_it_trains_and_the_loss_of_a_validation_file(train, batch):
+    np.savez("held.npz", **batch(9, seed=1))
+    status, out, _ = train("model.onnx -o out.onnx --epochs 1 --train *2 --validation held.npz --max-norm 1")
+    assert status == 0 and out.startswith("Training 2 of 4 tensors, with 18 of 43 values:\n  w2 [5, 3]\n")
+    expected = Trainer(training_model("out.onnx")).evaluate(batch(9, seed=1))
+    assert float(out.split("validation loss ")[1].split()[0]) == pytest.approx(expected, rel=1e-5)
+
+
+def test_a_bad_validation_file_is_refused_before_the_first_step(train):
+    np.savez("held.npz", x=np.zeros((3, 4)))
+    status, out, err = train("model.onnx -o out.onnx --validation held.npz")
+    assert (status, out) == (2, "") and "held.npz" in err and "'target'" in err

@@ -1,0 +1,141 @@
+"""The formulas for large tensors give the gradients that the plain ones do, and loops stay linear."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from gradcheck import differentiate, gradcheck
+from gradcheck.backends import open_backend
+from gradcheck.catalog import bundled_cases, installed_opset
+from gradcheck.oracle import Evaluator, Observer
+from gradcheck.rules import cost, rows
+from gradcheck.suite.checks import CaseCheck
+
+OPERATORS = (
+    *(
+        "Clip",
+        "Conv",
+        "ConvTranspose",
+        "DeformConv",
+        "Gather",
+        "GridSample",
+        "HardSigmoid",
+        "LayerNormalization",
+    ),
+    *(
+        "LeakyRelu",
+        "MaxPool",
+        "Pad",
+        "Relu",
+        "Resize",
+        "RoiAlign",
+        "ScatterND",
+        "ThresholdedRelu",
+        "Upsample",
+    ),
+)
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_the_bundled_cases_pass_when_every_tensor_counts_as_large(op, monkeypatch):
+    monkeypatch.setattr(cost, "LARGE", 0)
+    monkeypatch.setattr(rows, "MANY_ELEMENTS", 0)
+    monkeypatch.setattr(rows, "LONG_ROW", 1)
+    engine, wrong = open_backend("precise"), []
+    for case in bundled_cases():
+        if case.op == op and case.opset <= installed_opset() and not case.min_onnx:
+            check = CaseCheck(case, case.dtypes[0], 0)
+            for pose in {"static", "symbolic"} & set(case.poses()):
+                if not (result := check.examine(pose, engine)):
+                    wrong.append(f"{case.name}/{pose}: {result}")
+    assert not wrong, "\n".join(wrong)
+
+
+def run(text, **feeds):
+    return onnxruntime.InferenceSession(differentiate(text).SerializeToString()).run(None, feeds)[-1]
+
+
+def test_an_infinite_slope_behind_a_large_relu_stays_masked():
+    x = np.float32(np.resize([-1, 4], (200, 200)))
+    text = "g (float[200,200] x) => (float[200,200] y) { r = Relu(x)  y = Sqrt(r) }"
+    assert np.array_equal(run(text, x=x, y_grad=np.ones_like(x)), np.where(x > 0, 0.25, 0))
+
+
+def test_a_small_relu_masks_even_a_given_cotangent_that_is_not_finite():
+    text = "g (float[N] x) => (float[N] y) { y = Relu(x) }"
+    assert run(text, x=np.float32([-1, -1, 1]), y_grad=np.float32([np.inf, np.nan, 2])).tolist() == [0, 0, 2]
+
+
+@pytest.mark.parametrize("distinct", [1, 7, 5000])
+def test_many_rows_with_one_index_all_arrive_on_several_threads(distinct):
+    rng = np.random.default_rng(0)
+    ids, g = rng.integers(-distinct, distinct, 4096), np.float32(rng.integers(-8, 9, (4096, 128)))
+    expected = np.zeros((5000, 128), np.float32)
+    np.add.at(expected, ids, g)
+    text = "g (float[5000,128] x, int64[4096] ids) => (float[4096,128] y) { y = Gather(x, ids) }"
+    assert np.array_equal(run(text, x=expected, ids=ids, y_grad=g), expected)
+
+
+class Work(Observer):
+    """Counts the elements of the tensors that nodes make, and the nodes."""
+
+    total = 0
+
+    def see(self, frame, step, results):
+        self.total += 1 + sum(y.size for y in results if isinstance(y, np.ndarray))
+        return results
+
+
+LOOPS = {
+    "Slice": "next = Add(at, one)  part = Slice(x, at, next)",
+    "uneven Slice": "two = Add(one, one)  odd = Mod(at, two)  next = Add(at, odd)  part = Slice(x, at, next)",
+    "GatherND": "part = GatherND(x, at)",
+    "GatherElements": "wide = Constant<value = int64[2] {1, 4}>()  all = Expand(at, wide)  part = GatherElements(x, all)",
+    "Slice beside Shape": "size = Shape<end = 1>(x)  last = Sub(size, at)  first = Sub(last, one)  part = Slice(x, first, last)",
+}
+HISTORY = """g (double[N,4] x) => (double[] y) {
+    zero = Constant<value = int64 {0}>()
+    n = Shape<end = 1>(x)
+    trips = Squeeze(n)
+    first = Gather(x, zero)
+    start = SequenceConstruct(first)
+    all = Loop(trips, "", start) <body = b (int64 i, bool go, seq(double[4]) old) => (bool on, seq(double[4]) new) {
+        on = Identity(go)
+        last = SequenceAt(old, i)
+        row = Gather(x, i)
+        sum = Add(last, row)
+        next = Sin(sum)
+        grown = SequenceInsert(old, next)
+        oldest = SequenceAt(old, zero)
+        product = Mul(oldest, next)
+        new = SequenceInsert(grown, product)
+    }>
+    y = SequenceAt(all, trips)
+}"""
+
+
+def reading(read):
+    return f"""g (double[N,4] x) => (double y) {{
+        n = Shape<end = 1>(x)
+        trips = Squeeze(n)
+        start = Constant<value = double {{0.5}}>()
+        y = Loop(trips, "", start) <body = b (int64 i, bool go, double old) => (bool on, double new) {{
+            on = Identity(go)
+            one = Constant<value = int64[1] {{1}}>()
+            at = Reshape(i, one)
+            {read}
+            total = ReduceSum<keepdims = 0>(part)
+            sum = Add(old, total)
+            new = Sin(sum)
+        }}>
+    }}"""
+
+
+@pytest.mark.parametrize("text", [*map(reading, LOOPS.values()), HISTORY], ids=[*LOOPS, "carried sequence"])
+def test_the_work_of_a_loop_grows_as_its_trips_do(text):
+    assert gradcheck(text, dims={"N": 5}, order=2)
+    evaluator, totals = Evaluator(differentiate(text, loss="y")), []
+    for trips in (20, 80):
+        evaluator.run({"x": np.ones((trips, 4))}, observer=(work := Work()))
+        totals.append(work.total)
+    assert totals[1] < 4.2 * totals[0]

@@ -1,0 +1,47 @@
+"""The judge verifies tangents, Jacobians and Hessians on a case of each operator. The script takes them all."""
+
+import math
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from gradcheck.catalog import bundled_cases, installed_opset
+
+CASES = [it for it in bundled_cases() if it.opset <= installed_opset() and not it.min_onnx]
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
+    return import_module("check_derivatives")
+
+
+def smallest(op):
+    cases = [case for case in CASES if case.op == op]
+    plain = [case for case in cases if not case.tags - {"beyond-spec"}] or cases
+    return min(plain, key=lambda case: sum(math.prod(it.shape or ()) for it in case.inputs.values()))
+
+
+@pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
+def test_every_kind_of_derivative_passes(op, script):
+    found = script.verdicts(smallest(op))
+    assert found["jacobian"] and found.get("jvp", True), found
+    # Where the loss is nearly linear, nothing is left to judge of its Hessian.
+    assert "hessian" not in found or found["hessian"].status in ("pass", "inconclusive"), found
+
+
+def test_a_wrong_rule_fails_each_kind(script, monkeypatch):
+    from gradcheck.rules import registry
+
+    assert registry.has_rule("Sinh", "")
+
+    monkeypatch.setattr(registry, "_RULES", {key: list(it) for key, it in registry._RULES.items()})
+    registry.slope("Sinh")(lambda b, x, y: b.Cosh(x) * 1.01)
+    registry.slope("Cosh")(lambda b, x, y: b.Sinh(x) * 1.1)
+    try:
+        assert {kind: it.status for kind, it in script.verdicts(smallest("Sinh")).items()} == dict.fromkeys(
+            ["jacobian", "jvp", "hessian"], "fail"
+        )
+    finally:
+        registry.find_rule.cache_clear()
