@@ -109,8 +109,8 @@ def _links(node: Node) -> Iterator[tuple[Value | None, Value | None]]:
 
 def _closure(edges: Iterable[_Edge], start: Iterable[Value], *, back: bool = False) -> set[Value]:
     following = defaultdict(list)
-    for edge in edges:
-        following[edge[back]].append(edge[not back])
+    for source, target, *_ in edges:
+        following[target if back else source].append(source if back else target)
     found, pending = set(), list(start)
     while pending:
         if (value := pending.pop()) not in found:

@@ -99,6 +99,8 @@ class _Twins:
         if name == "DynamicQuantizeLinear":  # Its range follows its input, so nothing saturates.
             scale = b.require_output(node, 1)
             self._reroute(node, 1, None)
+            zero = b.cast(level := b.require_output(node, 2), FLOAT32)
+            self._twins[level] = self._joined(zero, b.zeros_like(zero))
             return x[0] / scale
         if self._twins.keys().isdisjoint(node.inputs) or y.dtype == BOOL:
             return None
@@ -152,7 +154,7 @@ class _Twins:
         """A scale or a zero point, for all of `x`, each slice or each block, so that it broadcasts to `x`."""
         if parameter is None:
             return 0
-        b, parameter = self._b, self._b.cast(parameter, FLOAT32)
+        b, parameter = self._b, self._floats(parameter)
         if parameter.shape in ((), (1,)):
             return b.reshape(parameter, [])
         if block:

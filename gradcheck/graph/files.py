@@ -264,7 +264,7 @@ def as_checked(model: ModelProto) -> ModelProto:
             onnx.checker.check_node(node)
             node.CopyFrom(onnx.helper.make_node("Sum", node.input, node.output))
         elif is_unofficial(node, opsets[0]):
-            node.CopyFrom(onnx.helper.make_node("Split", node.input[:1], filter(None, node.output)))
+            node.CopyFrom(onnx.helper.make_node("Split", node.input[:1], [y for y in node.output if y]))
     return model
 
 

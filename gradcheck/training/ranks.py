@@ -74,6 +74,7 @@ class Partitioned:
         loss, gradients = self.gradients(feeds)
         common, private = dict(self._common), {rank: dict(it) for rank, it in self.private.items()}
         with group.together():
+            require_finite(loss, {}, {})
             for rank, session in self._updates.items():
                 own = {plan.sums[name]: it for name, it in gradients.items() if plan.owners[name] == rank}
                 results = session.run({**feeds, **self._common, **self.private[rank], **own})
@@ -81,7 +82,7 @@ class Partitioned:
                     store = private[rank] if key in plan.private else common
                     store[key] = assigned(key, store[key], results.get(value))
                 require_finite(None, self.private[rank], private[rank])
-            require_finite(loss, self._common, common)
+            require_finite(None, self._common, common)
         for key, updater in plan.updaters.items():
             if updater is not None and key not in plan.private:
                 common[key] = group.broadcast(common[key], updater)

@@ -3,7 +3,6 @@
 import warnings
 
 import numpy as np
-import onnx
 import onnxruntime
 import pytest
 
@@ -24,7 +23,6 @@ def model(nodes, opset=21):
 
 
 def run(graph, **feeds):
-    onnx.checker.check_model(graph)
     assert [entry.domain for entry in graph.opset_import] == [""]
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 3

@@ -134,7 +134,7 @@ def _between_quantisers(name: str, arity: int) -> None:
     def definition(b: GraphBuilder, *inputs: Any, channels_last: int = 0, **attributes: Any) -> Value:
         if channels_last:
             raise InputError("its channels are laid out for one processor; use the unoptimised file")
-        padded = [*inputs, None]
+        padded: list[Any] = [*inputs, None]
         operands = [b.DequantizeLinear(*padded[3 * index : 3 * index + 3]) for index in range(arity)]
         scale, zero = padded[3 * arity : 3 * arity + 2]
         return _requantized(b, b.op(name, *operands, **attributes), scale, zero, inputs[0])
