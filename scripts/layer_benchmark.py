@@ -15,7 +15,6 @@ from importlib.util import find_spec
 
 import numpy as np
 import onnx
-import onnxruntime
 import torch
 from onnx import numpy_helper
 from speed_benchmark import spelt, timed
@@ -315,7 +314,9 @@ def layers() -> list[Layer]:
     ]
 
 
-def session(model: onnx.ModelProto) -> onnxruntime.InferenceSession:
+def session(model: onnx.ModelProto):
+    import onnxruntime  # Only now that its telemetry is off.
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
     return onnxruntime.InferenceSession(model.SerializeToString(), options)
@@ -339,7 +340,7 @@ def row(layer: Layer) -> str:
     for mine, other in zip(ours(), theirs(), strict=True) if layer.peer else ():
         assert np.linalg.norm(mine - other.numpy()) < 1e-2 * np.linalg.norm(mine), layer.label
     alone, whole, *peer = timed(
-        lambda: forward.run(None, feeds), ours, *[theirs] * bool(layer.peer), repeats=9
+        lambda: forward.run(None, feeds), ours, *[theirs] * bool(layer.peer), repeats=15
     )
     within = whole <= max([PASSES * alone, *(TIMES_PYTORCH * it for it in peer)])
     cells = [layer.label, "×".join(map(str, arrays[0].shape)), spelt(whole), f"{whole / alone:.1f}"]

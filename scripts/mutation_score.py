@@ -18,12 +18,13 @@ import tomllib
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import onnx
 from mutants import Mutant, Source, applied
@@ -33,11 +34,12 @@ from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import open_backend
 from gradcheck.catalog import STATIC, Case, bundled_cases, case_id, installed_opset
 from gradcheck.check import examine
+from gradcheck.rules import cost
 from gradcheck.suite.checks import CaseCheck
 
 EQUIVALENT = Path(__file__).with_name("equivalent_mutants.toml")
 JOURNAL = Path(__file__).parents[1] / "build" / "mutants.jsonl"
-NOT_RULES = {"context", "registry"}
+NOT_RULES = {"context", "cost", "registry"}
 TARGET = 0.99
 
 # The slowest bundled case takes a fraction of this, so only a mutant that runs away meets these limits.
@@ -65,13 +67,20 @@ def time_limit(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGPROF, previous)
 
 
+@contextmanager
+def all_large() -> Iterator[None]:
+    """Make the rules take their formulas for large tensors, which the small cases would not reach."""
+    with patch.multiple(cost, LARGE=0, MANY_ELEMENTS=0, LONG_ROW=1):
+        yield
+
+
 class Probe:
     """One case at one dtype and pose, with the lines of the rules that it executes."""
 
     engine = open_backend("precise")
 
-    def __init__(self, check: CaseCheck, dtype: str, pose: str, paths: set[str]) -> None:
-        self.id = case_id(check.case, dtype, pose)
+    def __init__(self, check: CaseCheck, dtype: str, pose: str, paths: set[str], large: bool = False) -> None:
+        self.id, self.sizing = case_id(check.case, dtype, pose), all_large if large else nullcontext
         self.problem, self.order = check.problem, check.case.order
         self.model, self.wrt = check.model(pose), list(check.case.scored(pose))
         with traced(paths) as self.lines:
@@ -86,13 +95,15 @@ class Probe:
         return gradient_graph(graph.model, wrt, [*self.problem.of, *graph.gradients.values()]).model
 
     def fingerprint(self) -> bytes:
-        return hashlib.sha256(self.graph().SerializeToString()).digest()
+        with self.sizing():
+            return hashlib.sha256(self.graph().SerializeToString()).digest()
 
     def verdict(self) -> str | None:
         """How the case turns a run red, if it does. An invalid graph raises."""
-        result = self._examine()
-        if result:  # `precise` runs some graphs that a runtime would refuse to load.
-            onnx.checker.check_model(self.graph(), full_check=True)
+        with self.sizing():
+            result = self._examine()
+            if result:  # `precise` runs some graphs that a runtime would refuse to load.
+                onnx.checker.check_model(self.graph(), full_check=True)
         if result.status == "fail":
             wrong = result.reason in ("wrong-value", "imprecise", "nan")
             return "wrong value" if wrong else "wrong shape or type"
@@ -136,7 +147,12 @@ def probes(cases: Iterable[Case], paths: set[str]) -> Iterator[Probe]:
             try:
                 check = CaseCheck(case, dtype, 0)
                 poses = case.poses() if dtype == dtypes[0] else (STATIC,)
-                yield from [Probe(check, dtype, pose, paths) for pose in poses]
+                found = [Probe(check, dtype, pose, paths) for pose in poses]
+                twins = [Probe(check, dtype, pose, paths, large=True) for pose in poses if dtype == dtypes[0]]
+                yield from found
+                yield from (
+                    twin for twin, it in zip(twins, found, strict=False) if twin.original != it.original
+                )
             except ValueError as error:
                 print(f"left out: {case_id(case, dtype)}: {error}", file=sys.stderr)
 

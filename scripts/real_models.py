@@ -8,6 +8,8 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
+from gradcheck.backends.loading import switch_off_telemetry
+
 
 def torch_resnet18():
     """ResNet-18 in evaluation mode, with random weights."""
@@ -80,4 +82,17 @@ def minilm() -> onnx.ModelProto:
     return onnx.load(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))
 
 
-MODELS = {"all-MiniLM-L6-v2": minilm, "ResNet-18": resnet18, "InceptionV2": inception_v2}
+def optimised_minilm() -> onnx.ModelProto:
+    """`minilm` after onnxruntime's transformer optimiser, which fuses nearly all of it."""
+    switch_off_telemetry()
+    from onnxruntime.transformers.optimizer import optimize_by_fusion
+
+    return optimize_by_fusion(minilm(), "bert", 12, 384).model
+
+
+MODELS = {
+    "all-MiniLM-L6-v2": minilm,
+    "all-MiniLM-L6-v2, optimised": optimised_minilm,
+    "ResNet-18": resnet18,
+    "InceptionV2": inception_v2,
+}

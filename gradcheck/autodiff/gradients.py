@@ -6,6 +6,7 @@ from onnx import ModelProto
 
 from gradcheck.autodiff.cuts import warn_of_cuts
 from gradcheck.autodiff.editable import EditableModel, Named, Names
+from gradcheck.autodiff.idioms import with_whole_layers
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Value
 from gradcheck.protos import GradientGraph
@@ -98,7 +99,9 @@ def _build(
     b.finite.update(cotangents.values())
     declared = [cotangent.type for cotangent in cotangents.values()]
     seeds = [(y, seed_of_sum(b, y) if name == loss else cotangents[name]) for name, y in of.items()]
-    found = b.backward(editable.nodes, seeds, list(wrt.values()))
+    found = b.backward(
+        with_whole_layers(editable.nodes, {*wrt.values(), *of.values()}), seeds, list(wrt.values())
+    )
     gradients = {
         name: editable.new_output(name + suffix, gradient, x)
         for (name, x), gradient in zip(wrt.items(), found, strict=True)

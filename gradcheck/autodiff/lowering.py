@@ -6,6 +6,7 @@ from onnx import ModelProto
 
 from gradcheck.autodiff.editable import EditableModel
 from gradcheck.autodiff.gradients import seed_of_sum
+from gradcheck.autodiff.idioms import with_whole_layers
 from gradcheck.autodiff.stages import lower_stages
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Node, Value, load_model, same_shape
@@ -110,7 +111,8 @@ def _gradient(b: Builder, node: Node, scope: dict[str, Value]) -> list[Value | N
     y = values.get(y, y)
     seed = seed_of_sum(b, y)
     variables = [values.get(x, x) for x in wrt]
-    gradients = b.backward(nodes, [(y, seed)], variables, {values.get(x, x) for x in named})
+    independent = {values.get(x, x) for x in named}
+    gradients = b.backward(with_whole_layers(nodes, {y, *independent}), [(y, seed)], variables, independent)
     found = dict(zip(wrt, gradients, strict=True))
     return [None if x not in found else b.zeros_like(fed[x]) if found[x] is None else found[x] for x in xs]
 

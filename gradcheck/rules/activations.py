@@ -112,24 +112,26 @@ def clip(b: Builder, op: Op) -> Gradients:
     return g, d_low, d_high
 
 
-def _twice_cosh(b: Builder, x: Value) -> Value:
-    """exp(x) + exp(-x). It stops growing before it overflows, where its inverse square has long been 0."""
-    limit = math.floor(-math.log(np.finfo(x.dtype).tiny))
-    e = b.Exp(b.Clip(x, -limit, limit))
-    return e + b.Reciprocal(e)
+def _largest_exponent(x: Value) -> int:
+    """Up to here, neither exp(x) nor exp(-x) leaves the normal numbers of its type."""
+    return math.floor(-math.log(np.finfo(x.dtype).tiny))
 
 
 @rule("Sigmoid")
 def sigmoid(b: Builder, op: Op) -> Gradients:
-    """dX = dY * Y (1 - Y), computed as dY / (2 cosh(X / 2))^2, which is accurate in both tails."""
-    root = _twice_cosh(b, b.widen(op.inputs[0]) * 0.5)
-    return b.cast(b.widen(op.cotangent) / root / root, op.output)
+    """dX = dY * Y (1 - Y), computed as dY E / (1 + E)^2 with E = exp X, which is accurate in both tails."""
+    x = b.widen(op.inputs[0])
+    e = b.Exp(b.Clip(x, None, _largest_exponent(x)))
+    total = 1 + e
+    return b.cast(b.widen(op.cotangent) * (e / total) / total, op.output)
 
 
 @rule("Tanh")
 def tanh(b: Builder, op: Op) -> Gradients:
     """dX = dY * (1 - Y^2), computed as dY / cosh(X)^2, which is accurate in both tails."""
-    root = _twice_cosh(b, b.widen(op.inputs[0])) * 0.5
+    x = b.widen(op.inputs[0])
+    e = b.Exp(b.Clip(x, -_largest_exponent(x), _largest_exponent(x)))
+    root = (e + b.Reciprocal(e)) * 0.5
     return b.cast(b.widen(op.cotangent) / root / root, op.output)
 
 
@@ -191,7 +193,10 @@ def gelu(b: Builder, x: Value, y: Value | None, approximate: str) -> Value:
         sum_ = 1 + e
         return b.cast((1 + e / sum_ * z * (gain - 3 * cubic)) / sum_, x)
     t = wide * math.sqrt(0.5)
-    return b.cast((b.Erf(t) + t * b.Exp(math.log(2 / math.sqrt(math.pi)) - t * t) + 1) * 0.5, x)
+    share = (
+        b.HardSigmoid(b.Erf(t), alpha=0.5, beta=0.5) if is_large(x) else (b.Erf(t) + 1) * 0.5
+    )  # One pass less.
+    return b.cast(share + t * b.Exp(-math.log(math.pi) / 2 - t * t), x)
 
 
 @rule("SwiGLU")

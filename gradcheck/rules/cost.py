@@ -6,11 +6,13 @@ into NaN, so it serves only where the cotangent has come through no operator wit
 
 import math
 
-from gradcheck.graph import Node, Value
+from gradcheck.graph import Node, Size, Value
 from gradcheck.rules.context import Builder
 
 # Elements. Below this, the time goes on starting each node, so the formula with the fewest is the best.
 LARGE = 2**14
+# Elements in all, and in a row, from which merging rows pays for its sort and for a Loop, which some runtimes lack.
+MANY_ELEMENTS, LONG_ROW = 2**19, 16
 # What a symbolic size counts as: a small batch.
 _UNKNOWN_SIZE = 8
 
@@ -27,6 +29,11 @@ def likely_size(x: Value) -> int:
 
 def is_large(x: Value) -> bool:
     return x.shape is not None and likely_size(x) >= LARGE
+
+
+def is_worth_merging(x: Value, width: Size) -> bool:
+    """Whether to merge the rows of this width that a tensor holds."""
+    return isinstance(width, int) and width >= LONG_ROW and likely_size(x) >= MANY_ELEMENTS
 
 
 def keeps_finite(node: Node) -> bool:

@@ -11,11 +11,8 @@ import numpy as np
 
 from gradcheck.graph.values import INT64
 from gradcheck.rules import Builder, Size, Value
-from gradcheck.rules.cost import likely_size
 from gradcheck.rules.positions import scattered
 
-# Elements in all, and in a row, from which merging pays for its sort and for a Loop, which some runtimes lack.
-MANY_ELEMENTS, LONG_ROW = 2**19, 16
 # Each trip doubles the rows that one has taken in, and there are fewer than 2^31.
 _SPANS = 2 ** np.arange(31, dtype=INT64)
 
@@ -28,11 +25,6 @@ class Totals(NamedTuple):
 
     def dense(self, b: Builder) -> Value:
         return b.Gather(self.table, self.places)
-
-
-def is_worth_merging(x: Value, width: Size) -> bool:
-    """Whether to merge the rows of this width that a tensor holds."""
-    return isinstance(width, int) and width >= LONG_ROW and likely_size(x) >= MANY_ELEMENTS
 
 
 def merged(

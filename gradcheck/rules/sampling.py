@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
+from gradcheck.rules.cost import is_worth_merging
 from gradcheck.rules.interpolation import Taps, pixel_rows, sample, spread_by_cells, taps_around
 from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.precision import widened
-from gradcheck.rules.rows import is_worth_merging
 from gradcheck.rules.windows import spatial_sizes
 
 # The coefficient of PyTorch's bicubic kernel, to which GridSample's definition refers.

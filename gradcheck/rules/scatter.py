@@ -4,10 +4,10 @@ import math
 
 from gradcheck.graph import END
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
-from gradcheck.rules.cost import masked
+from gradcheck.rules.cost import is_worth_merging, masked
 from gradcheck.rules.positions import around, flatten, positions, scattered
 from gradcheck.rules.reductions import product_of_others
-from gradcheck.rules.rows import is_worth_merging, merged, rows_added
+from gradcheck.rules.rows import merged, rows_added
 
 
 @rule("ScatterElements", "Scatter")

@@ -1,9 +1,9 @@
 """Slice, and Gather along one axis."""
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
-from gradcheck.rules.cost import is_large
+from gradcheck.rules.cost import is_large, is_worth_merging
 from gradcheck.rules.positions import flatten, scattered
-from gradcheck.rules.rows import is_worth_merging, rows_added
+from gradcheck.rules.rows import rows_added
 
 
 @rule("Slice")

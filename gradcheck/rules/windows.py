@@ -7,6 +7,8 @@ whole, which is several times faster than gathering or scattering single element
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from gradcheck.rules import Builder, Op, Size, Value
 from gradcheck.rules.cost import is_large
 from gradcheck.rules.parts import is_few
@@ -124,6 +126,8 @@ def convolve(b: Builder, image: Value, w: Value, axes: Sequence[Axis], group: in
 def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: int) -> Value:
     """The transpose of `convolve`: ConvTranspose with this geometry."""
     before, sizes = [axis.before for axis in axes], [axis.size for axis in axes]
+    if is_large(windows) and (mirrored := _mirrored(axes)):  # Runtimes tune Conv far more.
+        return convolve(b, windows, _flipped(b, w, axes, group, by_product=True), mirrored, group)
     # onnx.reference has no working ConvTranspose with groups, and onnxruntime's holds a table of all taps.
     # A Conv stands in, unless it would spend most of its time on the zeros between and around the windows.
     spacing = [it.reach // b.maximum(it.count, 1) if isinstance(it.reach, int) else it.stride for it in axes]
@@ -149,15 +153,35 @@ def _spread_by_conv(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], 
         gaps = [size for axis in axes for size in (0, axis.stride - 1)]
         spaced = b.Pad(split, [0] * (split.rank + 2) + gaps)
         windows = b.reshape(spaced, [*lead, *(axis.count * axis.stride for axis in axes)])
-    filters, channels, kernel = b.dim(w, 0) // group, b.dim(w, 1), [axis.kernel for axis in axes]
-    swapped = b.transpose(b.reshape(w, [group, filters, channels, b.product(kernel)]), [0, 2, 1, 3])
-    backwards = b.dim(swapped, 3) - 1 - b.arange(b.dim(swapped, 3))  # tract fails on this as a Slice.
-    flipped = b.reshape(b.Gather(swapped, backwards, axis=3), [group * channels, filters, *kernel])
     full = []
     for axis, size in zip(axes, spatial_sizes(b, windows, rank), strict=True):
         pad = (axis.kernel - 1) * axis.dilation
         full.append(Axis(size, size + pad, axis.kernel, 1, axis.dilation, pad, pad))
-    return convolve(b, windows, flipped, full, group)
+    return convolve(b, windows, _flipped(b, w, axes, group), full, group)
+
+
+def _mirrored(axes: Sequence[Axis]) -> list[Axis]:
+    """The geometry of a Conv from the windows back to the pixels, if one with plain pads has it."""
+    found = []
+    for it in axes:
+        span = (it.kernel - 1) * it.dilation
+        pads = span - it.before, span - it.after
+        if it.stride > 1 or not all(isinstance(pad, int) and pad >= 0 for pad in pads):
+            return []
+        found.append(Axis(it.count, it.size, it.kernel, 1, it.dilation, *pads))
+    return found
+
+
+def _flipped(b: Builder, w: Value, axes: Sequence[Axis], group: int, by_product: bool = False) -> Value:
+    """The kernel with its taps in reverse, and its filters and channels exchanged."""
+    filters, channels, kernel = b.dim(w, 0) // group, b.dim(w, 1), [axis.kernel for axis in axes]
+    taps = b.product(kernel)
+    swapped = b.transpose(b.reshape(w, [group, filters, channels, taps]), [0, 2, 1, 3])
+    if by_product and isinstance(taps, int) and is_few(taps):  # Gather takes single elements slowly.
+        turned = swapped @ b.constant(np.eye(taps)[::-1], w)
+    else:
+        turned = b.Gather(swapped, taps - 1 - b.arange(taps), axis=3)  # tract fails on this as a Slice.
+    return b.reshape(turned, [group * channels, filters, *kernel])
 
 
 def _steps(axes: Sequence[Axis], group: int) -> dict[str, object]:

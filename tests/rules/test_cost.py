@@ -8,7 +8,7 @@ from gradcheck import differentiate, gradcheck
 from gradcheck.backends import open_backend
 from gradcheck.catalog import bundled_cases, installed_opset
 from gradcheck.oracle import Evaluator, Observer
-from gradcheck.rules import cost, rows
+from gradcheck.rules import cost
 from gradcheck.suite.checks import CaseCheck
 
 OPERATORS = (
@@ -19,6 +19,8 @@ OPERATORS = (
         "DeformConv",
         "Gather",
         "GridSample",
+        "AveragePool",
+        "Gelu",
         "HardSigmoid",
         "LayerNormalization",
     ),
@@ -39,8 +41,8 @@ OPERATORS = (
 @pytest.mark.parametrize("op", OPERATORS)
 def test_the_bundled_cases_pass_when_every_tensor_counts_as_large(op, monkeypatch):
     monkeypatch.setattr(cost, "LARGE", 0)
-    monkeypatch.setattr(rows, "MANY_ELEMENTS", 0)
-    monkeypatch.setattr(rows, "LONG_ROW", 1)
+    monkeypatch.setattr(cost, "MANY_ELEMENTS", 0)
+    monkeypatch.setattr(cost, "LONG_ROW", 1)
     engine, wrong = open_backend("precise"), []
     for case in bundled_cases():
         if case.op == op and case.opset <= installed_opset() and not case.min_onnx:
@@ -139,3 +141,34 @@ def test_the_work_of_a_loop_grows_as_its_trips_do(text):
         evaluator.run({"x": np.ones((trips, 4))}, observer=(work := Work()))
         totals.append(work.total)
     assert totals[1] < 4.2 * totals[0]
+
+
+SPELT_OUT = """<opset_import: ["" : 11]> g (float[4,64,64] x, float[64] scale, float[64] bias) => (float[4,64,64] y) {
+    two = Constant<value = float {2}>()  small = Constant<value = float {0.01}>()  one = Constant<value = float {1}>()
+    root = Constant<value = float {1.4142135}>()  half = Constant<value = float {0.5}>()
+    mean = ReduceMean<axes = [-1]>(x)  centred = Sub(x, mean)  squares = Pow(centred, two)
+    variance = ReduceMean<axes = [-1]>(squares)  sum = Add(variance, small)  deviation = Sqrt(sum)
+    normal = Div(centred, deviation)  scaled = Mul(normal, scale)  h = Add(scaled, bias)
+    t = Div(h, root)  e = Erf(t)  p = Add(e, one)  twice = Mul(h, p)  y = Mul(twice, half)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("text", "wrt", "inner"),
+    [
+        (SPELT_OUT, ["x", "scale", "bias"], set()),
+        (SPELT_OUT, ["x", "normal"], {"deviation"}),
+        (SPELT_OUT.replace("y = Mul(twice, half)", "z = Mul(twice, half)  y = Add(z, e)"), ["x"], {"p"}),
+        (
+            SPELT_OUT.replace("{1.4142135}", "{1.5}").replace("[-1]>(squares", "[1]>(squares"),
+            ["x"],
+            {"p", "deviation"},
+        ),
+    ],
+    ids=["whole", "an inner value is wanted", "an inner value is read", "other layers"],
+)
+def test_a_layer_that_is_spelt_out_is_differentiated_whole_only_if_it_is_one(text, wrt, inner):
+    assert gradcheck(text, wrt=wrt)
+    nodes = list(differentiate(text, wrt).graph.node)
+    backward = nodes[[node.output[0] for node in nodes].index("y") + 1 :]
+    assert {"p", "deviation"}.intersection(name for node in backward for name in node.input) == inner
