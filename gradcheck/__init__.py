@@ -4,7 +4,6 @@ pytest imports this package on every run in an environment that has it, so the n
 or onnx load on first use.
 """
 
-import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -25,11 +24,7 @@ if TYPE_CHECKING:
     from gradcheck.training import Trainer as Trainer
     from gradcheck.training import training_model as training_model
 
-__version__ = "0.1.0"
-
-# Both engines report usage unless these are set before they load.
-os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
-os.environ.setdefault("OPENVINO_TELEMETRY_OPTOUT", "1")
+__version__ = "0.2.0"
 
 _HOMES = {
     "CutGradientWarning": "errors",

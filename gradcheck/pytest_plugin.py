@@ -68,33 +68,37 @@ class CaseItem(pytest.Item):
         return self.path, 0, self.name
 
 
-def pytest_sessionfinish(session: pytest.Session) -> None:
-    if session.exitstatus == pytest.ExitCode.OK and any(
-        map(_nothing_passed, _reports(session.config).values())
-    ):
-        session.exitstatus = pytest.ExitCode.TESTS_FAILED
+def pytest_configure(config: pytest.Config) -> None:
+    if not hasattr(config, "workerinput"):
+        config.pluginmanager.register(_Summary())
 
 
-def pytest_terminal_summary(terminalreporter: Any, config: pytest.Config) -> None:
-    for file, reports in _reports(config).items():
-        terminalreporter.write_line(f"{file}: {dict(reports[0].user_properties)[_TESTED]}")
-        if _nothing_passed(reports):
-            terminalreporter.write_line(f"{file}: Nothing passed, which fails the run.", red=True)
+class _Summary:
+    """Says whose gradients each config file tested, and fails a run in which none of a file's items passed."""
 
+    def __init__(self) -> None:
+        self._reports: dict[str, dict[str, pytest.TestReport]] = defaultdict(dict)
 
-def _reports(config: pytest.Config) -> dict[str, list[pytest.TestReport]]:
-    """The deciding report of each of our items, by config file."""
-    stats = getattr(config.pluginmanager.get_plugin("terminalreporter"), "stats", {})
-    found = defaultdict(list)
-    for outcome in ("passed", "failed", "skipped", "xfailed"):
-        for report in stats.get(outcome, ()):
-            file = report.nodeid.partition("::")[0]
-            if any(entry[0] == _SIZE for entry in getattr(report, "user_properties", ())):
-                found[file].append(report)
-    return {} if hasattr(config, "workerinput") else found
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        decides = report.when == "call" or not report.passed
+        if decides and any(entry[0] == _SIZE for entry in getattr(report, "user_properties", ())):
+            self._reports[report.nodeid.partition("::")[0]][report.nodeid] = report
 
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if session.exitstatus == pytest.ExitCode.OK and any(map(self._nothing_passed, self._reports)):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-def _nothing_passed(reports: list[pytest.TestReport]) -> bool:
-    """Only of a whole file: someone who picks out one expected failure has not run the suite."""
-    whole = len(reports) == dict(reports[0].user_properties)[_SIZE]
-    return whole and not any(report.passed for report in reports)
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for file in self._reports:
+            terminalreporter.write_line(f"{file}: {self._property(file, _TESTED)}")
+            if self._nothing_passed(file):
+                terminalreporter.write_line(f"{file}: Nothing passed, which fails the run.", red=True)
+
+    def _property(self, file: str, name: str) -> object:
+        return dict(next(iter(self._reports[file].values())).user_properties)[name]
+
+    def _nothing_passed(self, file: str) -> bool:
+        """Only of a whole file: someone who picks out one expected failure has not run the suite."""
+        reports = self._reports[file].values()
+        return len(reports) == self._property(file, _SIZE) and not any(report.passed for report in reports)

@@ -20,6 +20,9 @@ import onnx
 from onnx import helper
 
 from gradcheck import differentiate, gradcheck
+from gradcheck.backends.loading import switch_off_telemetry
+
+switch_off_telemetry()
 
 Row = tuple[str, float, str, float | None]
 

@@ -1,8 +1,12 @@
-"""Small networks as PyTorch's exporters write them."""
+"""What all tests share: no telemetry, and small networks as PyTorch's exporters write them."""
 
 import warnings
 
 import pytest
+
+from gradcheck.backends.loading import switch_off_telemetry
+
+switch_off_telemetry()  # The tests import engines themselves.
 
 
 @pytest.fixture(scope="session")

@@ -22,6 +22,9 @@ jobs:
         with:
           python-version: "3.11"  # MXNet and onnxruntime-training run on nothing later
       - run: bash .ci/run
+        env:
+          # PyPI's torch for Linux is the CUDA build, of several GB. pip prefers the +cpu one that is found here.
+          PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
 
   packaging:
     runs-on: ubuntu-latest

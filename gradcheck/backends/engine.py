@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from gradcheck.backends import gradient_node
 from gradcheck.backends.builtin import Command, Mode
 from gradcheck.backends.driver import Driver, LocalDriver, Runner
+from gradcheck.backends.loading import switch_off_telemetry
 from gradcheck.backends.values import Value, Values, to_value
 from gradcheck.backends.weights import as_inputs, with_initializers
 from gradcheck.errors import InputError, UnsupportedError
@@ -165,6 +166,7 @@ def open_backend(
         raise InputError(f"unknown mode {mode!r}: choose 'lowered', 'native' or 'forward'")
     if timeout is not None and not timeout > 0:
         raise InputError(f"the timeout must be a positive number of seconds, not {timeout}")
+    switch_off_telemetry()  # A command inherits the environment.
     driver: Driver
     if isinstance(spec, Command):
         from gradcheck.backends.isolation.command import CommandDriver

@@ -15,8 +15,15 @@ ENTRY_POINT_GROUP = "gradcheck.backends"
 UNKNOWN_VERSION = "unknown"
 
 
+def switch_off_telemetry() -> None:
+    """onnxruntime and OpenVINO report usage unless these are set before they load."""
+    for variable in ("ORT_DISABLE_TELEMETRY", "OPENVINO_TELEMETRY_OPTOUT"):
+        os.environ.setdefault(variable, "1")
+
+
 def load(spec: object) -> tuple[Any, str, str]:
     """Resolve a name, `module[:attribute]`, a class or an object to the backend, its name and its version."""
+    switch_off_telemetry()
     version = None
     if not isinstance(spec, str):
         name = _text_of(spec, "name", "__name__") or type(spec).__name__
@@ -40,6 +47,7 @@ def offers(backend: object, method: str) -> bool:
 
 def import_module(name: str) -> ModuleType:
     """Import a module, from the current directory too, or the file at an absolute path. Each loads once."""
+    switch_off_telemetry()  # It may import an engine.
     if os.path.isabs(name) and name.endswith(".py"):
         return _import_file(name)
     here = os.getcwd()

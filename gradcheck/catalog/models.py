@@ -102,10 +102,11 @@ def _parse(case: Case, dtype: str) -> onnx.ModelProto:
     if isinstance(case.model, bytes):
         return onnx.load_from_string(case.model)
     text = _fill(case.graph or case.model or "", dtype, case.opset)
+    text = text if case.model else f"case () => () {{{text}\n}}"
     if nesting(text) > MAX_NESTING:
         raise InputError(f"the graph is nested more than {MAX_NESTING} deep")
     try:
-        model = onnx.parser.parse_model(text if case.model else f"case () => () {{{text}\n}}")
+        model = onnx.parser.parse_model(text)
     except (onnx.parser.ParseError, *_INVALID, IndexError) as error:
         detail = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         detail = " ".join(detail.replace("case () => () {", "").split())

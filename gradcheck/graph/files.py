@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,7 +47,7 @@ DEFAULT_OPSET = 18
 DEFAULT_IR = 8
 
 # Real models nest control flow three or four deep. Protobuf's parsers give up at about 33.
-MAX_NESTING = 24
+MAX_NESTING = 28
 
 # Protobuf cannot write a message of 2 GiB. This leaves room for the graph beside the weights.
 MAX_INLINE_BYTES = 2**31 - 2**26
@@ -119,10 +120,8 @@ def _read(source: ModelSource) -> ModelProto:
         return _parse(source, "the text")
     if isinstance(source, str | os.PathLike):
         return _read_file(Path(source))
-    import onnx_ir
-
-    if isinstance(source, onnx_ir.Model):
-        return onnx_ir.to_proto(source)
+    if (ir := sys.modules.get("onnx_ir")) and isinstance(source, ir.Model):  # Whoever has one has loaded it.
+        return ir.to_proto(source)
     raise InputError(
         f"a model must be a ModelProto, an onnx_ir.Model, a path or ONNX text, not {type(source).__name__}"
     )
@@ -141,7 +140,7 @@ def nesting(text: str) -> int:
 
 def _parse(text: str, origin: str) -> ModelProto:
     text = text.removeprefix("\ufeff")
-    if nesting(text) > MAX_NESTING + 4:  # onnx's parser recurses without a limit of its own.
+    if nesting(text) > MAX_NESTING:  # onnx's parser recurses without a limit of its own.
         raise InputError(f"{origin} is nested more than {MAX_NESTING} deep")
     try:
         model = onnx.parser.parse_model(text)

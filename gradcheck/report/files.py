@@ -1,8 +1,10 @@
 """Writing the reports that were asked for."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
+from gradcheck.errors import InputError
 from gradcheck.graph import write_atomically
 from gradcheck.report.changes import Comparison
 from gradcheck.report.html import render as as_html
@@ -21,12 +23,19 @@ def write_reports(
     markdown: Path | None = None,
     html: Path | None = None,
 ) -> None:
-    """JSON holds one run. It is written first, since the others can be made from it."""
-    if json:
-        write_atomically(json, as_json(*runs))
-    if junit:
-        write_atomically(junit, as_junit(*runs))
-    if markdown:
-        write_atomically(markdown, as_markdown(runs, comparisons))
-    if html:
-        write_atomically(html, as_html(runs, comparisons))
+    """JSON holds one run. A report that cannot be written does not cost the others."""
+    renderers = [
+        (json, partial(as_json, *runs)),
+        (junit, partial(as_junit, *runs)),
+        (markdown, partial(as_markdown, runs, comparisons)),
+        (html, partial(as_html, runs, comparisons)),
+    ]
+    failures = []
+    for path, render in renderers:
+        try:
+            if path:
+                write_atomically(path, render())
+        except InputError as error:
+            failures.append(str(error))
+    if failures:
+        raise InputError("; ".join(failures))

@@ -30,14 +30,16 @@ def _suite(run: Run, label: str, prefix: str) -> Element:
     for name, value in {**facts, "tested": backend.whose_gradients}.items():
         _add(properties, "property", name=name, value=value)
     for record in run.records:
-        case = _add(suite, "testcase", classname=prefix + record.op, name=record.id)
+        case = _add(
+            suite, "testcase", classname=prefix + record.op, name=record.id, time=f"{record.seconds:.3f}"
+        )
         if category(record) != "pass":
             _outcome(case, record)
     for item in run.skipped:
-        case = _add(suite, "testcase", classname=prefix + item.id.partition("/")[0], name=item.id)
+        case = _add(suite, "testcase", classname=prefix + item.id.partition("/")[0], name=item.id, time="0")
         _add(case, "skipped", message=item.why)
     if run.unfinished or run.missing_shards or not (run.ok or run.unexpected):
-        case = _add(suite, "testcase", classname=f"{prefix}gradcheck", name="the run as a whole")
+        case = _add(suite, "testcase", classname=f"{prefix}gradcheck", name="the run as a whole", time="0")
         _add(case, "error", message=conclusion(run))
     return suite
 

@@ -1,9 +1,10 @@
 """Putting one task to a backend."""
 
+import time
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, singledispatch
 from typing import Protocol
 
@@ -40,6 +41,7 @@ class Outcome:
     graph: str = ""
     own_fault: bool = False
     """Whether gradcheck failed to pose or to judge the case."""
+    seconds: float = field(default=0.0, compare=False)
 
 
 def own_fault(why: str) -> Outcome:
@@ -154,6 +156,10 @@ class CaseRunner:
         return (self.examine(task, pose) for pose in task.poses)
 
     def examine(self, task: Task, pose: str) -> Outcome:
+        started = time.monotonic()
+        return replace(self._outcome(task, pose), seconds=time.monotonic() - started)
+
+    def _outcome(self, task: Task, pose: str) -> Outcome:
         """A fault on our side costs one result, and is not blamed on the backend."""
         try:
             key = task.entry.op, task.entry.name, task.dtype

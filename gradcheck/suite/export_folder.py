@@ -15,6 +15,7 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 DATA_SET = "test_data_set_0"
 
+_SCRATCH = ".gradcheck-"
 _TEST_NAME = re.compile(r"test_\w+")
 _TEST_PART = re.compile(
     rf"model\.onnx|data\.json|config\.txt|{DATA_SET}(/(input|output|cotangent|gradient)_\d+\.pb)?"
@@ -42,9 +43,10 @@ def staged(folder: Path) -> Iterator[Path]:
             folder.mkdir(parents=True)
         elif not folder.is_dir():
             raise InputError(f"cannot export to {folder}: it is not a folder")
+        _clear_leftovers(folder)
         _earlier_export(folder)  # to refuse before the work, not after it
         # Inside the folder, which may be a mount point, since a rename cannot cross file systems.
-        scratch = Path(tempfile.mkdtemp(prefix=".gradcheck-", dir=folder))
+        scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
         try:
             for part in ("new", "old"):
                 (scratch / part).mkdir()
@@ -57,6 +59,16 @@ def staged(folder: Path) -> Iterator[Path]:
                     folder.rmdir()  # only if nothing was put in it
     except OSError as error:
         raise InputError(f"cannot export to {folder}: {error.strerror}") from None
+
+
+def _clear_leftovers(folder: Path) -> None:
+    """Remove what a killed export left: its scratch folder, and if it was moving in, the tests that had moved."""
+    for scratch in folder.glob(f"{_SCRATCH}*"):
+        if scratch.is_dir() and not scratch.is_symlink() and set(os.listdir(scratch)) <= {"new", "old"}:
+            for manifest in () if os.path.lexists(folder / MANIFEST) else scratch.glob(f"*/{MANIFEST}"):
+                for name in _earlier_export(folder, manifest)[1:]:
+                    shutil.rmtree(folder / name)
+            shutil.rmtree(scratch)
 
 
 def _swap(folder: Path, new: Path, old: Path) -> None:
@@ -80,12 +92,12 @@ def _swap(folder: Path, new: Path, old: Path) -> None:
         raise
 
 
-def _earlier_export(folder: Path) -> list[str]:
+def _earlier_export(folder: Path, listing: Path | None = None) -> list[str]:
     """The names in `folder` that an earlier export wrote, the manifest first."""
-    if not os.path.lexists(folder / MANIFEST):
+    if not os.path.lexists(listing := listing or folder / MANIFEST):
         return []
     try:
-        manifest = json.loads((folder / MANIFEST).read_bytes())
+        manifest = json.loads(listing.read_bytes())
         names = list(manifest["tests"])
         ours = (
             "gradcheck" in manifest and manifest["format"] == FORMAT and all(map(_TEST_NAME.fullmatch, names))

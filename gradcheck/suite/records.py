@@ -1,6 +1,6 @@
-"""The outcome of a run as plain data. All of it survives a trip through the JSON report."""
+"""The outcome of a run as plain data. All of it but the time of each id survives a trip through the JSON report."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from gradcheck.backends import Engine
 from gradcheck.result import Result
@@ -52,6 +52,7 @@ class Record:
     """Of a failure that has been reduced."""
     stated_cause: str = ""
     """The `why` of the expectation or the known defect that a failure meets."""
+    seconds: float = field(default=0.0, compare=False)
 
     @property
     def message(self) -> str:

@@ -142,6 +142,7 @@ class Suite(AbstractContextManager["Suite"]):
             rerun="" if outcome.result and ruling.expected else rerun,
             why=getattr(task.entry, "why", "") if outcome.graph else "",
             stated_cause=ruling.cause if outcome.result.status in ("fail", "error") else "",
+            seconds=outcome.seconds,
         )
 
     def _check_cases(self) -> None:

@@ -60,7 +60,7 @@ class MpiGroup:
             from mpi4py import MPI
         except (ImportError, RuntimeError) as error:
             raise InputError(
-                f"mpiexec needs mpi4py and an MPI library: pip install 'gradcheck[mpi]' ({error})"
+                f"mpiexec needs mpi4py and an MPI library: pip install mpi4py mpich ({error})"
             ) from None
         self._mpi = MPI
         self.communicator = MPI.COMM_WORLD if communicator is None else communicator
