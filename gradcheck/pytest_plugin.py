@@ -74,7 +74,7 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 class _Summary:
-    """Says whose gradients each config file tested, and fails a run in which none of a file's items passed."""
+    """Says whose gradients each config file tested, and fails the run if none of a file's items passed."""
 
     def __init__(self) -> None:
         self._reports: dict[str, dict[str, pytest.TestReport]] = defaultdict(dict)

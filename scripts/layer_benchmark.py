@@ -53,7 +53,8 @@ def uniform(low, high, *shape):
 
 def conv(label, image, kernel, stride=1, dilation=1, groups=1):
     rank, pad = len(kernel) - 2, kernel[-1] // 2 * dilation
-    attributes = f"pads = {[pad] * 2 * rank}, strides = {[stride] * rank}, dilations = {[dilation] * rank}, group = {groups}"
+    attributes = f"pads = {[pad] * 2 * rank}, strides = {[stride] * rank}, group = {groups}"
+    attributes += f", dilations = {[dilation] * rank}"
     peer = getattr(F, f"conv{rank}d")
     return Layer(
         label,
@@ -106,9 +107,10 @@ def layers() -> list[Layer]:
     image, tokens, wide, channels = (8, 64, 56, 56), (4096, 768), (1024, 3072), [(64,), (64,)]
     double, classes = np.float32([1, 1, 2, 2]), RNG.integers(0, 3072, 1024)
     activations = {
-        "Relu": F.relu, "LeakyRelu": F.leaky_relu, "Elu": F.elu, "Selu": F.selu, "Celu": F.celu, "Gelu": F.gelu,
+        "Relu": F.relu, "LeakyRelu": F.leaky_relu, "Elu": F.elu, "Selu": F.selu, "Celu": F.celu,
         "Sigmoid": torch.sigmoid, "Tanh": torch.tanh, "HardSwish": F.hardswish, "Softplus": F.softplus,
-        "Softsign": F.softsign, "Mish": F.mish, "Softmax": lambda x: x.softmax(-1), "LogSoftmax": lambda x: x.log_softmax(-1),
+        "Softsign": F.softsign, "Mish": F.mish, "Gelu": F.gelu,
+        "Softmax": lambda x: x.softmax(-1), "LogSoftmax": lambda x: x.log_softmax(-1),
     }  # fmt: skip
     boxes = np.sort(uniform(0, 55, 128, 2, 2), 1).reshape(128, 4)
     owners = RNG.integers(0, 8, 128)
@@ -351,9 +353,8 @@ def row(layer: Layer) -> str:
 
 def main() -> None:
     torch.set_num_threads(1)
-    print(
-        "| Layer | Input | Both passes | Forward passes | Times PyTorch's | Budget |\n|---|---|--:|--:|--:|---|"
-    )
+    print("| Layer | Input | Both passes | Forward passes | Times PyTorch's | Budget |")
+    print("|---|---|--:|--:|--:|---|")
     for layer in layers():
         if any(word in layer.label for word in sys.argv[1:] or [""]):
             print(row(layer), flush=True)

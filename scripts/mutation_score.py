@@ -18,9 +18,9 @@ import tomllib
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
@@ -67,11 +67,9 @@ def time_limit(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGPROF, previous)
 
 
-@contextmanager
-def all_large() -> Iterator[None]:
-    """Make the rules take their formulas for large tensors, which the small cases would not reach."""
-    with patch.multiple(cost, LARGE=0, MANY_ELEMENTS=0, LONG_ROW=1):
-        yield
+# Thresholds at which the rules take their formulas for large and for huge tensors on small cases too.
+AS_IT_IS, ALL_LARGE = {"LARGE": cost.LARGE}, {"LARGE": 0}
+ALL_HUGE = ALL_LARGE | {"MANY_ELEMENTS": 0, "LONG_ROW": 1}
 
 
 class Probe:
@@ -79,8 +77,10 @@ class Probe:
 
     engine = open_backend("precise")
 
-    def __init__(self, check: CaseCheck, dtype: str, pose: str, paths: set[str], large: bool = False) -> None:
-        self.id, self.sizing = case_id(check.case, dtype, pose), all_large if large else nullcontext
+    def __init__(
+        self, check: CaseCheck, dtype: str, pose: str, paths: set[str], sizes: dict[str, int]
+    ) -> None:
+        self.id, self.sizing = case_id(check.case, dtype, pose), partial(patch.multiple, cost, **sizes)
         self.problem, self.order = check.problem, check.case.order
         self.model, self.wrt = check.model(pose), list(check.case.scored(pose))
         with traced(paths) as self.lines:
@@ -147,12 +147,8 @@ def probes(cases: Iterable[Case], paths: set[str]) -> Iterator[Probe]:
             try:
                 check = CaseCheck(case, dtype, 0)
                 poses = case.poses() if dtype == dtypes[0] else (STATIC,)
-                found = [Probe(check, dtype, pose, paths) for pose in poses]
-                twins = [Probe(check, dtype, pose, paths, large=True) for pose in poses if dtype == dtypes[0]]
-                yield from found
-                yield from (
-                    twin for twin, it in zip(twins, found, strict=False) if twin.original != it.original
-                )
+                for sizes in (AS_IT_IS, ALL_HUGE if dtype == dtypes[0] else ALL_LARGE):
+                    yield from [Probe(check, dtype, pose, paths, sizes) for pose in poses]
             except ValueError as error:
                 print(f"left out: {case_id(case, dtype)}: {error}", file=sys.stderr)
 

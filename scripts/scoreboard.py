@@ -1,9 +1,9 @@
-"""Run the bundled cases on every backend, cross-check the failures, and write the scoreboard.
+"""Run the bundled cases on every backend, measure the faults, and write the scoreboard.
 
-    python scripts/scoreboard.py [BACKEND[:MODE] ...] [--redo GLOB]... [--redo-failures] [--no-pages]
+    python scripts/scoreboard.py [BACKEND[:MODE] ...] [--redo] [--no-pages]
 
-Reports stay in build/scoreboard, and only ids that they lack are run, so an interrupted run goes on
-where it stopped. Engines in other interpreters are named by GRADCHECK_<NAME>_PYTHON.
+Reports, reduced cases and reproducers stay in build/scoreboard. Only what that lacks is run, so an
+interrupted run goes on where it stopped. GRADCHECK_<NAME>_PYTHON names an engine's own interpreter.
 docs/scoreboard.md gives the method.
 """
 
@@ -11,93 +11,73 @@ import argparse
 import json
 import sys
 from collections import Counter
-from dataclasses import replace
+from dataclasses import asdict
 from itertools import groupby, islice
 from pathlib import Path
 
 from scoring import pages, picture
-from scoring.columns import COLUMNS, Column, Score, failed
-from scoring.cross_check import cross_check
+from scoring.columns import COLUMNS, Column, Score, outcome_of
+from scoring.faults import Fault, measure
 
 from gradcheck.catalog import EDITION
 from gradcheck.errors import InputError
 from gradcheck.graph import write_atomically
 from gradcheck.report import json as report
-from gradcheck.suite import Record, Run, Suite
-from gradcheck.suite.patterns import matches
+from gradcheck.suite import Run, Suite
 
 ROOT = Path(__file__).parents[1]
 SAVE_EVERY = 100
-"""Ids. An interrupted run on the slowest compiler loses under a minute."""
-CHECK_AT_ONCE = 50
-"""Failures. Each batch costs a few seconds of starting engines."""
+"""Ids. An interrupted run on the slowest compiler loses a few minutes."""
 
 
-def update(column: Column, folder: Path, redo: list[str], redo_failures: bool) -> None:
-    """Run what the column's report lacks or is to be redone, and cross-check each new failure."""
-    path, checks_path = folder / f"{column.label}.json", folder / f"{column.label}.checks.json"
+def update(column: Column, folder: Path, redo: bool) -> None:
+    """Run what the column's report lacks, and measure its faults."""
+    path, faults_path = files_of(column, folder)
     with Suite(column.config()) as suite:
         groups = groupby(suite.tasks, lambda task: task.entry.op)
         tasks = [task for _, group in groups for task in islice(group, column.most)]
         ids = {name: (task, pose) for task in tasks for pose, name in zip(task.poses, task.ids, strict=True)}
-        score = load(column, folder)
-        if score and score.run.backend != suite.backend:
-            score = None
-        records = {
-            record.id: record
-            for record in (score.run.records if score else ())
-            if record.id in ids
-            and not (redo_failures and (failed(record) or record.result.status == "inconclusive"))
-            and not any(matches(pattern, record.id) for pattern in redo)
-        }
-        checks = {name: check for name, check in (score.checks if score else {}).items() if name in records}
+        earlier = report.load(path) if path.exists() and not redo else None
+        records = (
+            {it.id: it for it in earlier.records} if earlier and earlier.backend == suite.backend else {}
+        )
 
-        def save() -> None:
+        def save() -> Run:
             done = tuple(records[name] for name in ids if name in records)
             run = Run(suite.backend, done, tuple(suite.skipped), 0, EDITION, unfinished=len(ids) - len(done))
-            write_atomically(checks_path, json.dumps(checks, indent=0))
             write_atomically(path, report.render(run))
+            return run
 
         try:
             for count, name in enumerate([name for name in ids if name not in records], 1):
-                records[name] = portable(suite.examine(*ids[name]), column)
+                faults_path.unlink(missing_ok=True)
+                records[name] = suite.examine(*ids[name])
                 if count % SAVE_EVERY == 0:
                     save()
         finally:
-            save()
-    new = [(record, *ids[name]) for name, record in records.items() if failed(record) and name not in checks]
-    for start in range(0, len(new), CHECK_AT_ONCE):
-        checks |= cross_check(column, new[start : start + CHECK_AT_ONCE])
-        save()
-    statuses = Counter(record.result.status for record in records.values())
-    print(column.label, dict(statuses), "cross-check:", dict(Counter(checks.values())), flush=True)
+            run = save()
+        if not faults_path.exists():
+            faults = measure(suite, run, folder / column.label)
+            write_atomically(faults_path, json.dumps([asdict(fault) for fault in faults], indent=1))
+    print(column.label, dict(Counter(map(outcome_of, run.records))), flush=True)
 
 
-def portable(record: Record, column: Column) -> Record:
-    return replace(record, rerun=record.rerun and column.rerun(record.id))
+def files_of(column: Column, folder: Path) -> tuple[Path, Path]:
+    return folder / f"{column.label}.json", folder / f"{column.label}.faults.json"
 
 
-def load(column: Column, folder: Path) -> Score | None:
-    path, checks = folder / f"{column.label}.json", folder / f"{column.label}.checks.json"
-    if not path.exists():
-        return None
-    return Score(column, report.load(path), json.loads(checks.read_text()) if checks.exists() else {})
+def load(column: Column, folder: Path) -> Score:
+    path, faults = files_of(column, folder)
+    if not faults.exists():
+        raise InputError(f"the pages need a finished run of {column.label} in {folder}")
+    return Score(column, report.load(path), [Fault(**it) for it in json.loads(faults.read_bytes())])
 
 
-def write_pages(folder: Path, docs: Path) -> int:
-    """Returns how many results nobody has examined."""
-    scores = [score for column in COLUMNS if (score := load(column, folder))]
-    if partial := [
-        c.label for c in COLUMNS if not any(s.column is c and not s.run.unfinished for s in scores)
-    ]:
-        raise InputError(f"the pages need a finished report for {', '.join(partial)} in {folder}")
+def write_pages(folder: Path, docs: Path) -> None:
+    scores = [load(column, folder) for column in COLUMNS]
     write_atomically(docs / "scoreboard.md", pages.scoreboard(scores))
     write_atomically(docs / "faults.md", pages.faults(scores))
     write_atomically(docs / "scoreboard.svg", picture.render(scores))
-    unexamined = [(score.column.label, record.id) for score in scores for record in score.unexamined]
-    for label, name in unexamined:
-        print(f"not in scripts/scoring/faults.toml: {label} {name}")
-    return len(unexamined)
 
 
 def chosen(words: list[str]) -> list[Column]:
@@ -112,8 +92,7 @@ def chosen(words: list[str]) -> list[Column]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("backends", nargs="*", metavar="BACKEND[:MODE]", help="default: all")
-    parser.add_argument("--redo", action="append", default=[], metavar="GLOB", help="run these ids again")
-    parser.add_argument("--redo-failures", action="store_true", help="run fail, error and inconclusive again")
+    parser.add_argument("--redo", action="store_true", help="discard the earlier reports")
     parser.add_argument("--reports", type=Path, default=ROOT / "build" / "scoreboard", metavar="DIR")
     parser.add_argument("--no-run", action="store_true", help="only write the pages")
     parser.add_argument("--no-pages", action="store_true", help="only update the reports")
@@ -121,8 +100,10 @@ def main() -> int:
     try:
         options.reports.mkdir(parents=True, exist_ok=True)
         for column in [] if options.no_run else chosen(options.backends):
-            update(column, options.reports, options.redo, options.redo_failures)
-        return 0 if options.no_pages else min(1, write_pages(options.reports, ROOT / "docs"))
+            update(column, options.reports, options.redo)
+        if not options.no_pages:
+            write_pages(options.reports, ROOT / "docs")
+        return 0
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

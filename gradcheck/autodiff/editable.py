@@ -69,7 +69,8 @@ class EditableModel(OpenModel[Sweep]):
             )
         if not wrt:
             raise InputError(
-                "there is nothing to differentiate with respect to: name values in `wrt`, or ask for the weights"
+                "there is nothing to differentiate with respect to: "
+                "name values in `wrt`, or ask for the weights"
             )
         settings = self._settings(of)
         for x in wrt.values():

@@ -1,7 +1,7 @@
 """Layers that older exporters spell out, taken whole on the way back.
 
-The forward nodes stay as they are. But the gradient of the whole reads none of their inner values, so a runtime
-can fuse them, and it takes fewer passes than the chain rule through each.
+The forward nodes stay as they are. But the gradient of the whole reads none of their inner values, so a
+runtime can fuse them, and it takes fewer passes than the chain rule through each.
 """
 
 import math

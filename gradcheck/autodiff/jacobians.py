@@ -31,7 +31,7 @@ def jvp(
     suffix: str = "_tangent",
     straight_through: bool = False,
 ) -> ModelProto:
-    """The model with an input `<x>_tangent` for each `x` in `wrt` and an output `<y>_tangent` for each `y` in `of`.
+    """The model with inputs `<x>_tangent` for `x` in `wrt`, and outputs `<y>_tangent` for `y` in `of`.
 
     The other arguments are those of `differentiate`.
     """
@@ -63,7 +63,7 @@ def jacobian(
     weights: bool = False,
     straight_through: bool = False,
 ) -> ModelProto:
-    """The model with an output `<y>_jacobian_<x>` of shape `y.shape + x.shape` for each `y` and then each `x`.
+    """The model with an output `<y>_jacobian_<x>` of shape `y.shape + x.shape` for each `y`, then `x`.
 
     One run computes them all, by rows or by columns, whichever are fewer at its sizes. The other arguments
     are those of `differentiate`.
@@ -104,7 +104,7 @@ def hessian(
     weights: bool = False,
     straight_through: bool = False,
 ) -> ModelProto:
-    """The model with an output `<y>_hessian_<x>_<z>` of shape `x.shape + z.shape` for each `x` and `z` in `wrt`.
+    """The model with an output `<y>_hessian_<x>_<z>` of shape `x.shape + z.shape` for `x`, `z` in `wrt`.
 
     `of` names the one output `y`, which is summed. The other arguments are those of `differentiate`.
     """

@@ -1,6 +1,6 @@
 """The straight-through estimate: a gradient that treats rounding as if it were not there.
 
-Each rounded value gets a smooth twin, and a bypass node joins the two: it has the rounded value, and hands its
+Each rounded value gets a smooth twin, and a bypass node joins them: it has the rounded value, and hands its
 cotangent to the twin. Quantised integers have twins in floats, which follow them through whatever computes on
 them until they are floats again. The model's own results do not change.
 """

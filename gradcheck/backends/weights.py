@@ -9,7 +9,9 @@ from onnx import numpy_helper
 from gradcheck.backends.values import Value
 from gradcheck.protos import SMALL_TENSOR, copy_except, copy_of, free_initializers
 
-# Protobuf cannot serialise 2 GiB. At 8 bytes each, this many elements are half of that.
+PROTOBUF_BYTES = 2**31
+"""Protobuf cannot serialise this much."""
+# At 8 bytes each, this many elements are half of that.
 HUGE_ELEMENTS = 2**27
 
 

@@ -17,7 +17,7 @@ from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, Values
 from gradcheck.check.verdict import decide
 from gradcheck.errors import BackendError, BackendTimeoutError, UnsupportedError
-from gradcheck.numeric import Array, Cause, Discrepancy, coarsest, compare_output
+from gradcheck.numeric import Array, Discrepancy, Excuse, coarsest, compare_output
 from gradcheck.oracle import Dispute, Value
 from gradcheck.protos import required_inputs
 from gradcheck.result import Result
@@ -160,7 +160,7 @@ def weigh_gradients(
     In the `settled` disputes, the backend's outputs have shown that it takes the oracle's side.
     """
     claims: dict[str, Array] = {}
-    excused: dict[str, Cause] = {}
+    excused: dict[str, Excuse] = {}
     for name in wrt:
         wanted, given = leaves({name: problem.variables[name]}), leaves({name: gradients.get(name)})
         if given and given.keys() != wanted.keys():
@@ -181,13 +181,13 @@ def weigh_gradients(
     return Evidence(gradients=comparison, coarser=coarser, may_be_empty=problem.may_be_empty)
 
 
-def _open_choice(problem: Problem, output: str, settled: Collection[Dispute] = ()) -> Cause | None:
+def _open_choice(problem: Problem, output: str, settled: Collection[Dispute] = ()) -> Excuse | None:
     """A draw, an order or a reading behind an output that the backend has not shown."""
     for step in problem.open_steps:
         if step in problem.trace.outputs[output].open and step.name not in problem.pins:
-            return Cause("unordered" if step.kernel.unordered else "random", step.description)
+            return Excuse("unordered" if step.kernel.unordered else "random", step.description)
     disputes = sorted(problem.trace.outputs[output].disputes.difference(settled))
-    return Cause("disputed", disputes[0].node, disputes[0].why) if disputes else None
+    return Excuse("disputed", disputes[0].node, disputes[0].why) if disputes else None
 
 
 def _open_shape(problem: Problem) -> Evidence | None:
@@ -196,7 +196,7 @@ def _open_shape(problem: Problem) -> Evidence | None:
         return Evidence(invalid=_RANDOM_SHAPE)
     for it in problem.trace.disputes:
         if problem.shifts([it]) is None:
-            return Evidence(disputed_shape=Cause("disputed", it.node, it.why))
+            return Evidence(disputed_shape=Excuse("disputed", it.node, it.why))
     return None
 
 

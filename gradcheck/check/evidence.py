@@ -7,7 +7,7 @@ from typing import Literal
 import numpy as np
 import onnx
 
-from gradcheck.numeric import Array, Cause, Comparison, Discrepancy
+from gradcheck.numeric import Array, Comparison, Discrepancy, Excuse
 from gradcheck.result import Result, SecondRun
 
 Role = Literal["output", "gradient", "tangent", "state"]
@@ -71,7 +71,7 @@ class Evidence:
     """In training: a running statistic that differs."""
     update: Discrepancy | None = None
     """In training: a variable that is not the update by the backend's own gradient."""
-    disputed_shape: Cause | None = None
+    disputed_shape: Excuse | None = None
     """Why the backend's outputs may rightly have other shapes, which the cotangents do not fit."""
     second_run: SecondRun | None = None
     """If the model had run before, and a new one is right: how the earlier inputs differed."""

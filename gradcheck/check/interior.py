@@ -10,7 +10,7 @@ import numpy as np
 
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.errors import InputError
-from gradcheck.numeric import Array, Batch, Cause, Evaluate, Function, batch_size, coarsest
+from gradcheck.numeric import Array, Batch, Evaluate, Excuse, Function, batch_size, coarsest
 from gradcheck.numeric.central import bends
 from gradcheck.numeric.function import LEAST_JITTER
 from gradcheck.numeric.precision import FLOAT64, KINK_RADIUS
@@ -74,7 +74,7 @@ class ModelInterior:
         shapes = [[y.shape for y in it([None] * len(self._point))] for it in (evaluate, self._exact)]
         return evaluate if shapes[0] == shapes[1] else self._exact
 
-    def kink(self, points: Batch) -> Cause | None:
+    def kink(self, points: Batch) -> Excuse | None:
         events = self._trace.events
         opaque: dict[str, list[Array]] = {}
 
@@ -91,23 +91,23 @@ class ModelInterior:
             rows = range(count) if is_opaque else (0, 1, count - 1)
             *around, centre = (self._branches(points, row, observer=_Watch(look)) for row in rows)
         except InputError:
-            return Cause("kink")
+            return Excuse("kink")
         for side, key in ((it, key) for it in around for key in {**it, **centre}):
             node = key if key in events else re.sub(r"#\d+$", "", key)  # A node numbers its further choices.
             same = key in side and key in centre and np.array_equal(side[key], centre[key], equal_nan=True)
             if not same and node not in self._trace.unchained:
-                return Cause("kink", self._describe(node))
+                return Excuse("kink", self._describe(node))
         for key, seen in opaque.items():
             whole = len(seen) == count and len(set(map(len, seen))) == 1
             if key not in self._trace.unchained and (not whole or bends(np.array(seen)).any()):
-                return Cause("undeclared", self._describe(key))
+                return Excuse("undeclared", self._describe(key))
         return None
 
-    def infinity(self, variable: str, point: Batch) -> Cause | None:
+    def infinity(self, variable: str, point: Batch) -> Excuse | None:
         name = next(name for name, value in self._variables.items() if variable in leaves({name: value}))
         events = {key: event for key, event in self._trace.events.items() if name in event.paths}
         ends = {y for y, event in self._trace.outputs.items() if name in event.paths}
-        found: list[Cause] = []
+        found: list[Excuse] = []
 
         def look(frame: Frame, step: Step, results: Sequence[Value]) -> None:
             lost = []
@@ -117,9 +117,9 @@ class ModelInterior:
             if event := events.get(frame.scope + step.name):
                 lost += [(step.arguments(frame)[index], mask) for index, mask in event.discarded.items()]
                 if event.singular is not None and event.chained and _has_nan(results[0], event.singular):
-                    found.append(Cause("singular", step.description))
+                    found.append(Excuse("singular", step.description))
             if any(_has_nan(*pair) for pair in lost):
-                found.insert(0, Cause("not-finite"))
+                found.insert(0, Excuse("not-finite"))
 
         self._follow(point, look)
         return found[0] if found else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
-from gradcheck.numeric import Cause, Comparison, Discrepancy, State
+from gradcheck.numeric import Comparison, Discrepancy, Excuse, State
 from gradcheck.numeric.discrepancy import MOST_LISTED
 from gradcheck.numeric.patterns import describe_shape
 from gradcheck.result import Status
@@ -109,7 +109,7 @@ def _cause(it: Discrepancy) -> str:
     return _explained(it.cause, it.precision.name)
 
 
-def _explained(cause: Cause, dtype: str = "") -> str:
+def _explained(cause: Excuse, dtype: str = "") -> str:
     """The words for why a right backend may differ."""
     node = f"the {cause.node}" if cause.node else "an operator"
     return _CAUSES[cause.kind].format(node, dtype=dtype, why=cause.why)

@@ -128,7 +128,8 @@ def _selection(model: "ModelProto", trainer: "Trainer") -> Iterator[str]:
     }
     sizes |= {name: math.prod(shape) for name, shape in trainer.weights.items()}
     paths, count = module_paths(model.graph), sum(sizes[name] for name in trainer.weights)
-    yield f"Training {len(trainer.weights):,} of {len(sizes):,} tensors, with {count:,} of {sum(sizes.values()):,} values:"
+    tensors, values = f"{len(trainer.weights):,} of {len(sizes):,}", f"{count:,} of {sum(sizes.values()):,}"
+    yield f"Training {tensors} tensors, with {values} values:"
     for name, shape in list(trainer.weights.items())[:_MOST_LISTED]:
         path = next((f" ({it})" for it in paths.get(name, ()) if it != name), "")
         yield f"  {name}{path} {list(shape)}"

@@ -268,7 +268,7 @@ def as_checked(model: ModelProto) -> ModelProto:
 
 
 def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
-    """Write a model atomically: in the format of its suffix, and past 2 GB with its weights in `<path>.data`."""
+    """Write a model atomically, in the format of its suffix. Past 2 GB its weights go in `<path>.data`."""
     path = Path(path)
     if model.training_info:
         check_training_path(path)

@@ -2,7 +2,7 @@
 
 from gradcheck.numeric.discrepancy import Discrepancy
 from gradcheck.numeric.findings import State
-from gradcheck.numeric.function import Array, Batch, Cause, Evaluate, Function, batch_size, signed_uniform
+from gradcheck.numeric.function import Array, Batch, Evaluate, Excuse, Function, batch_size, signed_uniform
 from gradcheck.numeric.gradient import Comparison, NumericGradient
 from gradcheck.numeric.outputs import compare_output, output_allowance
 from gradcheck.numeric.precision import Precision, coarsest, is_float, precision_of
@@ -11,10 +11,10 @@ from gradcheck.numeric.projection import draw_cotangents
 __all__ = [
     "Array",
     "Batch",
-    "Cause",
     "Comparison",
     "Discrepancy",
     "Evaluate",
+    "Excuse",
     "Function",
     "NumericGradient",
     "Precision",

@@ -7,7 +7,7 @@ import numpy as np
 from gradcheck.numeric import tolerance
 from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.findings import Finding, Findings, State
-from gradcheck.numeric.function import Array, Cause
+from gradcheck.numeric.function import Array, Excuse
 from gradcheck.numeric.patterns import find_pattern, is_partial_sum
 from gradcheck.numeric.precision import Precision
 from gradcheck.numeric.probes import Elements
@@ -29,7 +29,7 @@ class Discrepancy:
     precision: Precision
     error: float
     """Relative to the size of the values."""
-    cause: Cause | None = None
+    cause: Excuse | None = None
     """Why a right backend may differ here."""
     kink: tuple[float, float] | None = None
     """The middle of the valid slopes, and how far they reach from it."""

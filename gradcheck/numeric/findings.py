@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from gradcheck.numeric.function import Array, Cause
+from gradcheck.numeric.function import Array, Excuse
 from gradcheck.numeric.probes import Direction
 from gradcheck.numeric.tolerance import Scale
 
@@ -43,7 +43,7 @@ class Finding:
 
     kind: Kind
     state: State
-    cause: Cause | None
+    cause: Excuse | None
     """Why a right backend may differ here."""
     direction: Direction
     claimed: float
@@ -64,9 +64,9 @@ class Findings:
 
     gradients: dict[str, Array]
     """The claims, as flat float64 arrays."""
-    excused: Mapping[str, Cause]
+    excused: Mapping[str, Excuse]
     """Variables in which no difference is a fault."""
-    lost: Callable[[Direction], Cause | None] = lambda direction: None
+    lost: Callable[[Direction], Excuse | None] = lambda direction: None
     """Why an output that a direction feeds is wrong on any backend, if one is."""
     states: dict[str, Array] = field(init=False)
     scales: dict[str, Scale] = field(default_factory=dict)

@@ -30,7 +30,7 @@ STENCIL = np.array([1.0, -np.sqrt(0.83), np.sqrt(0.31), -np.sqrt(0.19), 0.0])
 
 
 @dataclass(frozen=True)
-class Cause:
+class Excuse:
     """Why a right backend may differ from the oracle."""
 
     kind: Literal[
@@ -68,10 +68,10 @@ class Interior(Protocol):
         It takes the branches that rounding might, and at `LEAST_JITTER` its own throughout.
         """
 
-    def kink(self, points: Batch) -> Cause | None:
+    def kink(self, points: Batch) -> Excuse | None:
         """A kink among the points of a `STENCIL` at which the chain rule need not hold."""
 
-    def infinity(self, variable: str, point: Batch) -> Cause | None:
+    def infinity(self, variable: str, point: Batch) -> Excuse | None:
         """A place where the variable's gradient meets an infinity, and where this point has a NaN."""
 
     def fan_out(self, point: Batch) -> float:

@@ -12,7 +12,7 @@ from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.discrepancy import MOST_KEPT, Discrepancy, of_fault, of_finding
 from gradcheck.numeric.elements import compare_elements
 from gradcheck.numeric.findings import Findings, State
-from gradcheck.numeric.function import Array, Cause, Function
+from gradcheck.numeric.function import Array, Excuse, Function
 from gradcheck.numeric.noise import measure_noise
 from gradcheck.numeric.precision import FLOAT32, FLOAT64, Precision
 from gradcheck.numeric.probes import Elements
@@ -77,7 +77,7 @@ class NumericGradient:
     def compare(
         self,
         gradients: Mapping[str, Array],
-        excused: Mapping[str, Cause] | None = None,
+        excused: Mapping[str, Excuse] | None = None,
         lost: Mapping[str, Array] | None = None,
     ) -> Comparison:
         """Compare the gradients of some variables, which have the variables' shapes.
@@ -206,6 +206,6 @@ class NumericGradient:
         return probes, slopes
 
 
-def _findings(gradients: Mapping[str, Array], excused: Mapping[str, Cause] | None = None) -> Findings:
+def _findings(gradients: Mapping[str, Array], excused: Mapping[str, Excuse] | None = None) -> Findings:
     flat = {name: np.asarray(g, dtype=np.float64).reshape(-1) for name, g in gradients.items() if g.size}
     return Findings(flat, excused or {})

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.numeric import tolerance
 from gradcheck.numeric.discrepancy import Discrepancy, worst_element
-from gradcheck.numeric.function import Array, Cause, Function, typical
+from gradcheck.numeric.function import Array, Excuse, Function, typical
 from gradcheck.numeric.precision import Precision
 
 # These multiples of the point show the size of the outputs nearer the origin.
@@ -38,7 +38,7 @@ def compare_output(
             own = wrong & (
                 ideal.shape == expected.shape and np.abs(ideal.astype(np.float64) - expected) <= allowed
             )
-            wrong, cause = (own, None) if own.any() else (wrong, Cause("overflow"))
+            wrong, cause = (own, None) if own.any() else (wrong, Excuse("overflow"))
         mismatch = worst_element(name, expected, allowed, actual, wrong)
         size = abs(mismatch.expected) + typical(expected, lower=True)
         return Discrepancy(

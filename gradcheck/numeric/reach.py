@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.numeric import tolerance
 from gradcheck.numeric.differences import Differences
-from gradcheck.numeric.function import LEAST_JITTER, STENCIL, Array, Cause, Function
+from gradcheck.numeric.function import LEAST_JITTER, STENCIL, Array, Excuse, Function
 from gradcheck.numeric.precision import KINK_RADIUS
 from gradcheck.numeric.probes import Direction, Directions, Elements, Probes
 from gradcheck.numeric.projection import root_sum_square
@@ -43,7 +43,7 @@ def fan_out(function: Function, direction: Direction, gradients: Mapping[str, Ar
     return function.interior.fan_out(function.batch(element.move(np.array([0]), _NAN)))
 
 
-def kink(differences: Differences, probes: Probes, row: int) -> Cause | None:
+def kink(differences: Differences, probes: Probes, row: int) -> Excuse | None:
     """The kink inside the function that a step as short as rounding crosses, if there is one."""
     function = differences.function
     if function.interior is None or not function.interior.is_chain:
@@ -53,7 +53,7 @@ def kink(differences: Differences, probes: Probes, row: int) -> Cause | None:
     return function.interior.kink(function.batch(moved))
 
 
-def lost_output(differences: Differences, probes: Probes, row: int) -> Cause | None:
+def lost_output(differences: Differences, probes: Probes, row: int) -> Excuse | None:
     """Whether a probe feeds an output that rounding decides, as in a softmax whose whole row is masked."""
     function, projection, precision = differences.function, differences.projection, differences.precision
     # Outputs that cancel to zero are all rounding too, but their gradients can still be judged.
@@ -65,30 +65,30 @@ def lost_output(differences: Differences, probes: Probes, row: int) -> Cause | N
         lost.any()
         and np.isnan(projection.changes(probes.select(np.array([row])), _NAN[None])[0, 0, lost]).any()
     ):
-        return Cause("rounding")
+        return Excuse("rounding")
     return None
 
 
-def feeds(function: Function, lost: Mapping[str, Array], direction: Direction) -> Cause | None:
+def feeds(function: Function, lost: Mapping[str, Array], direction: Direction) -> Excuse | None:
     """Whether a direction reaches elements of the outputs that the function's own types lose."""
     if not lost:
         return None
     outputs = function.evaluate(function.batch(Directions(function, [direction]).move(np.array([0]), _NAN)))
     reached = dict(zip(function.output_names, map(np.isnan, outputs), strict=True))
-    return Cause("overflow") if any((reached[name][0] & mask).any() for name, mask in lost.items()) else None
+    return Excuse("overflow") if any((reached[name][0] & mask).any() for name, mask in lost.items()) else None
 
 
-def infinities(differences: Differences, probes: Elements) -> Iterator[Cause | None]:
+def infinities(differences: Differences, probes: Elements) -> Iterator[Excuse | None]:
     """For each element, the value that it feeds which is not finite, or has no finite slope."""
     function, name = differences.function, probes.name
     bad = [~(np.abs(output) <= differences.precision.largest) for output in function.outputs.values()]
 
-    def met(point: dict[str, Array]) -> Cause | None:
+    def met(point: dict[str, Array]) -> Excuse | None:
         batch = function.batch({variable: x[None] for variable, x in point.items()})
         if function.interior is not None:
             return function.interior.infinity(name, batch)
         pairs = zip(function.evaluate(batch), bad, strict=True)
-        return Cause("not-finite") if any(np.isnan(y[0][mask]).any() for y, mask in pairs) else None
+        return Excuse("not-finite") if any(np.isnan(y[0][mask]).any() for y, mask in pairs) else None
 
     # A value that is NaN already shows nothing, so look at a point where it is not.
     points = [function.flat, *({k: np.full_like(x, it) for k, x in function.flat.items()} for it in _HEALTHY)]

@@ -120,10 +120,8 @@ def explained(differences: Differences, probes: Probes, slopes: Slopes, plain: A
     most = reach.hidden_error(differences, probes, at_most=True)
     if (rows := np.flatnonzero((errors > allowed) & (errors <= allowed + most))).size:
         allowed[rows] += reach.hidden_error(differences, probes.select(rows))
-    base, half = (
-        allowed.copy(),
-        JITTER_DRAWS // (1 if differences.function.is_coarser_inside(precision) else 2),
-    )
+    base = allowed.copy()
+    half = JITTER_DRAWS // (1 if differences.function.is_coarser_inside(precision) else 2)
     for draw, shift in enumerate(differences.sensitivities()):
         hopeless = (errors > _GROSS * allowed) & (draw >= half)
         if not (rows := np.flatnonzero((errors > allowed) & ~hopeless)).size:

@@ -12,7 +12,7 @@ import numpy as np
 from gradcheck.numeric import reach, tolerance
 from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.findings import Finding, Findings, State
-from gradcheck.numeric.function import Array, Cause, Function
+from gradcheck.numeric.function import Array, Excuse, Function
 from gradcheck.numeric.hull import blind_spot, widen
 from gradcheck.numeric.precision import Precision
 from gradcheck.numeric.probes import Direction, Directions, Elements, Part, step_scales
@@ -32,16 +32,7 @@ def compare_ties(differences_for: Callable[[str], Differences], findings: Findin
     directions = [*_equal_values(differences.function, findings), *_shared_kinks(differences, findings)]
     count = max(_LEAST_DIRECTIONS, _BUDGET // differences.function.cost)
     for name, states in findings.states.items() if directions[count:] else ():
-        seen, left = (
-            [
-                index
-                for direction in some
-                for part in direction
-                if part.name == name
-                for index in np.asarray(part.indices)
-            ]
-            for some in (directions[:count], directions[count:])
-        )
+        seen, left = _moved(name, directions[:count]), _moved(name, directions[count:])
         only = np.intersect1d(np.setdiff1d(left, seen), findings.kinks.get(name, [])).astype(int)
         states[only] = State.UNTIED
     groups: dict[Precision, tuple[Differences, list[Direction]]] = {}
@@ -50,6 +41,12 @@ def compare_ties(differences_for: Callable[[str], Differences], findings: Findin
         groups.setdefault(coarsest.precision, (coarsest, []))[1].append(direction)
     for differences, group in groups.values():
         _compare(differences, Directions(differences.function, group), findings)
+
+
+def _moved(name: str, directions: Sequence[Direction]) -> list[int]:
+    """The elements of a variable that some directions move."""
+    parts = (part for direction in directions for part in direction if part.name == name)
+    return [index for part in parts for index in np.asarray(part.indices)]
 
 
 def _compare(differences: Differences, probes: Directions, findings: Findings) -> None:
@@ -94,7 +91,7 @@ def _opposed_kinks(differences: Differences, direction: Direction) -> Array:
     return convex & concave
 
 
-def _causes(differences: Differences, direction: Direction) -> Iterator[Cause | None]:
+def _causes(differences: Differences, direction: Direction) -> Iterator[Excuse | None]:
     for members in _members(differences.function, direction):
         for row in range(len(members)):
             yield reach.kink(differences, members, row) or reach.lost_output(differences, members, row)

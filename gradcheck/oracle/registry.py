@@ -52,9 +52,7 @@ class Kernel:
     computes_in: int | None = None  # an input in whose own type, which may be narrower, a part is computed
     selects: bool = False  # it reads values that it discards, and so may hide some that are not finite
     chained: bool = False  # it takes one branch after another, so the chain rule crosses its own kinks
-    terms: Trait = (
-        False  # the length of its longest sum, where that is not its input's size over its output's
-    )
+    terms: Trait = False  # the length of its longest sum, unless that is its input's size over its output's
     branches: Trait = False  # for a kernel without `choose`: the branch that each element takes
     opaque: bool = False  # it may have kinks that it does not declare
 

@@ -52,15 +52,20 @@ _STAND_INS = {
     "inline_functions": "from onnx.inliner import inline_local_functions as inline_functions",
     "Evaluator": '''\
 class Evaluator:
-    """Runs the engine's graph. Any runtime will do."""
+    """Runs the engine's graph on onnxruntime, or on onnx.reference where that cannot."""
 
     def __init__(self, model, rounded):
-        from onnx.reference import ReferenceEvaluator
-
-        self.evaluator = ReferenceEvaluator(model)
+        self.model = model
 
     def run(self, feeds):
-        return dict(zip(self.evaluator.output_names, self.evaluator.run(None, feeds)))''',
+        import onnxruntime
+        from onnx.reference import ReferenceEvaluator
+
+        try:
+            results = onnxruntime.InferenceSession(self.model.SerializeToString()).run(None, feeds)
+        except Exception:
+            results = ReferenceEvaluator(self.model).run(None, feeds)
+        return dict(zip([it.name for it in self.model.graph.output], results))''',
 }
 
 

@@ -154,7 +154,7 @@ def hard_swish(b: Builder, x: Value, y: Value) -> Value:
 @slope("Softplus")
 def softplus(b: Builder, x: Value, y: Value | None) -> Value:
     """dX = dY * sigmoid X."""
-    # Runtimes' Sigmoid is accurate only to the rounding of 1, and Abs would give a wrong second derivative at 0.
+    # Runtimes' Sigmoid is accurate only to the rounding of 1, and Abs would spoil the second derivative at 0.
     e = b.Exp(b.Where(x < 0, x, -x))
     return b.Where(x < 0, e, 1) / (1 + e)
 
@@ -193,9 +193,8 @@ def gelu(b: Builder, x: Value, y: Value | None, approximate: str) -> Value:
         sum_ = 1 + e
         return b.cast((1 + e / sum_ * z * (gain - 3 * cubic)) / sum_, x)
     t = wide * math.sqrt(0.5)
-    share = (
-        b.HardSigmoid(b.Erf(t), alpha=0.5, beta=0.5) if is_large(x) else (b.Erf(t) + 1) * 0.5
-    )  # One pass less.
+    # HardSigmoid takes one pass less.
+    share = b.HardSigmoid(b.Erf(t), alpha=0.5, beta=0.5) if is_large(x) else (b.Erf(t) + 1) * 0.5
     return b.cast(share + t * b.Exp(-math.log(math.pi) / 2 - t * t), x)
 
 

@@ -11,7 +11,7 @@ from gradcheck.rules.context import Builder
 
 # Elements. Below this, the time goes on starting each node, so the formula with the fewest is the best.
 LARGE = 2**14
-# Elements in all, and in a row, from which merging rows pays for its sort and for a Loop, which some runtimes lack.
+# Elements in all, and in a row, from which merging rows pays for its sort, and for needing a Loop.
 MANY_ELEMENTS, LONG_ROW = 2**19, 16
 # What a symbolic size counts as: a small batch.
 _UNKNOWN_SIZE = 8

@@ -85,9 +85,8 @@ def spread_by_cells(b: Builder, g: Value, taps: Sequence[Taps], sizes: Sequence[
     batch, points, channels = b.dims(g)
     cell, weight, steps = b.reshape(b.arange(batch), [batch, 1, 1]), b.constant([[[1]]], g), [b.ints([0])]
     for (pixel, along), size in zip(taps, sizes, strict=True):
-        low = b.Min(
-            *(pair := b.split(pixel, 2, 2))
-        )  # At a border the taps may be one pixel, or change places.
+        pair = b.split(pixel, 2, 2)
+        low = b.Min(*pair)  # At a border the taps may be one pixel, or change places.
         high = b.Concat(*(b.cast(it - low, along) for it in pair), axis=2)
         corners = b.Concat(*(b.sum(along * it, [2], keepdims=True) for it in (1 - high, high)), axis=2)
         cell, steps = cell * size + low, [step * size + it for step in steps for it in (0, 1)]

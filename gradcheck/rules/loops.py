@@ -82,7 +82,7 @@ class _Reversal:
         """Whether a node reads a small part of a captured value."""
         if node.domain or node.op_type not in _READS or node.inputs[0] not in self.captured:
             return False
-        # A slice with one end fixed takes half of the tensor on average, and all of those would have to be kept.
+        # A slice with one end fixed takes half of the tensor on average, and each would have to be kept.
         fixed = [it is not None and it.const is not None for it in node.inputs[1:3]]
         return node.op_type != "Slice" or fixed[0] == fixed[1]
 
@@ -221,7 +221,7 @@ def _like_initial(b: Builder, g: Value, initial: Value | None) -> Value:
 
 
 def _read_from_tape(b: Builder, tape: Tape, node: Node, values: dict[Value, Value], trip: Value) -> None:
-    """Turn the recomputed copy of a node, which has been differentiated, into a read of its recorded output."""
+    """Turn the recomputed copy of a node, once differentiated, into a read of its recorded output."""
     if (y := node.outputs[0]) is not None and (copy := values[y].node) is not None:
         with b.before(copy):
             copy.op_type, copy.inputs = "Identity", [tape.read(y, trip)]

@@ -1,4 +1,4 @@
-"""Quantisation. Only scales vary smoothly. The straight-through estimate is no rule, and has to be asked for."""
+"""Quantisation. Only scales vary smoothly. The straight-through estimate is no rule: it is asked for."""
 
 from gradcheck.rules import Builder, Gradients, Op, Value, no_gradient, rule
 from gradcheck.rules.positions import around, fit, flatten

@@ -60,7 +60,7 @@ def merged(
 
 
 def rows_added(b: Builder, rows: Value, keys: Value, count: Size, *, merging: bool) -> Value:
-    """[count, width], where row k is the sum of the rows whose key is k. It passes over the result only once."""
+    """[count, width], where row k is the sum of the rows whose key is k. It passes over the result once."""
     if merging:
         return merged(b, rows, keys, count, Value.__add__, 0).dense(b)
     length = b.dim(rows, 0)

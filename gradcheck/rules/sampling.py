@@ -65,9 +65,8 @@ def _grid_taps(b: Builder, op: Op, coordinate: Value, size: Size) -> Taps:
     if padding == "border":
         return taps.clamped(b, size)
     period = b.maximum(2 * extent, 1)
-    phase = (
-        b.Max(taps.pixel, (0 if aligned else -1) - taps.pixel) % period
-    )  # Engines differ on negative ones.
+    # Engines differ on the remainder of a negative number.
+    phase = b.Max(taps.pixel, (0 if aligned else -1) - taps.pixel) % period
     return Taps(b.Min(phase, (period if aligned else period - 1) - phase), taps.weight)
 
 

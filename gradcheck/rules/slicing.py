@@ -31,14 +31,10 @@ def slice_(b: Builder, op: Op) -> Gradients:
 def gather(b: Builder, op: Op) -> Gradients:
     """dX = zeros with dY added at the indices, so a repeated index accumulates."""
     (x, indices), axis = op.inputs, op.attr("axis")
-    if is_large(x) or is_large(op.output):
-        if (
-            x.shape is not None
-            and x.rank > 1
-            and axis % x.rank == 0
-            and isinstance(width := b.product(b.dims(x)[1:]), int)
-        ):
-            return _gather_rows(b, op, width)
+    of_rows = x.shape is not None and x.rank > 1 and axis % x.rank == 0
+    large = is_large(x) or is_large(op.output)
+    if of_rows and large and isinstance(width := b.product(b.dims(x)[1:]), int):
+        return _gather_rows(b, op, width)
     if x.shape is not None:
         before, after = b.dims(x)[:axis], b.dims(x)[axis % x.rank + 1 :]
     else:

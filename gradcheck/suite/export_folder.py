@@ -62,7 +62,7 @@ def staged(folder: Path) -> Iterator[Path]:
 
 
 def _clear_leftovers(folder: Path) -> None:
-    """Remove what a killed export left: its scratch folder, and if it was moving in, the tests that had moved."""
+    """Remove what a killed export left: its scratch folder, and any tests that it had moved in already."""
     for scratch in folder.glob(f"{_SCRATCH}*"):
         if scratch.is_dir() and not scratch.is_symlink() and set(os.listdir(scratch)) <= {"new", "old"}:
             for manifest in () if os.path.lexists(folder / MANIFEST) else scratch.glob(f"*/{MANIFEST}"):

@@ -1,4 +1,4 @@
-"""The outcome of a run as plain data. All of it but the time of each id survives a trip through the JSON report."""
+"""The outcome of a run as plain data. All but the ids' times survives a trip through the JSON report."""
 
 from dataclasses import dataclass, field
 

@@ -88,7 +88,7 @@ class Trainer:
     def step(self, feeds: Mapping[str, Any]) -> float:
         """Train on one batch, and return its loss before the update.
 
-        A step that raises changes nothing. It raises `NotFiniteError` if the loss or a new value is not finite.
+        A step that raises changes nothing. A loss or a new value that is not finite is a `NotFiniteError`.
         """
         with self._group.together():
             checked = self._validator.check(feeds)

@@ -1,20 +1,17 @@
 """What the scoreboard runs, and the results of one column."""
 
 import os
-import re
-import shlex
-import tomllib
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from gradcheck.backends import BUILTINS
 from gradcheck.errors import InputError
+from gradcheck.report.summary import does_not_run
 from gradcheck.suite import Config, Record, Run
-from gradcheck.suite.patterns import literal, matches
+from gradcheck.suite.causes.symptoms import kind_of
+from scoring.faults import Fault, is_fault
 
-FAULTS = Path(__file__).with_name("faults.toml")
 HEADINGS = {
     "native": "The engine's own gradients",
     "lowered": "gradcheck's gradient graphs, run on the engine",
@@ -36,7 +33,11 @@ class Column:
 
     @property
     def label(self) -> str:
-        return f"{self.backend}-{self.mode}" if len(BUILTINS[self.backend].modes) > 1 else self.backend
+        return (
+            f"{self.backend}-{self.mode}"
+            if {"native", "lowered"} <= set(BUILTINS[self.backend].modes)
+            else self.backend
+        )
 
     @property
     def variable(self) -> str | None:
@@ -61,80 +62,61 @@ class Column:
             python=self.python,
         )
 
-    def rerun(self, name: str) -> str:
+    @property
+    def flags(self) -> str:
         mode = f" --mode {self.mode}" if self.mode != BUILTINS[self.backend].modes[0] else ""
         python = f" --python ${self.variable}" if self.variable else ""
-        return f"gradcheck run --backend {self.backend}{mode}{python} --include {shlex.quote(literal(name))}"
+        return f"--backend {self.backend}{mode}{python}"
 
 
+_SLOW_TRAINING = ("Training/cnn-*", "Training/transformer-*")
 COLUMNS = (
+    Column("torch", "native"),
+    Column("torch-compile", "native", most=1, exclude=("Training/*",)),
+    Column("jax", "native", exclude=_SLOW_TRAINING),
     Column("onnx-ad", "native", 27),
-    Column("tinygrad", "native", 24, exclude=("Training/cnn-*", "Training/transformer-*")),
+    Column("onnxsim", "native", 27),
+    Column("onnx2torch", "native", 24),
+    Column("onnx2pytorch", "native", 24),
+    Column("tinygrad", "native", 24, exclude=_SLOW_TRAINING),
     Column("tvm", "native", 24),
     Column("ort-training", "native"),
     Column("mxnet", "native", 24),
     Column("singa", "native", 24),
     Column("onnxruntime", "lowered"),
+    Column("onnxruntime-noopt", "lowered"),
     Column("reference", "lowered"),
     Column("openvino", "lowered", 24),
     Column("tract", "lowered", 24),
     Column("opencv", "lowered", 24),
-    Column("tinygrad", "lowered", 24, most=3),
-    Column("tvm", "lowered", 24, most=3),
+    Column("iree", "lowered", 24, most=1, exclude=("Training/*",)),
+    Column("tinygrad", "lowered", 24, most=1, exclude=_SLOW_TRAINING),
+    Column("tvm", "lowered", 24, most=1, exclude=_SLOW_TRAINING),
 )
 
-
-def failed(record: Record) -> bool:
-    return record.result.status in ("fail", "error")
-
-
-@dataclass(frozen=True)
-class Fault:
-    """One cause of failures, as a line of docs/faults.md."""
-
-    what: str
-    cases: tuple[str, ...] = ("*",)
-    message: str = ""
-    """A regular expression that the failure's message must contain."""
-    also: str = ""
-    """What was done besides the cross-check: `source` or `direct`."""
-
-    def explains(self, record: Record) -> bool:
-        stem = "/".join(record.id.split("/")[:2])
-        found = re.search(self.message, f"{record.result.reason}: {record.result.message}", re.DOTALL)
-        return bool(found) and any(matches(pattern, stem) for pattern in self.cases)
+OUTCOMES = {
+    "pass": "pass",
+    "wrong-gradient": "wrong gradient",
+    "wrong-output": "wrong output",
+    "crash": "crash or hang",
+    "does-not-run": "does not run",
+    "inconclusive": "inconclusive",
+}
 
 
-def listed_faults(backend: str) -> list[Fault]:
-    """A backend's table serves both its modes."""
-    tables = tomllib.loads(FAULTS.read_text(encoding="utf-8")).get(backend, [])
-    return [Fault(**table | {"cases": tuple(table.get("cases", "*").split())}) for table in tables]
+def outcome_of(record: Record) -> str:
+    """One of `OUTCOMES`."""
+    if does_not_run(record):
+        return "does-not-run"
+    return kind_of(record.result) if is_fault(record) else record.result.status
 
 
 @dataclass(frozen=True)
 class Score:
     column: Column
     run: Run
-    checks: dict[str, str]
-    """The outcome of the cross-check, by id."""
+    faults: list[Fault]
 
     @cached_property
     def counts(self) -> Counter[str]:
-        return Counter(record.result.status for record in self.run.records)
-
-    @cached_property
-    def faults(self) -> dict[Fault | None, list[Record]]:
-        """The failures by the first listed fault that explains them, or by the known defect that does."""
-        listed = listed_faults(self.column.backend)
-        found: dict[Fault | None, list[Record]] = {fault: [] for fault in listed}
-        for record in filter(failed, self.run.records):
-            if record.known:
-                fault = Fault(record.note[:1].upper() + record.note[1:])
-            else:
-                fault = next((fault for fault in listed if fault.explains(record)), None)
-            found.setdefault(fault, []).append(record)
-        return {fault: records for fault, records in found.items() if records}
-
-    @property
-    def unexamined(self) -> list[Record]:
-        return self.faults.get(None, [])
+        return Counter(map(outcome_of, self.run.records))

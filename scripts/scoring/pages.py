@@ -1,59 +1,64 @@
 """docs/scoreboard.md and docs/faults.md."""
 
 import platform
+import re
+import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-import onnx
-
-from gradcheck.suite import Record
-from scoring.columns import HEADINGS, TIMEOUT, Fault, Score, failed
-from scoring.cross_check import AGREEMENT, CONFIRMED, NO_WITNESS, NOT_REPEATED, OURS_ONLY
+from gradcheck.report.text import printable
+from gradcheck.suite.causes.grouping import shortened
+from gradcheck.suite.causes.symptoms import headline, signature
+from scoring.columns import HEADINGS, OUTCOMES, TIMEOUT, Score, outcome_of
+from scoring.faults import Fault
 
 NOTICE = "<!-- Written by scripts/scoreboard.py. -->"
-STATUSES = ("pass", "fail", "error", "unsupported", "inconclusive")
-MARKS = {"": "", "source": " (S)", "direct": " (D)"}
+MARKS = {"wrong-gradient": "✗", "wrong-output": "≠", "crash": "!"}
+SECTIONS = {"wrong-gradient": "Wrong gradients", "wrong-output": "Wrong outputs", "crash": "Crashes"}
+MOST_REFUSALS = 3
+"""Messages for each backend. Its JSON report has all of them."""
 
 SCOREBOARD = """\
 # Scoreboard
 
-The bundled cases on each backend. [faults.md](faults.md) gives the cause of each failure.
+The bundled cases on each backend. [Faults](faults.md) has what has been shown of the wrong answers and
+crashes.
 
 ![Verdicts by backend](scoreboard.svg)
 
 {tables}
 
-The cases seek out corners, so these counts are not the chance that a given model trains correctly.
-`fail` is a wrong answer, forward or backward. `error` is an exception or a crash on a valid model.
-`unsupported` means that the engine [lacks something](backends.md#what-the-adapters-do).
-`inconclusive` means that an answer differs where the judge cannot tell, as behind a Dropout whose mask is
-hidden. An operator counts as passing if some of its cases pass and none is a `fail` or an `error`.
+The cases seek out corners, so these counts are not the chance that a given model trains correctly. A case
+*does not run* if the engine [says that it lacks something](backends.md#what-the-adapters-do) or raises any
+other exception. In lowered mode the gradient formulas are gradcheck's, so a wrong gradient there is a wrong
+output of some node of the gradient graph. *Inconclusive* means that an answer differs where the judge cannot
+tell, as behind a Dropout whose mask is hidden, or where the standard has two readings.
 
 ## Method
 
-- Every backend gets `gradcheck run --quick --timeout {timeout}`: each case once, with static shapes,
-  in float32 unless it is about another type, at seed 0. A full run adds float64, symbolic shapes, weights as
-  initializers and frozen inputs, and finds more.
-- {sampled}{excluded}
+- Every backend gets `gradcheck run --quick --timeout {timeout}`: each case once, with static shapes, in
+  float32 unless it is about another type, at seed 0. A full run adds float64, symbolic shapes, stored
+  weights, frozen inputs and large sizes. It finds more, and converters that need stored weights run more.
+- The backends marked * get only the first case of each operator, being slow to compile. For the same reason,
+  {excluded} leave out some or all of the training cases.
 - Some engines read a model of any opset without a word, so their cases stop at a limit of our choosing:
   {limits}.
 - Native mode leaves out the gradients that ONNX does not define. Its second-order cases have the engine
   differentiate gradcheck's gradient graph, so they can fail for an operator in that graph.
 - All run on the CPU ({machine}) at the engine's default settings, but for those in
-  [backends.md](backends.md#what-the-adapters-do).
+  [Backends](backends.md#what-the-adapters-do).
 
 ```sh
-python scripts/scoreboard.py                             # what build/scoreboard lacks, then these pages
-python scripts/scoreboard.py tvm:native --redo 'Conv/*'  # some ids again, merged into the report
+python scripts/scoreboard.py                    # what build/scoreboard lacks, then these pages
+python scripts/scoreboard.py tvm:native --redo  # one backend again
 ```
 
-The reports are ordinary JSON reports, which `gradcheck report` reads. The script lists any failure that
-`scripts/scoring/faults.toml` does not explain, and then exits with 1.
+The reports are ordinary JSON reports, which `gradcheck report` reads.
 
 ## By operator
 
-Cases passed, of those run. ✗ marks a `fail`, ! an `error` and no `fail`, and – that all are unsupported.
-Lower-case names are families of graphs with several operators.
+Cases passed, of those tried. ✗ marks a wrong gradient, ≠ a wrong output, ! a crash, and – that none runs.
+Lower-case names without a dot are families of graphs with several operators.
 
 {matrices}
 """
@@ -61,46 +66,44 @@ Lower-case names are families of graphs with several operators.
 FAULTS = """\
 # Faults found in backends
 
-Every `fail` and `error` on the [scoreboard](scoreboard.md), grouped by cause. Run the commands from a clone,
-with the variables of [backends.md](backends.md#another-interpreter).
+A fault is a wrong gradient, a wrong output or a crash on the [scoreboard](scoreboard.md). Each entry was
+measured, and none is a diagnosis of the engine's code.
 
-## How they were confirmed
+1. A backend's failures are [grouped by what they need](causes.md), and one of each group is reduced. The
+   entry's title is what the reduced case could not do without. The group's other cases are only counted.
+2. The expected values are the oracle's. An engine that we did not write, onnxruntime or onnx.reference and
+   never the accused, gets the reduced case right. For a gradient, it runs gradcheck's gradient graph.
+3. A script that needs no gradcheck has been run, and got the wrong value or died of a signal. It calls the
+   engine through a copy of our adapter. The entry's command writes that script, from a clone with the
+   variables of [Backends](backends.md#another-interpreter).
 
-The scoreboard's script cross-checks each failure. A witness, onnxruntime or onnx.reference but never the
-accused, must pass the same case. The engine is then called again in a plain process, without gradcheck's
-worker or judge, and must raise, crash, or differ from the witness by more than {agreement} units in the last
-place. That call still goes through the adapter. In native mode the witness runs gradcheck's gradient graph.
+A group that misses a step is [not shown](#not-shown), and is no accusation. An exception is no fault: the
+case [does not run](#does-not-run).
 
-{outcomes}
-
-The descriptions are a model's reading of the failures' messages and graphs. Most rest on that and the
-cross-check alone: the failure was repeated, but its cause is inferred.
-
-- (S): the cause was also read in the engine's source.
-- (D): the fault was also reproduced, for the first operator named, through the engine's own API with no
-  adapter.
-- The lines for onnxruntime and onnx.reference are their [known defects](testing-a-backend.md), less those
-  that only a full run shows.
+{summary}
 
 {sections}
-"""
 
-OUTCOMES = {
-    CONFIRMED: "Confirmed",
-    OURS_ONLY: "Repeated, but no outside witness runs the case correctly: only `precise` does (marked ?)",
-    NOT_REPEATED: "Not repeated in the plain process (marked ?)",
-    NO_WITNESS: "Not cross-checked (marked ?)",
-}
+## Does not run
+
+The engine's own words, for its {most} most frequent kinds of refusal or exception. Where an adapter finds
+that the engine cannot be given a case, the words are the adapter's.
+
+{refusals}
+
+## Not shown
+
+{doubts}
+"""
 
 
 def scoreboard(scores: Sequence[Score]) -> str:
     tables, matrices = [], []
     for mode, heading in HEADINGS.items():
         group = [score for score in scores if score.column.mode == mode]
-        head = ["Backend", "Version", "Cases", *STATUSES, "Operators passing", "failing"]
+        head = ["Backend", "Version", "Cases", *map(str.capitalize, OUTCOMES.values())]
         tables.append(f"## {heading} (`{mode}`)\n\n{_table(head, map(_summary, group))}")
         matrices.append(f"### {heading}\n\n{_matrix(group)}")
-    sampled = [score.column for score in scores if score.column.most]
     limits = defaultdict(list)
     for column in (score.column for score in scores if score.column.max_opset):
         limits[column.max_opset].append(column.backend)
@@ -108,15 +111,7 @@ def scoreboard(scores: Sequence[Score]) -> str:
         tables="\n\n".join(tables),
         matrices="\n\n".join(matrices),
         timeout=TIMEOUT,
-        excluded="".join(
-            f"\n  {c.backend} ({c.mode}) likewise omits {_names(f'`{it}`' for it in c.exclude)}."
-            for c in (score.column for score in scores)
-            if c.exclude
-        ),
-        sampled=f"In lowered mode, {_names(c.backend for c in sampled)} get only the first "
-        f"{max(c.most or 0 for c in sampled)} cases of each operator (marked *), being slow to compile."
-        if sampled
-        else "Each backend gets every case.",
+        excluded=_names(score.column.backend for score in scores if score.column.exclude),
         limits="; ".join(f"{opset} for {_names(names)}" for opset, names in limits.items()),
         machine=f"{platform.system()}, {platform.machine()}",
     )
@@ -124,69 +119,81 @@ def scoreboard(scores: Sequence[Score]) -> str:
 
 
 def faults(scores: Sequence[Score]) -> str:
-    outcomes = Counter(s.checks.get(r.id, NO_WITNESS) for s in scores for r in filter(failed, s.run.records))
-    rows = [(words, f"{outcomes[outcome]:,}") for outcome, words in OUTCOMES.items() if outcomes[outcome]]
-    backends = defaultdict(list)
-    for score in scores:
-        backends[score.column.backend].append(score)
+    shown = [
+        {kind: [it for it in s.faults if it.kind == kind and not it.doubt] for kind in SECTIONS}
+        for s in scores
+    ]
+    counts = (
+        [_engine(score), *map(len, found.values()), sum(bool(it.doubt) for it in score.faults)]
+        for score, found in zip(scores, shown, strict=True)
+    )
+    sections = []
+    for kind, heading in SECTIONS.items():
+        sections.append(f"## {heading}")
+        for score, found in zip(scores, shown, strict=True):
+            rows = [_fault(score, fault) for fault in sorted(found[kind], key=lambda it: -len(it.ids))]
+            head = ["Fault", "Cases", "Reduced case", "What happens", "Reproducer"]
+            sections += [f"### {_engine(score)}: {heading.lower()}", _table(head, rows)] if rows else []
+    doubts = (
+        [_engine(s), _code(it.example), len(it.ids), it.doubt] for s in scores for it in s.faults if it.doubt
+    )
+    refusals = (row for score in scores for row in _refusals(score))
     text = FAULTS.format(
-        agreement=AGREEMENT,
-        outcomes=_table(["Cross-check", "Failures"], rows),
-        sections="\n\n".join(map(_section, backends.values())),
+        summary=_table(["Backend", *SECTIONS.values(), "Groups not shown"], counts),
+        sections="\n\n".join(sections),
+        most=MOST_REFUSALS,
+        refusals=_table(["Backend", "Cases", "For example", "Its words"], refusals),
+        doubts=_table(["Backend", "Example", "Cases", "Why"], doubts),
     )
     return f"{NOTICE}\n{text}"
 
 
-def _section(scores: Sequence[Score]) -> str:
-    """One backend's faults. A line has no mark of doubt if its command shows a confirmed failure."""
-    found: dict[Fault | None, list[tuple[Score, Record]]] = defaultdict(list)
-    for score in scores:
-        for fault, records in score.faults.items():
-            found[fault] += [(score, record) for record in records]
-    rows = []
-    for fault, failures in found.items():
-        score, record = min(failures, key=lambda pair: _rank(fault, *pair))
-        what = fault.what + MARKS[fault.also] if fault else "Not yet examined"
-        doubt = "" if score.checks.get(record.id) == CONFIRMED else " ?"
-        rows.append((what.replace("|", r"\|") + doubt, len(failures), f"`{score.column.rerun(record.id)}`"))
-    backend = scores[0].run.backend
-    body = _table(["Fault", "Cases", "Rerun one"], rows) if rows else "None."
-    return f"## {backend.name} {backend.version}\n\n{body}"
+def _fault(score: Score, fault: Fault) -> list[object]:
+    command = f"gradcheck reduce {shlex.quote(fault.example)} {score.column.flags}"
+    case = "<br>".join(map(_code, filter(str.strip, fault.case.splitlines())))
+    title = re.sub(r"[|*<\[]", r"\\\g<0>", fault.title)
+    return [title, len(fault.ids), case, _code(fault.finding), _code(command)]
 
 
-def _rank(fault: Fault | None, score: Score, record: Record) -> tuple[bool, int]:
-    """The best example is confirmed, and is named early among the fault's cases."""
-    named = [Fault("", (pattern,)).explains(record) for pattern in (*(fault.cases if fault else ()), "*")]
-    return score.checks.get(record.id) != CONFIRMED, named.index(True)
-
-
-def _by_operator(score: Score) -> dict[str, Counter[str]]:
-    counts: dict[str, Counter[str]] = defaultdict(Counter)
+def _refusals(score: Score) -> Iterable[list[object]]:
+    kinds = defaultdict(list)
     for record in score.run.records:
-        counts[record.op][record.result.status] += 1
-    return counts
+        if outcome_of(record) == "does-not-run":
+            kinds[signature(headline(record.result))].append(record)
+    for first, *others in sorted(kinds.values(), key=len, reverse=True)[:MOST_REFUSALS]:
+        words = re.sub(r"(?<![\w.])/(?:[\w.+-]+/)+", "", headline(first.result))  # Folders are the machine's.
+        yield [_engine(score), 1 + len(others), _code(first.id), _code(shortened(words))]
+
+
+def _code(text: str) -> str:
+    """Any text as a span of code in a table's cell."""
+    return "`" + " ".join(printable(text).split()).replace("`", "'").replace("|", r"\|") + "`"
+
+
+def _engine(score: Score) -> str:
+    return f"{score.column.label} {score.run.backend.version}"
 
 
 def _summary(score: Score) -> list[object]:
-    operators = [counts for op, counts in _by_operator(score).items() if onnx.defs.has(op)]
-    failing = sum(bool(counts["fail"] or counts["error"]) for counts in operators)
-    passing = sum(bool(counts["pass"] and not (counts["fail"] or counts["error"])) for counts in operators)
-    numbers = [len(score.run.records), *(score.counts[status] for status in STATUSES), passing, failing]
+    numbers = [len(score.run.records), *(score.counts[outcome] for outcome in OUTCOMES)]
     return [_title(score), score.run.backend.version, *(f"{number:,}" for number in numbers)]
 
 
 def _matrix(scores: Sequence[Score]) -> str:
-    def cell(counts: Counter[str] | None) -> str:
-        if not counts or counts["unsupported"] == counts.total():
+    def cell(counts: Counter[str]) -> str:
+        if counts["does-not-run"] == counts.total():
             return "–" if counts else ""
-        return f"{counts['pass']}/{counts.total()}" + (
-            " ✗" if counts["fail"] else " !" * bool(counts["error"])
-        )
+        marks = "".join(mark for outcome, mark in MARKS.items() if counts[outcome])
+        return f"{counts['pass']}/{counts.total()} {marks}".strip()
 
-    columns = [_by_operator(score) for score in scores]
+    columns = [defaultdict(Counter) for _ in scores]
+    for score, column in zip(scores, columns, strict=True):
+        for record in score.run.records:
+            column[record.op][outcome_of(record)] += 1
     operators = sorted({op for column in columns for op in column}, key=str.casefold)
-    rows = ([op, *(cell(column.get(op)) for column in columns)] for op in operators)
-    return _table(["Operator", *map(_title, scores)], rows)
+    return _table(
+        ["Operator", *map(_title, scores)], ([op, *(cell(it[op]) for it in columns)] for op in operators)
+    )
 
 
 def _title(score: Score) -> str:

@@ -38,7 +38,8 @@ def test_an_optimised_file_passes_and_has_the_plain_files_gradients(network, fus
     assert gradcheck(fast, weights=True)
     feeds = {"x": x.numpy(), "y_grad": np.cos(module(x).detach().numpy())}
     ours, theirs = (outputs(differentiate(path, weights=True), feeds) for path in (fast, plain))
-    assert len(shared := ours.keys() & theirs.keys()) > 8
+    shared = ours.keys() & theirs.keys()
+    assert len(shared) > 8
     for name in shared:
         np.testing.assert_allclose(ours[name], theirs[name], 1e-3, 1e-5 * np.abs(theirs[name]).max())
 

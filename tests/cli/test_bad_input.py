@@ -52,7 +52,7 @@ BAD_MODELS = {
     "typo.onnxtxt": (text("y = Sine(x)"), "Sine"),
     "shapes.onnxtxt": (text("y = Add(x, z)", inputs="float[2] x, float[3] z"), "shapes do not agree"),
     "future.onnxtxt": (text("y = Sin(x)", '<opset_import: ["" : 999]>'), "opset 999"),
-    "nested.onnxtxt": (b"g () => () " + b"{ y = If(c) <then_branch = g () => () " * 5000, "nested more than"),
+    "nested.onnxtxt": (b"g () => () " + b"{ y = If(c) <then_branch = g () => () " * 5000, "more than 28"),
     "latin.onnxtxt": (b"\n# caf\xe9\n" + text("y = Sin(x)"), "line 2 is not UTF-8"),
 }
 

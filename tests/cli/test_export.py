@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 import unittest
 from collections import defaultdict
 from pathlib import Path
@@ -176,4 +178,28 @@ def test_an_interrupted_export_leaves_the_earlier_one(cli, monkeypatch):
 
     monkeypatch.setattr(Path, "rename", interrupted)
     assert cli("export", "out", *SMALL).status == 130
+    assert contents() == before
+
+
+KILLED = """
+import os, pathlib, sys
+from gradcheck.cli import main
+
+def rename(source, target, left=[int(sys.argv[1])], rename=pathlib.Path.rename):
+    left[0] -= 1
+    return rename(source, target) if left[0] else os._exit(9)
+
+pathlib.Path.rename = rename
+main(sys.argv[2:])
+"""
+
+
+@pytest.mark.parametrize("move", [1, 3, 7])
+def test_an_export_clears_up_after_one_that_was_killed(cli, move):
+    cli("export", "out", *SMALL)
+    Path("out", "notes.txt").write_text("mine")
+    before = contents()
+    assert subprocess.run([sys.executable, "-c", KILLED, str(move), "export", "out", *SMALL]).returncode == 9
+    assert any(Path("out").glob(".gradcheck-*"))
+    assert cli("export", "out", *SMALL).status == 0
     assert contents() == before

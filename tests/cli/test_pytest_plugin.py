@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -33,6 +34,8 @@ def test_a_file_in_which_nothing_passes_fails_the_run(project):
     (project / "toy.gradcheck.toml").write_text(f'backend = "toy:Nothing"\n{CONFIG}')
     status, out = pytest_in(project)
     assert (status, "6 skipped" in out, "Nothing passed" in out) == (1, True, True)
+    silent = [sys.executable, "-m", "pytest", "-p", "no:hypothesispytest", "-p", "no:terminal"]
+    assert subprocess.run(silent, cwd=project).returncode == 1
 
 
 def test_a_bad_config_is_a_collection_error_without_a_traceback(project):
@@ -41,9 +44,21 @@ def test_a_bad_config_is_a_collection_error_without_a_traceback(project):
     assert (status, "Did you mean 'backend'" in out, "InputError" in out) == (2, True, False)
 
 
-def test_other_projects_load_nothing_heavy(tmp_path):
+def test_telemetry_is_off_by_the_time_that_an_engine_loads(project, monkeypatch):
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    (project / "shy.py").write_text(
+        "import os\nfrom toy import Right\nassert os.environ['ORT_DISABLE_TELEMETRY']"
+    )
+    (project / "shy.gradcheck.toml").write_text(f'backend = "shy:Right"\n{CONFIG}')
+    assert pytest_in(project)[0] == 0
+
+
+def test_other_projects_load_nothing_heavy_and_keep_their_environment(tmp_path, monkeypatch):
+    for name in [name for name in os.environ if "TELEMETRY" in name]:
+        monkeypatch.delenv(name)
     (tmp_path / "test_it.py").write_text(
-        "import sys\ndef test_it():\n    assert 'gradcheck.pytest_plugin' in sys.modules\n"
+        "import os, sys\ndef test_it():\n    assert 'gradcheck.pytest_plugin' in sys.modules\n"
+        "    assert not any('TELEMETRY' in name for name in os.environ)\n"
         "    assert not {'numpy', 'onnx', 'rich', 'typer', 'gradcheck.suite'} & set(sys.modules)"
     )
     status, out = pytest_in(tmp_path)

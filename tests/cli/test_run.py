@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -163,3 +164,10 @@ def test_a_broken_case_stops_the_run_before_it_starts(cli, project):
     run = cli(*TOY, "toy:Right")
     assert (run.status, run.out) == (2, "")
     assert "Tan.toml: case 'c': the graph is not valid" in run.err
+
+
+def test_junit_has_the_time_of_each_case(cli):
+    slow = "import time, toy\nclass Slow(toy.Right):\n    def before(self, op):\n        time.sleep(0.01)"
+    Path("slow.py").write_text(slow)
+    cli(*TOY, "slow:Slow", "--quick", "--junit", "out.xml")
+    assert [float(it.get("time")) > 0 for it in ElementTree.parse("out.xml").iter("testcase")] == [True] * 3

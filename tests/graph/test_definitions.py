@@ -261,7 +261,8 @@ def test_a_file_may_omit_the_import():
 
 
 def test_definitions_inside_a_loop_whose_state_grows():
-    assert gradcheck("""<opset_import: ["" : 13]> g (float[1,1,4] x, float[4,12] w, float[12] c) => (float[1,?,4] y) {
+    assert gradcheck("""<opset_import: ["" : 13]>
+    g (float[1,1,4] x, float[4,12] w, float[12] c) => (float[1,?,4] y) {
         n = Constant<value = int64 {2}>()
         y = Loop(n, "", x) <body = b (int64 i, bool go, float[1,?,4] old) => (bool on, float[1,?,4] new) {
             on = Identity(go)

@@ -202,6 +202,15 @@ def test_random_operators_repeat_and_follow_their_distribution(run, nodes, mean,
     assert_allclose([y.mean(), y.std()], [mean, deviation], atol=0.06 * deviation)  # four standard errors
 
 
+def test_more_valid_keys_than_keys_are_refused():
+    model = load_model(
+        """<ir_version: 10, opset_import: ["" : 24]> g (double[1, 1, 2, 2] x) => (double[1, 1, 2, 2] y)
+        <int64[1] n = {3}> { y = Attention(x, x, x, "", "", "", n) }"""
+    )
+    with pytest.raises(InputError, match="counts 3 keys, but there are 2"):
+        Evaluator(model).run({"x": np.ones((1, 1, 2, 2))})
+
+
 def test_half_a_cache_is_refused():
     model = load_model(
         """<ir_version: 10, opset_import: ["" : 23]> g (double[1, 1, 2, 2] x) => (double[1, 1, 2, 2] y) {

@@ -4,8 +4,10 @@ from xml.etree.ElementTree import fromstring
 import pytest
 from markdown_it import MarkdownIt
 
+from gradcheck.errors import InputError
 from gradcheck.report import junit, markdown
 from gradcheck.report.changes import compare
+from gradcheck.report.files import write_reports
 from gradcheck.report.text import printable
 from gradcheck.result import Result
 from gradcheck.suite import Skipped
@@ -66,3 +68,10 @@ def test_markdown_fits_and_counts_what_it_leaves_out(make_run):
     assert text.count("Tested gradcheck's gradient graphs") == 12
     assert text.count("more did not fit") == 13
     assert text.count("the cause\nRerun: gradcheck run") == text.count("```text") >= 12
+
+
+def test_a_report_that_cannot_be_written_does_not_cost_the_others(make_run, tmp_path):
+    (tmp_path / "taken").mkdir()
+    with pytest.raises(InputError, match="taken"):
+        write_reports([make_run({"A/a/f": "pass"})], json=tmp_path / "taken", markdown=tmp_path / "a.md")
+    assert "1 pass" in (tmp_path / "a.md").read_text(encoding="utf-8")

@@ -92,8 +92,10 @@ LOOPS = {
     "Slice": "next = Add(at, one)  part = Slice(x, at, next)",
     "uneven Slice": "two = Add(one, one)  odd = Mod(at, two)  next = Add(at, odd)  part = Slice(x, at, next)",
     "GatherND": "part = GatherND(x, at)",
-    "GatherElements": "wide = Constant<value = int64[2] {1, 4}>()  all = Expand(at, wide)  part = GatherElements(x, all)",
-    "Slice beside Shape": "size = Shape<end = 1>(x)  last = Sub(size, at)  first = Sub(last, one)  part = Slice(x, first, last)",
+    "GatherElements": """wide = Constant<value = int64[2] {1, 4}>()  all = Expand(at, wide)
+        part = GatherElements(x, all)""",
+    "Slice beside Shape": """size = Shape<end = 1>(x)  last = Sub(size, at)  first = Sub(last, one)
+        part = Slice(x, first, last)""",
 }
 HISTORY = """g (double[N,4] x) => (double[] y) {
     zero = Constant<value = int64 {0}>()
@@ -101,7 +103,8 @@ HISTORY = """g (double[N,4] x) => (double[] y) {
     trips = Squeeze(n)
     first = Gather(x, zero)
     start = SequenceConstruct(first)
-    all = Loop(trips, "", start) <body = b (int64 i, bool go, seq(double[4]) old) => (bool on, seq(double[4]) new) {
+    all = Loop(trips, "", start) <
+    body = b (int64 i, bool go, seq(double[4]) old) => (bool on, seq(double[4]) new) {
         on = Identity(go)
         last = SequenceAt(old, i)
         row = Gather(x, i)
@@ -143,8 +146,10 @@ def test_the_work_of_a_loop_grows_as_its_trips_do(text):
     assert totals[1] < 4.2 * totals[0]
 
 
-SPELT_OUT = """<opset_import: ["" : 11]> g (float[4,64,64] x, float[64] scale, float[64] bias) => (float[4,64,64] y) {
-    two = Constant<value = float {2}>()  small = Constant<value = float {0.01}>()  one = Constant<value = float {1}>()
+SPELT_OUT = """<opset_import: ["" : 11]>
+g (float[4,64,64] x, float[64] scale, float[64] bias) => (float[4,64,64] y) {
+    two = Constant<value = float {2}>()  small = Constant<value = float {0.01}>()
+    one = Constant<value = float {1}>()
     root = Constant<value = float {1.4142135}>()  half = Constant<value = float {0.5}>()
     mean = ReduceMean<axes = [-1]>(x)  centred = Sub(x, mean)  squares = Pow(centred, two)
     variance = ReduceMean<axes = [-1]>(squares)  sum = Add(variance, small)  deviation = Sqrt(sum)

@@ -1,4 +1,4 @@
-"""The judge verifies tangents, Jacobians and Hessians on a case of each operator. The script takes them all."""
+"""The judge verifies tangents, Jacobians and Hessians on a case of each operator. The script takes all."""
 
 import math
 from importlib import import_module

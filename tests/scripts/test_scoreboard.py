@@ -1,37 +1,39 @@
-"""The scoreboard's cross-check tells a real failure from a false one, and its list of faults is in order."""
+"""The page of faults accuses an engine only of what has been reduced, witnessed and reproduced."""
 
-import tomllib
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from gradcheck.catalog import STATIC, bundled_cases
+from gradcheck.backends import BUILTINS
 from gradcheck.result import Result
-from gradcheck.suite import Record, Task
-from gradcheck.suite.selection import bundled_entries
+from gradcheck.suite import Config, Suite
 
 
 @pytest.fixture
-def columns(monkeypatch):
+def scoring(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[2] / "scripts")
-    return import_module("scoring.columns")
+    return lambda name: import_module(f"scoring.{name}")
 
 
-def test_only_a_failure_that_repeats_is_confirmed(columns):
+def test_every_engine_that_we_did_not_write_has_a_column(scoring):
+    assert {column.backend for column in scoring("columns").COLUMNS} == BUILTINS.keys() - {"precise"}
+
+
+def test_a_wrong_gradient_is_shown_and_a_false_one_and_an_exception_are_not(scoring, tmp_path):
     pytest.importorskip("onnx_ad")
-    accused = [
-        (Record(case.op, case.op, "float32", Result("fail")), Task(case, "float32", (STATIC,)), STATIC)
-        for case in bundled_cases()
-        if (case.op, case.name) in (("Add", "broadcast"), ("Det", "size-n3"))
-    ]
-    outcomes = import_module("scoring.cross_check").cross_check(columns.Column("onnx-ad", "native"), accused)
-    assert outcomes == {"Add": "not-repeated", "Det": "confirmed"}
+    ids = "Add/broadcast/float32", "Det/size-n3/float32", "Conv/empty-batch/float32"
+    with Suite(Config("onnx-ad", include=ids)) as suite:
+        run = suite.run()
+        accused = replace(run.records[0], result=Result("fail", "wrong-value"))
+        run = replace(run, records=(accused, *run.records[1:]))
+        false, true = sorted(scoring("faults").measure(suite, run, tmp_path), key=lambda it: it.example)
+    assert false.ids == [ids[0]] and "second time" in false.doubt
+    assert (true.kind, true.title, true.doubt) == ("wrong-gradient", "Det", "")
+    assert "got 0" in true.finding and "WRONG" in (tmp_path / "Det_size_n3_float32.log").read_text()
 
-
-def test_each_listed_fault_belongs_to_a_backend_and_names_a_bundled_case(columns):
-    names = [f"{case.op}/{case.name}" for case in bundled_entries()]
-    backends = tomllib.loads(columns.FAULTS.read_text(encoding="utf-8"))
-    assert backends.keys() <= {column.backend for column in columns.COLUMNS}
-    for fault in (fault for backend in backends for fault in columns.listed_faults(backend)):
-        assert any(columns.matches(fault.cases[0], name) for name in names), fault
+    columns = scoring("columns")
+    page = scoring("pages").faults([columns.Score(columns.Column("onnx-ad", "native"), run, [false, true])])
+    shown, _, rest = page.partition("## Does not run")
+    assert [name in shown for name in ids] == [False, True, False] and ids[0] in rest and ids[2] in rest

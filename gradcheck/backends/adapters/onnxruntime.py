@@ -13,12 +13,17 @@ from onnx import TensorProto, helper
 
 from gradcheck.backends.adapters.common import refusals
 from gradcheck.backends.values import Value
-from gradcheck.backends.weights import HUGE_ELEMENTS, split_weights, weight_bytes, weight_count
+from gradcheck.backends.weights import (
+    HUGE_ELEMENTS,
+    PROTOBUF_BYTES,
+    split_weights,
+    weight_bytes,
+    weight_count,
+)
 from gradcheck.protos import required_inputs
 
 # Below this many weights and input elements, starting a thread pool costs more than it saves.
 _TINY_ELEMENTS = 2**16
-_PROTOBUF_BYTES = 2**31  # the most that protobuf serialises
 # Its log level at which only fatal errors are printed. The others reach us as exceptions anyway.
 FATAL = 4
 # Element types that numpy has by itself are numbered below bfloat16.
@@ -70,7 +75,7 @@ class Session:
             options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if weights >= HUGE_ELEMENTS and hasattr(options, "add_external_initializers_from_files_in_memory"):
             model, self._weights = _externalize(model, options)
-        elif weights >= HUGE_ELEMENTS and weight_bytes(model) >= _PROTOBUF_BYTES:
+        elif weights >= HUGE_ELEMENTS and weight_bytes(model) >= PROTOBUF_BYTES:
             raise NotImplementedError("this release cannot load a model of more than 2 GB from memory")
         with refusals(*MISSING):
             self._session = ort.InferenceSession(

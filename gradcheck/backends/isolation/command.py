@@ -20,12 +20,10 @@ from gradcheck.backends.isolation.process import GarbledError, Process, shortene
 from gradcheck.backends.isolation.resident import Resident
 from gradcheck.backends.loading import UNKNOWN_VERSION
 from gradcheck.backends.values import Value, Values, by_name
-from gradcheck.backends.weights import weight_bytes
+from gradcheck.backends.weights import PROTOBUF_BYTES, weight_bytes
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 from gradcheck.protos import output_names, required_inputs
 
-# Protobuf cannot serialise more.
-_LARGEST_MODEL_BYTES = 2**31
 # So much of a line is read before it has to look like an answer.
 _GLANCE_BYTES = 2**16
 # An answer is in memory as a line, as JSON and as arrays, so it may take only this part of the limit.
@@ -118,7 +116,7 @@ class CommandDriver(Resident):
         **parts: Values | list[str],
     ) -> list[Values]:
         """The outputs, and then the tensors that are `wanted` under each further key."""
-        if weight_bytes(model) >= _LARGEST_MODEL_BYTES:
+        if weight_bytes(model) >= PROTOBUF_BYTES:
             raise UnsupportedError("the command protocol cannot carry a model of over 2 GB")
         with self._turn(model):
             sent = _Sent(model.SerializeToString(), user, refused=True)

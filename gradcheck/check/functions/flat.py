@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from gradcheck.check.functions.libraries import Library, Run, Tensors
+from gradcheck.check.functions.libraries import Forward, Library, Tensors
 from gradcheck.numeric import Array
 
 Derivative = Callable[[Tensors, Tensors], Tensors]
@@ -13,7 +13,7 @@ Derivative = Callable[[Tensors, Tensors], Tensors]
 
 @dataclass(frozen=True)
 class FlatFunction:
-    run: Run
+    run: Forward
     tensors: Tensors
     """Every inexact one at the point, as it was given."""
     variables: Sequence[str]

@@ -28,27 +28,18 @@ def forward_evidence(problem: FunctionProblem) -> Evidence:
     for name, x in own.items():
         sizes = step_scales(function, name, slice(None)) if x.size > _SMALL else 1
         weights[name] = (np.nan_to_num(sizes, posinf=0) * signed_uniform(rng, x.size)).astype(x.dtype)
+    still = {name: np.zeros_like(x) for name, x in own.items()}
     try:
         # Where a slope is infinite, even a tangent of zero gives NaN.
-        lost = {
-            y: ~np.isfinite(it)
-            for y, it in _tangents(problem, {x: np.zeros_like(it) for x, it in own.items()}).items()
-        }
+        lost = {y: ~np.isfinite(it) for y, it in _tangents(problem, still).items()}
         claims = {}
         for name, x in own.items():
             slopes = []
             for tangent in seeds(weights[name], x.size if x.size <= _SMALL else GROUPS):
-                found = _tangents(
-                    problem,
-                    {x: np.zeros_like(it) for x, it in own.items()} | {name: tangent.reshape(x.shape)},
-                )
-                if malformed := next(
-                    filter(
-                        None, (wrong_form("tangent", y, it, found.get(y)) for y, it in problem.parts.items())
-                    ),
-                    None,
-                ):
-                    return Evidence(malformed=malformed)
+                found = _tangents(problem, still | {name: tangent.reshape(x.shape)})
+                for y, part in problem.parts.items():
+                    if malformed := wrong_form("tangent", y, part, found.get(y)):
+                        return Evidence(malformed=malformed)
                 kept = {y: np.where(lost[y], 0, g.astype(float)) for y, g in problem.cotangents.items()}
                 slopes.append(weighed(found, kept))
             if x.size > _SMALL:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradcheck.check.functions.libraries import Library, Run, Tensors
+from gradcheck.check.functions.libraries import Forward, Library, Tensors
 from gradcheck.numeric import Array
 
 # JAX does not show what it runs eagerly. A function is taken to pass over its arrays this many times.
@@ -35,15 +35,15 @@ class Jax(Library):
     def in_float64(self) -> AbstractContextManager[object]:
         return jax.enable_x64(True)
 
-    def sizes(self, run: Run, tensors: Tensors) -> tuple[Tensors, list[int]]:
+    def sizes(self, run: Forward, tensors: Tensors) -> tuple[Tensors, list[int]]:
         outputs = run(tensors)
         return outputs, [x.size for x in (*tensors.values(), *outputs.values())] * _OPERATIONS
 
-    def for_steps(self, run: Run, variables: Sequence[str]) -> list[Run]:
+    def for_steps(self, run: Forward, variables: Sequence[str]) -> list[Forward]:
         return [jax.jit(lambda tensors: run(tensors)), run]  # A new function, so that it is traced anew.
 
     def pullback(
-        self, run: Run, tensors: Tensors, variables: Sequence[str], graph: bool = False
+        self, run: Forward, tensors: Tensors, variables: Sequence[str], graph: bool = False
     ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
         def only(names: Sequence[str] | None) -> tuple[Tensors, Any]:
             def part(moved: Tensors) -> Tensors:
@@ -61,7 +61,7 @@ class Jax(Library):
 
         return outputs, back
 
-    def pushforward(self, run: Run, tensors: Tensors, tangents: Tensors) -> Tensors:
+    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> Tensors:
         point = {name: tensors[name] for name in tangents}
         if self._linearize:
             return dict(jax.linearize(lambda moved: run(tensors | moved), point)[1](tangents))

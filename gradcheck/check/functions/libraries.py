@@ -13,7 +13,7 @@ from gradcheck.errors import InputError
 from gradcheck.numeric import Array
 
 Tensors = dict[str, Any]
-Run = Callable[[Tensors], Tensors]
+Forward = Callable[[Tensors], Tensors]
 """From a function's inexact tensors to its inexact outputs, both by path."""
 
 # A framework's operation, with the Python around it, takes about as long as computing this many elements.
@@ -63,7 +63,7 @@ class Library:
     def capture(self, outputs: Tensors, originals: Sequence[Any]) -> None:
         """Take note of the arguments that a function reads from its closure, and not from its parameters."""
 
-    def sizes(self, run: Run, tensors: Tensors) -> tuple[Tensors, list[int]]:
+    def sizes(self, run: Forward, tensors: Tensors) -> tuple[Tensors, list[int]]:
         """The outputs, and the size of each value that is computed on the way, as far as it shows."""
         return run(tensors), []
 
@@ -71,7 +71,7 @@ class Library:
         """An output in a layout and a type that NumPy has, with its derivatives kept."""
         return output
 
-    def for_steps(self, run: Run, variables: Sequence[str]) -> list[Run]:
+    def for_steps(self, run: Forward, variables: Sequence[str]) -> list[Forward]:
         """The ways to evaluate a function many times, fastest first."""
         return [run]
 
@@ -84,7 +84,7 @@ class Library:
         return True
 
     def pullback(
-        self, run: Run, tensors: Tensors, variables: Sequence[str], graph: bool = False
+        self, run: Forward, tensors: Tensors, variables: Sequence[str], graph: bool = False
     ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
         """The outputs, and the function from some of their cotangents to the gradients, or `None` for zero.
 
@@ -92,7 +92,7 @@ class Library:
         """
         raise NotImplementedError
 
-    def pushforward(self, run: Run, tensors: Tensors, tangents: Tensors) -> Tensors:
+    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> Tensors:
         """The tangents of the outputs."""
         raise NotImplementedError
 

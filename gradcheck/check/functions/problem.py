@@ -10,7 +10,7 @@ from gradcheck.check.functions.flat import FlatFunction
 from gradcheck.check.functions.libraries import Tensors, is_foreign, joined, real_parts
 from gradcheck.check.functions.reference import Arrays, is_random, reference, remembering
 from gradcheck.errors import BackendError, InputError, UnsupportedError
-from gradcheck.numeric import Cause, Comparison, Function, NumericGradient, State, coarsest, draw_cotangents
+from gradcheck.numeric import Comparison, Excuse, Function, NumericGradient, State, coarsest, draw_cotangents
 from gradcheck.numeric.noise import coarse_stairs
 from gradcheck.numeric.precision import FLOAT16
 
@@ -104,6 +104,6 @@ class FunctionProblem:
             )
             if not loose.compare(claims).fault:
                 comparison = Comparison(
-                    comparison.counts, doubt=replace(fault, cause=Cause("stairs"), differing=None)
+                    comparison.counts, doubt=replace(fault, cause=Excuse("stairs"), differing=None)
                 )
         return Evidence(gradients=comparison)

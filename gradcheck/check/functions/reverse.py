@@ -199,14 +199,9 @@ class Reverse:
             )
         for name in (name for name in flat.variables if name not in self.left_out):
             like, given = flat.arrays[name], answer[name]
+            unanswered = None if flat.vjp else np.zeros_like(like)  # Autodiff leaves out a zero.
             try:
-                array = (
-                    library.to_array(given)
-                    if given is not None
-                    else None
-                    if flat.vjp
-                    else np.zeros_like(like)
-                )
+                array = unanswered if given is None else library.to_array(given)
             except (TypeError, ValueError):
                 raise _StopError(
                     Evidence(malformed=Malformed("gradient", name, "dtype", like.dtype, type(given).__name__))

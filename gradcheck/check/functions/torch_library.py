@@ -11,7 +11,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
-from gradcheck.check.functions.libraries import Library, Run, Tensors
+from gradcheck.check.functions.libraries import Forward, Library, Tensors
 from gradcheck.numeric import Array
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
@@ -94,7 +94,7 @@ class Torch(Library):
                 id(x): (x, x.data) for x, it in zip(originals, found, strict=True) if it is not None
             }
 
-    def sizes(self, run: Run, tensors: Tensors) -> tuple[Tensors, list[int]]:
+    def sizes(self, run: Forward, tensors: Tensors) -> tuple[Tensors, list[int]]:
         with _Sizes() as mode:
             return run(tensors), mode.sizes
 
@@ -104,7 +104,7 @@ class Torch(Library):
         dense = output if output.layout == torch.strided else output.to_dense()
         return torch.view_as_real(dense) if dense.dtype == torch.complex32 else dense
 
-    def for_steps(self, run: Run, variables: Sequence[str]) -> list[Run]:
+    def for_steps(self, run: Forward, variables: Sequence[str]) -> list[Forward]:
         """A function may call autograd on its arguments, or take another path without it."""
         return [run, lambda tensors: run(tensors | {x: self.differentiable(tensors[x]) for x in variables})]
 
@@ -115,7 +115,7 @@ class Torch(Library):
         return bool(getattr(output, "requires_grad", False))
 
     def pullback(
-        self, run: Run, tensors: Tensors, variables: Sequence[str], graph: bool = False
+        self, run: Forward, tensors: Tensors, variables: Sequence[str], graph: bool = False
     ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
         leaves = {name: self.differentiable(tensors[name]) for name in variables}
         # A function may write into its arguments, which autograd forbids for a leaf.
@@ -150,7 +150,7 @@ class Torch(Library):
 
         return outputs, back
 
-    def pushforward(self, run: Run, tensors: Tensors, tangents: Tensors) -> Tensors:
+    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> Tensors:
         with forward_ad.dual_level():
             duals = {name: forward_ad.make_dual(_apart(tensors[name]), it) for name, it in tangents.items()}
             return {name: forward_ad.unpack_dual(y).tangent for name, y in run(tensors | duals).items()}
@@ -176,9 +176,7 @@ def _laid_out(tensor: Any, like: Any) -> Any:
     )
     memory[places] = tensor
     view = memory.as_strided(like.shape, like.stride(), like.storage_offset()).detach()
-    return (
-        view if torch.equal(view, tensor) else tensor
-    )  # Elements that share their memory cannot move apart.
+    return view if torch.equal(view, tensor) else tensor  # Elements that share memory cannot move apart.
 
 
 def sparse_values(tensor: Any) -> tuple[Any, Callable[[Any], Any]]:

@@ -92,10 +92,7 @@ class Nodes:
     def one_by_one(self) -> tuple[Culprit | None, bool]:
         """Run each node as a model of its own. Gives the first that fails, and whether all have passed."""
         if len(self._all) == 1 and len(self.model.graph.node) == 1 and not self._all[0].step.proto.domain:
-            return (
-                None,
-                False,
-            )  # It has just been run alone, and the model has no other node to confuse it with.
+            return None, False  # It has just been run alone, and there is no other node to confuse it with.
         complete = True
         for call in counted("checking each node alone, node", self._top):
             culprit, passed = self._culprit(call)

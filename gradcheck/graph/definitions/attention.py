@@ -107,7 +107,7 @@ def attention(
     mask_filter_value: float = _MASK_FILTER,
     scale: float = 0,
 ) -> list[Value]:
-    """One projection to queries, keys and values, then MultiHeadAttention. The cache stacks keys on values."""
+    """A projection to queries, keys and values, then MultiHeadAttention. The cache stacks keys on values."""
     refuse(past_present_share_buffer=past_present_share_buffer, do_rotary=do_rotary)
     q, k, v = _parts(b, plus(x @ weights, bias), qkv_hidden_sizes or [b.dim(weights, 1) // 3] * 3)
     past_key, past_value = (None, None) if past is None else (b.Gather(past, 0), b.Gather(past, 1))

@@ -24,9 +24,9 @@ Floats = Sequence[float]
 
 # Runtimes take PROBIT from Winitzki's approximation of the inverse error function, which has this constant.
 _WINITZKI = 0.147
-# They treat a smaller score as zero under SOFTMAX_ZERO, and keep pairwise probabilities this far from 0 and 1.
+# A smaller score is zero under SOFTMAX_ZERO, and they keep pairwise probabilities this far from 0 and 1.
 _TINY = 1e-7
-# libsvm couples pairwise probabilities in at most so many sweeps, until the error is below this over the classes.
+# libsvm couples pairwise probabilities in at most so many sweeps, to an error of this over the classes.
 _SWEEPS, _COUPLING_ERROR = 100, 0.005
 
 
@@ -182,7 +182,7 @@ def svm_regressor(
     one_class: int = 0,
     post_transform: str = "NONE",
 ) -> Value:
-    """The coefficients times the kernel between X and the support vectors, plus rho. For one class, its sign."""
+    """The coefficients times the kernel of X and the support vectors, plus rho. For one class, its sign."""
     x = _samples(b, x)
     if n_supports:
         x = _kernel(b, x, np.reshape(support_vectors, (n_supports, -1)), kernel_type, kernel_params)

@@ -69,6 +69,8 @@ def attention(
     if left_window_size >= 0:
         hidden |= ahead < -left_window_size
     if valid_keys is not None:
+        if (valid_keys > len(key)).any():
+            raise ValueError(f"nonpad_kv_seqlen counts {valid_keys.max()} keys, but there are {len(key)}")
         hidden = hidden | (key >= valid_keys.reshape(-1, 1, 1, 1))
     bias = np.where(hidden, -np.inf, 0.0)
     if mask is not None:
