@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").glob("*.md"))]
 # The training page needs scikit-learn, and has a test of its own.
 RUNNABLE = [page for page in PAGES if "```python" in page.read_text("utf-8") and page.stem != "training"]
 
