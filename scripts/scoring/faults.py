@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from gradcheck.backends import Engine, open_backend
 from gradcheck.catalog import Case
 from gradcheck.report.reduction import question_text, save_reduction
 from gradcheck.suite import Record, Run, Suite
-from gradcheck.suite.causes.grouping import Cause, causes_of, describe
+from gradcheck.suite.causes.grouping import Cause, causes_of
 from gradcheck.suite.causes.reduction import Reduction, reduce_failure
 from gradcheck.suite.causes.symptoms import kind_of
 
@@ -29,8 +30,9 @@ class Fault:
     ids: list[str]
     example: str
     doubt: str = ""
-    title: str = ""
-    """What the reduced case cannot do without."""
+    operators: Sequence[str] = ()
+    needs: Sequence[str] = ()
+    """What the reduced case cannot do without. It may take more than that to meet the fault."""
     case: str = ""
     finding: str = ""
     """The expected and the actual value, or how the process ended."""
@@ -55,9 +57,9 @@ def measure(suite: Suite, run: Run, folder: Path) -> list[Fault]:
             for it in causes_of(grouped.records)
             if it.kind != "exception"
         ]
-    merged: dict[tuple[str, str], Fault] = {}
+    merged: dict[tuple[str, ...], Fault] = {}
     for fault in found:
-        first = merged.setdefault((fault.kind, fault.title or fault.example), fault)
+        first = merged.setdefault((fault.kind, *fault.operators, *(fault.needs or [fault.example])), fault)
         if first is not fault:
             first.ids.extend(fault.ids)
     return list(merged.values())
@@ -82,10 +84,10 @@ def _shown(suite: Suite, cause: Cause, witnesses: list[Engine], folder: Path) ->
     script = save_reduction(suite, record, reduction, folder).script
     if not script or not _reproduces(script, suite.config.python, reduction):
         return replace(unproved, doubt="No script shows it without gradcheck")
-    trigger = replace(reduction.trigger, emitted=False)
-    title = describe([trigger if reduction.finished else replace(trigger, conditions=())])
+    trigger = reduction.trigger
+    needs = [it.words.replace("{}", it.value) for it in trigger.conditions if reduction.finished]
     kind, case = kind_of(reduction.result), question_text(reduction.question)
-    return Fault(kind, cause.ids, record.id, "", title, case, _finding(reduction))
+    return Fault(kind, cause.ids, record.id, "", trigger.operators, needs, case, _finding(reduction))
 
 
 def _reproduces(script: Path, python: str | None, reduction: Reduction) -> bool:

@@ -69,8 +69,10 @@ FAULTS = """\
 A fault is a wrong gradient, a wrong output or a crash on the [scoreboard](scoreboard.md). Each entry was
 measured, and none is a diagnosis of the engine's code.
 
-1. A backend's failures are [grouped by what they need](causes.md), and one of each group is reduced. The
-   entry's title is what the reduced case could not do without. The group's other cases are only counted.
+1. A backend's failures are [grouped by what they need](causes.md), and one of each group is reduced. An entry
+   claims that case alone. *Goes away without* is what the reduction could not remove; meeting the fault may
+   take more of the case than that. The group's other cases are only counted, against all of their operators'
+   cases that the engine runs.
 2. The expected values are the oracle's. An engine that we did not write, onnxruntime or onnx.reference and
    never the accused, gets the reduced case right. For a gradient, it runs gradcheck's gradient graph.
 3. A script that needs no gradcheck has been run, and got the wrong value or died of a signal. It calls the
@@ -132,7 +134,7 @@ def faults(scores: Sequence[Score]) -> str:
         sections.append(f"## {heading}")
         for score, found in zip(scores, shown, strict=True):
             rows = [_fault(score, fault) for fault in sorted(found[kind], key=lambda it: -len(it.ids))]
-            head = ["Fault", "Cases", "Reduced case", "What happens", "Reproducer"]
+            head = ["Operator", "Goes away without", "Cases", "Reduced case", "What happens", "Reproducer"]
             sections += [f"### {_engine(score)}: {heading.lower()}", _table(head, rows)] if rows else []
     doubts = (
         [_engine(s), _code(it.example), len(it.ids), it.doubt] for s in scores for it in s.faults if it.doubt
@@ -151,8 +153,11 @@ def faults(scores: Sequence[Score]) -> str:
 def _fault(score: Score, fault: Fault) -> list[object]:
     command = f"gradcheck reduce {shlex.quote(fault.example)} {score.column.flags}"
     case = "<br>".join(map(_code, filter(str.strip, fault.case.splitlines())))
-    title = re.sub(r"[|*<\[]", r"\\\g<0>", fault.title)
-    return [title, len(fault.ids), case, _code(fault.finding), _code(command)]
+    needs = re.sub(r"[|*<\[]", r"\\\g<0>", "; ".join(fault.needs))
+    operators = {it.op for it in score.run.records if it.id in fault.ids}
+    tried = sum(it.op in operators and outcome_of(it) != "does-not-run" for it in score.run.records)
+    share = f"{len(fault.ids)} of {tried}"
+    return [" + ".join(fault.operators), needs, share, case, _code(fault.finding), _code(command)]
 
 
 def _refusals(score: Score) -> Iterable[list[object]]:

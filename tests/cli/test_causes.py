@@ -111,6 +111,18 @@ def test_reduce_leaves_the_trigger_and_writes_a_case_and_a_script_that_fail(cli)
     assert "WRONG" in subprocess.run([sys.executable, script], capture_output=True, text=True).stdout
 
 
+@pytest.mark.parametrize(
+    ("backend", "name", "trigger"),
+    [
+        ("torch", "Det/low-rank", "Det with particular values"),
+        ("onnxsim", "Softmax/default-axis-opset7", "Softmax with opset 7"),
+    ],
+)
+def test_reduce_does_not_blame_a_size_for_what_the_values_or_the_opset_do(cli, backend, name, trigger):
+    pytest.importorskip(backend)
+    assert f"Trigger: {trigger}\n" in cli("reduce", f"{name}/float32", "--backend", backend, "-o", "out").out
+
+
 def test_reduce_finds_a_node_inside_a_subgraph(cli):
     Path("cases/If.toml").write_text(
         '[[case]]\nname = "c"\ninputs = { x = [3, 4], w = [2, 4], flag = { values = true } }\ngraph = """\n'

@@ -36,6 +36,7 @@ from gradcheck.suite.records import Condition
 LARGE, TINY = 10.0, 1e-3
 """Drawn values lie between 0.05 and 3, so a value beyond these was put there for its size."""
 
+_OLD_OPSET = "opset {}"
 _ABOVE_ONE = ("strides", "dilations", "group")
 _ONE_BY_DEFAULT = ("strides", "dilations")
 _OPTION = onnx.defs.OpSchema.FormalParameterOption
@@ -70,6 +71,15 @@ def edits(question: Question) -> Iterator[Edit]:
     yield from _floats(question)
 
 
+def last_resorts(q: Question) -> Iterator[Edit]:
+    """For a failure that nothing plainer explains. They change what the question means, so none is kept."""
+    if q.opset < DEFAULT_OPSET:
+        yield Edit(Condition(_OLD_OPSET, str(q.opset)), lambda: [_relabelled(q)])
+    floats = {x: it for x, it in q.inputs.items() if is_float(it.dtype)}
+    nearby = {x: it * (1 + shapes.ordinary(it.shape) / LARGE) for x, it in floats.items()}
+    yield Edit(Condition("particular values"), lambda: [shapes.with_values(q, nearby)])
+
+
 def _circumstances(q: Question) -> Iterator[Edit]:
     if q.symbolic:
         yield Edit(POSES["symbolic"], lambda: [replace(q, symbolic=False)])
@@ -78,7 +88,7 @@ def _circumstances(q: Question) -> Iterator[Edit]:
     if q.dtype != PLAIN_DTYPE:
         yield Edit(Condition(IN_DTYPE, q.dtype), lambda: [_in_plain_dtype(q)])
     if q.opset != DEFAULT_OPSET:
-        words = "opset {}" if q.opset < DEFAULT_OPSET else "the newer opset {}"
+        words = _OLD_OPSET if q.opset < DEFAULT_OPSET else "the newer opset {}"
         yield Edit(Condition(words, str(q.opset)), partial(_at_plain_opset, q))
 
 
@@ -305,14 +315,20 @@ def _retype(message: Any, code: int) -> None:
                 _retype(child, code)
 
 
-def _at_plain_opset(q: Question) -> Iterator[Question]:
-    """The same nodes if they mean the same there, or else those that they are upgraded to."""
+def _relabelled(q: Question) -> Question:
+    """The same nodes at the plain opset, whatever they mean there."""
     copy, _ = edited(q)
     for entry in copy.model.opset_import:
         if not canonical_domain(entry.domain):
             entry.version = DEFAULT_OPSET
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", DEFAULT_OPSET)])
     copy.model.ir_version = max(copy.model.ir_version, needed)
+    return copy
+
+
+def _at_plain_opset(q: Question) -> Iterator[Question]:
+    """The same nodes if they mean the same there, or else those that they are upgraded to."""
+    copy = _relabelled(q)
     if q.check and copy.check and _same_outputs(q.check.problem, copy.check.problem):
         yield copy
     if q.opset < DEFAULT_OPSET and q.wrt and q.check:

@@ -215,7 +215,7 @@ class _Search:
         self.attempt(shapes.capped(self.question, SMALL_AXIS))  # so that all that follows is quick
         kept = self._edit(None)
         self._try_storing()
-        if thorough or _is_large(self.question) or all(it.minor for it in self._needed.values()):
+        if thorough or _is_large(self.question) or self._is_unexplained:
             self._narrow()
             self._shrink()
             small = self.question
@@ -223,6 +223,13 @@ class _Search:
             if self.question is not small:  # An attribute that has gone may have held some sizes up.
                 self._shrink()
             self._explain_size()
+            for edit in edits.last_resorts(self.question):
+                if self._is_unexplained:
+                    self.measure(edit, keep=False)
+
+    @property
+    def _is_unexplained(self) -> bool:
+        return all(it.minor for it in self._needed.values())
 
     def _edit(self, only: set[str] | None) -> set[str]:
         """Try each edit, until none is left that has not been tried since the last change."""
