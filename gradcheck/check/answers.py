@@ -81,7 +81,7 @@ def answer(problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt
             outputs, gradients = ask(problem, engine, model, wrt)
     except REFUSALS as error:
         return _refused(problem, error)
-    if _malformed_output(problem, outputs) and (unfit := _open_shape(problem)):
+    if _malformed_output(problem, outputs) and (unfit := open_shape(problem)):
         return Answer(unfit, problem)
     pinned, shows_branches = pinning.following(problem, outputs, shown)
     return Answer(weigh(pinned, outputs, gradients, wrt), pinned, gradients, shows_branches)
@@ -107,7 +107,7 @@ def _pushed(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Seque
 
 
 def _refused(problem: Problem, error: Exception) -> Answer:
-    unfit = _open_shape(problem) if isinstance(error, BackendError) else None
+    unfit = open_shape(problem) if isinstance(error, BackendError) else None
     return Answer(unfit or Evidence(refusal=error), problem)
 
 
@@ -190,7 +190,7 @@ def _open_choice(problem: Problem, output: str, settled: Collection[Dispute] = (
     return Excuse("disputed", disputes[0].node, disputes[0].why) if disputes else None
 
 
-def _open_shape(problem: Problem) -> Evidence | None:
+def open_shape(problem: Problem) -> Evidence | None:
     """That a backend's outputs may rightly have other shapes, which the cotangents do not fit."""
     if problem.has_random_shape:
         return Evidence(invalid=_RANDOM_SHAPE)

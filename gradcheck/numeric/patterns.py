@@ -22,11 +22,13 @@ def find_pattern(expected: Array, actual: Array, allowed: Array) -> str | None:
     if not known.any():
         return None
     error = np.abs(actual - expected)[known].max()
+    # Whatever is near zero would fit a factor near zero, if it were held to the error alone.
+    misfit = _FIT * min(error, np.abs(actual[known]).max())
 
     def fits(candidate: Array) -> bool:
         both = np.isfinite(candidate) & np.isfinite(actual)
         enough = 2 * both.sum() >= known.sum() and np.any(candidate[both])
-        return bool(enough and np.abs(actual - candidate)[both].max() <= _FIT * error)
+        return bool(enough and np.abs(actual - candidate)[both].max() <= misfit)
 
     if not np.any(actual):
         return "the gradient is all zeros"

@@ -14,7 +14,7 @@ from gradcheck.report.reduction import question_text, save_reduction
 from gradcheck.suite import Record, Run, Suite
 from gradcheck.suite.causes.grouping import Cause, causes_of
 from gradcheck.suite.causes.reduction import Reduction, reduce_failure
-from gradcheck.suite.causes.symptoms import kind_of
+from gradcheck.suite.causes.symptoms import is_slight, kind_of
 
 WITNESSES = ("onnxruntime-noopt", "reference")
 """Engines that we did not write. One of them must get the reduced case right."""
@@ -79,6 +79,8 @@ def _shown(suite: Suite, cause: Cause, witnesses: list[Engine], folder: Path) ->
     )
     if reduction is None:
         return replace(unproved, doubt="It did not fail alike a second time")
+    if is_slight(reduction.result):
+        return replace(unproved, doubt="The error is small enough to be a matter of precision")
     if not any(map(reduction.question.ask, witnesses)):
         return replace(unproved, doubt="No engine but our own gets the reduced case right")
     script = save_reduction(suite, record, reduction, folder).script

@@ -73,8 +73,9 @@ measured, and none is a diagnosis of the engine's code.
    claims that case alone. *Goes away without* is what the reduction could not remove; meeting the fault may
    take more of the case than that. The group's other cases are only counted, against all of their operators'
    cases that the engine runs.
-2. The expected values are the oracle's. An engine that we did not write, onnxruntime or onnx.reference and
-   never the accused, gets the reduced case right. For a gradient, it runs gradcheck's gradient graph.
+2. The expected values are the oracle's, and the error is more than a loss of precision. An engine that
+   we did not write, onnxruntime or onnx.reference and never the accused, gets the reduced case right. For a
+   gradient, it runs gradcheck's gradient graph.
 3. A script that needs no gradcheck has been run, and got the wrong value or died of a signal. It calls the
    engine through a copy of our adapter. The entry's command writes that script, from a clone with the
    variables of [Backends](backends.md#another-interpreter).

@@ -5,6 +5,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -121,6 +122,29 @@ def test_reduce_leaves_the_trigger_and_writes_a_case_and_a_script_that_fail(cli)
 def test_reduce_does_not_blame_a_size_for_what_the_values_or_the_opset_do(cli, backend, name, trigger):
     pytest.importorskip(backend)
     assert f"Trigger: {trigger}\n" in cli("reduce", f"{name}/float32", "--backend", backend, "-o", "out").out
+
+
+def reduced(cli, name, backend):
+    if not find_spec(backend):
+        pytest.skip(f"{backend} is not installed")
+    assert cli("reduce", f"{name}/float32", "--backend", backend, "-o", "out").status == 0
+    (case,) = read_cases("out")
+    return case
+
+
+def test_reduce_stays_out_of_an_opset_in_which_the_engine_may_be_right(cli):
+    assert reduced(cli, "MaxPool/ceil-mode-dropped-window", "openvino").opset == 22
+
+
+def test_reduce_leaves_scalars_that_the_operator_asks_for(cli):
+    assert {it.shape for it in reduced(cli, "Range/steps", "onnx2torch").inputs.values()} == {()}
+
+
+def test_reduce_does_not_trade_a_plain_error_for_a_slight_one(cli):
+    reduced(cli, "LRN/window-size4", "onnx2torch")
+    cli("run", "--backend", "onnx2torch", "--cases", "out", "--reduce-seconds", "0", "--json", "run.json")
+    found = json.loads(Path("run.json").read_text())["results"][0]["mismatch"]
+    assert abs(found["actual"] - found["expected"]) > 10 * found["allowed"]
 
 
 def test_reduce_finds_a_node_inside_a_subgraph(cli):

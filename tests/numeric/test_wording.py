@@ -43,6 +43,12 @@ def test_a_failure_names_its_pattern(change, pattern):
     assert pattern in message(lambda g, x: change(2 * g * x))
 
 
+def test_a_small_and_unrelated_gradient_is_no_multiple_of_the_right_one():
+    noise = np.random.default_rng(1).normal(size=X.shape)
+    assert "factor" not in message(lambda g, x: 1e-4 * noise * g)
+    assert "factor of 0.0001" in message(lambda g, x: 2e-4 * g * x)
+
+
 def test_a_missing_sum_is_named():
     assert "sum is missing" in message(lambda g, b: g[0], lambda b: X + b, (X[0],))
 

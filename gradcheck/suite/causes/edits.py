@@ -58,6 +58,8 @@ class Edit:
     """Of two conditions on one subject, the later says more."""
     refit: bool = False
     """Whether shapes may have to change with it."""
+    keep: bool = True
+    """Whether to go on from it if the failure stays. A vector may not be allowed where a scalar is."""
 
 
 def edits(question: Question) -> Iterator[Edit]:
@@ -178,7 +180,7 @@ def _forms(q: Question) -> Iterator[Edit]:
     floats = {name: value for name, value in q.inputs.items() if is_float(value.dtype)}
     if floats and not any(value.ndim for value in floats.values()):
         vectors = {name: value.reshape(1) for name, value in floats.items()}
-        yield Edit(Condition("a scalar"), lambda: [shapes.with_values(q, vectors)])
+        yield Edit(Condition("a scalar"), lambda: [shapes.with_values(q, vectors)], keep=False)
     schema = find_schema(q.nodes[0].op_type, q.opset) if len(q.nodes) == 1 else None
     if schema and "broadcast" in (schema.doc or "").lower() + _input_docs(schema):
         yield from _broadcasts(q, floats)

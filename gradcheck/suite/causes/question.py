@@ -12,7 +12,7 @@ from gradcheck.backends import Engine
 from gradcheck.catalog import STATIC, Case, Tensor, case_id, instantiate
 from gradcheck.catalog.values import Array
 from gradcheck.check import Expected, Problem, examine
-from gradcheck.check.answers import REFUSALS, weigh_outputs
+from gradcheck.check.answers import REFUSALS, open_shape, weigh_outputs
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.leaves import leaves
 from gradcheck.check.trial import Trial
@@ -214,7 +214,8 @@ class ForwardCheck:
             outputs = engine.run(model, {name: self.problem.inputs[name] for name in required_inputs(model)})
         except REFUSALS as error:
             return decide(Evidence(refusal=error))
-        return decide(replace(weigh_outputs(self.problem, outputs), may_be_empty=True))
+        evidence = replace(weigh_outputs(self.problem, outputs), may_be_empty=True)
+        return decide((evidence.malformed and open_shape(self.problem)) or evidence)
 
     def model(self, pose: str) -> onnx.ModelProto:
         return self.instance.posed(pose)

@@ -19,7 +19,7 @@ from gradcheck.suite.causes import edits, nodes, shapes
 from gradcheck.suite.causes.conditions import FED, LONG_AXIS, MANY_ELEMENTS, POSES, SECOND_RUNS
 from gradcheck.suite.causes.edits import Edit
 from gradcheck.suite.causes.question import Question
-from gradcheck.suite.causes.symptoms import Symptom, reason_of
+from gradcheck.suite.causes.symptoms import Symptom, is_slight, reason_of
 from gradcheck.suite.records import Condition, Trigger
 
 SMALL_AXIS = 8
@@ -149,13 +149,14 @@ class _Search:
 
     def _outcome(self, result: Result) -> Outcome:
         if Symptom.of(result) == Symptom.of(self.result) and result.second_run == self._first.second_run:
-            return "fails"
+            # A small case may fail by its rounding, when the fault that was being followed has gone.
+            return "unknown" if is_slight(result) and not is_slight(self._first) else "fails"
         return "unknown" if result.status in ("inconclusive", "unsupported") else "cured"
 
     def measure(self, edit: Edit, *, keep: bool = True) -> Outcome:
         """Remove a condition, or find that the failure needs it."""
         before = self.question, self.result
-        outcome = self.attempt(_with_refits(edit), keep=keep)
+        outcome = self.attempt(_with_refits(edit), keep=keep and edit.keep)
         if len(_operators(self.question)) > len(_operators(before[0])):  # An upgrade may add some.
             self.question, self.result = before
         subject = edit.subject or edit.condition.words

@@ -20,6 +20,9 @@ _VARIABLE_PARTS = (
 _PREAMBLE = re.compile(r"(\S+ ){0,9}\S*:")
 _VARIABLE = re.compile("|".join(_VARIABLE_PARTS))
 
+CLEAR = 10
+"""Times the allowed error. A sound formula that cancels, such as a one-pass variance, gets to a few."""
+
 
 @dataclass(frozen=True)
 class Symptom:
@@ -39,6 +42,12 @@ class Symptom:
             return None
         # A node that computes a wrong output makes a wrong gradient of the graph that it is part of.
         return cls(result.reason if result.reason in ("nan", "shape", "dtype", "missing") else "wrong-value")
+
+
+def is_slight(result: Result) -> bool:
+    """Whether a failure is so small that another way of rounding could be all that is behind it."""
+    it = result.mismatch
+    return result.reason == "imprecise" or bool(it and abs(it.actual - it.expected) < CLEAR * it.allowed)
 
 
 def kind_of(result: Result) -> Kind:
