@@ -79,7 +79,7 @@ def _shown(suite: Suite, cause: Cause, witnesses: list[Engine], folder: Path) ->
     )
     if reduction is None:
         return replace(unproved, doubt="It did not fail alike a second time")
-    if is_slight(reduction.result):
+    if is_slight(record.result) or is_slight(reduction.result):
         return replace(unproved, doubt="The error is small enough to be a matter of precision")
     if not any(map(reduction.question.ask, witnesses)):
         return replace(unproved, doubt="No engine but our own gets the reduced case right")
@@ -113,4 +113,4 @@ def _reproduces(script: Path, python: str | None, reduction: Reduction) -> bool:
 
 def _finding(reduction: Reduction) -> str:
     first = reduction.result.message.partition("\n")[0]
-    return re.sub(r" \(input value [^)]*\)", "", first)
+    return re.sub(r" \(input value [^)]*\)|\. Its last output:$", "", first)
