@@ -69,6 +69,10 @@ CLIPPED_LSTM = """
     clipped = Clip(cell, low, high)  h = Tanh(clipped)  y = Mul(show, h)"""
 
 # The inputs, the disputed use, its other reading, and words of the message.
+FLAT_BOXES = (
+    "b = Constant<value = float[2, 4] {1.2, 1.3, 1.9, 1.1, 2.2, 1.6, 2.9, 2.3}>() "
+    "i = Constant<value = int64[2] {0, 0}>() "
+)
 READINGS = {
     "nearest": (ROW, resize(NEAREST, 0.65), resize(NEAREST, size=4), "ratio of the lengths"),
     "linear": (ROW, resize(LINEAR, 1.7), resize(LINEAR, size=11), "ratio of the lengths"),
@@ -86,6 +90,12 @@ READINGS = {
         + "t = RoiAlign<output_height = 2, output_width = 2, sampling_ratio = 1>(x, b, i) "
         + "y = GlobalMaxPool(t)",
         "largest interpolated sample",
+    ),
+    "flat": (
+        "float[1, 1, 4, 5] x",
+        FLAT_BOXES + "y = RoiAlign(x, b, i)",
+        FLAT_BOXES + "y = RoiAlign<sampling_ratio = 1>(x, b, i)",
+        "without area",
     ),
     "clip": (CELL, LSTM % 8, STATE % 8 + CLIPPED_LSTM, "not the cell state"),
 }

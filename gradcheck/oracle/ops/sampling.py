@@ -25,6 +25,7 @@ _CUBIC_BORDER = (
     "onnx.reference moves a cubic sample outside the image onto its border, and onnxruntime its taps"
 )
 _LARGEST = "the text takes the largest interpolated sample, and onnxruntime the largest weighted corner"
+_NO_AREA = "a region without area gets no sample and gives 0, but the text does not say so, and some take one"
 
 
 def _reflected(at: Array, size: int, align_corners: int) -> Array:
@@ -87,13 +88,21 @@ def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
 
 
 def _bin_taps(
-    start: Array, extent: Array, bins: int, ratio: int, size: int, choose: Choose, inexact: Inexact
+    start: Array,
+    extent: Array,
+    bins: int,
+    ratio: int,
+    size: int,
+    choose: Choose,
+    inexact: Inexact,
+    disputed: Disputed,
 ) -> tuple[int, Taps]:
     """The samples per bin along one axis of one region, and their taps, of shape (points, bins, samples).
 
     A sample up to one element outside the image moves onto its border, and one further out counts as zero.
     """
     count = ratio or int(shared(choose(np.maximum(np.ceil(extent / bins), 0))))
+    count = count or int(disputed(_NO_AREA))
     steps = np.arange(bins)[:, None] + (np.arange(within_limit([count])[0]) + 0.5) / count
     at = inexact(start[:, None, None] + steps * (extent / bins)[:, None, None])
     cell = choose(np.where(at == size, size - 1, cell_of(at).clip(-2, size)))
@@ -133,7 +142,9 @@ def roi_align(
     regions = []
     for roi, image in enumerate(ints(batch_indices)):
         (rows, down), (columns, across) = (
-            _bin_taps(starts[:, roi, i], extents[:, roi, i], bins, sampling_ratio, size, choose, inexact)
+            _bin_taps(
+                starts[:, roi, i], extents[:, roi, i], bins, sampling_ratio, size, choose, inexact, disputed
+            )
             for i, bins, size in ((1, output_height, x.shape[3]), (0, output_width, x.shape[4]))
         )
         grid = (output_height, output_width, rows, columns)
