@@ -81,7 +81,7 @@ measured, and none is a diagnosis of the engine's code.
    variables of [Backends](backends.md#another-interpreter).
 
 A group that misses a step is [not shown](#not-shown), and is no accusation. An exception is no fault: the
-case [does not run](#does-not-run).
+case [does not run](#does-not-run). A gradient below is that of the outputs times a random cotangent.
 
 {summary}
 
