@@ -76,10 +76,10 @@ def edits(question: Question) -> Iterator[Edit]:
 def last_resorts(q: Question) -> Iterator[Edit]:
     """For a failure that nothing plainer explains. They change what the question means, so none is kept."""
     if q.opset < DEFAULT_OPSET:
-        yield Edit(Condition(_OLD_OPSET, str(q.opset)), lambda: [_relabelled(q)])
+        yield Edit(Condition(_OLD_OPSET, str(q.opset)), lambda: [_relabelled(q)], keep=False)
     floats = {x: it for x, it in q.inputs.items() if is_float(it.dtype)}
     nearby = {x: it * (1 + shapes.ordinary(it.shape) / LARGE) for x, it in floats.items()}
-    yield Edit(Condition("particular values"), lambda: [shapes.with_values(q, nearby)])
+    yield Edit(Condition("particular values"), lambda: [shapes.with_values(q, nearby)], keep=False)
 
 
 def _circumstances(q: Question) -> Iterator[Edit]:

@@ -226,7 +226,7 @@ class _Search:
             self._explain_size()
             for edit in edits.last_resorts(self.question):
                 if self._is_unexplained:
-                    self.measure(edit, keep=False)
+                    self.measure(edit)
 
     @property
     def _is_unexplained(self) -> bool:
