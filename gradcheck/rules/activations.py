@@ -130,8 +130,8 @@ def sigmoid(b: Builder, op: Op) -> Gradients:
 def tanh(b: Builder, op: Op) -> Gradients:
     """dX = dY * (1 - Y^2), computed as dY / cosh(X)^2, which is accurate in both tails."""
     x = b.widen(op.inputs[0])
-    e = b.Exp(b.Clip(x, -_largest_exponent(x), _largest_exponent(x)))
-    root = (e + b.Reciprocal(e)) * 0.5
+    bounded = b.Clip(x, -_largest_exponent(x), _largest_exponent(x))
+    root = (b.Exp(bounded) + b.Exp(-bounded)) * 0.5  # Engines' slope of 1 / exp X overflows far below zero.
     return b.cast(b.widen(op.cotangent) / root / root, op.output)
 
 
