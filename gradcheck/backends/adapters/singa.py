@@ -2,6 +2,7 @@
 
 import collections
 import collections.abc
+import os
 import re
 import sys
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from gradcheck.protos import FLOAT_CODES, output_names, required_inputs
 vars(collections).setdefault("Iterable", collections.abc.Iterable)
 vars(onnx).setdefault("optimizer", sys.modules.setdefault("onnx.optimizer", ModuleType("onnx.optimizer")))
 vars(onnx.utils).setdefault("polish_model", lambda model: model)
+os.environ.setdefault("GLOG_logtostderr", "1")  # Or each crash leaves eight files in the temporary folder.
 
 with quietly():
     from singa import autograd, singa_wrap, sonnx, tensor
