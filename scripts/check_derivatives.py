@@ -10,7 +10,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from gradcheck import CutGradientWarning, Result, differentiate, hessian, jacobian, jvp
 from gradcheck.backends import open_backend
@@ -61,8 +61,10 @@ class Hessians:
 def with_loss(model, problem):
     """The model with one more output: the sines of its first, weighted by the problem's cotangent."""
     model, (y, weights) = copy_of(model), next(iter(problem.cotangents.items()))
-    model.graph.initializer.append(numpy_helper.from_array(weights, "loss_weights"))
-    model.graph.node.append(helper.make_node("Sin", [y], ["curved"]))
+    model.graph.initializer.append(numpy_helper.from_array(weights.astype(np.float64), "loss_weights"))
+    # Sin takes no bfloat16 before opset 22.
+    model.graph.node.append(helper.make_node("Cast", [y], ["widened"], to=TensorProto.DOUBLE))
+    model.graph.node.append(helper.make_node("Sin", ["widened"], ["curved"]))
     model.graph.node.append(helper.make_node("Mul", ["curved", "loss_weights"], ["total_loss"]))
     model.graph.output.add(name="total_loss")
     return model

@@ -1,6 +1,7 @@
 """The judge verifies tangents, Jacobians and Hessians on a case of each operator. The script takes all."""
 
 import math
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
@@ -29,6 +30,11 @@ def test_every_kind_of_derivative_passes(op, script):
     assert found["jacobian"] and found.get("jvp", True), found
     # Where the loss is nearly linear, nothing is left to judge of its Hessian.
     assert "hessian" not in found or found["hessian"].status in ("pass", "inconclusive"), found
+
+
+def test_a_bfloat16_output_has_a_loss_at_any_opset(script):
+    case = next(it for it in CASES if it.op == "Identity" and "bfloat16" in it.dtypes and not it.tags)
+    assert script.verdicts(replace(case, dtypes=("bfloat16",)))["hessian"].status in ("pass", "inconclusive")
 
 
 def test_a_wrong_rule_fails_each_kind(script, monkeypatch):
