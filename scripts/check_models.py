@@ -9,6 +9,7 @@ Usage: python scripts/check_models.py FOLDER [--jobs N] [--timeout SECONDS] [--s
 import argparse
 import multiprocessing
 import signal
+import warnings
 from collections import Counter
 from collections.abc import Iterator
 from multiprocessing.connection import Connection, wait
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradcheck import InputError, gradcheck
+from gradcheck import CutGradientWarning, InputError, gradcheck
 from gradcheck.backends import Value, open_backend
 from gradcheck.check.leaves import leaves
 
@@ -86,6 +87,7 @@ def check(path: Path, gradient: str, seed: int) -> Outcome:
 
 def _work(path: Path, seed: int, timeout: int, sender: Connection) -> None:
     signal.signal(signal.SIGALRM, signal.SIG_DFL)  # This ends the process even inside native code.
+    warnings.simplefilter("ignore", CutGradientWarning)  # The verdict's message has it.
     refused = None
     for gradient in GRADIENTS:
         signal.alarm(timeout)
