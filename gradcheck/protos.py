@@ -119,6 +119,11 @@ def initializer_names(graph: GraphProto) -> set[str]:
     return {t.name for t in graph.initializer} | {t.values.name for t in graph.sparse_initializer}
 
 
+def initializer_types(graph: GraphProto) -> dict[str, onnx.TypeProto]:
+    """Those of the dense ones."""
+    return {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
+
+
 def subgraphs(node: NodeProto) -> Iterator[GraphProto]:
     """The graphs among a node's attributes."""
     for attribute in node.attribute:

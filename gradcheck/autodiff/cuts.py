@@ -11,6 +11,7 @@ from gradcheck.autodiff.sweep import Sweep
 from gradcheck.errors import CutGradientWarning
 from gradcheck.graph import Node, Value
 from gradcheck.graph.values import BOOL
+from gradcheck.phrases import first_few
 
 # The outputs of these depend on the shape of their input, and not on its values.
 _SHAPE_READERS = {"Shape", "Size", "SequenceLength", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
@@ -52,9 +53,10 @@ def warn_of_cuts(editable: EditableModel, wrt: Named, of: Named, callers: int = 
             cuts[node.op_type][node] = None
     if not cuts:
         return ""
-    text = f"the gradient is cut at {_listed([_described(list(nodes)) for nodes in cuts.values()])}"
+    places = [_described(list(nodes)) for nodes in cuts.values()]
+    text = f"the gradient is cut at {first_few(places, _MOST_LISTED)}"
     if lost:
-        text += f", so it is zero for {_listed(list(map(repr, lost)))}"
+        text += f", so it is zero for {first_few(list(map(repr, lost)), _MOST_LISTED)}"
     else:
         text += ", so it leaves out all that passes there"
     if not BYPASSED.isdisjoint(cuts):
@@ -67,11 +69,6 @@ def _described(nodes: Sequence[Node]) -> str:
     first = nodes[0]
     which = f"node {first.name!r}" if first.name else f"that computes {first.outputs[0]}"
     return f"the {first.op_type} {which}" + (f" (one of {len(nodes)})" if len(nodes) > 1 else "")
-
-
-def _listed(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return ", ".join(items[:_MOST_LISTED]) + more
 
 
 def _edges(b: Sweep, nodes: Iterable[Node]) -> Iterator[_Edge]:

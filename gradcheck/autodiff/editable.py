@@ -1,6 +1,5 @@
 """A model opened for differentiation."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 
 from onnx import ModelProto
@@ -10,6 +9,7 @@ from gradcheck.autodiff.sweep import Sweep
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Value, required_inputs
 from gradcheck.graph.opened import OpenModel
+from gradcheck.phrases import did_you_mean
 from gradcheck.protos import claim, scores_behind_maps
 from gradcheck.rules.registry import has_rule
 
@@ -33,8 +33,7 @@ class EditableModel(OpenModel[Sweep]):
         found = {}
         for name in [names] if isinstance(names, str) else names:
             if not isinstance(name, str) or name not in self.values:
-                close = difflib.get_close_matches(str(name), self.values, n=1)
-                hint = f"; did you mean {close[0]!r}?" if close else ""
+                hint = did_you_mean(name, self.values)
                 raise InputError(f"{role} names {name!r}, which is not a value of the model{hint}")
             if not (value := self.values[name]).is_float:
                 raise InputError(f"{role} names {name!r}, which holds {value.dtype} and so has no gradient")

@@ -57,9 +57,8 @@ def _emit(b: Builder, nodes: Sequence[Node], scope: dict[str, Value]) -> None:
             _replace(b, node, scope)
             continue
         for graph in node.graphs:
-            inner, graph.nodes = graph.nodes, []
-            own = (*graph.inputs, *(y for source in inner for y in source.outputs))
-            with b.inside(graph):
+            with b.rewriting(graph) as inner:
+                own = (*graph.inputs, *(y for source in inner for y in source.outputs))
                 _emit(b, inner, scope | {v.name: v for v in own if v is not None and v.name})
             graph.nodes = live_nodes(graph.nodes, graph.outputs)
         b.nodes.append(node)

@@ -61,8 +61,7 @@ class _Twins:
         b = self._b
         for node in nodes:
             for graph in node.graphs:
-                inner, graph.nodes = graph.nodes, []
-                with b.inside(graph):
+                with b.rewriting(graph) as inner:
                     self.emit(inner)
             b.nodes.append(node)
             if not node.domain and not node.graphs and (y := node.outputs[0]) is not None:

@@ -17,6 +17,7 @@ from gradcheck.protos import (
     canonical_domain,
     copy_of,
     declaration,
+    initializer_types,
     make_gradient,
     namer,
     opsets_of,
@@ -131,8 +132,7 @@ def _check_wrapper(gradients: Callable[..., Values], like: onnx.ModelProto, cota
 
 
 def _types(model: onnx.ModelProto, names: Collection[str]) -> dict[str, onnx.TypeProto]:
-    types = {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in model.graph.initializer}
-    types |= {value.name: value.type for value in model.graph.input}
+    types = initializer_types(model.graph) | {value.name: value.type for value in model.graph.input}
     if not types.keys() >= set(names):
         from gradcheck.graph import value_types
 

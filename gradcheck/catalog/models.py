@@ -15,6 +15,7 @@ from gradcheck.catalog.schemas import ONNX_TYPE_NAMES, standard_operators
 from gradcheck.catalog.values import Array, numpy_type
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import load_model
+from gradcheck.graph.convert import INVENTED
 from gradcheck.graph.definitions import DEFINITIONS
 from gradcheck.graph.files import MAX_NESTING, as_checked, nesting
 from gradcheck.graph.stand_ins import infer_with_stand_ins
@@ -141,7 +142,7 @@ def _infer_outputs(model: onnx.ModelProto) -> None:
     for info, found in zip(model.graph.output, inferred.graph.output, strict=True):
         info.type.CopyFrom(found.type if found.type.WhichOneof("value") else types.get(info.name, found.type))
         for dimension in _dimensions(info.type):
-            if dimension.dim_param.startswith("unk__"):
+            if dimension.dim_param.startswith(INVENTED):
                 dimension.Clear()
 
 

@@ -1,6 +1,5 @@
 """`gradcheck()`."""
 
-import difflib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -31,6 +30,7 @@ from gradcheck.graph.files import holding_model
 from gradcheck.graph.opened import expanded
 from gradcheck.numeric import is_float
 from gradcheck.oracle.compiler import has_kernel
+from gradcheck.phrases import did_you_mean
 from gradcheck.progress import announce
 from gradcheck.protos import ML_DOMAIN, TRAINING_DOMAIN, initializer_names
 from gradcheck.result import Result
@@ -161,8 +161,7 @@ def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
     types = Types(model)
     for name in names:
         if not isinstance(name, str) or name not in values:
-            close = difflib.get_close_matches(str(name), values, n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
+            hint = did_you_mean(name, values)
             raise InputError(f"`wrt` names {name!r}, which is not a value of the model{hint}")
         if (dtype := types[name]) is not None and not is_float(dtype):
             raise InputError(f"`wrt` names {name!r}, which holds {dtype} and so has no gradient")

@@ -13,6 +13,7 @@ from gradcheck.inputs.given import Values, conform, to_array
 from gradcheck.inputs.search import Search
 from gradcheck.numeric import Array
 from gradcheck.oracle import tensors_of
+from gradcheck.protos import initializer_types
 
 
 def take_inputs(model: onnx.ModelProto, given: object) -> Values:
@@ -26,10 +27,7 @@ def take_inputs(model: onnx.ModelProto, given: object) -> Values:
         if len(items) != len(required):
             raise InputError(f"`inputs` should map names to arrays; the model takes {', '.join(required)}")
         given = dict(zip(required, items, strict=True))
-    types = {info.name: info.type for info in model.graph.input}
-    types |= {
-        t.name: onnx.helper.make_tensor_type_proto(t.data_type, t.dims) for t in model.graph.initializer
-    }
+    types = {info.name: info.type for info in model.graph.input} | initializer_types(model.graph)
     values = conform(given, {name: type_from_proto(type_) for name, type_ in types.items()}, required)
     for name, value in values.items():
         for x in tensors_of(value):

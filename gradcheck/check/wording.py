@@ -8,6 +8,7 @@ from gradcheck.check.evidence import Evidence, Malformed
 from gradcheck.numeric import Comparison, Discrepancy, Excuse, State
 from gradcheck.numeric.discrepancy import MOST_LISTED
 from gradcheck.numeric.patterns import describe_shape
+from gradcheck.phrases import first_few
 from gradcheck.result import Status
 
 _ROLES = {"output": "forward output", "gradient": "gradient of", "tangent": "tangent of", "state": "the new"}
@@ -17,7 +18,7 @@ _UNJUDGED = {
     State.FAINT: "they are so small that rounding would hide a flipped sign",
     State.SKIPPED: "they are among too many kinks or singular points, which were only sampled",
     State.UNTIED: "each is valid alone, but they share too many ties for all to be added up",
-    State.GROUPED: "a tensor this large gets a few tangents that move many elements at once",
+    State.GROUPED: "in forward mode a tensor this large gets a few tangents, which each move many elements",
 }
 _CAUSES = {
     "kink": "the point is on a kink inside the graph, at {}, where the chain rule may rightly miss the "
@@ -140,8 +141,7 @@ def _notes(evidence: Evidence, gradients: Comparison, status: Status) -> Iterato
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - MOST_LISTED} more" if len(names) > MOST_LISTED else ""
-    return ", ".join(names[:MOST_LISTED]) + more
+    return first_few(names, MOST_LISTED)
 
 
 def _element(name: str, index: tuple[int, ...]) -> str:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Argument, Context, Option
 
 from gradcheck.errors import InputError
+from gradcheck.phrases import first_few
 
 if TYPE_CHECKING:
     from gradcheck.suite import Config, Run, Suite
@@ -158,9 +159,7 @@ def import_all(modules: list[str] | None) -> list[str]:
 
 
 def listed(names: Sequence[str]) -> str:
-    """The first few, and how many more there are."""
-    more = f" and {len(names) - _MOST_NAMES:,} more" if len(names) > _MOST_NAMES else ""
-    return ", ".join(names[:_MOST_NAMES]) + more
+    return first_few(names, _MOST_NAMES)
 
 
 def given(context: Context) -> dict[str, Any]:

@@ -10,7 +10,14 @@ import numpy as np
 from onnx import AttributeProto, GraphProto, NodeProto, TensorProto, TypeProto, helper, numpy_helper
 
 from gradcheck.graph.values import FLOAT32, INT64, DType, Graph, Node, Owner, Type, Value
-from gradcheck.protos import FLOATS, SMALL_TENSOR, canonical_domain, find_schema, plain_attribute
+from gradcheck.protos import (
+    FLOATS,
+    SMALL_TENSOR,
+    canonical_domain,
+    find_schema,
+    initializer_types,
+    plain_attribute,
+)
 
 # How onnx's shape inference names the sizes that it invents.
 INVENTED = "unk__"
@@ -106,7 +113,7 @@ def type_to_proto(type_: Type, *, invented: bool = False) -> TypeProto:
 
 def declared_types(graph: GraphProto) -> dict[str, TypeProto]:
     """The types that a graph states for its own values."""
-    types = {t.name: helper.make_tensor_type_proto(t.data_type, t.dims) for t in graph.initializer}
+    types = initializer_types(graph)
     for sparse in graph.sparse_initializer:
         types[sparse.values.name] = helper.make_tensor_type_proto(sparse.values.data_type, sparse.dims)
     for value in (*graph.value_info, *graph.output, *graph.input):

@@ -241,6 +241,13 @@ class Emitter:
             self._scopes.pop()
 
     @contextmanager
+    def rewriting(self, graph: Graph) -> Iterator[list[Node]]:
+        """Yields the nodes of a subgraph, whose place is taken by those emitted within this block."""
+        old, graph.nodes = graph.nodes, []
+        with self.inside(graph):
+            yield old
+
+    @contextmanager
     def before(self, node: Node) -> Iterator[None]:
         """Within this block, nodes go just before one that was emitted earlier."""
         with self.inside(added := Graph([], [], [])):

@@ -65,8 +65,7 @@ class Expansion:
         b = self._b
         for node in nodes:
             for graph in node.graphs:
-                inner, graph.nodes = graph.nodes, []
-                with b.inside(graph):
+                with b.rewriting(graph) as inner:
                     self.emit(inner)
             if (definition := self._definition(node)) is None or not self._replace(node, definition):
                 b.nodes.append(node)

@@ -15,7 +15,7 @@ from onnx import ModelProto
 
 from gradcheck.errors import InputError
 from gradcheck.graph.builder import END, GraphBuilder
-from gradcheck.graph.values import FLOAT32, INT64, Graph, Node, Value
+from gradcheck.graph.values import FLOAT32, INT64, Node, Value
 from gradcheck.protos import all_nodes, opsets_of
 
 BASE_OPSET = 18
@@ -74,7 +74,8 @@ def upgrade(b: GraphBuilder, nodes: Iterable[Node], opset: int) -> None:
     """Emit nodes of an older opset into a builder for opset 18. Their outputs stay the same values."""
     for node in nodes:
         for graph in node.graphs:
-            _upgrade_graph(b, graph, opset)
+            with b.rewriting(graph) as inner:
+                upgrade(b, inner, opset)
             node.proto = None
         changed, rewrite = _REWRITES.get("" if node.domain else node.op_type, (0, None))
         if rewrite is None or opset >= changed:
@@ -89,12 +90,6 @@ def upgrade(b: GraphBuilder, nodes: Iterable[Node], opset: int) -> None:
                 b.define(output, result)
         main = next((new for new in b.nodes[start:] if new.op_type == node.op_type), b.nodes[-1])
         main.name = node.name
-
-
-def _upgrade_graph(b: GraphBuilder, graph: Graph, opset: int) -> None:
-    nodes, graph.nodes = graph.nodes, []
-    with b.inside(graph):
-        upgrade(b, nodes, opset)
 
 
 Rewrite = Callable[[GraphBuilder, Node, int], Value | Sequence[Value]]

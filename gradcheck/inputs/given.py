@@ -1,6 +1,5 @@
 """Holding the values that a caller gives to the types that a model declares."""
 
-import difflib
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph import Type
 from gradcheck.graph.convert import INVENTED
 from gradcheck.numeric import Array, is_float
+from gradcheck.phrases import did_you_mean
 
 Values = dict[str, Value]
 
@@ -24,9 +24,8 @@ class ShapeError(InputError):
 def conform(feeds: Mapping[str, Any], types: Mapping[str, Type], required: Collection[str]) -> Values:
     """The feeds as arrays of their declared types. Any may be left out."""
     for name in feeds.keys() - types.keys():
-        close = difflib.get_close_matches(str(name), types, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(required) or 'none'}"
-        raise InputError(f"the model has no input {name!r}; {hint}")
+        hint = did_you_mean(name, types) or f"; it takes {', '.join(required) or 'none'}"
+        raise InputError(f"the model has no input {name!r}{hint}")
     values = {name: _conform(name, value, types[name]) for name, value in feeds.items()}
     named_sizes(values, types, {})
     return values

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from gradcheck.phrases import without_middle
 from gradcheck.report.changes import Comparison
 from gradcheck.report.summary import (
     by_operator,
@@ -124,10 +125,10 @@ def _failure(group: Sequence[Record]) -> str:
 
 def _block(record: Record) -> str:
     lines = (
-        _shortened(record.note, MAX_MESSAGE),
-        _shortened(purpose(record), MAX_MESSAGE),
-        _shortened(record.result.message, MAX_MESSAGE),
-        record.rerun and f"Rerun: {_shortened(record.rerun, MAX_MESSAGE)}",
+        without_middle(record.note, MAX_MESSAGE),
+        without_middle(purpose(record), MAX_MESSAGE),
+        without_middle(record.result.message, MAX_MESSAGE),
+        record.rerun and f"Rerun: {without_middle(record.rerun, MAX_MESSAGE)}",
     )
     body = printable("\n".join(filter(None, lines)))
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", body))])
@@ -151,14 +152,9 @@ def _row(cells: Iterable[str]) -> str:
 
 def _text(text: str) -> str:
     """Text from outside, to go inside a line."""
-    line = _shortened(" ".join(printable(text).split()), MAX_PHRASE)
+    line = without_middle(" ".join(printable(text).split()), MAX_PHRASE)
     entities = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}
     return _MARKUP.sub(lambda mark: entities.get(mark[0], f"\\{mark[0]}"), line)
-
-
-def _shortened(text: str, limit: int) -> str:
-    """Without its middle: a crash's cause and the operator blamed come last."""
-    return text if len(text) <= limit else f"{text[: limit // 2]} … {text[-(limit // 2) :]}"
 
 
 def _size(text: str) -> int:

@@ -113,8 +113,7 @@ def labels(runs: Sequence[Run]) -> list[str]:
     for run in runs:
         shard = f", shard {run.shard[0]}/{run.shard[1]}" if run.shard else ""
         seed = f", seed {run.seed}" if run.seed else ""
-        engine = f"{run.backend.name} {run.backend.version}".removesuffix(" unknown")
-        name = printable(f"{engine} ({run.backend.mode}{seed}{shard})")
+        name = printable(f"{run.backend.title} ({run.backend.mode}{seed}{shard})")
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} #{seen[name]}")
     return names

@@ -27,6 +27,7 @@ from gradcheck.report.summary import (
     category,
     causes_summary,
     conclusion,
+    counted,
     grouped,
     labels,
     not_running,
@@ -111,7 +112,7 @@ def activity(label: str) -> Iterator[None]:
         doing[0] = text
         update(description=printable(f"{label}: {text}"))
 
-    with _bar(label, None, counted=False) as update, listening(listener):
+    with _bar(label, None, numbered=False) as update, listening(listener):
         if not Console(stderr=True).is_terminal:
             threading.Thread(target=log, daemon=True).start()
         try:
@@ -121,8 +122,8 @@ def activity(label: str) -> Iterator[None]:
 
 
 @contextmanager
-def _bar(label: str, total: int | None, counted: bool = True) -> Iterator[Callable[..., None]]:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), *[MofNCompleteColumn()] * counted
+def _bar(label: str, total: int | None, numbered: bool = True) -> Iterator[Callable[..., None]]:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), *[MofNCompleteColumn()] * numbered
     console = Console(stderr=True)
     bar = Progress(*columns, TimeElapsedColumn(), console=console, transient=True, refresh_per_second=4)
     with bar if console.is_terminal else nullcontext():
@@ -140,7 +141,7 @@ def show_export(export: "Export", folder: Path, mode: str) -> None:
 
 
 def show_reproducers(saved: Sequence[Path], left_out: Sequence[Skipped], folder: Path) -> None:
-    _say(f"Wrote {len(saved):,} reproducer{'s' * (len(saved) != 1)} to {folder}.")
+    _say(f"Wrote {counted(len(saved), 'reproducer')} to {folder}.")
     _show_reasons(left_out, "without one")
 
 

@@ -7,9 +7,8 @@ from gradcheck.graph import Graph, Node, Type
 from gradcheck.graph.refine import without_axis
 from gradcheck.graph.values import BOOL, INT64
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
-from gradcheck.rules.positions import add_at as add_flat
-from gradcheck.rules.positions import flatten, positions
-from gradcheck.rules.sequences import add_at
+from gradcheck.rules.positions import add_at, flatten, positions
+from gradcheck.rules.sequences import add_to_element
 from gradcheck.rules.tapes import Tape, draws, has_draws, recompute
 
 # The operators that read a part of their first input.
@@ -146,7 +145,9 @@ class _Reversal:
         totals = dict[Value | None, Value](zip(self.totals, carried[len(self.active) :], strict=True))
         totals = {x: b.add(total, found[x]) if x in found else total for x, total in totals.items()}
         for node in self.items:
-            totals[node.inputs[0]] = add_at(b, totals[node.inputs[0]], operand(node), dense(node.outputs[0]))
+            totals[node.inputs[0]] = add_to_element(
+                b, totals[node.inputs[0]], operand(node), dense(node.outputs[0])
+            )
         return [
             *(_like_result(b, dense(self.states[i]), self.results[i]) for i in self.active),
             *totals.values(),
@@ -169,7 +170,7 @@ class _Reversal:
             assert x is not None
             total, places, g = found[self.captured[x]], next(remaining), next(remaining)
             scattered = (
-                add_flat(b, g, places, x) if node in self.pieces else _scatter_rows(b, node, x, places, g)
+                add_at(b, g, places, x) if node in self.pieces else _scatter_rows(b, node, x, places, g)
             )
             found[self.captured[x]] = scattered if total is None or scattered is None else total + scattered
         return found

@@ -17,7 +17,7 @@ def _replace(b: Builder, sequence: Value, position: Value, element: Value) -> Va
     return b.SequenceInsert(b.SequenceErase(sequence, position), element, position)
 
 
-def add_at(b: Builder, sequence: Value, position: Value, term: Value) -> Value:
+def add_to_element(b: Builder, sequence: Value, position: Value, term: Value) -> Value:
     """The sequence with `term` added to one element."""
     return _replace(b, sequence, position, b.SequenceAt(sequence, position) + term)
 
@@ -31,7 +31,7 @@ def sequence_construct(b: Builder, op: Op) -> Gradients:
 @rule("SequenceAt")
 def sequence_at(b: Builder, op: Op) -> Update:
     """A sequence of zeros, with dY at the position."""
-    return Update(lambda total: add_at(b, total, op.inputs[1], op.cotangent))
+    return Update(lambda total: add_to_element(b, total, op.inputs[1], op.cotangent))
 
 
 @rule("SequenceInsert")

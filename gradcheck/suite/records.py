@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from gradcheck.backends import Engine
+from gradcheck.backends.loading import UNKNOWN_VERSION
 from gradcheck.result import Result
 
 
@@ -79,14 +80,17 @@ class BackendInfo:
         return cls(engine.name, engine.version, engine.mode)
 
     @property
+    def title(self) -> str:
+        return self.name if self.version == UNKNOWN_VERSION else f"{self.name} {self.version}"
+
+    @property
     def whose_gradients(self) -> str:
         """A sentence for every summary, because the modes answer different questions."""
-        engine = f"{self.name} {self.version}".removesuffix(" unknown")
         if self.mode == "forward":
-            return f"Tested the Jacobian-vector products that {engine} computes itself (forward mode)."
+            return f"Tested the Jacobian-vector products that {self.title} computes itself (forward mode)."
         if self.mode == "native":
-            return f"Tested the gradients that {engine} computes itself (native mode)."
-        return f"Tested gradcheck's gradient graphs, run on {engine} (lowered mode)."
+            return f"Tested the gradients that {self.title} computes itself (native mode)."
+        return f"Tested gradcheck's gradient graphs, run on {self.title} (lowered mode)."
 
 
 @dataclass(frozen=True)

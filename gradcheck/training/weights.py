@@ -1,6 +1,5 @@
 """Which initializers are trained."""
 
-import difflib
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 
@@ -11,6 +10,7 @@ from gradcheck.autodiff.editable import EditableModel, Names
 from gradcheck.autodiff.lowering import passes_straight_through
 from gradcheck.errors import InputError
 from gradcheck.graph import is_float
+from gradcheck.phrases import did_you_mean
 from gradcheck.training.modes import running_statistics
 
 
@@ -79,8 +79,7 @@ def _matching(
                 name for name in parameters if any(fnmatchcase(it, glob) for it in names[name])
             ]
         if not matches:
-            close = difflib.get_close_matches(pattern, [it for known in names.values() for it in known], n=1)
-            hint = f"; did you mean {close[0]!r}?" if close else ""
+            hint = did_you_mean(pattern, [it for known in names.values() for it in known])
             raise InputError(f"`{role}` names {pattern!r}, which matches no weight of the model{hint}")
         found.update(matches)
     return found

@@ -24,6 +24,7 @@ from typing import IO, cast
 
 from gradcheck.backends.isolation import supervisor
 from gradcheck.errors import BackendCrashError, BackendTimeoutError, InputError
+from gradcheck.phrases import without_middle
 
 MEMORY_VARIABLE = "GRADCHECK_WORKER_MEMORY_MB"
 # By default, three workers can run away at once and leave the machine standing.
@@ -232,5 +233,4 @@ def memory_limit(model_bytes: int = 0) -> int:
 
 
 def shortened(line: str) -> str:
-    half = _TAIL_COLUMNS // 2
-    return line if len(line) <= _TAIL_COLUMNS else f"{line[:half]} ... {line[-half:]}"
+    return without_middle(line, _TAIL_COLUMNS)

@@ -251,8 +251,7 @@ def group_query_attention(
 ) -> list[Value]:
     """Causal attention in which several query heads share a key head, over each sample's part of a cache.
 
-    It may rotate the heads, cap the scores, look back over a window, and add a sink to the
-    softmax.
+    It may rotate the heads, cap the scores, look back over a window, and add a sink to the softmax.
     """
     refuse(k_scale=k_scale, v_scale=v_scale, sliding_window_cache=sliding_window_cache)
     refuse(q_norm_weight=q_norm, k_norm_weight=k_norm, query_seqlens=query_seqlens, qk_output=qk_output)

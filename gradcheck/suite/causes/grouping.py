@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from gradcheck.catalog import STATIC
 from gradcheck.catalog.case import pose_kind
+from gradcheck.phrases import without_middle
 from gradcheck.suite.causes import conditions as named
 from gradcheck.suite.causes.symptoms import KINDS, Kind, Symptom, headline, kind_of, reason_of
 from gradcheck.suite.records import Condition, Record, Trigger
@@ -98,7 +99,7 @@ def describe(triggers: Sequence[Trigger]) -> str:
     for trigger in triggers:
         for words, value in {it.words: it.value for it in trigger.conditions}.items():
             values[words].append(value)
-    shared = [_filled(words, found) for words, found in values.items() if len(found) == len(triggers)]
+    shared = [filled(words, found) for words, found in values.items() if len(found) == len(triggers)]
     where = ", in gradcheck's gradient graphs" if all(trigger.emitted for trigger in triggers) else ""
     return _listed(names) + (f" with {_listed(shared)}" if shared else "") + where
 
@@ -209,12 +210,11 @@ def _title(failures: list[_Failure], example: Record) -> str:
 
 
 def shortened(line: str) -> str:
-    """A flood of text without its middle, since a message's cause often comes last."""
-    half = MAX_HEADLINE // 2
-    return line if len(line) <= MAX_HEADLINE else f"{line[:half]} ... {line[-half:]}"
+    return without_middle(line, MAX_HEADLINE)
 
 
-def _filled(words: str, values: Iterable[str]) -> str:
+def filled(words: str, values: Iterable[str]) -> str:
+    """A condition in words, with the values that it takes in some failures."""
     distinct = list(dict.fromkeys(values))
     if all(value.isdecimal() for value in distinct):
         distinct.sort(key=int)

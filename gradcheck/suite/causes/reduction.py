@@ -25,13 +25,13 @@ from gradcheck.suite.records import Condition, Trigger
 SMALL_AXIS = 8
 """An axis that must be longer than this is a matter of size. Windows and groups need shorter ones."""
 
-SMALL_TENSOR = 31
+FEW_ELEMENTS = 31
 """The same for a tensor's elements: vector loops take 32 at a time, and few cases need more."""
 
 MOST_REFITS = 24
 """Shapes tried to make one edit valid. A convolution's group, the hardest, needs about 10."""
 
-Outcome = Literal["fails", "cured", "unknown"]
+Effect = Literal["fails", "cured", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ class _Search:
         self.question, self.result, self.tried, self.finished = question, result, 0, False
         self._engine, self._first, self._deadline = engine, result, deadline
         self._needed: dict[str, Condition] = {}
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, Effect] = {}
         self._emitted = False
 
     @property
@@ -126,7 +126,7 @@ class _Search:
         operators = _operators(self.question)
         return Trigger(operators, tuple(major or conditions), reason_of(self.result), self._emitted)
 
-    def attempt(self, candidates: Iterable[Question], *, force: bool = False, keep: bool = True) -> Outcome:
+    def attempt(self, candidates: Iterable[Question], *, force: bool = False, keep: bool = True) -> Effect:
         """Ask the first candidate that is valid, and go on from it if it fails in the same way."""
         for candidate in candidates:
             if time.monotonic() > self._deadline:
@@ -147,13 +147,13 @@ class _Search:
             return outcome
         return "unknown"
 
-    def _outcome(self, result: Result) -> Outcome:
+    def _outcome(self, result: Result) -> Effect:
         if Symptom.of(result) == Symptom.of(self.result) and result.second_run == self._first.second_run:
             # A small case may fail by its rounding, when the fault that was being followed has gone.
             return "unknown" if is_slight(result) and not is_slight(self._first) else "fails"
         return "unknown" if result.status in ("inconclusive", "unsupported") else "cured"
 
-    def measure(self, edit: Edit, *, keep: bool = True) -> Outcome:
+    def measure(self, edit: Edit, *, keep: bool = True) -> Effect:
         """Remove a condition, or find that the failure needs it."""
         before = self.question, self.result
         outcome = self.attempt(_with_refits(edit), keep=keep and edit.keep)
@@ -368,4 +368,4 @@ def _largest(question: Question) -> int:
 
 
 def _is_large(question: Question) -> bool:
-    return _longest(question) > SMALL_AXIS or _largest(question) > SMALL_TENSOR
+    return _longest(question) > SMALL_AXIS or _largest(question) > FEW_ELEMENTS
