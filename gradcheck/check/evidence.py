@@ -1,13 +1,13 @@
 """What is known about one answer, before anything is decided."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 import numpy as np
 import onnx
 
-from gradcheck.numeric import Array, Comparison, Discrepancy, Excuse
+from gradcheck.numeric import Array, Comparison, Discrepancy, Excuse, State
 from gradcheck.result import Result, SecondRun
 
 Role = Literal["output", "gradient", "tangent", "state"]
@@ -83,6 +83,11 @@ class Evidence:
     """For a function: whether the fault is at a kink, inside which the chain rule may be at work."""
     untraced: tuple[str, ...] = ()
     """For a function: the outputs that its autodiff does not follow."""
+
+    def leaving_out(self, sizes: Mapping[str, int], state: State) -> "Evidence":
+        """With further variables of these sizes, all of whose elements are in one state."""
+        more = {name: size * (np.arange(len(State)) == state) for name, size in sizes.items()}
+        return replace(self, gradients=replace(self.gradients, counts={**self.gradients.counts, **more}))
 
 
 def wrong_form(role: Role, name: str, like: Array, given: object, dtype: object = None) -> Malformed | None:

@@ -42,6 +42,11 @@ def steps_of(name: str) -> str:
     return f"the steps of {name}"
 
 
+def with_grouped(evidence: Evidence, sizes: Mapping[str, int]) -> Evidence:
+    """With the elements of large variables counted apart: a group's slope is no evidence on any one."""
+    return evidence.leaving_out(sizes, State.GROUPED) if evidence.gradients.counts else evidence
+
+
 class Pushforward:
     """An engine's `jvp` as the `vjp` of `problem` by `wrt`, where large variables give way to their steps."""
 
@@ -100,12 +105,7 @@ class Pushforward:
             return Evidence(invalid=_REDRAWN)
         if self._malformed and evidence.malformed and evidence.malformed.role == "gradient":
             return replace(evidence, malformed=self._malformed[-1])
-        # A group's slope is no evidence on any one of its elements.
-        left_out = {
-            x: self._zeros[x].size * np.eye(len(State), dtype=int)[State.GROUPED] for x in self._large
-        }
-        counts = {**evidence.gradients.counts, **left_out} if evidence.gradients.counts else {}
-        return replace(evidence, gradients=replace(evidence.gradients, counts=counts))
+        return with_grouped(evidence, {x: self._zeros[x].size for x in self._large})
 
     def probe(self, name: str | None = None, index: tuple[int, ...] = ()) -> tuple[Values, float]:
         """The tangents behind one claim, or all at once, and the size that the claim is divided by."""

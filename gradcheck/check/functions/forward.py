@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from gradcheck.check.evidence import Evidence, wrong_form
-from gradcheck.check.forward import GROUPS, seeds, steps_of, weighed
+from gradcheck.check.forward import GROUPS, seeds, steps_of, weighed, with_grouped
 from gradcheck.check.functions.libraries import joined, real_parts
 from gradcheck.check.functions.problem import FunctionProblem, refusal
 from gradcheck.check.functions.reference import Arrays
@@ -54,7 +54,7 @@ def forward_evidence(problem: FunctionProblem) -> Evidence:
     gradient = (
         problem.gradient_for(problem.cotangents, _in_groups(function, large)) if large else problem.gradient
     )
-    return problem.weigh(gradient, claims)
+    return with_grouped(problem.weigh(gradient, claims), {name: it.size for name, it in large.items()})
 
 
 def _tangents(problem: FunctionProblem, parts: Arrays) -> Arrays:

@@ -65,10 +65,8 @@ class Reverse:
                     return replace(found, condition=condition)
         except _StopError as stop:
             return replace(stop.evidence, condition=condition)
-        counts = dict(evidence.gradients.counts)
-        for name, x in real_parts({name: self.flat.arrays[name] for name in self.left_out}).items():
-            counts[name] = x.size * (np.arange(len(State)) == State.UNASKED)
-        return replace(evidence, gradients=replace(evidence.gradients, counts=counts))
+        unasked = real_parts({name: self.flat.arrays[name] for name in self.left_out})
+        return evidence.leaving_out({name: x.size for name, x in unasked.items()}, State.UNASKED)
 
     def _others(self, first: Arrays) -> Iterator[tuple[str, Callable[[], Evidence | None]]]:
         problem, library = self.problem, self.flat.library

@@ -200,6 +200,13 @@ def test_a_given_jvp_is_judged(size):
     assert quietly(np.sin, (x,), jvp=lambda t, x: t[:2]).reason == "shape"
 
 
+@pytest.mark.parametrize(("size", "unjudged"), [(5, 0), (300, 300)])
+def test_elements_that_a_jvp_moved_only_in_groups_are_not_called_judged(size, unjudged):
+    result = gradcheck(np.sin, (np.linspace(-1, 1.4, size),), jvp=lambda t, x: t * np.cos(x))
+    assert result.unjudged == unjudged
+    assert ("in forward mode" in result.message) == bool(unjudged)
+
+
 @pytest.mark.parametrize("inner", ["float16", "bfloat16"])
 def test_16_bits_inside_are_no_fault_and_excuse_no_gross_one(inner):
     x = np.random.default_rng(0).normal(size=40).astype(np.float32)
