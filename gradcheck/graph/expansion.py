@@ -76,7 +76,8 @@ class Expansion:
             with b.inside(part):
                 for output, result in zip(node.outputs, definition.emit(b, node), strict=False):
                     if output is not None:
-                        output.known = None
+                        if result.shape is not None:  # Or else the model's declaration tells the rank.
+                            output.known = None
                         b.define(output, b.alias(result))
         except (*MALFORMED, TypeError) as error:
             malformed = f"its attributes do not fit its inputs: {error!r}"

@@ -29,6 +29,7 @@ _LOGICAL = {"Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "And", 
 
 # Where one of these has a setting that only run time knows, onnx gives up on the rank too.
 _SAME_RANK = {"Slice", "Pad", "Tile", "Resize", "Split", "TopK", "CenterCropPad"}
+_SAME_RANK |= {"Conv", "ConvTranspose", "DeformConv"}  # The setting is the kernel's size.
 
 
 def either(first: Type, second: Type) -> Type:

@@ -183,6 +183,26 @@ def test_a_stretched_einsum_keeps_its_static_shape():
     assert [size.dim_value for size in types["y"].tensor_type.shape.dim] == [2]
 
 
+@pytest.mark.parametrize(
+    ("body", "of"),
+    [
+        ("t = Conv(x, w)  y = Relu(t)", "t"),
+        ("t = ConvTranspose(x, w)  y = Relu(t)", "t"),
+        ("t = DeformConv(x, w, x)  y = Relu(t)", "t"),
+        ("t = com.microsoft.FusedConv(x, w)  y = com.microsoft.FusedConv(t, w)", "y"),
+        ("t = Reshape(x, sizes)  y = com.microsoft.Gelu(t)", "y"),
+    ],
+)
+def test_a_cotangent_has_a_rank_that_onnx_does_not_infer(body, of):
+    model = onnx.parser.parse_model(
+        '<ir_version: 10, opset_import: ["" : 19, "com.microsoft" : 1]>'
+        f"g (float[?,?,?,?] x, float[?,?,?,?] w, int64[?] sizes) => (float[?,?,?,?] y) {{ {body} }}"
+    )
+    backward = differentiate(model, "x", of)
+    onnx.checker.check_model(backward, full_check=True)
+    assert len(backward.graph.input[-1].type.tensor_type.shape.dim) == 4
+
+
 def test_a_deprecated_definition_that_has_a_successor_is_differentiated_and_still_checked():
     inputs = "float[1,4,3] x, float[2] s, float[2] b"
     assert gradcheck(parsed(18, inputs, "y = GroupNormalization<num_groups = 2>(x, s, b)"))
