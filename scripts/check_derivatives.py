@@ -1,7 +1,7 @@
 """Judge `jvp`, `jacobian`, `hessian` and `loss=` over the bundled cases, on the ideal backend.
 
 Usage: python scripts/check_derivatives.py [OP]...
-Each case is taken in its symbolic pose, and in float64 where it has that type. All take 12 CPU-minutes.
+Each case is taken in its symbolic pose, and in float64 where it has that type. All take 18 CPU-minutes.
 """
 
 import sys
