@@ -32,7 +32,7 @@ def right(a, b, da, db):
 def test_a_small_tensor_is_judged_by_element_and_a_large_one_says_that_it_is_not():
     small, large = check(right, 128), check(right, 5000)
     assert small and (small.judged, small.unjudged) == (256, 0)
-    assert large and large.unjudged == 10_000 and "move many elements at once" in large.message
+    assert large and large.unjudged == 10_000 and "each move many elements" in large.message
 
 
 @pytest.mark.parametrize("size", [5, 5000])
