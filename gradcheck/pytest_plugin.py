@@ -6,7 +6,7 @@ pytest imports this module in every project of an environment, so only such a fi
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,10 +16,6 @@ if TYPE_CHECKING:
     from gradcheck.suite import Suite, Task
 
 SUFFIX = ".gradcheck.toml"
-
-# The summary is made from these properties of the reports, which xdist carries back from its workers.
-_TESTED = "gradcheck"
-_SIZE = "gradcheck_ids"
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -50,7 +46,7 @@ class CaseItem(pytest.Item):
     def __init__(self, *, task: Task | None, pose: str, parent: ConfigFile, **kwargs: Any) -> None:
         super().__init__(parent=parent, **kwargs)
         self._suite, self._task, self._pose = parent.suite, task, pose
-        self.user_properties += [(_TESTED, parent.suite.backend.whose_gradients), (_SIZE, parent.size)]
+        self.file_facts = {"tested": parent.suite.backend.whose_gradients, "size": parent.size}
 
     def runtest(self) -> None:
         from gradcheck.report.text import describe, printable
@@ -63,9 +59,21 @@ class CaseItem(pytest.Item):
             pytest.skip(printable(f"unsupported: {record.result.message}".partition("\n")[0]))
         if not record.result:
             pytest.xfail(printable(f"known defect: {record.note}" if record.known else record.note))
+            pytest.fail(describe(record), pytrace=False)  # Under --runxfail, xfail() returns.
 
     def reportinfo(self) -> tuple[Path, int, str]:
         return self.path, 0, self.name
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
+    """The summary is made from an attribute of the reports, which xdist carries back from its workers.
+
+    `user_properties` would be written into each JUnit test case, where Jenkins's schema forbids them.
+    """
+    outcome = yield
+    if isinstance(item, CaseItem):
+        outcome.get_result().gradcheck_file = item.file_facts
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -81,7 +89,7 @@ class _Summary:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         decides = report.when == "call" or not report.passed
-        if decides and any(entry[0] == _SIZE for entry in getattr(report, "user_properties", ())):
+        if decides and hasattr(report, "gradcheck_file"):
             self._reports[report.nodeid.partition("::")[0]][report.nodeid] = report
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -91,14 +99,14 @@ class _Summary:
     @pytest.hookimpl(optionalhook=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for file in self._reports:
-            terminalreporter.write_line(f"{file}: {self._property(file, _TESTED)}")
+            terminalreporter.write_line(f"{file}: {self._facts(file)['tested']}")
             if self._nothing_passed(file):
                 terminalreporter.write_line(f"{file}: Nothing passed, which fails the run.", red=True)
 
-    def _property(self, file: str, name: str) -> object:
-        return dict(next(iter(self._reports[file].values())).user_properties)[name]
+    def _facts(self, file: str) -> dict[str, object]:
+        return next(iter(self._reports[file].values())).gradcheck_file
 
     def _nothing_passed(self, file: str) -> bool:
         """Only of a whole file: someone who picks out one expected failure has not run the suite."""
         reports = self._reports[file].values()
-        return len(reports) == self._property(file, _SIZE) and not any(report.passed for report in reports)
+        return len(reports) == self._facts(file)["size"] and not any(report.passed for report in reports)

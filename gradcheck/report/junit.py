@@ -18,6 +18,7 @@ def render(*runs: Run) -> str:
     for element in (root, *root):
         for attribute, tag in _COUNTED.items():
             element.set(attribute, str(sum(1 for _ in element.iter(tag))))
+    del root.attrib["skipped"]  # Jenkins's schema, junit-10.xsd, allows it only on a suite.
     indent(root)
     return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
 

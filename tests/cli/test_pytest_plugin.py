@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 CONFIG = 'cases = "cases"\ndtypes = ["float32"]\n'
 
@@ -28,6 +29,24 @@ def test_expectations_are_strict_and_the_backend_is_found_beside_the_config(proj
     status, out = pytest_in(project.parent)
     assert (status, "1 failed, 3 passed, 2 xfailed" in out) == (1, True)
     assert "Expected fail: a sign. If it is fixed" in out
+
+
+def test_runxfail_shows_expected_and_known_failures_as_failures(project):
+    expect = '[[expect]]\ncases = ["Sin/*"]\nstatus = "fail"\nwhy = "a sign"'
+    (project / "toy.gradcheck.toml").write_text(f'backend = "toy:WrongSin"\n{CONFIG}{expect}')
+    (project / "known.gradcheck.toml").write_text(
+        'backend = "onnxruntime"\ninclude = ["LRN/window-size2/float32"]'
+    )
+    status, out = pytest_in(project, "--runxfail")
+    assert (status, "3 failed, 4 passed" in out) == (1, True)
+    assert "As expected: a sign" in out and "Known defect: " in out and "gradient of x" in out
+
+
+def test_a_junit_case_holds_only_its_outcome_as_jenkins_requires(project):
+    (project / "toy.gradcheck.toml").write_text(f'backend = "toy:WrongSin"\n{CONFIG}')
+    pytest_in(project, "--junitxml", "r.xml")
+    cases = ElementTree.parse(project / "r.xml").iter("testcase")
+    assert sorted([child.tag for child in case] for case in cases) == [[]] * 4 + [["failure"]] * 2
 
 
 def test_a_file_in_which_nothing_passes_fails_the_run(project):

@@ -36,6 +36,13 @@ def test_junit_is_red_when_the_run_is_though_no_case_failed(make_run, status, mo
     assert fromstring(junit.render(make_run({"A/a/f": status}, **more))).get("errors") == "1"
 
 
+def test_junit_counts_skipped_cases_only_where_jenkins_allows_it(make_run):
+    run = make_run({"A/a/f": "pass", "A/b/f": "unsupported"})
+    root = fromstring(junit.render(run, run))
+    assert root.attrib == {"name": "gradcheck", "tests": "4", "failures": "0", "errors": "0"}
+    assert [suite.get("skipped") for suite in root] == ["1", "1"]
+
+
 def test_junit_follows_expectations(make_run, wrong):
     run = make_run({"A/a/f": "pass", "A/b/f": wrong})
     run = replace(run, records=tuple(replace(r, expected=not r.expected) for r in run.records))
