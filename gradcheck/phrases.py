@@ -3,6 +3,11 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
+MAX_TEXT = 8_000
+"""Characters of a backend's message: a hundred lines, which hold a compiler's error with its trace."""
+MAX_LINE = 300
+"""Characters of a name, or of a line that is quoted: a few rows of a terminal."""
+
 
 def first_few(items: Sequence[str], most: int) -> str:
     """`a, b and 3 more`."""
@@ -13,6 +18,15 @@ def first_few(items: Sequence[str], most: int) -> str:
 def without_middle(text: str, most: int) -> str:
     """About `most` characters of a flood of text, whose cause often comes last."""
     return text if len(text) <= most else f"{text[: most // 2]} ... {text[-(most // 2) :]}"
+
+
+def bounded(text: str) -> str:
+    """A backend's message, as it enters. All that is made from it later can then quote it whole."""
+    return without_middle(text, MAX_TEXT)
+
+
+def bounded_line(text: str) -> str:
+    return without_middle(text, MAX_LINE)
 
 
 def did_you_mean(name: object, known: Iterable[str]) -> str:

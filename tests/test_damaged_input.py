@@ -18,11 +18,10 @@ import pytest
 import tomlkit
 
 from gradcheck import InputError, Result, differentiate, lower
-from gradcheck.backends.isolation import wire
+from gradcheck.backends.isolation import protocol
 from gradcheck.catalog import instantiate, read_cases
 from gradcheck.catalog.feeds import read_feeds
 from gradcheck.check.inputs import complete_inputs, take_inputs
-from gradcheck.errors import UnsupportedError
 from gradcheck.graph import load_model
 from gradcheck.report import html, junit, markdown
 from gradcheck.report import json as report
@@ -195,22 +194,18 @@ def test_a_damaged_file_is_read_or_refused(tmp_path, name):
 
 
 def test_a_damaged_message_from_a_worker_is_read_or_refused():
-    data = b"".join(wire.encode(["ok", FEEDS, MODEL, np.array(["text"]), b"bytes"]))
-    end = 8 + int.from_bytes(data[4:8], "little")
-    rng, limit, refused = random.Random(0), 2**20, 0
-
-    def read(size):
-        assert size <= limit
-        if len(part := stream.read(size)) < size:
-            raise EOFError
-        return bytearray(part)
-
+    values = FEEDS | {"text": np.array(["a", b"b"], object), "map": {1: [np.ones(1)]}}
+    sent = io.BytesIO()
+    protocol.send(protocol.with_parts({"attached": []}, outputs=values), sent.write)
+    line, _, buffers = sent.getvalue().partition(b"\n")
+    rng, refused = random.Random(0), 0
     for _ in range(4 * ROUNDS):
-        header = rng.choice([damaged_json, damaged_words])(data[8:end], rng)
-        reframed = data[:4] + len(header).to_bytes(4, "little") + header + data[end:]
-        stream = io.BytesIO(rng.choice([reframed, damaged_bytes(data, rng)]))
+        reframed = rng.choice([damaged_json, damaged_words])(line, rng) + b"\n" + buffers
+        stream = io.BytesIO(rng.choice([reframed, damaged_bytes(sent.getvalue(), rng)]))
         try:
-            wire.decode(read, limit)
-        except (wire.WireError, EOFError, UnsupportedError):
+            message = protocol.message_of(stream.readline())
+            protocol.read_attached(message, stream, 2**20)
+            protocol.values_in(message, "outputs")
+        except (protocol.GarbledError, EOFError):
             refused += 1
     assert refused > ROUNDS

@@ -1,7 +1,7 @@
 """Backends: finding them, calling them, and surviving them.
 
 A worker in another interpreter imports this package with only numpy and onnx at hand, so no module
-here imports anything else, ours included (`errors` and `protos` apart), until it is needed.
+here imports anything else, ours included (`errors`, `phrases` and `protos` apart), until it is needed.
 """
 
 from gradcheck.backends.builtin import BUILTINS, Builtin, Command, Mode

@@ -12,6 +12,7 @@ from gradcheck.backends.builtin import Mode
 from gradcheck.backends.loading import import_module, load, offers
 from gradcheck.backends.values import Value, Values, by_name, to_value
 from gradcheck.errors import BackendCrashError, BackendError, UnsupportedError
+from gradcheck.phrases import bounded
 from gradcheck.protos import copy_of, output_names
 
 Runner = Callable[[Sequence[Value]], Values]
@@ -30,7 +31,8 @@ class Driver(Protocol):
 
     def prepare(self, model: onnx.ModelProto) -> Runner: ...
 
-    def run(self, model: onnx.ModelProto, inputs: Sequence[Value]) -> Values: ...
+    def run(self, model: onnx.ModelProto, inputs: Values) -> Values:
+        """`inputs` has the required ones, in order."""
 
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
@@ -76,8 +78,8 @@ class LocalDriver:
 
         return run
 
-    def run(self, model: onnx.ModelProto, inputs: Sequence[Value]) -> Values:
-        return self.prepare(model)(inputs)
+    def run(self, model: onnx.ModelProto, inputs: Values) -> Values:
+        return self.prepare(model)(list(inputs.values()))
 
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
@@ -116,7 +118,7 @@ def _translated() -> Iterator[None]:
     except KeyboardInterrupt:
         raise
     except SystemExit as error:
-        raise BackendCrashError(f"the backend called exit({error.code!r})") from error
+        raise BackendCrashError(f"the backend called exit({bounded(repr(error.code))})") from error
     except BaseException as error:  # a Rust panic and pytest.skip() are not Exceptions
         if _means_unsupported(error):
             raise UnsupportedError(_text(error) or type(error).__name__) from error
@@ -130,7 +132,7 @@ def _means_unsupported(error: BaseException) -> bool:
 
 
 def _text(error: BaseException) -> str:
-    return str(error).strip()
+    return bounded(str(error).strip())
 
 
 def _place(error: BaseException) -> str:

@@ -72,8 +72,7 @@ class Engine(AbstractContextManager["Engine"]):
     def run(self, model: onnx.ModelProto, feeds: Mapping[str, Value]) -> Values:
         """The outputs by name. Feeds may override initializers."""
         self._require_prepare()
-        model, inputs = _bind(model, feeds)
-        return self._driver.run(model, list(inputs.values()))
+        return self._driver.run(*_bind(model, feeds))
 
     def prepare(self, model: onnx.ModelProto) -> Session:
         self._require_prepare()
@@ -198,7 +197,7 @@ def _by_gradient_node(
     graph = gradient_node.wrap(model, cotangents, wrt)
     names = required_inputs(graph.model)
     return _run_vjp(
-        lambda feeds: driver.run(graph.model, [feeds[x] for x in names]), model, graph, inputs, cotangents
+        lambda feeds: driver.run(graph.model, {x: feeds[x] for x in names}), model, graph, inputs, cotangents
     )[1]
 
 

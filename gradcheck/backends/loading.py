@@ -10,6 +10,7 @@ from typing import Any
 
 from gradcheck.backends.builtin import BUILTINS, Builtin
 from gradcheck.errors import InputError
+from gradcheck.phrases import bounded, bounded_line
 
 ENTRY_POINT_GROUP = "gradcheck.backends"
 UNKNOWN_VERSION = "unknown"
@@ -58,7 +59,7 @@ def import_module(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as error:
-        raise InputError(f"cannot import {name!r}: {type(error).__name__}: {error}") from error
+        raise InputError(f"cannot import {name!r}: {_described(error)}") from error
 
 
 def _import_file(path: str) -> ModuleType:
@@ -75,7 +76,7 @@ def _import_file(path: str) -> ModuleType:
         spec.loader.exec_module(module)
     except (Exception, SystemExit) as error:
         del sys.modules[name]
-        raise InputError(f"cannot import {path}: {type(error).__name__}: {error}") from error
+        raise InputError(f"cannot import {path}: {_described(error)}") from error
     return module
 
 
@@ -92,8 +93,7 @@ def _load_builtin(builtin: Builtin) -> Any:
             else f"To install it, in a clone of gradcheck: {builtin.install}"
         )
         raise InputError(
-            f"backend {builtin.name!r} does not load in {sys.executable} "
-            f"({type(error).__name__}: {error}). {advice}"
+            f"backend {builtin.name!r} does not load in {sys.executable} ({_described(error)}). {advice}"
         ) from error
 
 
@@ -146,13 +146,17 @@ def _instantiated(found: Any, name: str) -> Any:
     try:
         return found()
     except (Exception, SystemExit) as error:
-        raise InputError(f"backend {name!r} cannot be created: {type(error).__name__}: {error}") from error
+        raise InputError(f"backend {name!r} cannot be created: {_described(error)}") from error
+
+
+def _described(error: BaseException) -> str:
+    return f"{type(error).__name__}: {bounded(str(error))}"
 
 
 def _text_of(owner: object, *attributes: str) -> str | None:
     """The first of these attributes that is a string."""
     found = (getattr(owner, attribute, None) for attribute in attributes)
-    return next((str(value) for value in found if isinstance(value, str)), None)
+    return next((bounded_line(str(value)) for value in found if isinstance(value, str)), None)
 
 
 def _package_version(backend: object) -> str:

@@ -112,6 +112,52 @@ def test_an_exception_keeps_its_meaning_and_the_worker(engine, name, error, text
     assert worker_pid(engine) == before
 
 
+@pytest.mark.parametrize("name", ["fork_and_return", "fork_and_fail_to_exec"])
+def test_a_forked_child_never_answers_for_the_worker(engine, name):
+    before = worker_pid(engine)
+    assert engine.run(deed(name), {"x": np.float32([5, 6])})["y"].tolist() == [10, 12]
+    assert_works(engine)
+    assert worker_pid(engine) == before
+
+
+def test_a_second_answer_costs_one_call_and_shifts_none(engine):
+    assert engine.run(deed("answer_twice"), {"x": np.float32([5, 6])})["y"].tolist() == [10, 12]
+    with pytest.raises(BackendCrashError, match="of another request"):
+        assert_works(engine)
+    assert_works(engine)
+
+
+def test_a_call_that_the_caller_gives_up_costs_no_later_one(monkeypatch):
+    """As when a test's time limit raises from a signal handler."""
+    monkeypatch.setenv("UNRULY_CALLER", str(os.getpid()))
+    previous = signal.signal(signal.SIGUSR1, lambda *_: 1 / 0)
+    try:
+        with open_backend("unruly", isolated=True, timeout=60) as engine:
+            with pytest.raises(ZeroDivisionError):
+                engine.run(deed("alarm_the_caller"), X)
+            assert_works(engine)
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+@pytest.mark.parametrize("name", ["fail_at_length", "refuse_at_length", "exit_at_length"])
+def test_a_huge_message_loses_its_middle_in_a_worker_and_outside(engine, name):
+    for each in (engine, open_backend("unruly")):
+        with pytest.raises((BackendError, UnsupportedError), match="xxx and ends") as caught:
+            each.run(deed(name), X)
+        assert len(str(caught.value)) < 8_200
+    assert "it begins xxx" in str(caught.value)
+
+
+@pytest.mark.parametrize("isolated", [False, True])
+def test_a_huge_message_at_the_start_loses_its_middle(tmp_path, monkeypatch, isolated):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "wordy.py").write_text("raise ImportError('x' * 10**7 + ' and ends')")
+    with pytest.raises(InputError, match=r"cannot import 'wordy': .* and ends") as caught:
+        open_backend("wordy", isolated=isolated)
+    assert len(str(caught.value)) < 8_200
+
+
 def test_a_hang_times_out_even_while_it_floods():
     with open_backend("unruly", isolated=True, timeout=1) as engine:
         with pytest.raises(BackendTimeoutError, match=r"(?s)within 1 s.*entering the loop"):
@@ -210,9 +256,10 @@ def test_a_killed_caller_leaves_no_orphan(family, blow):
         np.array([[True, False]]),
         np.arange(600_000, dtype=np.int64).reshape(1000, 600).T,
         np.array([1.5, np.inf], ml_dtypes.bfloat16),
-        np.array([["ä", ""]], dtype=object),
+        np.array([1.5, -2], ml_dtypes.float8_e4m3fn),
+        np.array([["ä", "", b"\xff"]], dtype=object),
     ],
-    ids=["scalar", "empty", "bool", "large-transposed", "bfloat16", "strings"],
+    ids=["scalar", "empty", "bool", "large-transposed", "bfloat16", "float8", "strings"],
 )
 def test_arrays_cross_the_wire_unchanged(engine, value):
     echo = engine.run(deed("echo"), {"x": value})["y"]
@@ -221,11 +268,12 @@ def test_arrays_cross_the_wire_unchanged(engine, value):
     assert echo.flags.writeable
 
 
-def test_sequences_and_empty_optionals_cross_the_wire(engine):
+def test_sequences_maps_and_empty_optionals_cross_the_wire(engine):
     assert engine.run(deed("echo"), {"x": None}) == {"y": None}
     assert engine.run(deed("echo"), {"x": []}) == {"y": []}
     echo = engine.run(deed("echo"), {"x": [np.ones(1), np.ones(2)]})["y"]
     assert [item.tolist() for item in echo] == [[1], [1, 1]]
+    assert engine.run(deed("echo"), {"x": [{3: 0.5, 4: 2.0}]}) == {"y": [{3: 0.5, 4: 2.0}]}
 
 
 def test_the_worker_imports_what_it_is_told_to_and_nothing_heavy_of_ours():
@@ -246,6 +294,7 @@ def test_another_interpreter_keeps_its_own_packages():
     with open_backend("unruly", python=python) as engine:
         assert_works(engine)
         path = engine.run(deed("tell_path"), X)["y"]
+        assert engine.run(deed("echo"), {"x": np.array([True])})["y"].dtype == bool
         with pytest.raises(UnsupportedError, match="has no bfloat16"):
             engine.run(deed("echo"), {"x": np.ones(2, ml_dtypes.bfloat16)})
         assert_works(engine)

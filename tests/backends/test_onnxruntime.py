@@ -5,7 +5,7 @@ from onnx import numpy_helper
 
 from gradcheck.backends import open_backend
 from gradcheck.backends.adapters import onnxruntime as adapter
-from gradcheck.backends.isolation import wire
+from gradcheck.backends.isolation import protocol
 from gradcheck.errors import BackendError, UnsupportedError
 
 ENGINE = open_backend("onnxruntime")
@@ -52,7 +52,7 @@ def test_a_real_error_stays_an_error(body, parse, capfd):
 
 def test_weights_can_travel_beside_a_model_too_large_for_protobuf(parse, monkeypatch):
     monkeypatch.setattr(adapter, "HUGE_ELEMENTS", 1)
-    monkeypatch.setattr(wire, "HUGE_ELEMENTS", 1)
+    monkeypatch.setattr(protocol, "HUGE_ELEMENTS", 1)
     model = parse(
         "(float[50, 40] x) => (float[2000] y) <int64[1] s = {-1}> { h = Add(x, w) y = Reshape(h, s) }"
     )
@@ -60,11 +60,8 @@ def test_weights_can_travel_beside_a_model_too_large_for_protobuf(parse, monkeyp
     model.graph.initializer.append(numpy_helper.from_array(weight, "w"))
     assert np.array_equal(ENGINE.run(model, {"x": weight})["y"], 2 * weight.ravel())
 
-    stream = memoryview(b"".join(wire.encode(model)))
-
-    def read(size):
-        nonlocal stream
-        head, stream = stream[:size], stream[size:]
-        return bytearray(head)
-
-    assert wire.decode(read) == model
+    message = {"attached": []}
+    protocol.attach_model(message, model)
+    assert len(message["attached"][0]) < weight.nbytes
+    with open_backend("onnxruntime", isolated=True) as engine:
+        assert np.array_equal(engine.run(model, {"x": weight})["y"], 2 * weight.ravel())

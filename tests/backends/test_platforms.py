@@ -9,7 +9,7 @@ import pytest
 from onnx import numpy_helper
 
 from gradcheck.backends import open_backend
-from gradcheck.backends.isolation import process, resident
+from gradcheck.backends.isolation import driver, process
 from gradcheck.errors import BackendCrashError, BackendTimeoutError
 from gradcheck.graph import load_model
 
@@ -51,11 +51,11 @@ def test_the_memory_limit_follows_the_model_unless_it_is_set(monkeypatch):
 
 
 def test_a_large_model_gets_a_new_worker_and_sessions_survive_it(monkeypatch):
-    monkeypatch.setattr(resident, "_LARGE_MODEL_BYTES", 100)
-    monkeypatch.setattr(resident, "memory_limit", lambda size=0: 2**32 + size)
+    monkeypatch.setattr(driver, "_LARGE_MODEL_BYTES", 100)
+    monkeypatch.setattr(driver, "memory_limit", lambda size=0: 2**32 + size)
     limits = []
     monkeypatch.setattr(
-        resident, "Process", lambda launch: limits.append(launch.memory) or process.Process(launch)
+        driver, "Process", lambda launch: limits.append(launch.memory) or process.Process(launch)
     )
     large = load_model(NEG)
     large.graph.initializer.append(numpy_helper.from_array(np.zeros(100, np.float32), "weights"))

@@ -56,6 +56,10 @@ def misbehave(answer):
             y["data"] = [1, 2, 3]
         case "id":
             answer["id"] = 0
+        case "long-error":
+            return {"error": "x" * 10**7 + " and ends"}
+        case "long-shape":
+            y["shape"] = [1] * 10**6
         case "error" | "unsupported":
             return {FAULT: "no Sin today"}
     return answer
@@ -64,7 +68,7 @@ def misbehave(answer):
 for line in sys.stdin:
     request = json.loads(line)
     if request["kind"] == "start":
-        answer = {"name": "toy", "version": "1.0", "modes": ["native", "forward", "later"], "more": 1}
+        answer = {"name": "toy", "version": "1.0", "modes": ["native", "forward", "later"], "attached": [1]}
     else:
         if "model" in request:
             op = onnx.load_from_string(base64.b64decode(request["model"])).graph.node[0].op_type

@@ -61,6 +61,8 @@ def test_a_command_is_judged_in_each_of_its_modes(cli, results, mode):
         ("numbers", "error", "no base64 string"),
         ("id", "error", "of another request"),
         ("error", "error", "no Sin today"),
+        ("long-error", "error", "xxx and ends"),
+        ("long-shape", "error", "1, 1] takes 4"),
         ("unsupported", "unsupported", "no Sin today"),
     ],
 )
@@ -69,8 +71,8 @@ def test_a_bad_answer_costs_one_case_and_says_what_to_mend(cli, results, monkeyp
     cli("run", *command(fault), *SMALL, "--timeout", "2" if fault == "hang" else "60", "--json", "run.json")
     before, sin, after = results("run.json")
     assert [before["status"], sin["status"], after["status"]] == ["pass", status, "pass"]
-    assert words in sin["message"]
-    assert ("working on Sin" in sin["message"]) == (fault not in ("error", "unsupported"))
+    assert words in sin["message"] and len(sin["message"]) < 8_200
+    assert ("working on Sin" in sin["message"]) == (fault not in ("error", "long-error", "unsupported"))
 
 
 def test_a_second_answer_is_never_taken_for_the_next_one(cli, results):

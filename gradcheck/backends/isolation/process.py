@@ -23,8 +23,9 @@ from pathlib import Path
 from typing import IO, cast
 
 from gradcheck.backends.isolation import supervisor
+from gradcheck.backends.isolation.protocol import GarbledError
 from gradcheck.errors import BackendCrashError, BackendTimeoutError, InputError
-from gradcheck.phrases import without_middle
+from gradcheck.phrases import bounded, bounded_line
 
 MEMORY_VARIABLE = "GRADCHECK_WORKER_MEMORY_MB"
 # By default, three workers can run away at once and leave the machine standing.
@@ -35,7 +36,7 @@ _MODEL_COPIES = 8
 _ASSUMED_MEMORY = 2**35
 _MB = 2**20
 # A message keeps about one screen of the last output.
-_TAIL_BYTES, _TAIL_LINES, _TAIL_COLUMNS = 2**16, 20, 300
+_TAIL_BYTES, _TAIL_LINES = 2**16, 20
 # What a pipe holds on Linux, so that one read empties it.
 _PIPE_BYTES = 2**16
 # How long a process may take to end by itself once its channel has closed.
@@ -52,10 +53,6 @@ _LARGEST_STATUS = 255
 _FAULTHANDLER = re.compile(r"(Current thread .*\n(?:  File .*\n){0,3})(?:  .*\n)*|Extension modules: .*")
 _RUST_FRAMES = re.compile(r"stack backtrace:\n(?: +.*\n)*")  # as would the frames after a Rust panic
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
-
-
-class GarbledError(Exception):
-    """What a process sent is no answer. The message completes "the worker sent ..."."""
 
 
 @dataclass(frozen=True)
@@ -132,9 +129,9 @@ class Process:
             fate, output = self._last_words()
             if self._expired:
                 raise BackendTimeoutError(f"no answer within {timeout:g} s{output}") from None
-            deed = f"sent {error}" if isinstance(error, GarbledError) else fate
+            deed = f"sent {bounded(str(error))}" if isinstance(error, GarbledError) else fate
             raise BackendCrashError(f"the {self._launch.noun} {deed}{output}") from None
-        except KeyboardInterrupt:
+        except BaseException:  # Ctrl-C, or a test's time limit: the answer is still to come.
             self.kill()
             raise
         finally:
@@ -201,7 +198,7 @@ class Process:
             ending = json.loads(report)
         text = _RUST_FRAMES.sub("", _FAULTHANDLER.sub(r"\1", log.decode(errors="replace")))
         lines = (_CONTROL.sub("", line).rstrip() for line in text.splitlines())
-        kept = [shortened(line) for line in lines if line][-_TAIL_LINES:]
+        kept = [bounded_line(line) for line in lines if line][-_TAIL_LINES:]
         output = "".join([". Its last output:", *(f"\n  {line}" for line in kept)]) if kept else ""
         return self._fate(ending), output
 
@@ -230,7 +227,3 @@ def memory_limit(model_bytes: int = 0) -> int:
         with contextlib.suppress(OSError, ValueError):
             total = min(total, int(Path(container).read_text()))
     return min(total, max(total // _MEMORY_SHARE, _MODEL_COPIES * model_bytes))
-
-
-def shortened(line: str) -> str:
-    return without_middle(line, _TAIL_COLUMNS)

@@ -1,12 +1,14 @@
-"""The process in which the backend runs: one reply to each request, until the channel closes."""
+"""The process in which the backend runs: one answer to each request, until the channel closes."""
 
 import io
+import os
 import sys
-from functools import partial
-from typing import Any
+from typing import NoReturn
 
 from gradcheck.backends.driver import LocalDriver, Runner
-from gradcheck.backends.isolation import wire
+from gradcheck.backends.isolation import protocol
+from gradcheck.backends.isolation.protocol import Message
+from gradcheck.backends.values import Values
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 
 
@@ -14,44 +16,67 @@ class _Server:
     def __init__(self) -> None:
         self._runners: dict[int, Runner] = {}
 
-    def handle(self, request: dict[str, Any]) -> Any:
-        for key in request["release"]:
+    def answer(self, request: Message) -> Message:
+        for key in request.get("release", ()):
             self._runners.pop(key, None)
-        match request["call"]:
-            case ["open", spec, imports]:
-                # What comes off the wire is this process's own, so there is nothing to protect.
-                self._driver = driver = LocalDriver(spec, imports, copy=False)
-                return [driver.name, driver.version, driver.modes, driver.can_prepare, driver.can_vjp]
-            case ["prepare", key, model]:
-                self._runners[key] = self._driver.prepare(model)
-                return None
-            case ["rerun", key, inputs]:
-                return self._runners[key](inputs)
-            case ["run", model, inputs]:
-                return self._driver.run(model, inputs)
-            case ["vjp", model, inputs, cotangents, wrt]:
-                return self._driver.vjp(model, inputs, cotangents, wrt)
-            case ["jvp", model, inputs, tangents]:
-                return self._driver.jvp(model, inputs, tangents)
-        raise wire.WireError("unknown request")
-
-
-def serve(requests: io.BufferedReader, replies: io.BufferedWriter) -> None:
-    read = partial(wire.receive, requests.readinto)
-    server = _Server()
-    while True:
         try:
-            reply = wire.encode(["ok", server.handle(wire.decode(read)), _peak_memory()])
-        except EOFError:
-            return
+            if request["kind"] == "start":
+                return self._start(request)
+            return protocol.with_parts({"attached": []}, **self._evaluate(request))
         except BackendCrashError as error:
             # The backend called exit() and may have torn itself down: let it have its way.
             raise (error.__cause__ or error) from None
-        except (UnsupportedError, BackendError, InputError) as error:
-            reply = wire.encode([type(error).__name__, str(error), _peak_memory()])
-        while reply:
-            replies.write(reply.pop(0))
+        except UnsupportedError as error:
+            return {"unsupported": str(error)}
+        except BackendError as error:
+            return {"error": str(error)}
+        except InputError as error:
+            return {"bad_input": str(error)}
+
+    def _start(self, request: Message) -> Message:
+        # What comes off the channel is this process's own, so there is nothing to protect.
+        self._driver = LocalDriver(request["backend"], request["imports"], copy=False)
+        facts = "name", "version", "modes", "can_prepare", "can_vjp"
+        return {fact: getattr(self._driver, fact) for fact in facts}
+
+    def _evaluate(self, request: Message) -> dict[str, Values]:
+        kind, key = request["kind"], request["key"]
+        if kind == "prepare":
+            self._runners[key] = self._driver.prepare(protocol.attached_model(request))
+            return {}
+        inputs = protocol.values_in(request, "inputs")
+        if key is not None:
+            return {"outputs": self._runners[key](list(inputs.values()))}
+        model = protocol.attached_model(request)
+        if kind == "run":
+            return {"outputs": self._driver.run(model, inputs)}
+        if kind == "vjp":
+            cotangents = protocol.values_in(request, "cotangents")
+            outputs, gradients = self._driver.vjp(model, inputs, cotangents, request["wrt"])
+            return {"outputs": outputs, "gradients": gradients}
+        outputs, tangents = self._driver.jvp(model, inputs, protocol.values_in(request, "tangents"))
+        return {"outputs": outputs, "tangents": tangents}
+
+
+def serve(requests: io.BufferedReader, replies: io.BufferedWriter) -> None:
+    server, worker = _Server(), os.getpid()
+    while line := requests.readline():
+        request = protocol.message_of(line)
+        protocol.read_attached(request, requests)
+        answer = {"id": request["id"], "attached": []} | server.answer(request)
+        del request  # Its arrays would count against the memory limit during the next call.
+        if os.getpid() != worker:
+            _end_forked_child(answer.get("error"))
+        answer["peak_memory"] = _peak_memory()
+        protocol.send(answer, replies.write)
         replies.flush()
+
+
+def _end_forked_child(error: str | None) -> NoReturn:
+    """One that returns from the backend, as after a failed exec, would answer too and take later requests."""
+    if error:
+        print(error, file=sys.stderr, flush=True)
+    os._exit(1 if error else 0)
 
 
 def _peak_memory() -> int:

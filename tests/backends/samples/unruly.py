@@ -109,6 +109,44 @@ def spawn_then_segfault():
     segfault()
 
 
+def fork_and_return():
+    if child := os.fork():
+        assert os.waitpid(child, 0)[1] == 0
+
+
+def fork_and_fail_to_exec():
+    if (child := os.fork()) == 0:
+        os.execvp("a-compiler-that-is-missing", ["cc"])
+    assert os.waitpid(child, 0)[1] != 0
+
+
+def answer_twice():
+    """From now on, by doubling what the worker's loop sends."""
+    from gradcheck.backends.isolation import protocol
+
+    send = protocol.send
+    protocol.send = lambda message, write: [
+        send(message | {"attached": [*message["attached"]]}, write) for _ in range(2)
+    ]
+
+
+def alarm_the_caller():
+    os.kill(int(os.environ["UNRULY_CALLER"]), signal.SIGUSR1)
+    time.sleep(600)
+
+
+def fail_at_length():
+    raise ValueError(f"it begins {'x' * 10**7} and ends")
+
+
+def refuse_at_length():
+    raise NotImplementedError(f"it begins {'x' * 10**7} and ends")
+
+
+def exit_at_length():
+    sys.exit(f"it begins {'x' * 10**7} and ends")
+
+
 def fail():
     raise KeyError("no such kernel")
 
