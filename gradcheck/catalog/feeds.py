@@ -16,7 +16,7 @@ from onnx import numpy_helper
 from gradcheck.catalog.reading import located, read_text, suggestion
 from gradcheck.errors import InputError
 from gradcheck.graph import required_inputs
-from gradcheck.graph.reading import read_bytes, refuse_lfs_pointer
+from gradcheck.graph.reading import admit, read_bytes
 
 _POSITIONAL = re.compile(r"(?:input|arr)_(\d+)")
 _FORMATS = ".npz, .npy, .pb, .json or a test_data_set folder"
@@ -48,7 +48,7 @@ def read_arrays(path: Path) -> dict[str, NDArray[Any]]:
     """The arrays of an `.npz` file by name, or an `.npy` file's under "". Nothing is unpickled."""
     try:
         with path.open("rb") as stream:
-            refuse_lfs_pointer(path, start := stream.read(24))
+            admit(path, start := stream.read(24))
             if not start.startswith((b"\x93NUMPY", b"PK")):
                 raise InputError(f"{path} is {'not a NumPy file' if start else 'empty'}")
             if start.startswith(b"PK"):

@@ -13,7 +13,7 @@ from gradcheck.backends.weights import as_inputs
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
 from gradcheck.catalog.values import Array
 from gradcheck.errors import InputError
-from gradcheck.graph import write_atomically
+from gradcheck.graph.writing import check_room_beside, write_together
 from gradcheck.protos import opsets_of
 
 MAX_LITERAL_ELEMENTS = 256
@@ -21,6 +21,8 @@ MAX_LITERAL_ELEMENTS = 256
 
 MAX_TEXT_BYTES = 8192
 """A model larger than this, serialized, is no longer read by eye, and goes in a file too."""
+
+_SideFiles = dict[Path, bytes]
 
 
 def case_from_model(
@@ -66,22 +68,27 @@ def write_cases(path: Path | str, cases: Sequence[Case]) -> None:
     if len({case.op for case in cases}) != 1:
         raise InputError("a case file holds one or more cases of a single operator")
     document = tomlkit.document()
+    sides: _SideFiles = {}
     if cases[0].op != path.stem:
         document["op"] = cases[0].op
     if imports := list(dict.fromkeys(module for case in cases for module in case.imports)):
-        document["imports"] = [_bring(Path(m), path.parent) if m.endswith(".py") else m for m in imports]
+        document["imports"] = [
+            _bring(Path(m), path.parent, sides) if m.endswith(".py") else m for m in imports
+        ]
     if stored := list(dict.fromkeys(name for case in cases for name in case.stored)):
         document["weights"] = stored
-    document["case"] = [_table(case, path.with_name(f"{path.stem}.{case.name}")) for case in cases]
-    write_atomically(path, tomlkit.dumps(document))
+    document["case"] = [_table(case, path.with_name(f"{path.stem}.{case.name}"), sides) for case in cases]
+    if sides:
+        check_room_beside(path, "its large tensors and models")
+    write_together({**sides, path: tomlkit.dumps(document)})
 
 
-def _table(case: Case, stem: Path) -> dict[str, Any]:
+def _table(case: Case, stem: Path, sides: _SideFiles) -> dict[str, Any]:
     table: dict[str, Any] = {"name": case.name, "why": case.why}
     if case.graph is not None:
         table["graph"] = _text(case.graph)
     else:
-        table["model"] = _model(case, stem)
+        table["model"] = _model(case, stem, sides)
     floats = tuple(name for name, tensor in case.inputs.items() if tensor.is_float and not tensor.frozen)
     table |= {
         "opset": case.opset,
@@ -95,23 +102,23 @@ def _table(case: Case, stem: Path) -> dict[str, Any]:
     }
     for key, tensors in (("inputs", case.inputs), ("constants", case.constants)):
         table[key] = {
-            name: _tensor(tensor, stem.with_name(f"{stem.name}.{key}{position}.npy"))
+            name: _tensor(tensor, stem.with_name(f"{stem.name}.{key}{position}.npy"), sides)
             for position, (name, tensor) in enumerate(tensors.items())
         }
     return {key: value for key, value in table.items() if value}
 
 
-def _model(case: Case, stem: Path) -> Any:
+def _model(case: Case, stem: Path, sides: _SideFiles) -> Any:
     if isinstance(case.model, str):
         return _text(case.model)
     if isinstance(case.model, Path):
-        return _bring(case.model, stem.parent)
+        return _bring(case.model, stem.parent, sides)
     assert case.model is not None
     text = len(case.model) <= MAX_TEXT_BYTES and faithful_text(onnx.load_from_string(case.model))
     if text and "$" not in text:
         return _text(text)
     file = stem.with_name(f"{stem.name}.onnx")
-    write_atomically(file, case.model)
+    sides[file] = case.model
     return file.name
 
 
@@ -137,17 +144,17 @@ def _numbers(message: Any) -> list[Any]:
     return found
 
 
-def _tensor(tensor: Tensor, side: Path) -> Any:
+def _tensor(tensor: Tensor, side: Path, sides: _SideFiles) -> Any:
     fields: dict[str, Any] = {"shape": None if tensor.shape is None else list(tensor.shape)}
     if tensor.file:
-        fields["file"] = _bring(tensor.file, side.parent)
+        fields["file"] = _bring(tensor.file, side.parent, sides)
     elif tensor.values is not None:
         values = np.asarray(tensor.values)
         exact = values.astype(np.float64) if tensor.is_float else values
         if values.size > MAX_LITERAL_ELEMENTS:
             buffer = io.BytesIO()
             np.save(buffer, values.astype(np.float32) if values.dtype.name == "bfloat16" else values)
-            write_atomically(side, buffer.getvalue())
+            sides[side] = buffer.getvalue()
             fields["file"] = side.name
         else:
             fields["values"] = exact.tolist()
@@ -171,8 +178,8 @@ def _text(text: str) -> Any:
     return tomlkit.string(text, multiline="\n" in text, literal=text.isascii() and "'" not in text)
 
 
-def _bring(file: Path, folder: Path) -> str:
+def _bring(file: Path, folder: Path, sides: _SideFiles) -> str:
     """Copy a file that a case needs into the folder that the case is written to."""
     if (folder / file.name).resolve() != file.resolve():
-        write_atomically(folder / file.name, file.read_bytes())
+        sides[folder / file.name] = file.read_bytes()
     return file.name

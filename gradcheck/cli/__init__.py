@@ -5,12 +5,13 @@ import signal
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib import import_module
 from typing import Annotated, NoReturn
 
 import typer
 
-from gradcheck import __version__
+from gradcheck import __version__, ledger
 from gradcheck.errors import InputError
 from gradcheck.report.text import printable
 
@@ -29,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     # A cancelled CI job gets the same partial report and clean-up as Ctrl-C.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings():
+        # `check_writable` may send the messages to standard error. That ends with the command.
+        with ledger.guarding(), redirect_stdout(sys.stdout), warnings.catch_warnings():
             warnings.showwarning = _show_warning
             _application(arguments)(arguments, prog_name="gradcheck")
     except InputError as error:

@@ -2,14 +2,17 @@
 
 import math
 import os
+import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Context, Option
 
+from gradcheck import ledger
 from gradcheck.errors import InputError
 from gradcheck.phrases import first_few
 
@@ -145,7 +148,37 @@ def configure(context: Context, path: Path | None = None) -> "Config":
     settings = read_settings(given(context), Path())
     if "backend" in settings or "command" in settings:
         config = replace(config, command=None, python=config.python if "backend" in settings else None)
-    return replace(config, **settings | {"exclude": config.exclude + settings.get("exclude", ())})
+    config = replace(config, **settings | {"exclude": config.exclude + settings.get("exclude", ())})
+    for file in (*_backend_files(config), *_side_files(config)):
+        ledger.enter_input(file)
+    return config
+
+
+def _backend_files(config: "Config") -> Iterator[Path]:
+    """What the backend's process will read, as far as the settings name it."""
+    if config.command:
+        yield from (Path(config.command.directory, word) for word in config.command.words)
+        return
+    if config.python:
+        yield Path(config.python)
+    folders = [os.getcwd(), *sys.path, os.path.abspath(config.path.parent if config.path else "")]
+    for name in config.backend.partition(":")[0].split("."):
+        if not (spec := PathFinder.find_spec(name, folders)):
+            return
+        if spec.origin:
+            yield Path(spec.origin)
+        folders = list(spec.submodule_search_locations or ())
+
+
+def _side_files(config: "Config") -> Iterator[Path]:
+    """The tensors and modules of the user's cases, which are read only when, and where, a case runs."""
+    from gradcheck.catalog import read_cases
+
+    for case in read_cases(config.cases) if config.cases else ():
+        yield from (
+            tensor.file for tensor in (*case.inputs.values(), *case.constants.values()) if tensor.file
+        )
+        yield from map(Path, case.imports)
 
 
 def import_all(modules: list[str] | None) -> list[str]:
@@ -154,7 +187,8 @@ def import_all(modules: list[str] | None) -> list[str]:
 
     names = [os.path.abspath(name) if name.endswith(".py") else name for name in modules or ()]
     for name in names:
-        import_module(name)
+        if file := getattr(import_module(name), "__file__", None):
+            ledger.enter_input(Path(file))
     return names
 
 
@@ -183,24 +217,14 @@ def run_with_progress(suite: "Suite", jobs: int | None, reduce_seconds: float | 
         return suite.reduced(run, seconds, count)
 
 
-def check_writable(*paths: Path | None, keep: Path | list[Path] | None = None) -> None:
-    """Find out before the work, not after it, that its result cannot be saved or would overwrite `keep`."""
-    taken = {os.path.realpath(path) for path in (keep if isinstance(keep, list) else [keep]) if path}
+def check_writable(*paths: Path | None, update: bool = False) -> None:
+    """Reserve the command's outputs. If one is standard output, it has that to itself."""
+    from gradcheck.graph.writing import is_standard_output, reserve
+
     for path in filter(None, paths):
-        real = Path(os.path.realpath(path))
-        try:
-            special = path.exists() and not path.is_file() and not path.is_dir()
-            if path.is_dir():
-                raise InputError(f"cannot write {path}: it is a folder")
-            if not special and not real.parent.is_dir():
-                raise InputError(f"cannot write {path}: there is no folder {path.parent}")
-            if str(real) in taken:
-                raise InputError(f"cannot write {path}: this command also uses it for something else")
-            if not special:
-                taken.add(str(real))
-                tempfile.TemporaryFile(dir=real.parent).close()
-        except OSError as error:
-            raise InputError(f"cannot write {path}: {error.strerror}") from None
+        reserve(path, update=update)
+        if is_standard_output(path):
+            sys.stdout = sys.stderr
 
 
 def make_folder(path: Path) -> None:

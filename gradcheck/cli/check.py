@@ -51,7 +51,7 @@ def command(
 ) -> None:
     """Check the gradients of one model."""
     dims = dict(map(_dimension, dim or ()))
-    options.check_writable(save_case, keep=model)
+    options.check_writable(save_case)
     from gradcheck.catalog.feeds import read_feeds
     from gradcheck.check import gradcheck
     from gradcheck.graph import load_model

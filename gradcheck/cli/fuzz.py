@@ -53,10 +53,10 @@ def command(
     """Try random cases on a backend, and save the smallest that fails in a new way."""
     if seconds is not None and not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds:g}")
-    options.check_writable(output or _unused(Path("failure.fuzz.toml")))
-    if output and os.path.lexists(output):
-        raise InputError(f"{output} exists already, and fuzzing never overwrites a file")
     settings = options.configure(context, config)
+    if output and _is_taken(output):
+        raise InputError(f"{output} exists already, and fuzzing never overwrites a file")
+    options.check_writable(output or _unused(Path("failure.fuzz.toml")))
     from gradcheck.report.fuzz import progress, show_campaign, show_failure, show_saved
     from gradcheck.suite.fuzz import fuzz
 
@@ -86,4 +86,10 @@ def _save(failure: "Example", wanted: Path, backend: str) -> Path:
 def _unused(path: Path) -> Path:
     """The path, or if that is taken the first of `stem-2`, `stem-3`, ... that is not."""
     numbered = (path if n == 1 else path.with_stem(f"{path.stem}-{n}") for n in count(1))
-    return next(candidate for candidate in numbered if not os.path.lexists(candidate))
+    return next(candidate for candidate in numbered if not _is_taken(candidate))
+
+
+def _is_taken(path: Path) -> bool:
+    from gradcheck.graph.writing import is_stream
+
+    return os.path.lexists(path) and not is_stream(path)

@@ -26,7 +26,7 @@ def command(
     html: options.Html = None,
 ) -> None:
     """Merge shards, put backends side by side, and show what changed between two runs."""
-    options.check_writable(json, junit, markdown, html, keep=[*reports, *(baselines or ())])
+    options.check_writable(json, junit, markdown, html)
     from gradcheck.report import changes, terminal
     from gradcheck.report.files import write_reports
     from gradcheck.report.merge import load_runs

@@ -47,8 +47,8 @@ def command(
 ) -> None:
     """Run the suite on a backend."""
     reports = {"json": json, "junit": junit, "markdown": markdown, "html": html}
-    options.check_writable(*reports.values(), keep=config)
     settings = options.configure(context, config)
+    options.check_writable(*reports.values())
     from gradcheck.report.files import write_reports
     from gradcheck.report.terminal import show_reproducers, show_run
     from gradcheck.suite import Suite

@@ -2,9 +2,10 @@
 
 from gradcheck.graph.builder import END, GraphBuilder, Size, same_shape
 from gradcheck.graph.editing import without_weights
-from gradcheck.graph.files import ModelSource, load_model, save_model, write_atomically
+from gradcheck.graph.files import ModelSource, load_model, save_model
 from gradcheck.graph.inference import value_types
 from gradcheck.graph.values import Graph, Node, Type, Value
+from gradcheck.graph.writing import write_atomically
 from gradcheck.protos import (
     all_graphs,
     all_names,

@@ -3,8 +3,6 @@
 import math
 import os
 import re
-import secrets
-import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -12,7 +10,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import accumulate
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TypeAlias, Union
+from typing import TYPE_CHECKING, TypeAlias, Union
 
 import onnx
 import onnx.parser
@@ -20,10 +18,14 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 from onnx import ModelProto, TensorProto
 
+from gradcheck import ledger
 from gradcheck.errors import InputError
+from gradcheck.graph.checkpoints import steps_of
 from gradcheck.graph.editing import sort_nodes, without_weights
+from gradcheck.graph.external_data import load_external_data
 from gradcheck.graph.inference import annotate
-from gradcheck.graph.reading import read_bytes, read_text
+from gradcheck.graph.reading import PROTO_FORMATS, read_bytes, read_text
+from gradcheck.graph.writing import check_room_beside, write_atomically, writing
 from gradcheck.protos import (
     LAYOUT_DOMAINS,
     ML_DOMAIN,
@@ -61,9 +63,6 @@ _LONGEST_CAUSE = 200
 _HELD: ContextVar[tuple[ModelProto, ModelProto] | None] = ContextVar("held model", default=None)
 
 _TEXT_SUFFIXES = (".onnxtxt", ".onnxtext", ".txt")
-# The other formats that `onnx.save` chooses by a file's suffix.
-_FORMATS = dict.fromkeys((".textproto", ".txtpb", ".prototxt", ".pbtxt"), "textproto")
-_FORMATS |= dict.fromkeys((".json", ".onnxjson"), "json")
 
 
 def load_model(source: ModelSource) -> ModelProto:
@@ -76,13 +75,17 @@ def load_model(source: ModelSource) -> ModelProto:
 
 @contextmanager
 def holding_model(source: ModelSource) -> Iterator[ModelProto]:
-    """`load_model` for a block that does not modify the model, within which loading it again is free."""
-    loaded = load_annotated(source)
-    token = _HELD.set(loaded)
-    try:
-        yield loaded[0]
-    finally:
-        _HELD.reset(token)
+    """`load_model` for a block that does not modify the model, within which loading it again is free.
+
+    Nothing in the block can write over the model's files.
+    """
+    with ledger.guarding():
+        loaded = load_annotated(source)
+        token = _HELD.set(loaded)
+        try:
+            yield loaded[0]
+        finally:
+            _HELD.reset(token)
 
 
 def load_annotated(source: ModelSource) -> tuple[ModelProto, ModelProto]:
@@ -158,36 +161,23 @@ def _parse(text: str, origin: str) -> ModelProto:
 
 def _read_file(path: Path) -> ModelProto:
     suffix = path.suffix.lower()
-    data = read_text(path) if suffix in (*_TEXT_SUFFIXES, *_FORMATS) else read_bytes(path)
+    data = read_text(path) if suffix in (*_TEXT_SUFFIXES, *PROTO_FORMATS) else read_bytes(path)
     if not data:
         raise InputError(f"{path} is empty")
-    if isinstance(data, str) and suffix not in _FORMATS:
+    if isinstance(data, str) and suffix not in PROTO_FORMATS:
         model = _parse(data, str(path))
     else:
         try:
-            model = onnx.load_model_from_string(data, _FORMATS.get(suffix, "protobuf"))
+            model = onnx.load_model_from_string(data, PROTO_FORMATS.get(suffix, "protobuf"))
         except DecodeError:
             raise InputError(f"{path} is not an ONNX model, or is truncated") from None
         except (text_format.ParseError, json_format.ParseError, RecursionError) as error:
             cause = textwrap.shorten(str(error), _LONGEST_CAUSE)
-            raise InputError(f"{path} is not an ONNX model in {_FORMATS[suffix]}: {cause}") from None
+            raise InputError(f"{path} is not an ONNX model in {PROTO_FORMATS[suffix]}: {cause}") from None
         if not model.HasField("graph"):
             raise InputError(f"{path} is not an ONNX model, or is truncated: it holds no graph")
-    try:
-        _load_external_data(model, str(path.absolute().parent))
-    except (onnx.checker.ValidationError, OSError, ValueError, TypeError, RuntimeError) as error:
-        raise InputError(f"cannot load the external data of {path}: {error}") from None
+    load_external_data(model, path)
     return model
-
-
-def _load_external_data(model: ModelProto, folder: str) -> None:
-    """onnx's own loader overlooks `training_info`."""
-    onnx.load_external_data_for_model(model, folder)
-    for info in model.training_info:
-        for field in (name for name in ("algorithm", "initialization") if info.HasField(name)):
-            holder = ModelProto(graph=getattr(info, field))
-            onnx.load_external_data_for_model(holder, folder)
-            getattr(info, field).CopyFrom(holder.graph)
 
 
 def _check_opset(model: ModelProto) -> None:
@@ -274,12 +264,13 @@ def save_model(model: ModelProto, path: str | os.PathLike[str]) -> None:
         check_training_path(path)
     if path.suffix.lower() in _TEXT_SUFFIXES:
         write_atomically(path, onnx.printer.to_text(model))
-    elif format_ := _FORMATS.get(path.suffix.lower()):
-        write_atomically(path, onnx.serialization.registry.get(format_).serialize_proto(model))
-    elif sum(len(tensor.raw_data) for tensor in model.graph.initializer) <= MAX_INLINE_BYTES:
-        write_atomically(path, model.SerializeToString())
-    else:
+        return
+    format_ = PROTO_FORMATS.get(path.suffix.lower())
+    if not format_ and sum(len(tensor.raw_data) for tensor in model.graph.initializer) > MAX_INLINE_BYTES:
         _save_with_external_data(model, path)
+        return
+    with writing(path, steps_of(model)) as file:
+        file.write(onnx.serialization.registry.get(format_ or "protobuf").serialize_proto(model))
 
 
 def check_training_path(path: str | os.PathLike[str]) -> None:
@@ -289,10 +280,11 @@ def check_training_path(path: str | os.PathLike[str]) -> None:
 
 
 def _save_with_external_data(model: ModelProto, path: Path) -> None:
+    check_room_beside(path, "weights past 2 GB")
     location = f"{path.name}.data"
     shell = copy_except(model, "graph")
     shell.graph.CopyFrom(copy_except(model.graph, "initializer"))
-    with _replacing(path) as model_file, _replacing(path.with_name(location)) as data_file:
+    with writing(path, steps_of(model)) as model_file, writing(path.with_name(location)) as data_file:
         for tensor in model.graph.initializer:
             data = tensor.raw_data
             if len(data) < MIN_EXTERNAL_BYTES:
@@ -304,30 +296,3 @@ def _save_with_external_data(model: ModelProto, path: Path) -> None:
                 stub.external_data.add(key=key, value=str(entry))
             data_file.write(data)
         model_file.write(shell.SerializeToString())
-
-
-def write_atomically(path: str | os.PathLike[str], data: bytes | str) -> None:
-    """Write a file so that it holds either its old contents or all of the new. Text is UTF-8."""
-    with _replacing(Path(path)) as file:
-        file.write(data.encode(errors="backslashreplace") if isinstance(data, str) else data)
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    try:
-        if path.exists() and not path.is_file():
-            with path.open("wb") as stream:  # A pipe or a device is written to, never replaced.
-                yield stream
-            return
-        target = Path(os.path.realpath(path))
-        draft = target.with_name(f".gradcheck-{secrets.token_hex(6)}.tmp")
-        try:
-            with draft.open("xb") as file:
-                yield file
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None

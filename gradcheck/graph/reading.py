@@ -5,6 +5,7 @@ import os
 import stat
 from pathlib import Path
 
+from gradcheck import ledger
 from gradcheck.errors import InputError
 
 # Protobuf cannot read a message of 2 GiB.
@@ -12,6 +13,10 @@ MAX_PROTOBUF_BYTES = 2**31
 # The report of a whole run is a few megabytes, and a batch of images as JSON is about a hundred.
 MAX_TEXT_BYTES = 2**28
 _CHUNK_BYTES = 2**20
+
+# The formats besides binary and ONNX text that `onnx.save` chooses by a file's suffix.
+PROTO_FORMATS = dict.fromkeys((".textproto", ".txtpb", ".prototxt", ".pbtxt"), "textproto")
+PROTO_FORMATS |= dict.fromkeys((".json", ".onnxjson"), "json")
 
 
 def read_bytes(path: Path, limit: int = MAX_PROTOBUF_BYTES) -> bytes:
@@ -34,11 +39,13 @@ def read_bytes(path: Path, limit: int = MAX_PROTOBUF_BYTES) -> bytes:
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read {path}: {getattr(error, 'strerror', error)}") from None
     data = b"".join(chunks)
-    refuse_lfs_pointer(path, data)
+    admit(path, data)
     return data
 
 
-def refuse_lfs_pointer(path: Path, start: bytes) -> None:
+def admit(path: Path, start: bytes) -> None:
+    """Take a file that begins so as an input, unless it is a Git LFS pointer or an output."""
+    ledger.enter_input(path)
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer. Fetch the file itself with `git lfs pull`.")
 

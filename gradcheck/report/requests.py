@@ -13,7 +13,7 @@ from gradcheck.backends.isolation import protocol
 from gradcheck.backends.values import Value
 from gradcheck.check.leaves import leaves
 from gradcheck.errors import InputError
-from gradcheck.graph import write_atomically
+from gradcheck.graph.writing import write_together
 from gradcheck.report.reproduction import Reproduction
 from gradcheck.report.text import printable
 
@@ -69,8 +69,7 @@ def save_requests(found: Reproduction, command: Command, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot write to {folder}: {error.strerror}") from None
-    for name, content in files.items():
-        write_atomically(folder / name, content)
+    write_together({folder / name: content for name, content in files.items()})
 
 
 def _plain(value: Value) -> Any:

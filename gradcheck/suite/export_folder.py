@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gradcheck.errors import InputError
+from gradcheck.graph.writing import check_replaceable
 
 FORMAT = 1
 MANIFEST = "manifest.json"
@@ -113,4 +114,6 @@ def _earlier_export(folder: Path, listing: Path | None = None) -> list[str]:
         for path in (folder / name).rglob("*"):
             if not _TEST_PART.fullmatch(path.relative_to(folder / name).as_posix()):
                 raise InputError(f"cannot export to {folder}: replacing the earlier export would lose {path}")
+            check_replaceable(path)
+    check_replaceable(listing)
     return [MANIFEST, *names]

@@ -1,5 +1,6 @@
 import os
 import random
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -121,16 +122,82 @@ def test_large_weights_go_beside_the_model_and_load_again(tmp_path, monkeypatch)
         load_model(onnx.load(tmp_path / "m.onnx", load_external_data=False))
 
 
-@pytest.mark.parametrize("location", ["gone.data", "../outside.data"])
+@pytest.mark.parametrize(
+    "location", ["gone.data", "../outside.data", "sub/../../outside.data", "{}/outside.data", ""]
+)
 def test_external_data_must_exist_inside_the_folder(tmp_path, location):
     model = weighted()
     (tmp_path / "outside.data").write_bytes(model.graph.initializer[0].raw_data)
-    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location)
+    onnx.external_data_helper.set_external_data(model.graph.initializer[0], location.format(tmp_path))
     model.graph.initializer[0].ClearField("raw_data")
     (tmp_path / "in").mkdir()
     (tmp_path / "in" / "m.onnx").write_bytes(model.SerializeToString())
     with pytest.raises(InputError, match="external data"):
         load_model(tmp_path / "in" / "m.onnx")
+
+
+def linked(folder, **links):
+    """Saves a model with external data in `folder`, and moves its files to where `links` say."""
+    folder.mkdir(parents=True)
+    onnx.save(weighted(), folder / "model", save_as_external_data=True, location="data")
+    for name, hops in links.items():
+        path = folder / name
+        for hop in hops:
+            target = Path(os.path.normpath(path.parent / hop))
+            target.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+            path.symlink_to(hop)
+            path = target
+    return folder / "model"
+
+
+@pytest.mark.parametrize(
+    "links",
+    [
+        {"data": ["inner/d"]},
+        {"model": ["../../blobs/m"], "data": ["../../blobs/d"]},
+        {"model": ["../../blobs/m"], "data": ["../../blobs/d", "../../blobs/9f/d"]},
+        {"model": ["../../blobs/m", "../../blobs/01/m"], "data": ["../../blobs/d", "../../blobs/9f/d"]},
+    ],
+    ids=["inside", "cache", "shared data", "both shared"],
+)
+def test_linked_external_data_opens(tmp_path, links):
+    assert load_model(linked(tmp_path / "repository" / "snapshots" / "main", **links)) == weighted()
+
+
+def test_external_data_may_have_a_hard_link(tmp_path):
+    path = linked(tmp_path / "in")
+    os.link(tmp_path / "in" / "data", tmp_path / "backup")
+    assert load_model(path) == weighted()
+
+
+@pytest.mark.parametrize(
+    "links",
+    [{"data": ["../private"]}, {"model": ["../blobs/m"], "data": ["../blobs/d", "../private"]}],
+    ids=["at once", "through the cache"],
+)
+def test_a_link_may_not_lead_out_of_the_folder(tmp_path, links):
+    with pytest.raises(InputError, match="private, which is outside the model's folder"):
+        load_model(linked(tmp_path / "repository" / "main", **links))
+
+
+def test_truncated_external_data_is_named(tmp_path):
+    path = linked(tmp_path / "in")
+    os.truncate(tmp_path / "in" / "data", 100)
+    with pytest.raises(InputError, match=r"'w' is at bytes 0 to 8,000 of .* which has 100"):
+        load_model(path)
+
+
+def test_external_data_of_constants_and_subgraphs_is_loaded(tmp_path):
+    model = load_model("""g (bool c) => (float[2] y) { y = If(c) <
+        then_branch = a () => (float[2] k) { k = Constant<value = float[2] {1, 2}>() },
+        else_branch = b () => (float[2] v) <float[2] w = {3, 4}> { v = Neg(w) }> }""")
+    first, second = (attribute.g for attribute in model.graph.node[0].attribute)
+    for tensor in first.node[0].attribute[0].t, second.initializer[0]:
+        tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor), tensor.name))
+    inline = onnx.ModelProto.FromString(model.SerializeToString())
+    onnx.save(model, tmp_path / "m", save_as_external_data=True, size_threshold=0, convert_attribute=True)
+    assert model != inline == load_model(tmp_path / "m")
 
 
 def test_a_failed_write_leaves_the_old_file_and_no_draft(tmp_path):
