@@ -3,6 +3,8 @@
 import math
 import sys
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
     from gradcheck.training import Trainer
-    from gradcheck.training.batches import Batches
+    from gradcheck.training.batches import Arrays, Batches
 
 _MODEL = "For a model that has no training_info yet"
 # Lines: enough for a whole layer of a transformer.
@@ -38,9 +40,15 @@ def command(
         int | None, typer.Option(min=1, metavar="N", help="Default: the model's own if fixed, else 32.")
     ] = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Shuffles the samples.")] = 0,
+    learning_rate: Annotated[
+        float | None, typer.Option(metavar="X", help="Default: a checkpoint's own, else 0.001.")
+    ] = None,
     checkpoint: Annotated[
         Path | None,
-        typer.Option(metavar="F", help="Save the training model after each epoch. Resume with it as MODEL."),
+        typer.Option(
+            metavar="F",
+            help="Save the training model after each epoch. If it is there already, resume from it.",
+        ),
     ] = None,
     validation: Annotated[
         Path | None,
@@ -56,7 +64,6 @@ def command(
     optimizer: Annotated[
         str | None, _setting("NAME", "sgd, momentum, adagrad or adam (the default).")
     ] = None,
-    learning_rate: Annotated[float | None, _setting("X", "Default: 0.001.")] = None,
     train: Annotated[
         list[str] | None, _setting("GLOB", "Train only these weights or modules. Repeatable.")
     ] = None,
@@ -70,18 +77,20 @@ def command(
     max_norm: Annotated[float | None, _setting("X", "Clip the norm of all gradients together.")] = None,
 ) -> None:
     """Train a model on the arrays of an .npz file, and write the trained inference model."""
-    options.check_writable(output, checkpoint, keep=[data, *filter(None, [validation])])
+    options.check_writable(output)
+    options.check_writable(checkpoint, update=True)
     from gradcheck.catalog.feeds import read_arrays
     from gradcheck.catalog.reading import located
     from gradcheck.graph import load_model
     from gradcheck.graph.files import check_training_path
     from gradcheck.training import Trainer, training_model
     from gradcheck.training.batches import Batches
+    from gradcheck.training.checkpoints import resumable, set_learning_rate
 
     if checkpoint:
         check_training_path(checkpoint)
     options.import_all(imports)
-    given: dict[str, Any] = {"loss": loss, "optimizer": optimizer, "learning_rate": learning_rate}
+    given: dict[str, Any] = {"loss": loss, "optimizer": optimizer}
     given |= {"train": train or None, "freeze": freeze or None, "class_axis": class_axis}
     given |= {"batch_statistics": batch_statistics or None, "straight_through": straight_through or None}
     given |= {"ignore_index": ignore_index, "max_norm": max_norm}
@@ -91,20 +100,35 @@ def command(
         flag = "--" + next(iter(settings)).replace("_", "-")
         raise InputError(f"{flag} does not apply: {model} has its own training_info")
     source = source if source.training_info else training_model(source, **settings)
+    first = _Progress.of(source)
+    source = (resumable(source, checkpoint) if checkpoint else None) or source
+    reached = _Progress.of(source)
+    if learning_rate is not None:
+        set_learning_rate(source, learning_rate)
+    backend = backend or "onnxruntime"
     try:
-        trainer = Trainer(source, backend or "onnxruntime", ranks=ranks)
-        selection, batches = _selection(source, trainer), []
-        del source
+        trainer = Trainer(source, backend, ranks=ranks)
+        lines, batches = list(_selection(source, trainer)), []
         for path, arrays in sets:
             with located(path):
                 batches.append(Batches(arrays, trainer.inputs, batch_size, seed))
-                for batch in batches[-1].in_order():
-                    trainer.check(batch)
+                batches[-1].check(trainer.check, partial(_can_train, source, backend))
+        del source
         if validation and not trainer.has_loss:
             raise InputError(f"--validation does not apply: {model} computes no loss")
+        per_epoch = batches[0].per_epoch
+        position = reached.position(per_epoch)
+        done = max(0, position - first.position(per_epoch)) // per_epoch
+        if reached != first:
+            left = (
+                f"{epochs - done} more to go"
+                if done < epochs
+                else f"--epochs {epochs} leaves nothing to train"
+            )
+            lines.append(f"Resuming from {checkpoint} after epoch {done}: {left}.")
         if trainer.rank == 0:
-            print(*map(printable, selection), sep="\n")
-        _fit(trainer, epochs, checkpoint, *batches)
+            print(*map(printable, lines), sep="\n")
+        _fit(trainer, range(done + 1, epochs + 1), position, checkpoint, *batches)
     except NotFiniteError as error:
         if trainer.rank == 0:
             advice = "try a lower learning rate, --max-norm, or scaled data"
@@ -116,6 +140,36 @@ def command(
     trainer.export(output)
     if trainer.rank == 0:
         print(f"Wrote {output}, after {trainer.steps} steps.")
+
+
+@dataclass(frozen=True)
+class _Progress:
+    """How far a training model has come."""
+
+    steps: int
+    epochs: int | None
+
+    @classmethod
+    def of(cls, model: "ModelProto") -> "_Progress":
+        from gradcheck.graph.checkpoints import count_of, steps_of
+        from gradcheck.training.checkpoints import EPOCHS_KEY
+
+        return cls(steps_of(model), count_of(model, EPOCHS_KEY))
+
+    def position(self, per_epoch: int) -> int:
+        """The number of its next batch. That is not `steps` if the batch size has changed."""
+        return self.steps if self.epochs is None else self.epochs * per_epoch
+
+
+def _can_train(model: "ModelProto", backend: str, batch: "Arrays") -> bool:
+    """Whether a step stays finite. It is taken on a copy of the weights."""
+    from gradcheck.training import Trainer
+
+    try:
+        Trainer(model, backend, ranks=1).step(batch)
+    except NotFiniteError:
+        return False
+    return True
 
 
 def _selection(model: "ModelProto", trainer: "Trainer") -> Iterator[str]:
@@ -141,7 +195,8 @@ def _selection(model: "ModelProto", trainer: "Trainer") -> Iterator[str]:
 
 def _fit(
     trainer: "Trainer",
-    epochs: int,
+    epochs: range,
+    position: int,
     checkpoint: Path | None,
     batches: "Batches",
     held_out: "Batches | None" = None,
@@ -160,17 +215,19 @@ def _fit(
         redirect_stdout=sys.stdout.isatty(),
         disable=not (leader and console.is_terminal),
     ) as progress:
-        task = progress.add_task("", total=epochs * batches.per_epoch)
-        for epoch in range(1, epochs + 1):
+        task = progress.add_task("", total=len(epochs) * batches.per_epoch)
+        for epoch in epochs:
             total = samples = 0.0
             for _ in range(batches.per_epoch):
-                count, batch = batches.at(trainer.steps)
+                count, batch = batches.at(position)
+                position += 1
                 loss = trainer.step(batch)
                 total, samples = total + loss * count, samples + count
                 progress.update(task, advance=1, description=f"epoch {epoch}, loss {loss:<9.4g}")
             if checkpoint:
-                trainer.save(checkpoint)
-            line = f"epoch {epoch}/{epochs}: loss {total / samples:.6g}"
+                whole, rest = divmod(position, batches.per_epoch)
+                trainer.save(checkpoint, epochs=None if rest else whole)
+            line = f"epoch {epoch}/{epochs[-1]}: loss {total / samples:.6g}"
             if held_out:
                 line += f", validation loss {_mean_loss(trainer, held_out):.6g}"
             if leader:

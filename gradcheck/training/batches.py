@@ -1,7 +1,7 @@
 """Cutting a data set into shuffled batches."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from gradcheck.errors import InputError
 from gradcheck.graph import Type
+from gradcheck.inputs.given import ShapeError
+from gradcheck.training.feeds import ElementError
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -51,10 +53,41 @@ class Batches:
         rows = self._order[1][index * self.size : (index + 1) * self.size]
         return len(rows), self._take(rows)
 
-    def in_order(self) -> Iterator[Arrays]:
-        """Full batches that cover every sample."""
-        for start in range(0, self.count, self.size):
-            yield self._take(slice(max(0, min(start, self.count - self.size)), start + self.size))
+    def check(self, check_batch: Callable[[Arrays], None], can_train: Callable[[Arrays], bool]) -> None:
+        """Refuse data that a step would, by its place in the whole arrays.
+
+        An infinity is no fault where the model takes one, as in an attention mask, so the first of each sign
+        in each array is tried: `can_train` says whether a step on a batch stays finite.
+        """
+        untried = [(name, infinity) for name in self._arrays for infinity in (np.inf, -np.inf)]
+        for start, batch in self._in_order():
+            try:
+                check_batch(batch)
+                for name, infinity in [pair for pair in untried if (batch[pair[0]] == pair[1]).any()]:
+                    untried.remove((name, infinity))
+                    _try_infinity(batch, name, infinity, can_train)
+            except ElementError as error:
+                if error.name in self._cut:
+                    error.index[0] += start
+                raise
+            except ShapeError as error:
+                shape = list(self._arrays[error.name].shape)
+                raise InputError(f"{error.name!r} has shape {shape}. In a batch, {error}") from None
+
+    def _in_order(self) -> Iterator[tuple[int, Arrays]]:
+        """Full batches that cover every sample, each with the number of its first."""
+        for offset in range(0, self.count, self.size):
+            start = max(0, min(offset, self.count - self.size))
+            yield start, self._take(slice(start, start + self.size))
 
     def _take(self, rows: Any) -> Arrays:
         return {name: array[rows] if name in self._cut else array for name, array in self._arrays.items()}
+
+
+def _try_infinity(batch: Arrays, name: str, infinity: float, can_train: Callable[[Arrays], bool]) -> None:
+    """Blame it only if the batch trains without any infinity, and does not with this one alone."""
+    finite = {key: np.nan_to_num(array, posinf=0, neginf=0) for key, array in batch.items()}
+    places = batch[name] == infinity
+    if not can_train(finite | {name: np.where(places, batch[name], finite[name])}) and can_train(finite):
+        problem = f"{infinity}, and a step on it is not finite"
+        raise ElementError(name, np.argwhere(places)[0].tolist(), problem)

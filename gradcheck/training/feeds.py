@@ -8,14 +8,30 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from gradcheck.backends import Value
+from gradcheck.backends.values import to_value
 from gradcheck.errors import InputError
 from gradcheck.graph import Type, is_float, required_inputs, value_types
 from gradcheck.graph.convert import type_from_proto
 from gradcheck.graph.training_info import tensor_type
 from gradcheck.inputs.given import ShapeError, conform
+from gradcheck.protos import producers_of
+from gradcheck.training.losses import TARGET
 from gradcheck.training.stages import Stage
 
 _CLASSIFIERS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+# Operators whose output holds the same whole numbers as their first input.
+_REARRANGING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+
+
+class ElementError(InputError):
+    """One element of an input cannot be trained on."""
+
+    def __init__(self, name: str, index: Sequence[int], problem: str) -> None:
+        super().__init__(name, index, problem)
+        self.name, self.index, self.problem = name, list(index), problem
+
+    def __str__(self) -> str:
+        return f"{self.name}{self.index or ''} is {self.problem}"
 
 
 class FeedValidator:
@@ -25,12 +41,14 @@ class FeedValidator:
         self._variables = {name for step in steps for name in step.variables}
         self.required: dict[str, Type] = {}
         self._labels: dict[str, tuple[int | None, int | None]] = {}
+        self._table_sizes: dict[str, int] = {}
         for step in steps:
             needed = set(required_inputs(step.model)) - self._variables
             self.required |= {
                 v.name: type_from_proto(v.type) for v in step.model.graph.input if v.name in needed
             }
             self._labels |= _labels(step.model, needed)
+            self._table_sizes |= _table_sizes(step.model, needed)
         graphs = [model.graph, *(info.algorithm for info in model.training_info)]
         settings = [t for graph in graphs[1:] for t in graph.initializer if is_float(t.data_type)]
         self._optional = {tensor.name: type_from_proto(tensor_type(tensor)) for tensor in settings}
@@ -46,21 +64,60 @@ class FeedValidator:
         for name in feeds:
             if name in self._variables:
                 raise InputError(f"{name!r} cannot be fed: training updates it")
+        types = self.required | self._optional
+        feeds = {name: self._screened(name, value, types.get(name)) for name, value in feeds.items()}
         try:
-            checked = conform(feeds, self.required | self._optional, self.required)
+            checked = conform(feeds, types, self.required)
         except ShapeError as error:
-            if error.name not in self._labels:
-                raise
-            hint = " (see `class_axis`)" if len(self.required[error.name].shape or ()) > 1 else ""
-            raise InputError(f"{error}; it holds one class index for each sample{hint}") from None
+            if error.name in self._labels:
+                hint = " (see `class_axis`)" if len(self.required[error.name].shape or ()) > 1 else ""
+                error.args = (f"{error}; it holds one class index for each sample{hint}",)
+            raise
         if missing := [name for name in self.required if name not in feeds]:
             raise InputError(f"no value for {', '.join(map(repr, missing))}. {takes}")
-        for name, (classes, ignored) in self._labels.items():
-            _check_labels(name, checked[name], classes, ignored)
         lengths = [len(x) for name in self.required if isinstance(x := checked[name], np.ndarray) and x.ndim]
         if lengths and not any(lengths):
             raise InputError("the batch is empty")
         return checked
+
+    def _screened(self, name: str, value: Any, type_: Type | None) -> Any:
+        """An array of numbers in its input's dtype, if each element will do. `conform` judges all else."""
+        if type_ is None or type_.containers or type_.dtype is None or type_.dtype.kind == "O":
+            return value
+        try:
+            given = np.asarray(to_value(value, copy=False))
+        except (TypeError, ValueError, RuntimeError):
+            return value
+        if given.dtype.kind not in "biuf":
+            return value
+        with np.errstate(all="ignore"):
+            array = given.astype(type_.dtype, copy=False)
+        _refuse(name, given, np.isnan(given), "NaN")
+        if array is not given:
+            lost = array != given if array.dtype.kind in "biu" else np.isinf(array) & np.isfinite(given)
+            _refuse(name, given, lost, f"{{}}, which does not fit its type {array.dtype}")
+        if name in self._labels:
+            _check_labels(name, array, *self._labels[name])
+        if size := self._table_sizes.get(name):
+            outside = (array < -size) | (array >= size)
+            _refuse(name, array, outside, f"{{}}, but it indexes a table of {size} entries")
+        return _with_rank(array, type_) if name == TARGET or name in self._labels else array
+
+
+def _refuse(name: str, array: NDArray[Any], wrong: NDArray[np.bool_], problem: str) -> None:
+    """Name the first element that is wrong. `{}` in `problem` stands for its value."""
+    if wrong.any():
+        index = np.unravel_index(wrong.argmax(), wrong.shape)
+        raise ElementError(name, list(map(int, index)), problem.format(array[index]))
+
+
+def _with_rank(targets: NDArray[Any], type_: Type) -> NDArray[Any]:
+    """One target for each sample means the same in a column as in a vector."""
+    if type_.shape is not None and targets.ndim == len(type_.shape) + 1 and targets.shape[-1] == 1:
+        return targets[..., 0]
+    if type_.shape and targets.ndim == len(type_.shape) - 1 and type_.shape[-1] == 1:
+        return targets[..., None]
+    return targets
 
 
 def _labels(model: ModelProto, fed: set[str]) -> dict[str, tuple[int | None, int | None]]:
@@ -77,7 +134,23 @@ def _labels(model: ModelProto, fed: set[str]) -> dict[str, tuple[int | None, int
 
 def _check_labels(name: str, labels: NDArray[Any], classes: int | None, ignored: int | None) -> None:
     """Runtimes count a negative label from the end, and so train on the wrong class without a word."""
-    wrong = labels[((labels < 0) | (labels >= (classes or np.inf))) & (labels != ignored)]
-    if wrong.size:
-        valid = f"from 0 to {classes - 1}" if classes else "from 0 up"
-        raise InputError(f"{name!r} holds the label {wrong.flat[0]}, but the classes run {valid}")
+    wrong = ((labels < 0) | (labels >= (classes or np.inf))) & (labels != ignored)
+    valid = f"from 0 to {classes - 1}" if classes else "from 0 up"
+    _refuse(name, labels, wrong, f"the label {{}}, but the classes run {valid}")
+
+
+def _table_sizes(model: ModelProto, fed: set[str]) -> dict[str, int]:
+    """The inputs that pick from a table, as tokens do from an embedding, with the size of the smallest."""
+    graph, found = model.graph, dict[str, int]()
+    shapes = {value.name: type_from_proto(value.type).shape for value in graph.input}
+    shapes |= {tensor.name: tuple(tensor.dims) for tensor in graph.initializer}
+    producers = producers_of(graph.node)
+    for node in graph.node:
+        if node.op_type == "Gather" and (shape := shapes.get(node.input[0])):
+            name = node.input[1]
+            while name in producers and producers[name].op_type in _REARRANGING:
+                name = producers[name].input[0]
+            size = shape[next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)]
+            if name in fed and isinstance(size, int):
+                found[name] = min(size, found.get(name, size))
+    return found

@@ -13,17 +13,16 @@ from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
 from gradcheck.backends import Engine, open_backend
 from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Type, load_model, save_model
+from gradcheck.graph.checkpoints import STEPS_KEY, steps_of
 from gradcheck.graph.files import MAX_INLINE_BYTES
 from gradcheck.graph.training_info import check_training_info, initializers_of, with_graph
 from gradcheck.protos import copy_except, copy_of, discard
+from gradcheck.training.checkpoints import EPOCHS_KEY, ORIGIN_KEY, PROGRESS_KEYS, origin_of
 from gradcheck.training.feeds import FeedValidator
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import switch_to_inference
 from gradcheck.training.running import SelectiveSession, State, Stepper, Unpartitioned, assigned
 from gradcheck.training.stages import stages_of
-
-STEPS_KEY = "gradcheck.steps"
-"""The metadata entry in which a checkpoint counts its steps."""
 
 FilePath = str | os.PathLike[str]
 
@@ -45,8 +44,10 @@ class Trainer:
         self._group = group = open_group(ranks)
         with group.together():
             model = copy_of(load_training_model(training_model))
-            self.steps = _take_step_count(model)
+            self.steps = steps_of(model)
             """How many steps have been taken, those before a checkpoint included."""
+            self._origin = origin_of(model)
+            discard(model.metadata_props, lambda entry: entry.key in PROGRESS_KEYS)
             self._engine = open_backend(backend, "lowered")
         initialize(model, self._engine, group)
         with group.together():
@@ -120,11 +121,18 @@ class Trainer:
         for tensor in _variable_tensors(model):
             _store(tensor, state[tensor.name])
         model.metadata_props.add(key=STEPS_KEY, value=str(self.steps))
+        if self._origin:
+            model.metadata_props.add(key=ORIGIN_KEY, value=self._origin)
         return model
 
-    def save(self, path: FilePath) -> None:
-        """Write `checkpoint()` atomically. Under `mpiexec`, rank 0 writes."""
+    def save(self, path: FilePath, *, epochs: int | None = None) -> None:
+        """Write `checkpoint()` atomically, unless a later one is there. Under `mpiexec`, rank 0 writes.
+
+        `epochs` is how many are complete, for `gradcheck train` to go on from.
+        """
         model = self.checkpoint()
+        if epochs is not None:
+            model.metadata_props.add(key=EPOCHS_KEY, value=str(epochs))
         graphs = [model.graph, *(info.algorithm for info in model.training_info)]
         if sum(_size(tensor) for graph in graphs for tensor in graph.initializer) > MAX_INLINE_BYTES:
             raise InputError(f"cannot write {path}: weights and optimizer state exceed protobuf's 2 GB")
@@ -200,11 +208,3 @@ def _store(tensor: TensorProto, value: Any) -> None:
 
 def _size(tensor: TensorProto) -> int:
     return math.prod(tensor.dims) * helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-
-
-def _take_step_count(model: ModelProto) -> int:
-    count = next((entry.value for entry in model.metadata_props if entry.key == STEPS_KEY), "0")
-    if not count.isdecimal():
-        raise InputError(f"the model's {STEPS_KEY} is {count!r}, not a count")
-    discard(model.metadata_props, lambda entry: entry.key == STEPS_KEY)
-    return int(count)

@@ -105,7 +105,7 @@ def test_bad_bindings_are_named(build, stage, updates, starts, words):
         ({"w1": np.zeros((4, 5))}, "training updates it"),
         ({"x": np.zeros((7, 5))}, r"shape \[7, 5\], but the model takes \[N, 4\]"),
         ({"x": np.zeros((6, 4))}, "N is 6 in 'x' but 7 in 'target'"),
-        ({"x": np.full((7, 4), np.nan)}, "NaN"),
+        ({"x": np.full((7, 4), np.nan)}, r"x\[0, 0\] is NaN"),
         ({"x": np.full((7, 4), 1e300)}, "1e.300, which does not fit"),
         ({"x": "text"}, "holds text, but the model takes float32"),
         ({"x": [[1], [1, 2]]}, "not an array"),
@@ -122,6 +122,29 @@ def test_a_bad_batch_is_named_and_changes_nothing(build, batch, change, words):
     with pytest.raises(InputError, match=words):
         trainer.step({name: value for name, value in (batch() | change).items() if value is not None})
     assert trainer.checkpoint() == before
+
+
+def test_labels_may_stand_in_a_column_and_single_targets_in_a_vector(build, batch):
+    trainer, feeds = Trainer(training_model(build())), batch()
+    assert trainer.evaluate(feeds | {"target": feeds["target"][:, None]}) == trainer.evaluate(feeds)
+    line = build("g (float[N,4] x) => (float[N,1] y) { y = MatMul(x, w) }", {"w": np.ones((4, 1), "f")})
+    expected = np.mean((feeds["x"].sum(1) - feeds["target"]) ** 2)
+    assert Trainer(training_model(line, loss="mse")).evaluate(feeds) == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["saved.onnx", "saved.textproto", "saved.json"])
+def test_a_checkpoint_gives_way_only_to_one_that_is_as_far_along(build, batch, tmp_path, name):
+    ahead, behind, path = Trainer(training_model(build())), Trainer(training_model(build())), tmp_path / name
+    ahead.step(batch())
+    ahead.save(path)
+    for write in behind.save, ahead.export:
+        with pytest.raises(InputError, match="a checkpoint after step 1"):
+            write(path)
+    resumed = Trainer(path)
+    resumed.step(batch())
+    resumed.save(path)
+    resumed.save(path)
+    assert Trainer(path).steps == 2
 
 
 def test_a_plain_model_and_a_text_checkpoint_are_refused(build, tmp_path):
