@@ -13,6 +13,7 @@ import typer
 from gradcheck.cli import INTERRUPTED
 from gradcheck.cli import _options as options
 from gradcheck.errors import InputError
+from gradcheck.report.text import printable
 
 if TYPE_CHECKING:
     from gradcheck.suite import Config
@@ -47,9 +48,10 @@ def command(
     reduce_seconds: options.ReduceSeconds = None,
 ) -> None:
     """Run the suite and write a config that saves these flags and expects today's results."""
-    path = _existing(config, backend, command) if update else _new(config, backend, command)
-    options.check_writable(path)
-    settings = options.configure(context, path if update else None)
+    flags = options.configure(context)
+    path = (_existing if update else _new)(config, backend, command, flags.mode)
+    options.check_writable(path, update=update)
+    settings = options.configure(context, path) if update else flags
     from gradcheck.catalog import EDITION
     from gradcheck.catalog.reading import located, read_text
     from gradcheck.graph import write_atomically
@@ -62,7 +64,13 @@ def command(
     text = read_text(path) if update else TEMPLATE
     with located(path):
         split_config(text)
+    old_mode = _mode_of(path) if update and (mode or backend or command) else None
     with Suite(replace(settings, expect=(), suite=EDITION, unsupported="skip", path=path)) as suite:
+        if old_mode not in (None, suite.backend.mode):
+            raise InputError(
+                f"{path} holds the results of {old_mode} mode, and this run is in {suite.backend.mode} mode. "
+                "Each mode has a config of its own: leave out --update and the file's name to write one."
+            )
         run = options.run_with_progress(suite, jobs, reduce_seconds)
         if run.unfinished:
             print(f"Interrupted: {path} was not written.")
@@ -82,42 +90,67 @@ def command(
     write_atomically(path, _as_before(refreshed.text, path) if update else refreshed.text)
     collected = "pytest, or " if path.name.endswith(SUFFIX) else ""
     show_baseline(run, refreshed, path, f"{collected}gradcheck run {shlex.quote(str(path))}")
+    for entry in refreshed.to_reword:
+        print(printable(f"{', '.join(entry.patterns)} is now {entry}. Check its `why`: {entry.why}"))
     raise typer.Exit(0 if any(record.result for record in run.records) else 1)
 
 
-def _default_path(backend: str | None, command: str | None) -> Path:
-    """A command is known by its last word that is no option, as `node engine.mjs` is."""
+def _default_path(backend: str | None, command: str | None, mode: str | None) -> Path:
+    """A command is known by its last word that is no option, as `node engine.mjs` is.
+
+    The mode joins the name where the plain one has gone to another mode.
+    """
     words = [Path(word.strip("'\"")).stem for word in (command or "").split() if not word.startswith("-")]
-    return Path((re.sub(r"[^\w-]+", "-", backend or "".join(words[-1:])).strip("-") or "engine") + SUFFIX)
+    stem = re.sub(r"[^\w-]+", "-", backend or "".join(words[-1:])).strip("-") or "engine"
+    plain, with_mode = Path(stem + SUFFIX), Path(f"{stem}-{mode}{SUFFIX}")
+    if mode and (_mode_of(plain) != mode if plain.is_file() else with_mode.is_file()):
+        return with_mode
+    return plain
 
 
-def _new(path: Path | None, backend: str | None, command: str | None) -> Path:
+def _new(path: Path | None, backend: str | None, command: str | None, mode: str | None) -> Path:
+    from gradcheck.graph.writing import is_stream
+
     if not backend and not command:
         raise InputError("name the backend to test, as in: gradcheck init --backend onnxruntime")
-    path = path or _default_path(backend, command)
-    if os.path.lexists(path):
+    path = path or _default_path(backend, command, mode)
+    if os.path.lexists(path) and not is_stream(path):
         raise InputError(f"{path} exists. To refresh it and keep your comments, add --update.")
     return path
 
 
-def _existing(path: Path | None, backend: str | None, command: str | None) -> Path:
+def _existing(path: Path | None, backend: str | None, command: str | None, mode: str | None) -> Path:
+    from gradcheck.suite import read_config
+
     if path:
         return path
-    if (backend or command) and os.path.isfile(_default_path(backend, command)):
-        return _default_path(backend, command)
+    if (backend or command) and (default := _default_path(backend, command, mode)).is_file():
+        return default
     found = sorted(Path().glob(f"*{SUFFIX}"))
     if backend:
-        from gradcheck.suite import read_config
-
-        found = [
-            candidate
-            for candidate in found
-            if (it := read_config(candidate)).backend == backend and not it.command
-        ]
+        configs = {candidate: read_config(candidate) for candidate in found}
+        found = [file for file, config in configs.items() if config.backend == backend and not config.command]
+    if mode:  # If none fits, the refusal of a lone config says why.
+        found = [candidate for candidate in found if _mode_of(candidate) == mode] or found
     if len(found) != 1:
         here = f"there are {', '.join(map(str, found))}" if found else f"no *{SUFFIX} here fits"
         raise InputError(f"name the config file to update: {here}")
     return found[0]
+
+
+def _mode_of(path: Path) -> str:
+    """The mode that a config states, or else the default of its backend."""
+    from gradcheck.suite import Suite, read_config
+
+    if (config := read_config(path)).mode:
+        return config.mode
+    try:
+        with Suite(replace(config.unfiltered(), cases=None, expect=())) as suite:
+            return suite.backend.mode
+    except InputError as error:
+        raise InputError(
+            f'cannot tell which mode {path} is for; add a line mode = "..." to it. {error}'
+        ) from None
 
 
 def _saved(key: str, settings: "Config", path: Path) -> Any:

@@ -21,6 +21,8 @@ class Baseline:
         self._records = {record.id: record for record in records}
         self._index = IdIndex(self._records)
         self._seen = {name: [r.result, retries.get(name, r.result)] for name, r in self._records.items()}
+        causes = causes_of(list(self._records.values()))
+        self._titles = {name: cause.title for cause in causes for name in cause.ids}
 
     def matched(self, pattern: str) -> set[str]:
         return set(self._index.find(pattern))
@@ -36,19 +38,25 @@ class Baseline:
         verdicts = set(map(_verdict, results))
         return verdicts.pop() if len(verdicts) == 1 and not any(results) else None
 
-    def expectations(self, stated: Iterable[Expectation] = ()) -> list[Expectation]:
-        """For every result that is no pass, no known defect, and not yet among the `stated` ones."""
+    def expectations(
+        self, stated: Iterable[Expectation] = (), among: Collection[str] | None = None
+    ) -> list[Expectation]:
+        """For every result that is no pass, no known defect, and not yet among the `stated` ones.
+
+        `among` limits them to some ids.
+        """
         covering = defaultdict(list)
         for expectation in stated:
             for name in set().union(*map(self.matched, expectation.patterns)):
                 covering[name].append(expectation)
-        titles = {name: it.title for it in causes_of(list(self._records.values())) for name in it.ids}
         groups: dict[tuple[str, str | None, bool], dict[str, Result]] = defaultdict(dict)
         for name, results in self._seen.items():
+            if among is not None and name not in among:
+                continue
             steady = len(set(map(_verdict, results))) == 1
             for result in () if self._records[name].known or results[0].disputed else results:
                 if not result and not any(expectation.holds(result) for expectation in covering[name]):
-                    title = titles.get(name) if _verdict(result) == _verdict(results[0]) else None
+                    title = self._titles.get(name) if _verdict(result) == _verdict(results[0]) else None
                     groups[result.status, title, steady].setdefault(name, result)
         found = []
         for (status, title, steady), members in groups.items():

@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -16,11 +17,13 @@ from gradcheck.suite.config import Expectation, read_expectation
 TEMPLATE = """\
 # pytest collects this file, and `gradcheck run` reads it. Refresh it with `gradcheck init --update`.
 # Each [[expect]] must hold exactly, so the run fails when a case breaks and also when one is fixed.
+# A `why` marked "auto" follows the status. Once you reword it, it is kept as you wrote it.
 """
 
 # A block is one [[expect]] with the comments right above it, which a TOML parser gives to the table before.
 _BLOCK_START = re.compile(r"^(?:[ \t]*#.*\n)*[ \t]*\[\[[ \t]*[\"']?expect[\"']?[ \t]*\]\]", re.MULTILINE)
 _TRAILING_COMMENTS = re.compile(r"^\n(?:[ \t]*(?:#.*)?\n)*\Z", re.MULTILINE)
+_MARK = re.compile(r"auto [0-9a-f]{6}")
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Refreshed:
     changed: int
     added: int
     removed: tuple[Expectation, ...]
+    to_reword: tuple[Expectation, ...]
+    """Those with a new status and their owner's old `why`."""
 
 
 def split_config(text: str) -> list[str]:
@@ -61,9 +66,10 @@ def refresh(
     """
     head, *blocks = split_config(text)
     parts, stated, removed, changed = [_edited(head, settings)], [], [], 0
+    to_reword = []
     for number, block in enumerate(blocks, 1):
         old = read_expectation(tomllib.loads(block)["expect"][0], number)
-        new = _corrected(old, baseline, exists) if applies(old) else old
+        new = _corrected(old, baseline, exists, _has_our_why(block)) if applies(old) else old
         if not new.patterns:
             removed.append(old)
             trailing = _TRAILING_COMMENTS.search(block)
@@ -71,22 +77,36 @@ def refresh(
             continue
         stated.append(new)
         changed += new != old
+        if new.status != old.status and old.why and not _has_our_why(block):
+            to_reword.append(new)
         parts.append(block if new == old else _rewritten(block, old, new))
     result = "".join(parts)
     added = baseline.expectations(filter(applies, stated))
     for expectation in added:
         result = f"{result.rstrip()}\n\n{_block(expectation)}"
-    return Refreshed(result.rstrip() + "\n", len(stated) - changed, changed, len(added), tuple(removed))
+    kept = len(stated) - changed
+    return Refreshed(result.rstrip() + "\n", kept, changed, len(added), tuple(removed), tuple(to_reword))
 
 
-def _corrected(old: Expectation, baseline: Baseline, exists: Callable[[str], bool]) -> Expectation:
+def _corrected(
+    old: Expectation, baseline: Baseline, exists: Callable[[str], bool], our_why: bool
+) -> Expectation:
     living = [pattern for pattern in old.patterns if exists(pattern)]
     if not old.strict:  # a fault that comes and goes may just be away today
         return replace(old, patterns=tuple(living))
     matched = {pattern: baseline.matched(pattern) for pattern in living}
     everything = set().union(*matched.values())
     if not baseline.satisfying(old, everything) and (verdict := baseline.shared_verdict(everything)):
-        return replace(old, patterns=tuple(living), status=verdict[0], reason=verdict[1])
+        new = replace(old, patterns=tuple(living), status=verdict[0], reason=verdict[1])
+        if not our_why:
+            return new
+        # One `why` names one cause. The cases that have another get expectations of their own later.
+        if not (causes := baseline.expectations(among=everything)):
+            return replace(old, patterns=tuple(pattern for pattern in living if not matched[pattern]))
+        if len(causes) > 1:
+            outside = [pattern for pattern in living if not matched[pattern]]
+            new = replace(new, patterns=(*causes[0].patterns, *outside))
+        return replace(new, why=causes[0].why)
     patterns = []
     for pattern, ids in matched.items():
         true_of = baseline.satisfying(old, ids)
@@ -123,6 +143,9 @@ def _rewritten(block: str, old: Expectation, new: Expectation) -> str:
             table["reason"] = new.reason
         else:
             del table["reason"]
+    if new.why != old.why:
+        table["why"] = new.why
+        table["why"].trivia.comment = _MARK.sub(_mark(new.why), table["why"].trivia.comment)
     return tomlkit.dumps(document)
 
 
@@ -132,9 +155,19 @@ def _block(expectation: Expectation) -> str:
         "status": expectation.status,
         "reason": expectation.reason,
         "strict": None if expectation.strict else False,
-        "why": expectation.why,
+        "why": tomlkit.item(expectation.why).comment(_mark(expectation.why)),
     }
     return "[[expect]]\n" + tomlkit.dumps({key: value for key, value in table.items() if value is not None})
+
+
+def _mark(why: str) -> str:
+    """The comment on a `why` of ours. Its checksum no longer fits once the owner has edited the words."""
+    return f"auto {zlib.crc32(why.encode()) & 0xFFFFFF:06x}"
+
+
+def _has_our_why(block: str) -> bool:
+    why = _parse(block)["expect"][0].get("why")
+    return why is not None and _mark(why) in why.trivia.comment
 
 
 def _cases(expectation: Expectation) -> Any:

@@ -77,6 +77,22 @@ def test_a_fault_that_comes_and_goes_is_not_strict_and_survives_a_good_day():
     assert refreshed(text, results_with({})) == text
 
 
+def test_our_own_why_follows_the_status_until_it_is_reworded():
+    wrong, crashing = results_with({"Gemm/b/*": WRONG}), results_with({"Gemm/b/*": CRASH})
+    text = refreshed(HEAD, wrong)
+    assert entries(refreshed(text, crashing))[0]["why"] == entries(refreshed(HEAD, crashing))[0]["why"]
+    assert entries(refreshed(refreshed(text, crashing), wrong)) == entries(text)
+    reworded = text.replace('why = "', 'why = "Ticket 12: ')
+    assert entries(refreshed(reworded, crashing))[0]["why"] == entries(reworded)[0]["why"]
+
+
+def test_cases_that_now_have_two_causes_get_a_why_each():
+    text = refreshed(HEAD, results_with({"*/float64*": UNSUPPORTED}))
+    wrong = results_with({"*/float64*": WRONG})
+    assert len(entries(text)) == 1
+    assert entries(refreshed(text, wrong)) == entries(refreshed(HEAD, wrong))
+
+
 def test_an_update_keeps_the_owners_words():
     before = '''# Our engine.
 backend = "b"   # see the wiki
