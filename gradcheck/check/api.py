@@ -17,12 +17,14 @@ from gradcheck.autodiff.editable import EditableModel
 from gradcheck.backends import Engine, open_backend
 from gradcheck.backends.weights import with_initializers
 from gradcheck.check.dtypes import Types
-from gradcheck.check.evidence import Culprit
+from gradcheck.check.evidence import Culprit, Evidence
 from gradcheck.check.examination import examine
 from gradcheck.check.functions.examination import check_function
 from gradcheck.check.inputs import complete_inputs, take_inputs
+from gradcheck.check.kernels import KernelCheck, against_kernels
 from gradcheck.check.pieces import label
 from gradcheck.check.problem import Problem, Values
+from gradcheck.check.verdict import decide
 from gradcheck.errors import GradcheckError, InputError, UnsupportedError
 from gradcheck.graph import ModelSource, opsets_of, required_inputs
 from gradcheck.graph.editing import without_maps
@@ -99,13 +101,21 @@ def gradcheck(
             problem = Problem(
                 standard, complete_inputs(standard, given, dims or {}, int(seed)), variables, int(seed)
             )
-            result = examine(
-                problem,
-                engine,
-                model=standard if engine.mode == "lowered" else posed,
-                order=order,
-                on_culprit=lambda *found: culprits.append(found),
+            kernels = (
+                KernelCheck() if standard is posed else against_kernels(problem, posed, engine.is_isolated)
             )
+            if kernels.difference:
+                result = decide(Evidence(invalid=kernels.difference))
+            else:
+                result = examine(
+                    problem,
+                    engine,
+                    model=standard if engine.mode == "lowered" else posed,
+                    order=order,
+                    on_culprit=lambda *found: culprits.append(found),
+                )
+        if kernels.note:
+            result = replace(result, message=f"{result.message}\n{kernels.note}".lstrip())
         if cut:
             result = replace(result, message=f"{result.message}\nwarning: {cut}".lstrip())
         if save_case is not None and culprits:

@@ -60,6 +60,24 @@ def message(
     return "\n".join(lines)
 
 
+def wrong_definition(operators: Sequence[str], ground: Discrepancy | Malformed) -> str:
+    """That onnxruntime's kernels give another output than our definitions of these operators."""
+    if isinstance(ground, Malformed):
+        difference = _malformed(ground)
+    else:
+        difference = f"output {_element(ground.mismatch.name, ground.mismatch.index)}: {_numbers(ground)}"
+    return (
+        f"gradcheck's definition of {_listed(operators)} is not the function that onnxruntime computes here\n"
+        f"{difference} from onnxruntime\n"
+        "this is gradcheck's error, and its gradients of this model may be wrong too; please report it"
+    )
+
+
+def kernels_not_run(operators: Sequence[str], error: Exception) -> str:
+    reason = str(error).partition("\n")[0]
+    return f"only gradcheck's definition of {_listed(operators)} was run, and not onnxruntime's: {reason}"
+
+
 def _malformed(it: Malformed) -> str:
     subject = f"{_ROLES[it.role]} {it.name}"
     if it.reason == "missing":
