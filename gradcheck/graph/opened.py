@@ -21,11 +21,24 @@ from gradcheck.protos import (
     all_names,
     all_nodes,
     copy_except,
+    discard,
     initializer_names,
+    is_float,
     opsets_of,
 )
 
 _Builder = TypeVar("_Builder", bound=GraphBuilder)
+
+
+def feedable_defaults(model: ModelProto) -> set[str]:
+    """The initializers that are only the defaults of inputs, so that nothing may be built on their values.
+
+    Before IR version 4 every initializer had to be listed as an input. There the integers are constants.
+    """
+    names = initializer_names(model.graph).intersection(value.name for value in model.graph.input)
+    if model.ir_version < FREE_INITIALIZERS_IR:
+        names -= {tensor.name for tensor in model.graph.initializer if not is_float(tensor.data_type)}
+    return names
 
 
 class OpenModel(Generic[_Builder]):
@@ -35,7 +48,9 @@ class OpenModel(Generic[_Builder]):
         self, source: ModelSource, builder: Callable[[Mapping[str, int], Iterable[str]], _Builder], kept: Kept
     ) -> None:
         self.model, light = load_annotated(source)
-        if light.functions or opsets_of(light).get("", BASE_OPSET) < OLDEST_OPSET:
+        self._feedable = feedable_defaults(self.model)
+        has_defaults = any(tensor.name in self._feedable for tensor in light.graph.initializer)
+        if has_defaults or light.functions or opsets_of(light).get("", BASE_OPSET) < OLDEST_OPSET:
             # A function that has a rule stays a call, unless its body is too old to share the new opset.
             current = opsets_of(light).get("", BASE_OPSET) >= BASE_OPSET
             ruled = [(f.domain, f.name) for f in light.functions if kept(f.name, f.domain)]
@@ -43,7 +58,9 @@ class OpenModel(Generic[_Builder]):
                 raise InputError(
                     f"the function {ruled[0][1]} has a rule, so the model needs opset {BASE_OPSET}"
                 )
-            light = annotate(reach_oldest_opset(inline_functions(without_weights(self.model), ruled)))
+            light = without_weights(self.model)
+            discard(light.graph.initializer, lambda tensor: tensor.name in self._feedable)
+            light = annotate(reach_oldest_opset(inline_functions(light, ruled)))
         self._light, self._expands = light, needs_expansion(light, kept)
         opsets = opsets_of(light)
         opset = opsets.get("", BASE_OPSET)
@@ -85,6 +102,7 @@ class OpenModel(Generic[_Builder]):
         for field in ("input", "output", "initializer", "sparse_initializer", "metadata_props"):
             getattr(graph, field).extend(getattr(source, field))
         known = initializer_names(source)
+        discard(graph.input, lambda value: value.name in known and value.name not in self._feedable)
         graph.initializer.extend(tensor for tensor in light.graph.initializer if tensor.name not in known)
         write_nodes(self.builder, nodes, graph.node.add)
         opsets = self.builder.opsets
