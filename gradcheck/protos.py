@@ -39,6 +39,9 @@ SMALL_TENSOR = 1024
 # From this IR version on, an initializer need not be listed as an input (ONNX IR specification).
 FREE_INITIALIZERS_IR = 4
 
+SHORTCUT = "gradcheck_shortcut"
+"""The name of an If's first branch, if a rule wrote it only to compute faster what the other one does."""
+
 
 @dataclass(frozen=True)
 class GradientGraph:

@@ -86,8 +86,7 @@ def seed_of_sum(b: Builder, y: Value) -> Value:
     """The cotangent that sums a tensor."""
     if y.type.containers:
         raise InputError(f"{y} cannot be summed: it is not a tensor")
-    b.finite.add(ones := b.hint(b.full(b.shape(y), 1, y), y.shape))
-    return ones
+    return b.hint(b.full(b.shape(y), 1, y), y.shape)
 
 
 def _build(
@@ -96,7 +95,6 @@ def _build(
     editable.check_question(wrt, of)
     b = editable.builder
     cotangents = {name: editable.new_input(name + suffix, y) for name, y in of.items() if name != loss}
-    b.finite.update(cotangents.values())
     declared = [cotangent.type for cotangent in cotangents.values()]
     seeds = [(y, seed_of_sum(b, y) if name == loss else cotangents[name]) for name, y in of.items()]
     found = b.backward(

@@ -8,7 +8,6 @@ from gradcheck.graph import Node, Value
 from gradcheck.graph.expansion import MALFORMED
 from gradcheck.rules import Builder, Op, Rule, find_rule
 from gradcheck.rules.context import Update
-from gradcheck.rules.cost import keeps_finite
 
 
 def _is_empty(value: Value | None) -> bool:
@@ -23,7 +22,6 @@ class Sweep(Builder):
         super().__init__(opsets, taken)
         self._missing: dict[str, str] = {}
         self._depth = 0
-        self.finite = set()
         self.refusals: Mapping[tuple[str, str], str] = {}
         """By domain and name: why an operator was not replaced by its definition."""
 
@@ -95,8 +93,6 @@ class Sweep(Builder):
                     if isinstance(gradients, Update):
                         updates.setdefault(carriers[0], []).append(gradients)
                         continue
-                    if keeps_finite(node) and all(g is None or g in self.finite for g in cotangents):
-                        self.finite.update(g for g in gradients if g is not None)
                     for x, gradient, want in zip(carriers, gradients, wanted, strict=False):
                         if want and x is not None and gradient is not None:
                             self._accumulate(totals, x, gradient)
@@ -110,8 +106,6 @@ class Sweep(Builder):
     def _accumulate(self, totals: dict[Value | None, Value], x: Value, gradient: Value) -> None:
         earlier = totals.get(x)
         totals[x] = total = gradient if earlier is None else self.add(earlier, gradient)
-        if earlier in self.finite and gradient in self.finite:
-            self.finite.add(total)
         if x.shape is not None or total.known is None:
             total.known = x.type if x.type.dtype is not None else total.type
 

@@ -164,7 +164,7 @@ def read_graph(builder: Owner, proto: GraphProto, scope: Scope, *, nested: bool 
             node.outputs.append(output)
         builder.note_constants(node)
         nodes.append(node)
-    return Graph(inputs, nodes, [scope[value.name] for value in proto.output])
+    return Graph(inputs, nodes, [scope[value.name] for value in proto.output], proto.name)
 
 
 def constant_of(node: Node) -> np.ndarray[Any, Any] | None:
@@ -247,7 +247,7 @@ def _encode(name: str, value: Any, kind: Any) -> bytes:
 
 
 def _write_subgraph(builder: Owner, graph: Graph, proto: GraphProto, name: str) -> None:
-    proto.name = name
+    proto.name = graph.name or name
     nodes = list(graph.nodes)
     outputs: list[Value] = []
     computed, read = set(nodes), {x for node in nodes for x in node.operands}

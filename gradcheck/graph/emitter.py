@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -309,7 +309,7 @@ class Emitter:
         types = [value.type for value in graph.inputs]
         if not same_types:
             types = [t if t.shape is None else t._replace(shape=(None,) * len(t.shape)) for t in types]
-        return self.graph(body, *types)
+        return replace(self.graph(body, *types), name=graph.name)
 
     def note_constants(self, node: Node) -> None:
         """Record the value of an existing node's output, if it can be known."""

@@ -206,6 +206,7 @@ class Graph:
     inputs: list[Value]
     nodes: list[Node]
     outputs: list[Value]
+    name: str = ""
 
     @property
     def captured(self) -> list[Value]:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from gradcheck.rules import Builder, Gradients, Op, Value, rule, slope, zero_gradient
-from gradcheck.rules.cost import is_large, masked, may_multiply
+from gradcheck.rules.cost import is_large, is_worth_a_branch, masked
 
 # The cubic coefficient in the definition of Gelu's tanh approximation.
 GELU_CUBIC = 0.044715
@@ -100,8 +100,8 @@ def clip(b: Builder, op: Op) -> Gradients:
     Exactly at a bound X gets 0. Where min >= max everything goes to max.
     """
     x, low, high, g = op.inputs[0], op.input(1), op.input(2), op.cotangent
-    if low is not None and high is not None and may_multiply(b, g) and not (op.wants(1) or op.wants(2)):
-        return masked(b, (x > low) & (x < high), g)
+    if low is not None and high is not None and is_worth_a_branch(g) and not (op.wants(1) or op.wants(2)):
+        return masked(b, ~((x <= low) | (op.output >= high)), g)
     d_low = d_high = None
     if high is not None:
         capped = op.output >= high

@@ -4,6 +4,7 @@ from functools import partial
 
 from gradcheck.graph import Graph, Type
 from gradcheck.graph.values import live_nodes
+from gradcheck.protos import SHORTCUT
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.tapes import draws, recompute
 
@@ -20,22 +21,26 @@ def if_(b: Builder, op: Op) -> Gradients:
         dict.fromkeys(x for x, want in zip(operands, op.wanted, strict=True) if want and x is not None)
     )
     branches = op.attr("then_branch"), op.attr("else_branch")
-    if all(g is None or g.node is None for g in op.cotangents):
-        results = dict(zip(wrt, _in_place(b, op, branches, wrt), strict=True))
-        return [None if x is None else results.get(x) for x in operands]
-    kept = {graph: _keep_draws(b, op, graph, other) for graph, other in (branches, branches[::-1])}
 
-    def gradient(graph: Graph) -> list[Value]:
-        values = {x: b.alias(x) for x in wrt} | kept[graph]
+    def gradient(graph: Graph, kept: dict[Value, Value]) -> list[Value]:
+        values = {x: b.alias(x) for x in wrt} | kept
         nodes = recompute(b, graph, values)
         pairs = zip(graph.outputs, op.cotangents, strict=False)
         seeds = [(values.get(y, y), b.alias(g)) for y, g in pairs if g is not None]
         found = b.backward(nodes, seeds, [values[x] for x in wrt])
         return [b.zeros_like(x) if g is None else g for x, g in zip(wrt, found, strict=True)]
 
-    results = dict(
-        zip(wrt, b.branch(op.inputs[0], *(partial(gradient, graph) for graph in branches)), strict=True)
-    )
+    if branches[0].name == SHORTCUT:  # The condition says nothing about these further cotangents.
+        gradients = gradient(branches[1], {})
+    elif all(g is None or g.node is None for g in op.cotangents):
+        gradients = _in_place(b, op, branches, wrt)
+    else:
+        pairs = branches, branches[::-1]
+        gradients = b.branch(
+            op.inputs[0],
+            *[partial(gradient, graph, _keep_draws(b, op, graph, other)) for graph, other in pairs],
+        )
+    results = dict(zip(wrt, gradients, strict=True))
     return [None if x is None else results.get(x) for x in operands]
 
 

@@ -23,9 +23,6 @@ Gradients: TypeAlias = Value | Sequence[Value | None] | None
 class Builder(GraphBuilder, ABC):
     """A graph builder that can also differentiate what it builds."""
 
-    finite: set[Value]
-    """The cotangents that were given, or have come from those through bounded slopes only."""
-
     @abstractmethod
     def varying(self, nodes: Iterable[Node], wrt: Iterable[Value]) -> set[Value]:
         """The values that depend differentiably on `wrt`."""
@@ -69,6 +66,11 @@ class Builder(GraphBuilder, ABC):
             zip(variables, self.backward(self.nodes[start:], seeds, [*variables.values()]), strict=True)
         )
         return [found.get(index) for index in range(len(inputs))]
+
+    def pullback(self, function: Callable[[Value], Value], x: Value, cotangent: Value) -> Value:
+        """`vjp` for a function of one value."""
+        (gradient,) = self.vjp(function, [x], [cotangent])
+        return self.zeros_like(x) if gradient is None else gradient
 
 
 class Op:

@@ -1,25 +1,25 @@
 """When a rule takes a formula that is faster on large tensors.
 
-A product is several times faster than a selection or a scatter. But it turns an infinite cotangent times zero
-into NaN, so it serves only where the cotangent has come through no operator with an unbounded slope.
+Such a formula must give what the plain one does. A product with zeros is several times faster than a
+selection or a scatter, but turns an infinite cotangent into NaN. Any cotangent may overflow, so only run time
+can choose between them.
 """
 
 import math
+from collections.abc import Callable
 
-from gradcheck.graph import Node, Size, Value
+from gradcheck.graph import Size, Value
+from gradcheck.protos import SHORTCUT
 from gradcheck.rules.context import Builder
 
 # Elements. Below this, the time goes on starting each node, so the formula with the fewest is the best.
 LARGE = 2**14
 # Elements in all, and in a row, from which merging rows pays for its sort, and for needing a Loop.
 MANY_ELEMENTS, LONG_ROW = 2**19, 16
+# Elements from which a product saves far more than an If costs. Smaller graphs need no control flow.
+WORTH_A_BRANCH = 2**17
 # What a symbolic size counts as: a small batch.
 _UNKNOWN_SIZE = 8
-
-_STEEP = {
-    *("Acos", "Acosh", "Asin", "Atanh", "Cosh", "CumProd", "Div", "Exp", "Expm1", "Log", "Log1p", "Mod"),
-    *("Pow", "Reciprocal", "ReduceLogSum", "ReduceProd", "Sinh", "Sqrt", "Tan"),
-}
 
 
 def likely_size(x: Value) -> int:
@@ -36,18 +36,20 @@ def is_worth_merging(x: Value, width: Size) -> bool:
     return isinstance(width, int) and width >= LONG_ROW and likely_size(x) >= MANY_ELEMENTS
 
 
-def keeps_finite(node: Node) -> bool:
-    """Whether the node's gradients are finite wherever its operands and cotangents are."""
-    if node.op_type == "Div" and (divisor := node.inputs[1]) is not None and divisor.const is not None:
-        return bool(divisor.const.all())
-    return not (node.domain or node.graphs or node.op_type in _STEEP)
+def is_worth_a_branch(x: Value) -> bool:
+    return x.shape is not None and likely_size(x) >= WORTH_A_BRANCH
 
 
-def may_multiply(b: Builder, g: Value) -> bool:
-    """Whether a cotangent is worth multiplying by zeros, and safe to."""
-    return g in b.finite and is_large(g)
+def faster_if_finite(b: Builder, g: Value, fast: Callable[[], Value], plain: Callable[[], Value]) -> Value:
+    """`plain()`, or at run time `fast()` if the cotangent is so small that no sum of it overflows."""
+    shortcut, otherwise = b.graph(lambda: [fast()]), b.graph(lambda: [plain()])
+    shortcut.name = SHORTCUT
+    is_finite = b.ReduceSumSquare(b.widen(g), keepdims=0) < math.inf
+    return b.If(is_finite, then_branch=shortcut, else_branch=otherwise)
 
 
 def masked(b: Builder, mask: Value, g: Value) -> Value:
     """`g` where the mask holds, and 0 elsewhere."""
-    return g * b.cast(mask, g) if may_multiply(b, g) else b.Where(mask, g, 0)
+    if not (is_worth_a_branch(mask) or is_worth_a_branch(g)):
+        return b.Where(mask, g, 0)
+    return faster_if_finite(b, g, lambda: g * b.cast(mask, g), lambda: b.Where(mask, g, 0))

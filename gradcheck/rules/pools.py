@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
-from gradcheck.rules.cost import may_multiply
+from gradcheck.rules.cost import faster_if_finite, is_worth_a_branch
 from gradcheck.rules.normalization import axes_from
 from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.positions import flatten
@@ -23,9 +23,13 @@ def max_pool(b: Builder, op: Op) -> Gradients:
         chosen = b.Equal(taps, b.ReduceMax(taps, [1]))
         ones = b.cast(chosen, g)
         count = b.sum(ones, [1], keepdims=True)
-        return (
-            ones * (g / b.Max(count, 1)) if may_multiply(b, op.cotangent) else b.Where(chosen, g / count, 0)
-        )
+
+        def selected() -> Value:
+            return b.Where(chosen, g / count, 0)
+
+        if not is_worth_a_branch(op.cotangent):
+            return selected()
+        return faster_if_finite(b, g, lambda: ones * (g / b.Max(count, 1)), selected)
 
     return _per_window(b, op, to_largest, op.cotangent, fill=-math.inf)
 
@@ -115,9 +119,7 @@ def _per_window(b: Builder, op: Op, share: Callable[..., Value], *pooled: Value,
             windows.append(replace(axis, count=length, before=axis.before - first * axis.stride))
             results.append(Axis(axis.count, length, 1, 1, 1, -first, 0))
         shares = share(unfold(b, x, windows, fill=fill), *(unfold(b, it, results) for it in rows))
-        (dx,) = b.vjp(lambda x: unfold(b, x, windows), [x], [shares])
-        assert dx is not None
-        return dx
+        return b.pullback(lambda x: unfold(b, x, windows), x, shares)
 
     if is_few(*(axis.overlap for axis in axes)):
         dx = fold(b, share(unfold(b, x, axes, fill=fill), *(b.Unsqueeze(it, [1]) for it in rows)), axes)

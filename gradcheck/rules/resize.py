@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from gradcheck.errors import InputError
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
-from gradcheck.rules.cost import is_large
+from gradcheck.rules.cost import faster_if_finite, is_worth_a_branch
 from gradcheck.rules.interpolation import Taps, cubic_weight, taps_around
 from gradcheck.rules.positions import scattered
 
@@ -35,13 +36,12 @@ def resize(b: Builder, op: Op) -> Gradients:
 
     The roi and the scales are settings, and get no gradient.
     """
+    x, g = op.inputs[0], op.cotangent
     if op.attr("mode") == "nearest":
         return _nearest(b, op)
     stretches = _stretches(b, op)
-    if _suits_matrices(b, op, stretches):
-        return _by_matrices(b, op, {it: _taps(b, op, it) for it in stretches})
 
-    def forward(x: Value, *_: Value) -> Value:
+    def forward(x: Value) -> Value:
         y = b.widen(x)
         for stretch in stretches:
             taps, axis = _taps(b, op, stretch), stretch.axis
@@ -51,7 +51,11 @@ def resize(b: Builder, op: Op) -> Gradients:
             )
         return b.cast(y, x)
 
-    return op.through(forward)
+    def by_matrices() -> Value:
+        return _by_matrices(b, op, {stretch: _taps(b, op, stretch) for stretch in stretches})
+
+    by_taps = partial(b.pullback, forward, x, g)
+    return faster_if_finite(b, g, by_matrices, by_taps) if _suits_matrices(op, stretches) else by_taps()
 
 
 def _nearest(b: Builder, op: Op) -> Value:
@@ -59,14 +63,21 @@ def _nearest(b: Builder, op: Op) -> Value:
     x, g = op.inputs[0], b.widen(op.cotangent)
     numbers = b.reshape_like(b.cast(b.arange(b.size(x)), "int32"), x)
     sources = b.Resize(numbers, *op.inputs[1:], **op.node.attrs | {"extrapolation_value": -1.0})
-    stretches = _stretches(b, op) if is_large(g) and x.shape is not None else []
-    if _suits_matrices(b, op, stretches) and not any(it.crop for it in stretches):
-        return _by_matrices(b, op, {it: _nearest_taps(b, x, sources, it) for it in stretches})
-    sources, g = (b.reshape(value, [b.size(g)]) for value in (sources, g))
-    # What is extrapolated goes to the last place, which is one too many.
-    places = b.maximum(b.size(x) + 1, b.size(g))
-    total = b.ScatterElements(b.full([places], 0, g), sources, g, reduction="add")
-    return b.cast(b.reshape_like(b.slice(total, 0, 0, b.size(x)), x), x)
+    stretches = _stretches(b, op) if is_worth_a_branch(g) and x.shape is not None else []
+
+    def by_matrices() -> Value:
+        return _by_matrices(b, op, {stretch: _nearest_taps(b, x, sources, stretch) for stretch in stretches})
+
+    def by_scatter() -> Value:
+        targets, values = (b.reshape(value, [b.size(g)]) for value in (sources, g))
+        # What is extrapolated goes to the last place, which is one too many.
+        places = b.maximum(b.size(x) + 1, b.size(values))
+        total = b.ScatterElements(b.full([places], 0, values), targets, values, reduction="add")
+        return b.cast(b.reshape_like(b.slice(total, 0, 0, b.size(x)), x), x)
+
+    if _suits_matrices(op, stretches) and not any(stretch.crop for stretch in stretches):
+        return faster_if_finite(b, g, by_matrices, by_scatter)
+    return by_scatter()
 
 
 def _nearest_taps(b: Builder, x: Value, sources: Value, stretch: _Stretch) -> Taps:
@@ -78,9 +89,9 @@ def _nearest_taps(b: Builder, x: Value, sources: Value, stretch: _Stretch) -> Ta
     return Taps(pixel, b.full([stretch.count, 1], 1, POSITION))
 
 
-def _suits_matrices(b: Builder, op: Op, stretches: Sequence[_Stretch]) -> bool:
+def _suits_matrices(op: Op, stretches: Sequence[_Stretch]) -> bool:
     lengths = [length for it in stretches for length in (it.size, it.count)]
-    if not (stretches and op.cotangent in b.finite and (is_large(op.inputs[0]) or is_large(op.output))):
+    if not (stretches and (is_worth_a_branch(op.inputs[0]) or is_worth_a_branch(op.output))):
         return False
     return all(isinstance(it, int) and 0 < it <= LONGEST_BY_MATRIX for it in lengths)
 

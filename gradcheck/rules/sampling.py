@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
-from gradcheck.rules.cost import is_worth_merging
+from gradcheck.rules.cost import faster_if_finite, is_worth_merging
 from gradcheck.rules.interpolation import Taps, pixel_rows, sample, spread_by_cells, taps_around
 from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.precision import widened
@@ -38,16 +38,18 @@ def grid_sample(b: Builder, op: Op) -> Gradients:
         values = b.transpose(b.sum(sample(b, images, taps, sizes), [2]), [0, 2, 1])
         return b.cast(b.reshape_like(values, op.output), op.output)
 
-    gradients, channels = op.through(forward), b.dim(image, 1)
-    if (
-        op.attr("mode").endswith("linear")
-        and op.cotangent in b.finite
-        and is_worth_merging(op.output, 2**rank * channels)
-    ):
+    def by_cells() -> Value:
         taps = taps_of(points)
         g = b.transpose(b.reshape(b.cast(op.cotangent, taps[0].weight), [batch, channels, count]), [0, 2, 1])
         rows = b.reshape(spread_by_cells(b, g, taps, sizes), [batch, b.product(sizes), channels])
-        gradients[0] = b.cast(b.reshape_like(b.transpose(rows, [0, 2, 1]), image), image)
+        return b.cast(b.reshape_like(b.transpose(rows, [0, 2, 1]), image), image)
+
+    def by_taps() -> Value:
+        return b.pullback(lambda x: forward(x, points), image, op.cotangent)
+
+    gradients, channels = op.through(forward), b.dim(image, 1)
+    if op.wants(0) and op.attr("mode").endswith("linear") and is_worth_merging(op.output, 2**rank * channels):
+        gradients[0] = faster_if_finite(b, op.cotangent, by_cells, by_taps)
     return gradients
 
 

@@ -70,9 +70,7 @@ def _by_rows(b: Builder, op: Op, keys: Value, shape: list[Size]) -> Gradients:
     else:
         kept, taken = b.Equal(x, y), b.Equal(rows, b.Gather(y, keys))
         share = g / b.Max(b.cast(kept, g) + rows_added(b, b.cast(taken, g), keys, count, merging=True), 1)
-        shares = b.Gather(share, keys)
-        b.finite.update([share, shares] if op.cotangent in b.finite else [])
-        d_data, d_rows = masked(b, kept, share), masked(b, taken, shares)
+        d_data, d_rows = masked(b, kept, share), masked(b, taken, b.Gather(share, keys))
     pairs = ((d_data, data), (None, data), (d_rows, updates))
     return [None if d is None else b.cast(b.reshape_like(d, like), like) for d, like in pairs]
 

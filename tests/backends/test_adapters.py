@@ -149,3 +149,13 @@ def test_a_rust_panic_is_reported_by_its_cause_not_its_frames(engines, parse):
     except BackendCrashError as error:  # as in tract 0.23
         assert "panicked at" in str(error)
         assert "0x" not in str(error)
+
+
+@pytest.mark.parametrize("name", ["onnxruntime", "openvino", "tract"])
+def test_the_shortcuts_of_large_layers_run(engines, name, parse):
+    model = parse(
+        "(float[512, 512] x) => (float[512, 512] y) { r = Relu(x) n = Neg(r) s = Neg(n) y = Relu(s) }"
+    )
+    x, dy = np.float32(np.random.default_rng(0).normal(size=(2, 512, 512)))
+    gradients = engines(name, "lowered").vjp(model, {"x": x}, {"y": dy}, ["x"])[1]
+    assert np.array_equal(gradients["x"], np.where(x > 0, dy, 0))

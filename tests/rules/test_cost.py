@@ -4,9 +4,10 @@ import numpy as np
 import onnxruntime
 import pytest
 
-from gradcheck import differentiate, gradcheck
+from gradcheck import differentiate, gradcheck, jvp
 from gradcheck.backends import open_backend
 from gradcheck.catalog import bundled_cases, installed_opset
+from gradcheck.catalog.case import SIZED
 from gradcheck.oracle import Evaluator, Observer
 from gradcheck.rules import cost
 from gradcheck.suite.checks import CaseCheck
@@ -38,19 +39,46 @@ OPERATORS = (
 )
 
 
+def count_everything_as_large(monkeypatch):
+    for threshold in ("LARGE", "MANY_ELEMENTS", "WORTH_A_BRANCH"):
+        monkeypatch.setattr(cost, threshold, 0)
+    monkeypatch.setattr(cost, "LONG_ROW", 1)
+
+
+def cases_of(op):
+    usable = (case for case in bundled_cases() if case.opset <= installed_opset() and not case.min_onnx)
+    return [case for case in usable if case.op == op]
+
+
 @pytest.mark.parametrize("op", OPERATORS)
 def test_the_bundled_cases_pass_when_every_tensor_counts_as_large(op, monkeypatch):
-    monkeypatch.setattr(cost, "LARGE", 0)
-    monkeypatch.setattr(cost, "MANY_ELEMENTS", 0)
-    monkeypatch.setattr(cost, "LONG_ROW", 1)
+    count_everything_as_large(monkeypatch)
     engine, wrong = open_backend("precise"), []
-    for case in bundled_cases():
-        if case.op == op and case.opset <= installed_opset() and not case.min_onnx:
-            check = CaseCheck(case, case.dtypes[0], 0)
-            for pose in {"static", "symbolic"} & set(case.poses()):
-                if not (result := check.examine(pose, engine)):
-                    wrong.append(f"{case.name}/{pose}: {result}")
+    for case in cases_of(op):
+        check = CaseCheck(case, case.dtypes[0], 0)
+        for pose in {"static", "symbolic"} & set(case.poses()):
+            if not (result := check.examine(pose, engine)):
+                wrong.append(f"{case.name}/{pose}: {result}")
     assert not wrong, "\n".join(wrong)
+
+
+@pytest.mark.parametrize("op", OPERATORS)
+def test_size_changes_no_result_for_cotangents_that_are_not_finite(op, monkeypatch):
+    rng, questions = np.random.default_rng(0), []
+    for case in (case for case in cases_of(op) if SIZED not in case.tags):
+        problem = CaseCheck(case, case.dtypes[0], 0).problem
+        cotangents = {name: np.array(cotangent) for name, cotangent in problem.cotangents.items()}
+        for cotangent in filter(np.size, cotangents.values()):
+            cotangent.flat[rng.integers(cotangent.size)] = rng.choice([np.inf, -np.inf, np.nan])
+        questions.append((case.name, (problem.model, problem.inputs, cotangents, problem.wrt)))
+    engine = open_backend("precise")
+    plain = [engine.vjp(*question)[1] for _, question in questions]
+    count_everything_as_large(monkeypatch)
+    for (name, question), expected in zip(questions, plain, strict=True):
+        for variable, gradient in engine.vjp(*question)[1].items():
+            wanted = expected[variable].astype(float)
+            allowed = 1e-4 * np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+            np.testing.assert_allclose(gradient.astype(float), wanted, 0, allowed, err_msg=name)
 
 
 def run(text, **feeds):
@@ -58,14 +86,32 @@ def run(text, **feeds):
 
 
 def test_an_infinite_slope_behind_a_large_relu_stays_masked():
-    x = np.float32(np.resize([-1, 4], (200, 200)))
-    text = "g (float[200,200] x) => (float[200,200] y) { r = Relu(x)  y = Sqrt(r) }"
+    x = np.float32(np.resize([-1, 4], (400, 400)))
+    text = "g (float[400,400] x) => (float[400,400] y) { r = Relu(x)  y = Sqrt(r) }"
     assert np.array_equal(run(text, x=x, y_grad=np.ones_like(x)), np.where(x > 0, 0.25, 0))
 
 
-def test_a_small_relu_masks_even_a_given_cotangent_that_is_not_finite():
-    text = "g (float[N] x) => (float[N] y) { y = Relu(x) }"
-    assert run(text, x=np.float32([-1, -1, 1]), y_grad=np.float32([np.inf, np.nan, 2])).tolist() == [0, 0, 2]
+@pytest.mark.parametrize("size", [4, cost.LARGE, cost.WORTH_A_BRANCH])
+@pytest.mark.parametrize("seeds", [[np.inf, np.nan, 2, np.inf], [1, 2, 3, 4]])
+def test_a_relu_masks_any_cotangent_or_tangent_at_any_size(size, seeds):
+    text = f"g (float[{size}] x) => (float[{size}] y) {{ y = Relu(x) }}"
+    x, seed = np.float32(np.resize([-1, -1, 1, 1], size)), np.float32(np.resize(seeds, size))
+    twice = differentiate(differentiate(text), "y_grad", "x_grad", suffix="_again")
+    for model, feeds in (
+        (differentiate(text), {"y_grad": seed}),
+        (jvp(text), {"x_tangent": seed}),
+        (twice, {"y_grad": np.ones_like(x), "x_grad_again": seed}),
+    ):
+        found = onnxruntime.InferenceSession(model.SerializeToString()).run(None, {"x": x} | feeds)[-1]
+        assert np.array_equal(found, np.where(x > 0, seed, 0))
+
+
+def test_a_cotangent_that_overflows_inside_the_graph_stays_masked():
+    size = cost.WORTH_A_BRANCH
+    text = f"""g (float[{size}] x) => (float[{size}] y) <float huge = {{1e30}}> {{
+        r = Relu(x)  s = Mul(r, huge)  y = Mul(s, huge) }}"""
+    session = onnxruntime.InferenceSession(differentiate(text, loss="y").SerializeToString())
+    assert not session.run(None, {"x": np.full(size, -1, np.float32)})[-1].any()
 
 
 @pytest.mark.parametrize("distinct", [1, 7, 5000])

@@ -16,7 +16,7 @@ from gradcheck.backends.adapters.common import (
     require_numpy_tensors,
 )
 from gradcheck.backends.values import Value
-from gradcheck.protos import required_inputs
+from gradcheck.protos import SHORTCUT, copy_of, required_inputs
 
 _MISSING = (
     r"(?:to be|must be|are not|is not) (?:a )?(?:const|known|determined)",
@@ -36,7 +36,22 @@ class Tract:
 
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         require_numpy_tensors(model)
-        return per_shape(model, _build)
+        return per_shape(_without_shortcuts(model), _build)
+
+
+def _without_shortcuts(model: onnx.ModelProto) -> onnx.ModelProto:
+    """tract cannot load two Ifs. Those that only choose a faster formula give way to their plain one."""
+    result = copy_of(model)
+    del result.graph.node[:]
+    for node in model.graph.node:
+        branches = {attribute.name: attribute.g for attribute in node.attribute}
+        if node.op_type == "If" and branches["then_branch"].name == SHORTCUT:
+            plain = branches["else_branch"]
+            result.graph.node.extend(plain.node)
+            result.graph.node.add(op_type="Identity", input=[plain.output[0].name], output=node.output)
+        else:
+            result.graph.node.append(node)
+    return result
 
 
 def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
