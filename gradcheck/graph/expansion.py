@@ -26,7 +26,16 @@ MALFORMED = (AttributeError, LookupError, ValueError, ZeroDivisionError)
 
 
 def _is_laid_out(name: str, domain: str) -> bool:
-    return domain in LAYOUT_DOMAINS or (domain == RUNTIME_DOMAIN and name.startswith("Nhwc"))
+    is_channels_last = name.startswith("Nhwc") or name == "QLinearConv"
+    return domain in LAYOUT_DOMAINS or (domain == RUNTIME_DOMAIN and is_channels_last)
+
+
+def opset_of_definitions(model: ModelProto, kept: Kept) -> int:
+    """The oldest opset that the definitions of the model's operators can be written in, or else 0."""
+    used = {(node.domain, node.op_type) for node in all_nodes(model.graph)} & DEFINITIONS.keys()
+    return max(
+        (DEFINITIONS[domain, name].opset for domain, name in used if not kept(name, domain)), default=0
+    )
 
 
 def needs_expansion(model: ModelProto, kept: Kept) -> bool:

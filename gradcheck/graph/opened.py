@@ -10,9 +10,10 @@ from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph.builder import GraphBuilder
 from gradcheck.graph.convert import read_graph, type_to_proto, write_nodes
 from gradcheck.graph.editing import without_weights
-from gradcheck.graph.expansion import MALFORMED, Expansion, Kept, needs_expansion
+from gradcheck.graph.expansion import MALFORMED, Expansion, Kept, needs_expansion, opset_of_definitions
 from gradcheck.graph.files import ModelSource, load_annotated
 from gradcheck.graph.inference import annotate
+from gradcheck.graph.narrow_types import NARROW_IR, NARROW_OPSET, upgrade_for_narrow_types
 from gradcheck.graph.refine import refine_types
 from gradcheck.graph.upgrade import BASE_OPSET, OLDEST_OPSET, inline_functions, reach_oldest_opset, upgrade
 from gradcheck.graph.values import Value, live_nodes
@@ -64,7 +65,8 @@ class OpenModel(Generic[_Builder]):
         self._light, self._expands = light, needs_expansion(light, kept)
         opsets = opsets_of(light)
         opset = opsets.get("", BASE_OPSET)
-        self.builder = b = builder(opsets | {"": max(opset, BASE_OPSET)}, all_names(light.graph))
+        target = max(opset, BASE_OPSET, opset_of_definitions(light, kept) if self._expands else 0)
+        self.builder = b = builder(opsets | {"": target}, all_names(light.graph))
         self.values: dict[str, Value] = {}
         expansion = Expansion(b, kept)
         self.refusals = expansion.refusals
@@ -76,6 +78,9 @@ class OpenModel(Generic[_Builder]):
                 upgrade(b, nodes, opset)
             else:
                 b.nodes.extend(nodes)
+            if opset < NARROW_OPSET <= target:
+                light.ir_version = max(light.ir_version, NARROW_IR)
+                upgrade_for_narrow_types(b, b.nodes, opset)
             refine_types(b, b.nodes)
             if self._expands:
                 nodes = list(b.nodes)

@@ -4,7 +4,15 @@ A definition says what an operator computes, and nothing of its gradient. The sw
 oracle evaluates it, and the tests hold it against onnxruntime's own kernel.
 """
 
-from gradcheck.graph.definitions import attention, classical, fused, quantized  # noqa: F401 - they register
+from gradcheck.graph.definitions import (  # noqa: F401 - they register
+    attention,
+    classical,
+    decoders,
+    dynamic,
+    fused,
+    packed,
+    quantized,
+)
 from gradcheck.graph.definitions.registry import DEFINITIONS
 
 __all__ = ["DEFINITIONS"]

@@ -24,6 +24,8 @@ Floats = Sequence[float]
 
 # Runtimes take PROBIT from Winitzki's approximation of the inverse error function, which has this constant.
 _WINITZKI = 0.147
+# Below this u, so many terms of the series of -log(1 - u) / u are exact in float64.
+_PROBIT_NEAR, _PROBIT_TERMS = 2.0**-5, 10
 # A smaller score is zero under SOFTMAX_ZERO, and they keep pairwise probabilities this far from 0 and 1.
 _TINY = 1e-7
 # libsvm couples pairwise probabilities in at most so many sweeps, to an error of this over the classes.
@@ -67,10 +69,18 @@ def imputer(
     replaced_value_float: float = 0,
     replaced_value_int64: int = 0,
 ) -> Value:
-    """X, with each missing value replaced by its feature's constant."""
+    """X, with each missing value replaced by its feature's constant, or by the first if the counts differ."""
+    values = imputed_value_floats or imputed_value_int64s
+    fill = b.constant(values if len(values) > 1 else values[0], x)
+    if len(values) > 1 and (features := b.dim(x, -1)) != len(values):
+        fits = b.cast(b.Equal(b.ints([features]), len(values)), INT64)
+        fill = b.Gather(fill, b.arange(features) * fits)
+    registry.refuse(
+        **{"a value for each feature beyond two axes": len(values) > 1 and len(x.shape or ()) > 2}
+    )
     mark = replaced_value_float if x.is_float else replaced_value_int64
     missing = b.IsNaN(x) if math.isnan(mark) else b.Equal(x, mark)
-    return b.Where(missing, b.constant(imputed_value_floats or imputed_value_int64s, x), x)
+    return b.hint(b.Where(missing, fill, x), x.shape)
 
 
 @define("ArrayFeatureExtractor")
@@ -79,14 +89,33 @@ def array_feature_extractor(b: GraphBuilder, x: Value, indices: Value) -> Value:
     return b.Gather(x if x.rank > 1 else b.Unsqueeze(x, [0]), b.reshape(indices, [b.size(indices)]), axis=-1)
 
 
+def _probit(b: GraphBuilder, x: Value) -> Value:
+    """sign(x) sqrt(2 (sqrt(m^2 + d) - m)), where d = -log(1 - x^2) / a and m = 2 / (pi a) - a d / 2.
+
+    Near 0 the difference cancels and the root has no slope. There the difference is taken as
+    d / (sqrt(m^2 + d) + m), and d as x^2 times a series, so that x comes out of the root.
+    """
+
+    def root_and_middle(d: Value) -> tuple[Value, Value]:
+        middle = 2 / (math.pi * _WINITZKI) - d * (_WINITZKI / 2)
+        return b.Sqrt(middle**2 + d), middle
+
+    is_near = x * x < _PROBIT_NEAR
+    near, far = b.Where(is_near, x, 0), b.Where(is_near, 0.5, x)
+    square, series = near * near, b.constant(1 / (_PROBIT_TERMS * _WINITZKI), x)
+    for term in range(_PROBIT_TERMS - 1, 0, -1):
+        series = series * square + 1 / (term * _WINITZKI)
+    root, middle = root_and_middle(series * square)
+    inner = near * b.Sqrt(2 * series / (root + middle))
+    root, middle = root_and_middle(b.Log((1 - far) * (1 + far)) / -_WINITZKI)
+    outer = b.Sqrt(2 * (root - middle))
+    return b.Where(is_near, inner, b.Where(far < 0, -outer, outer))
+
+
 def _transformed(b: GraphBuilder, scores: Value, transform: str) -> Value:
     """The scores after a `post_transform`. Of a single score, onnxruntime takes only the probit."""
     if transform == "PROBIT":
-        centred = 2 * scores - 1
-        log = b.Log((1 - centred) * (1 + centred))
-        middle = log / 2 + 2 / (math.pi * _WINITZKI)
-        root = b.Sqrt(2 * (b.Sqrt(middle**2 - log / _WINITZKI) - middle))
-        scores = b.Where(centred < 0, -root, root)
+        scores = _probit(b, 2 * scores - 1)
     elif transform not in ("NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"):
         raise InputError(f"it has no post_transform {transform!r}")
     elif transform != "NONE" and b.dim(scores, 1) != 1:

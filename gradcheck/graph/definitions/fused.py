@@ -1,6 +1,7 @@
 """The layers, activations and normalisations that onnxruntime's optimisers fuse."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from gradcheck.errors import InputError
@@ -10,7 +11,7 @@ from gradcheck.graph.values import FLOAT32, Value
 from gradcheck.protos import find_schema
 
 # The defaults and the coefficient in onnxruntime's schemas.
-_FUSED_EPSILON, _QUICK_ALPHA, _GELU_CUBIC = 1e-12, 1.702, 0.044715
+FUSED_EPSILON, _QUICK_ALPHA, _GELU_CUBIC = 1e-12, 1.702, 0.044715
 # The attributes for which FusedConv's `activation_params` stand.
 _PARAMETERS = {"LeakyRelu": ("alpha",), "HardSigmoid": ("alpha", "beta"), "Clip": ("min", "max")}
 
@@ -37,17 +38,34 @@ def fused_matmul(
 
 
 def _activated(b: GraphBuilder, x: Value, name: str, **settings: Any) -> Value:
+    if name == "ScaledTanh":
+        return b.Tanh(x * settings["beta"]) * settings["alpha"]
+    if name == "ParametricSoftplus":
+        return b.Softplus(x * settings["beta"]) * settings["alpha"]
     if name and find_schema(name, b.opset) is None:
-        raise InputError(f"its activation {name} is not a standard operator")
+        raise InputError(f"its definition does not cover the activation {name!r}")
     return b.op(name, x, **settings) if name else x
 
 
 @define("FusedGemm")
-def fused_gemm(b: GraphBuilder, *inputs: Value, activation: str = "", **attributes: Any) -> Value:
+def fused_gemm(
+    b: GraphBuilder,
+    left: Value,
+    right: Value,
+    bias: Value | None = None,
+    *,
+    alpha: float | None = None,
+    beta: float | None = None,
+    transA: int | None = None,
+    transB: int | None = None,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+) -> Value:
     """Gemm, then an activation."""
-    prefix = "activation_"
-    settings = {key.removeprefix(prefix): attributes.pop(key) for key in list(attributes) if prefix in key}
-    return _activated(b, b.Gemm(*inputs, **attributes), activation, **settings)
+    y = b.Gemm(left, right, bias, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    return _activated(b, y, activation, alpha=activation_alpha, beta=activation_beta, gamma=activation_gamma)
 
 
 @define("FusedConv")
@@ -59,12 +77,19 @@ def fused_conv(
     residual: Value | None = None,
     *,
     activation: str = "",
-    activation_params: tuple[float, ...] = (),
-    **geometry: Any,
+    activation_params: Sequence[float] = (),
+    auto_pad: str | None = None,
+    dilations: Sequence[int] | None = None,
+    group: int | None = None,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
 ) -> Value:
     """Conv plus a residual, then an activation."""
+    window = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
+    y = b.Conv(x, w, bias, auto_pad=auto_pad, group=group, **window)
     settings = dict(zip(_PARAMETERS.get(activation, ()), activation_params, strict=False))
-    return _activated(b, plus(b.Conv(x, w, bias, **geometry), residual), activation, **settings)
+    return _activated(b, plus(y, residual), activation, **settings)
 
 
 @define("Gelu", "BiasGelu")
@@ -87,10 +112,15 @@ def quick_gelu(b: GraphBuilder, x: Value, *, alpha: float = _QUICK_ALPHA) -> Val
     return x * b.Sigmoid(x * alpha)
 
 
+def _mean(b: GraphBuilder, x: Value, axis: int = -1) -> Value:
+    """Over the axes from `axis` on. onnxruntime ignores negative axes when the tensor is empty."""
+    axes = range(axis, 0) if axis < 0 and x.shape is None else range(axis % x.rank, x.rank)
+    return b.ReduceMean(x, list(axes))
+
+
 def _inverse_rms(b: GraphBuilder, x: Value, epsilon: float, axis: int = -1) -> Value:
     """1 / sqrt(mean(x^2) + epsilon), over the axes from `axis` on."""
-    axes = range(axis, 0 if axis < 0 else x.rank)
-    return b.Reciprocal(b.Sqrt(b.ReduceMean(x * x, list(axes)) + epsilon))
+    return b.Reciprocal(b.Sqrt(_mean(b, x * x, axis) + epsilon))
 
 
 @define("SimplifiedLayerNormalization", widened=False)
@@ -104,7 +134,7 @@ def simplified_layer_normalization(
     return [b.cast(x * inverse * b.cast(scale, x), scale), b.cast(inverse, FLOAT32)]
 
 
-@define("SkipLayerNormalization")
+@define("SkipLayerNormalization", statistics=(1, 2))
 def skip_layer_normalization(
     b: GraphBuilder,
     x: Value,
@@ -113,16 +143,16 @@ def skip_layer_normalization(
     beta: Value | None = None,
     bias: Value | None = None,
     *,
-    epsilon: float = _FUSED_EPSILON,
+    epsilon: float = FUSED_EPSILON,
 ) -> list[Value]:
     """LayerNormalization of X + skip + bias. That sum is the fourth output."""
     total = plus(x, skip, bias)
     y = b.LayerNormalization(total, gamma, beta, epsilon=epsilon)
-    mean = b.ReduceMean(total, [-1])
+    mean = _mean(b, total)
     return [y, mean, _inverse_rms(b, total - mean, epsilon), total]
 
 
-@define("SkipSimplifiedLayerNormalization")
+@define("SkipSimplifiedLayerNormalization", statistics=(1, 2))
 def skip_simplified_layer_normalization(
     b: GraphBuilder,
     x: Value,
@@ -130,7 +160,7 @@ def skip_simplified_layer_normalization(
     gamma: Value,
     bias: Value | None = None,
     *,
-    epsilon: float = _FUSED_EPSILON,
+    epsilon: float = FUSED_EPSILON,
 ) -> list[Value]:
     """SimplifiedLayerNormalization of X + skip + bias. That sum is the fourth output."""
     total = plus(x, skip, bias)
@@ -151,7 +181,7 @@ def embed_layer_normalization(
     mask: Value | None = None,
     position_ids: Value | None = None,
     *,
-    epsilon: float = _FUSED_EPSILON,
+    epsilon: float = FUSED_EPSILON,
     mask_index_type: int = 1,
 ) -> list[Value]:
     """LayerNormalization of the sum of word, position and segment embeddings, and each mask's length."""
@@ -159,6 +189,13 @@ def embed_layer_normalization(
     total = b.Gather(words, ids) + b.Gather(positions, places)
     if segments is not None and segment_ids is not None:
         total += b.Gather(segments, segment_ids)
-    total = b.hint(total, [b.dim(ids, 0), b.dim(ids, 1), b.dim(words, 1)])
+    return normalized_embedding(b, total, ids, mask, gamma, beta, epsilon)
+
+
+def normalized_embedding(
+    b: GraphBuilder, total: Value, ids: Value, mask: Value | None, gamma: Value, beta: Value, epsilon: float
+) -> list[Value]:
+    """The outputs of EmbedLayerNormalization, from the sum of the embeddings."""
+    total = b.hint(total, [b.dim(ids, 0), b.dim(ids, 1), b.dim(gamma, 0)])
     kept = b.zeros_like(ids) if mask is None else b.cast(b.Equal(mask, 1), mask)
     return [b.LayerNormalization(total, gamma, beta, epsilon=epsilon), b.sum(kept, [1]), total]

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from gradcheck.errors import InputError
 from gradcheck.graph.builder import GraphBuilder
-from gradcheck.graph.values import Node, Value
+from gradcheck.graph.values import FLOAT32, Node, Value
 from gradcheck.protos import RUNTIME_DOMAIN
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -17,12 +17,16 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Definition:
     """`function(b, *inputs, **attributes)` gives the outputs. It raises InputError for a form that it lacks.
 
+    Its keyword-only parameters are the attributes that it knows, and `node` if it asks for the node itself.
     If `widened`, it computes in at least float32, as onnxruntime's kernels do, and its float outputs are
-    rounded once, to the type of the first float input.
+    rounded once: those in `statistics` to float32, and the others to the type of the first float input.
+    `opset` is given if it needs a newer one than the rules do.
     """
 
     function: Callable[..., Value | Sequence[Value]]
     widened: bool
+    statistics: tuple[int, ...] = ()
+    opset: int = 0
 
     @property
     def text(self) -> str:
@@ -35,27 +39,39 @@ class Definition:
             inputs.pop()
         floats = [x for x in inputs if x is not None and x.is_float] if self.widened else []
         inputs = [b.widen(x) if x is not None and x in floats else x for x in inputs]
+        signature = inspect.signature(self.function)
+        known = {name for name, formal in signature.parameters.items() if formal.kind == formal.KEYWORD_ONLY}
+        refuse(**{f"the attribute {name!r}": name not in known - {"node"} for name in node.attrs})
+        keywords = node.attrs | ({"node": node} if "node" in known else {})
         try:
-            inspect.signature(self.function).bind(b, *inputs, **node.attrs)
+            signature.bind(b, *inputs, **keywords)
         except TypeError as error:
             raise InputError(f"its definition does not cover this form: {error}") from None
-        found = self.function(b, *inputs, **node.attrs)
+        found = self.function(b, *inputs, **keywords)
         results = [found] if isinstance(found, Value) else list(found)
         if any(y is not None for y in node.outputs[len(results) :]):
             raise InputError(f"its definition has no output {len(results)}")
-        return [b.cast(y, floats[0]) if floats and y.is_float else y for y in results]
+        return [
+            b.cast(y, FLOAT32 if index in self.statistics else floats[0]) if floats and y.is_float else y
+            for index, y in enumerate(results)
+        ]
 
 
 DEFINITIONS: dict[tuple[str, str], Definition] = {}
 
 
 def define(
-    *names: str, domain: str = RUNTIME_DOMAIN, widened: bool = True
+    *names: str,
+    domain: str = RUNTIME_DOMAIN,
+    widened: bool = True,
+    statistics: tuple[int, ...] = (),
+    opset: int = 0,
 ) -> Callable[[_Function], _Function]:
     """Register a definition. Its docstring says what the operator computes, for the manual."""
 
     def register(function: _Function) -> _Function:
-        DEFINITIONS.update({(domain, name): Definition(function, widened) for name in names})
+        for name in names:
+            DEFINITIONS[domain, name] = Definition(function, widened, statistics, opset)
         return function
 
     return register
