@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from gradcheck.autodiff.editable import EditableModel, Named
-from gradcheck.autodiff.straight import BYPASSED, is_bypass
+from gradcheck.autodiff.straight import BYPASSED, is_bypass, twinned
 from gradcheck.autodiff.sweep import Sweep
 from gradcheck.errors import CutGradientWarning
 from gradcheck.graph import Node, Value
-from gradcheck.graph.values import BOOL
+from gradcheck.graph.values import BOOL, FLOAT32
 from gradcheck.phrases import first_few
 
 # The outputs of these depend on the shape of their input, and not on its values.
@@ -36,7 +36,7 @@ def warn_of_cuts(editable: EditableModel, wrt: Named, of: Named, callers: int = 
     A cut counts if what it rounds goes into an output as an amount. One that only yields a condition or an
     index counts if it leaves a variable with no gradient at all.
     """
-    edges = list(_edges(editable.builder, editable.nodes))
+    edges = _from_twins(list(_edges(editable.builder, editable.nodes)))
     if all(edge.flows for edge in edges):
         return ""
     flowing = [edge for edge in edges if edge.flows]
@@ -71,6 +71,20 @@ def _described(nodes: Sequence[Node]) -> str:
     return f"the {first.op_type} {which}" + (f" (one of {len(nodes)})" if len(nodes) > 1 else "")
 
 
+def _from_twins(edges: Sequence[_Edge]) -> list[_Edge]:
+    """With straight-through, what reads quantised integers and has no twin cuts the gradient of theirs.
+
+    The quantiser is then never the cause.
+    """
+    twins = {twinned(edge.node): edge.target for edge in edges if is_bypass(edge.node)}
+    return [
+        edge._replace(source=twins[edge.source], flows=False, is_amount=edge.target.type.dtype != BOOL)
+        if edge.source in twins
+        else edge
+        for edge in edges
+    ]
+
+
 def _edges(b: Sweep, nodes: Iterable[Node]) -> Iterator[_Edge]:
     for node in nodes:
         if node.graphs and not node.domain:
@@ -82,13 +96,18 @@ def _edges(b: Sweep, nodes: Iterable[Node]) -> Iterator[_Edge]:
             continue
         passes, carriers = b.rule_for(node).kind != "zero", b.carriers(node)
         for index, x in enumerate(() if node.op_type in _SHAPE_READERS else node.operands):
-            if x is None or (is_bypass(node) and not index) or (node.op_type == "CastLike" and index):
+            if x is None or (is_bypass(node) and index != 1) or (node.op_type == "CastLike" and index):
                 continue
             for y in (y for y in node.outputs if y is not None):
                 carries = x.is_float and y.is_float and carriers[index] is not None
-                converts = not y.is_float or (node.op_type in _CONVERTERS and not index)
+                converts = not y.is_float or (node.op_type in _CONVERTERS and not index) or _is_narrow(x)
                 is_amount = (carries or converts) and BOOL not in (x.type.dtype, y.type.dtype)
                 yield _Edge(x, y, node, carries and passes, is_amount)
+
+
+def _is_narrow(x: Value) -> bool:
+    """Whether it holds levels of a quantiser: no operator takes an index or a size of under 32 bits."""
+    return not x.is_float and x.dtype.itemsize < FLOAT32.itemsize
 
 
 def _links(node: Node) -> Iterator[tuple[Value | None, Value | None]]:

@@ -3,6 +3,8 @@
 Each rounded value gets a smooth twin, and a bypass node joins them: it has the rounded value, and hands its
 cotangent to the twin. Quantised integers have twins in floats, which follow them through whatever computes on
 them until they are floats again. The model's own results do not change.
+
+Where a twin cannot follow, the gradient is reported as cut, or refused if the operator has no rule.
 """
 
 from collections.abc import Iterable, Sequence
@@ -10,9 +12,10 @@ from typing import Any
 
 import ml_dtypes
 
+from gradcheck.autodiff.sweep import Sweep
 from gradcheck.graph import Node, Value, allowed_types, find_schema
 from gradcheck.graph.editing import OWN_DOMAIN
-from gradcheck.graph.values import BOOL, FLOAT32, live_nodes
+from gradcheck.graph.values import BOOL, FLOAT32, Type, live_nodes
 from gradcheck.rules import Builder, Gradients, Op, rule
 
 _BYPASS = "Bypass"
@@ -30,7 +33,12 @@ def is_bypass(node: Node) -> bool:
     return node.op_type == _BYPASS and node.domain == OWN_DOMAIN
 
 
-def bypass_rounding(b: Builder, nodes: Sequence[Node]) -> list[Node]:
+def twinned(node: Node) -> Value | None:
+    """The integers for which the output of this node stands, if it is such a bypass."""
+    return node.inputs[2] if is_bypass(node) and len(node.inputs) > 2 else None
+
+
+def bypass_rounding(b: Sweep, nodes: Sequence[Node]) -> list[Node]:
     """Emit the builder's nodes again, with twins and bypasses."""
     b.nodes.clear()
     _Twins(b).emit(nodes)
@@ -53,7 +61,7 @@ def drop_bypasses(b: Builder) -> None:
 
 
 class _Twins:
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Sweep) -> None:
         self._b = builder
         self._twins: dict[Value | None, Value] = {}
 
@@ -64,25 +72,52 @@ class _Twins:
                 with b.rewriting(graph) as inner:
                     self.emit(inner)
             b.nodes.append(node)
-            if not node.domain and not node.graphs and (y := node.outputs[0]) is not None:
+            if not self._twins.keys().isdisjoint(node.inputs) and b.rule_for(node).kind == "missing":
+                self._stand_in(node)
+            elif not node.domain and not node.graphs and (y := node.outputs[0]) is not None:
                 if (twin := self._twin(node)) is not None and y.is_float:
                     self._reroute(node, 0, twin)
                 elif twin is not None:
-                    self._twins[y] = self._joined(b.cast(y, twin), twin)
+                    self._pair(y, twin)
 
-    def _joined(self, exact: Value, twin: Value) -> Value:
-        (joined,) = self._b.add_node(
-            _BYPASS, OWN_DOMAIN, [exact, self._b.hint(self._b.alias(twin), exact.shape)], {}, 1
+    def _joined(self, exact: Value, twin: Value, *integers: Value) -> Value:
+        b = self._b
+        (joined,) = b.add_node(
+            _BYPASS, OWN_DOMAIN, [exact, b.hint(b.alias(twin), exact.shape), *integers], {}, 1
         )
         joined.known = exact.type
         return joined
+
+    def _pair(self, integers: Value, twin: Value) -> None:
+        self._twins[integers] = self._joined(self._b.cast(integers, twin), twin, integers)
+
+    def _frozen(self, x: Value) -> Value:
+        """`x` as a constant: no gradient passes, and none counts as cut."""
+        return self._joined(x, self._b.zeros_like(x))
+
+    def _stand_in(self, node: Node) -> None:
+        """The same call on the twins. It never runs: a gradient that comes its way is refused by name."""
+        inputs = [self._twins.get(x, x) for x in node.inputs]
+        twins = self._b.add_node(node.op_type, node.domain, inputs, dict(node.attrs), len(node.outputs))
+        for index, (y, twin) in enumerate(zip(node.outputs, twins, strict=True)):
+            if y is None or y.type.dtype == BOOL:
+                continue
+            twin.known = Type(FLOAT32, y.shape)
+            if y.type.dtype is None:  # It may hold integers.
+                self._twins[y] = twin
+            if y.is_float:
+                self._reroute(node, index, twin)
+            else:
+                self._pair(y, twin)
 
     def _reroute(self, node: Node, index: int, twin: Value | None) -> None:
         """Put a bypass between a node and the readers of one output. Without a twin, that is a constant."""
         b, y = self._b, node.outputs[index]
         assert y is not None
         node.proto, node.outputs[index] = None, (exact := Value(b, y.type, None, node))
-        b.define(y, self._joined(exact, b.zeros_like(exact) if twin is None else b.cast(twin, exact)))
+        if twin is not None and exact.type.dtype is not None:
+            twin = b.cast(twin, exact)
+        b.define(y, self._frozen(exact) if twin is None else self._joined(exact, twin))
 
     def _twin(self, node: Node) -> Value | None:
         """What the node's first output would be without rounding, if a gradient may come that way."""
@@ -98,8 +133,8 @@ class _Twins:
         if name == "DynamicQuantizeLinear":  # Its range follows its input, so nothing saturates.
             scale = b.require_output(node, 1)
             self._reroute(node, 1, None)
-            zero = b.cast(level := b.require_output(node, 2), FLOAT32)
-            self._twins[level] = self._joined(zero, b.zeros_like(zero))
+            zero = b.require_output(node, 2)
+            self._pair(zero, b.constant(0, FLOAT32))
             return x[0] / scale
         if self._twins.keys().isdisjoint(node.inputs) or y.dtype == BOOL:
             return None
@@ -132,7 +167,9 @@ class _Twins:
             return None
         formals = [schema.inputs[min(index, len(schema.inputs) - 1)] for index in range(len(node.inputs))]
         data = [
-            x for x, it in zip(node.inputs, formals, strict=True) if it.type_str == schema.outputs[0].type_str
+            x
+            for x, formal in zip(node.inputs, formals, strict=True)
+            if formal.type_str == schema.outputs[0].type_str
         ]
         if self._twins.keys().isdisjoint(data):
             return None
@@ -140,7 +177,7 @@ class _Twins:
         first, *others = b.add_node(node.op_type, "", inputs, dict(node.attrs), len(node.outputs))
         for y, twin in zip(node.outputs[1:], others, strict=True):
             if y is not None and twin.is_float:
-                self._twins[y] = self._joined(b.cast(y, twin), twin)
+                self._pair(y, twin)
         return first
 
     def _floats(self, x: Value) -> Value:
@@ -169,5 +206,5 @@ class _Twins:
         """`levels` where they round into the range of `y`'s type. Elsewhere no gradient passes."""
         b = self._b
         limits: Any = (ml_dtypes.iinfo if "int" in y.dtype.name else ml_dtypes.finfo)(y.dtype)
-        rounded = b.Round(levels) + zero
+        rounded = b.Round(self._frozen(levels)) + (self._frozen(zero) if isinstance(zero, Value) else zero)
         return b.Where((rounded >= float(limits.min)) & (rounded <= float(limits.max)), levels, 0)

@@ -8,6 +8,7 @@ import pytest
 
 import gradcheck
 from gradcheck import CutGradientWarning, InputError, differentiate, jacobian, jvp
+from gradcheck.errors import MissingRuleError
 
 X = np.float32([-20, -1.26, 0.04, 3, 12.74, 12.76])
 PAIR = "q = QuantizeLinear(x, scale, zero)  y = DequantizeLinear(q, scale, zero)"
@@ -89,6 +90,59 @@ def test_the_estimate_passes_inside_the_range_and_changes_no_output(nodes, slope
     np.testing.assert_allclose(gradient, np.broadcast_to(slopes, 6), 1e-6)
     with pytest.warns(CutGradientWarning):
         assert np.array_equal(y, run(differentiate(model(nodes, opset), loss="y"), x=X)[0])
+
+
+def between_quantisers(nodes, has_residual):
+    """`nodes` make `p` of the integers `q`, and may read the floats `x` and the int64 `first`."""
+    return f"""<opset_import: ["" : 21, "com.microsoft" : 1, "mine" : 1]> g (float[6] x) => (float[6] y)
+        <float scale = {{0.1}}, uint8 zero = {{100}}, int64 first = {{0}}, uint8[2] table = {{3, 4}}> {{
+        q = QuantizeLinear(x, scale, zero)  {nodes}  r = DequantizeLinear(p, scale, zero)
+        y = {"Add(r, x)" if has_residual else "Identity(r)"}
+    }}"""
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize(
+    ("nodes", "operator"),
+    [
+        ("p = BitwiseAnd(q, zero)", "BitwiseAnd"),
+        ("s = SequenceConstruct(q)  p = SequenceAt(s, first)", "SequenceConstruct"),
+        ("i = Cast<to = 7>(q)  p = Gather(table, i)", "Gather"),
+        ("d = DequantizeLinear(q, scale)  s = Sign(d)  p = QuantizeLinear(s, scale, zero)", "Sign"),
+        (
+            """p = Loop(first, "", q) <body = b (int64 i, bool go, uint8[6] old) => (bool on, uint8[6] new) {
+                on = Identity(go)  new = Identity(old) }>""",
+            "Loop",
+        ),
+    ],
+)
+def test_what_the_estimate_cannot_follow_is_named_in_place_of_the_quantiser(nodes, operator, has_residual):
+    with pytest.warns(CutGradientWarning, match=f"cut at the {operator} that computes '.', so") as caught:
+        differentiate(between_quantisers(nodes, has_residual), straight_through=True)
+    assert "straight" not in str(caught[0].message)
+
+
+@pytest.mark.parametrize("has_residual", [False, True])
+@pytest.mark.parametrize(
+    ("nodes", "reason"),
+    [
+        ("p = mine.Shuffle(q)", "mine.Shuffle"),
+        (
+            "p = com.microsoft.QLinearSigmoid<gain = 2>(q, scale, zero, scale, zero)",
+            "QLinearSigmoid .*'gain'",
+        ),
+    ],
+)
+def test_the_estimate_refuses_integers_in_an_operator_without_a_rule(nodes, reason, has_residual):
+    with pytest.raises(MissingRuleError, match=reason):
+        differentiate(between_quantisers(nodes, has_residual), straight_through=True)
+
+
+def test_an_operator_without_a_rule_may_read_integers_beside_the_gradients_way():
+    text = between_quantisers("aside = mine.Shuffle(q)  p = Identity(q)", False)
+    with warnings.catch_warnings(action="error"):
+        estimate = differentiate(text, straight_through=True)
+    assert [node.op_type for node in estimate.graph.node if node.domain] == ["Shuffle"]
 
 
 def test_the_other_derivatives_take_the_estimate_too():
