@@ -55,6 +55,7 @@ def command(
     from gradcheck.catalog import EDITION
     from gradcheck.catalog.reading import located, read_text
     from gradcheck.graph import write_atomically
+    from gradcheck.graph.writing import is_stream
     from gradcheck.report.terminal import show_baseline
     from gradcheck.suite import Suite
     from gradcheck.suite.baseline import Baseline
@@ -76,7 +77,8 @@ def command(
             print(f"Interrupted: {path} was not written.")
             raise typer.Exit(INTERRUPTED)
         baseline = Baseline(run.records, suite.retry(run))
-    saved = {key: _saved(key, settings, path) for key in options.given(context)}
+    folder = Path() if is_stream(path) else path.parent
+    saved = {key: _saved(key, settings, folder) for key in options.given(context)}
     if not update:
         head = {"command" if command else "backend": backend, "mode": run.backend.mode, "suite": EDITION}
         saved = head | saved | {"unsupported": "fail"}
@@ -153,12 +155,12 @@ def _mode_of(path: Path) -> str:
         ) from None
 
 
-def _saved(key: str, settings: "Config", path: Path) -> Any:
+def _saved(key: str, settings: "Config", folder: Path) -> Any:
     value = getattr(settings, key)
     if key == "cases":
-        return Path(os.path.relpath(value, path.parent)).as_posix()
+        return Path(os.path.relpath(value, folder)).as_posix()
     if key == "command":
-        return [_seen_from(path.parent, word, is_program=not index) for index, word in enumerate(value.words)]
+        return [_seen_from(folder, word, is_program=not index) for index, word in enumerate(value.words)]
     return list(dict.fromkeys(value)) if isinstance(value, tuple) else value
 
 
