@@ -114,13 +114,14 @@ def gradcheck(
                     order=order,
                     on_culprit=lambda *found: culprits.append(found),
                 )
+            # While the model is held, its files cannot be written over.
+            saved = _save(*culprits[0], save_case) if save_case is not None and culprits else ""
         if kernels.note:
             result = replace(result, message=f"{result.message}\n{kernels.note}".lstrip())
         if cut:
             result = replace(result, message=f"{result.message}\nwarning: {cut}".lstrip())
-        if save_case is not None and culprits:
-            line = _save(*culprits[0], save_case)
-            result = replace(result, message=f"{result.message}\n{line}")
+        if saved:
+            result = replace(result, message=f"{result.message}\n{saved}")
     if result.status == "fail":
         result = replace(result, message=f"{result.message}\nrerun with the same arguments and seed={seed}")
     if raise_exception and not result:

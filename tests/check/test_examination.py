@@ -67,6 +67,12 @@ def test_a_fault_that_no_node_shows_alone_does_not_pass(network, skewed):
     assert not quietly(network, weights=True, backend=skewed("b", 1.01, shows_interior=False, min_nodes=2))
 
 
+def test_the_saved_node_does_not_replace_the_model(network, skewed, tmp_path):
+    onnx.save(network, path := tmp_path / "network.onnx")
+    result = quietly(path, weights=True, backend=skewed("second", 1.01), save_case=path)
+    assert "the node was not saved" in result.message and onnx.load(path) == network
+
+
 def test_the_saved_node_fails_again_on_its_own(network, skewed, tmp_path):
     backend, path = skewed("second", 1.01), tmp_path / "node.toml"
     assert str(path) in quietly(network, weights=True, backend=backend, save_case=path).message
