@@ -10,10 +10,12 @@ What is packaged is the last commit, not the work tree. The script needs git and
 import argparse
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
 import tomllib
+from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -28,6 +30,8 @@ CONFIG = 'backend = "{}"\ninclude = ["Gemm/transB/*"]\ndtypes = ["float32"]\n'
 WRONG_BACKEND = '''
 from onnx import numpy_helper
 
+version = "1.0"
+
 
 def vjp(model, inputs, cotangents, wrt):
     """A dense layer whose weight gradient is the mean over the batch, where it should be the sum."""
@@ -37,14 +41,47 @@ def vjp(model, inputs, cotangents, wrt):
     gradients = {"x": dy @ w, "w": dy.T @ x / len(x)}
     return {"y": x @ w.T}, {name: gradients[name] for name in wrt}
 '''
+FILES = {
+    "dense.py": WRONG_BACKEND,
+    "dense.toml": CONFIG.format("dense")
+    + '[[expect]]\ncases = ["Gemm/*"]\nstatus = "fail"\nversions = "<2"\nwhy = "a mean for a sum"\n',
+    "sin.onnxtxt": '<ir_version: 8, opset_import: ["": 18]> g (float[2] x) => (float[2] y) { y = Sin(x) }',
+}
 
 
-def run(*command: object, folder: Path, status: int = 0) -> str:
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+@dataclass(frozen=True)
+class Use:
+    """Arguments of `gradcheck`, with what it has to say and its exit status."""
+
+    arguments: str
+    says: str
+    status: int = 0
+
+
+# With --oldest, each dependency is either put to work by the suite and the plugin, or has its uses here.
+USED_THROUGHOUT = {"ml_dtypes", "numpy", "onnx", "onnxruntime", "pytest"}
+# It matches `versions`, draws a progress bar, and takes a case that passes out of the expectation.
+UPDATE = Use("init dense.toml --update --jobs 1", "Wrote dense.toml")
+USES = {
+    "hypothesis": [Use("fuzz --backend precise --examples 20", "20 pass")],
+    "packaging": [UPDATE],
+    "protobuf": [Use("grad sin.onnxtxt -o sin.json", "Wrote sin.json")],
+    "rich": [UPDATE, Use("backends", "onnxruntime")],
+    "tomlkit": [UPDATE],
+    "typer": [Use("--help", "Exit status"), Use("grad sin.onnxtxt", "Missing option", status=2)],
+}
+
+
+def run(*command: object, folder: Path, status: int = 0, says: str = "", **variables: str) -> str:
+    # Without cached bytecode, each command would compile numpy, onnx and the rest anew.
+    unwanted = "PYTHONPATH", "PYTHONDONTWRITEBYTECODE"
+    environment = {key: value for key, value in os.environ.items() if key not in unwanted} | variables
     words = [str(word) for word in command]
     done = subprocess.run(words, cwd=folder, env=environment, capture_output=True, text=True)
     if done.returncode != status:
         sys.exit(f"{done.stdout}{done.stderr}\n{' '.join(words)}: status {done.returncode}, not {status}")
+    if says not in done.stdout + done.stderr:
+        sys.exit(f"{done.stdout}{done.stderr}\n{' '.join(words)} did not say {says!r}")
     return done.stdout
 
 
@@ -60,8 +97,16 @@ def build(clone: Path) -> dict[str, str]:
 
 
 def lower_bounds(clone: Path) -> list[str]:
+    """A pin for each dependency. One that has no lower bound, or that nothing here tries, is an error."""
     project = tomllib.loads((clone / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    return [item.replace(">=", "==") for item in project["dependencies"] if ">=" in item]
+    pins = []
+    for requirement in project["dependencies"]:
+        if not (bound := re.match(r"([\w.-]+)>=([\d.]+)", requirement)):
+            sys.exit(f"the dependency {requirement!r} needs a lower bound, as in 'numpy>=1.26'")
+        if bound[1] not in USES.keys() | USED_THROUGHOUT:
+            sys.exit(f"nothing tries the oldest {bound[1]}: add a command to USES")
+        pins.append(f"{bound[1]}=={bound[2]}")
+    return pins
 
 
 def check_files(clone: Path, programs: Path, project: Path) -> None:
@@ -85,17 +130,24 @@ def check_suite(programs: Path, project: Path, *arguments: str) -> str:
 
 def check_plugin(programs: Path, project: Path) -> None:
     """A config file of three lines passes onnxruntime and fails a wrong dense gradient."""
-    (project / "dense.py").write_text(WRONG_BACKEND)
     for backend, status, sign in (("onnxruntime", 0, " passed"), ("dense", 1, "wrong-value")):
         (project / "my.gradcheck.toml").write_text(CONFIG.format(backend))
-        if sign not in (output := run(programs / "pytest", folder=project, status=status)):
-            sys.exit(f"{output}\npytest did not say {sign!r} for {backend}")
+        run(programs / "pytest", folder=project, status=status, says=sign)
+
+
+def check_uses(programs: Path, project: Path) -> None:
+    """In colour, since rich draws progress bars only for a terminal."""
+    for use in dict.fromkeys(use for uses in USES.values() for use in uses):
+        command = programs / "gradcheck", *use.arguments.split()
+        run(*command, folder=project, status=use.status, says=use.says, FORCE_COLOR="1")
 
 
 def check(python: str, sources: dict[str, str], clone: Path, oldest: bool) -> None:
     with tempfile.TemporaryDirectory(prefix="gradcheck-") as scratch:
         project, environment = Path(scratch, "another project"), Path(scratch, "venv")
         project.mkdir()
+        for name, text in FILES.items():
+            (project / name).write_text(text)
         run(python, "-m", "venv", "--without-pip", environment, folder=Path.cwd())
         programs = environment / ("Scripts" if os.name == "nt" else "bin")
         pip = [sys.executable, "-m", "pip", "--python", environment]
@@ -111,6 +163,7 @@ def check(python: str, sources: dict[str, str], clone: Path, oldest: bool) -> No
             )
             check_files(clone, programs, project)
             if oldest:
+                check_uses(programs, project)
                 summary = check_suite(programs, project, "--quick", "--backend", "precise")
                 summary += ", " + check_suite(programs, project, *SOUND_IN_OLD_ONNXRUNTIME)
             else:
