@@ -87,7 +87,9 @@ class Expansion:
                     if output is not None:
                         if result.shape is not None:  # Or else the model's declaration tells the rank.
                             output.known = None
-                        b.define(output, b.alias(result))
+                        # The last node writes the output itself: onnxruntime has no Identity for 4 bits.
+                        is_last = result.node in part.nodes[-1:] and result.name is None
+                        b.define(output, result if is_last else b.alias(result))
         except (*MALFORMED, TypeError) as error:
             malformed = f"its attributes do not fit its inputs: {error!r}"
             self.refusals[node.domain, node.op_type] = (

@@ -160,6 +160,7 @@ ROUNDING = {
     ),
     "QDQ": (IMAGES, 13, qdq, PAIR),
     "QDQ, 16 bits": (IMAGES, 13, partial(qdq, types=("QUInt16", "QInt16"), per_channel=True), PAIR),
+    "QDQ, 4 bits throughout": (LAYERS, 18, partial(qdq, types=("QUInt4", "QInt4")), PAIR),
     "QDQ, 4-bit weights": (IMAGES, 18, partial(qdq, types=("QUInt8", "QInt4")), PAIR),
 }
 WEIGHTS_ONLY = {
