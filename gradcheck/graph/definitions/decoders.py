@@ -12,7 +12,7 @@ from gradcheck.graph.definitions.attention import (
     weighted_values,
 )
 from gradcheck.graph.definitions.registry import define, refuse
-from gradcheck.graph.values import FLOAT32, INT64, Node, Value
+from gradcheck.graph.values import INT64, Node, Value
 
 
 def _rotated(b: GraphBuilder, x: Value, positions: Value, cos: Value, sin: Value, interleaved: int) -> Value:
@@ -162,8 +162,8 @@ def group_query_attention(
     visible, has_sink = key < end, head_sink is not None or smooth_softmax == 1
     if local_window_size >= 0:
         # The kernel has two methods. Only the tiled one moves the window of a padded query past the keys.
-        is_single = node.inputs[0] is not None and node.inputs[0].dtype == FLOAT32
-        is_tiled = is_single and (keeps_cache(node) or past_key is not None) and not (softcap or has_sink)
+        is_wide = node.inputs[0] is not None and node.inputs[0].dtype == q.dtype
+        is_tiled = is_wide and (keeps_cache(node) or past_key is not None) and not (softcap or has_sink)
         visible &= key > (own if is_tiled else end - 1) - local_window_size
     scores = b.hint(b.Where(visible, scores, HIDDEN), shape)
     if not has_sink:
