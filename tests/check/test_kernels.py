@@ -21,7 +21,7 @@ def test_a_right_definition_passes_without_a_word():
 
 @pytest.mark.parametrize("backend", ["onnxruntime", "precise"])
 def test_a_definition_that_ignores_an_attribute_is_called_our_error(monkeypatch, backend):
-    redefine(monkeypatch, lambda b, x, alpha: x * b.Sigmoid(x * 1.702))
+    redefine(monkeypatch, lambda b, x, *, alpha: x * b.Sigmoid(x * 1.702))
     result = gradcheck(MODEL.format("float"), backend=backend, raise_exception=False)
     assert result.status == "inconclusive"
     assert "definition of com.microsoft.QuickGelu is not the function" in result.message
@@ -29,7 +29,7 @@ def test_a_definition_that_ignores_an_attribute_is_called_our_error(monkeypatch,
 
 
 def test_the_kernels_run_in_a_worker_if_the_backend_does(monkeypatch):
-    redefine(monkeypatch, lambda b, x, alpha: x * b.Sigmoid(x * alpha) + 0.001)
+    redefine(monkeypatch, lambda b, x, *, alpha: x * b.Sigmoid(x * alpha) + 0.001)
     with open_backend("onnxruntime", isolated=True) as engine:
         result = gradcheck(MODEL.format("float"), backend=engine, raise_exception=False)
     assert (result.status, "gradcheck's error" in result.message) == ("inconclusive", True)
