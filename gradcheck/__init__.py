@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from gradcheck.check.partition import check_partition as check_partition
     from gradcheck.errors import CutGradientWarning as CutGradientWarning
     from gradcheck.errors import GradcheckError as GradcheckError
+    from gradcheck.errors import GuessedWeightsWarning as GuessedWeightsWarning
     from gradcheck.errors import InputError as InputError
     from gradcheck.oracle import forward as forward
     from gradcheck.result import Result as Result
@@ -29,6 +30,7 @@ __version__ = "0.2.0"
 _HOMES = {
     "CutGradientWarning": "errors",
     "GradcheckError": "errors",
+    "GuessedWeightsWarning": "errors",
     "InputError": "errors",
     "Result": "result",
     "Trainer": "training",

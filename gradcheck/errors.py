@@ -27,6 +27,10 @@ class CutGradientWarning(UserWarning):
     """An operator that is constant between its jumps stops the gradient. The message names it."""
 
 
+class GuessedWeightsWarning(UserWarning):
+    """A model does not say whether some tensors are parameters. The message names them, and what was done."""
+
+
 class UnsupportedError(NotImplementedError):
     """A backend, or the oracle, says that it cannot run this model."""
 

@@ -68,7 +68,17 @@ def command(
         list[str] | None, _setting("GLOB", "Train only these weights or modules. Repeatable.")
     ] = None,
     freeze: Annotated[list[str] | None, _setting("GLOB", "Do not train these. Repeatable.")] = None,
-    class_axis: Annotated[int | None, _setting("N", "The axis of the classes. Default: 1.")] = None,
+    class_axis: Annotated[
+        int | None, _setting("N", "The axis of the classes. Default: a final softmax's, or 1.")
+    ] = None,
+    from_logits: Annotated[
+        bool | None,
+        _setting(
+            None,
+            "Whether the output holds logits, if the graph does not show it.",
+            "--from-logits/--no-from-logits",
+        ),
+    ] = None,
     batch_statistics: Annotated[
         bool, _setting(None, "Run BatchNormalization in training mode.", "--batch-statistics")
     ] = False,
@@ -93,7 +103,7 @@ def command(
     given: dict[str, Any] = {"loss": loss, "optimizer": optimizer}
     given |= {"train": train or None, "freeze": freeze or None, "class_axis": class_axis}
     given |= {"batch_statistics": batch_statistics or None, "straight_through": straight_through or None}
-    given |= {"ignore_index": ignore_index, "max_norm": max_norm}
+    given |= {"ignore_index": ignore_index, "max_norm": max_norm, "from_logits": from_logits}
     settings = {name: value for name, value in given.items() if value is not None}
     source, sets = load_model(model), [(path, read_arrays(path)) for path in (data, validation) if path]
     if source.training_info and settings:
@@ -175,7 +185,8 @@ def _can_train(model: "ModelProto", backend: str, batch: "Arrays") -> bool:
 def _selection(model: "ModelProto", trainer: "Trainer") -> Iterator[str]:
     """What is trained, under the names of PyTorch's modules where the file has kept them."""
     from gradcheck.graph import is_float
-    from gradcheck.training.origins import constant_tables, module_paths
+    from gradcheck.training.origins import module_paths
+    from gradcheck.training.tables import constant_tables
 
     sizes = {
         it.name: math.prod(it.dims) for it in model.graph.initializer if is_float(it.data_type) and it.dims
@@ -189,7 +200,8 @@ def _selection(model: "ModelProto", trainer: "Trainer") -> Iterator[str]:
         yield f"  {name}{path} {list(shape)}"
     if len(trainer.weights) > _MOST_LISTED:
         yield f"  and {len(trainer.weights) - _MOST_LISTED:,} more"
-    if tables := sorted(constant_tables(model.graph) & sizes.keys() - trainer.weights.keys()):
+    left = {t.name: t for t in model.graph.initializer if t.name in sizes and t.name not in trainer.weights}
+    if tables := sorted(constant_tables(model.graph, left)):
         yield f"Left as constant tables: {options.listed(tables)}"
 
 

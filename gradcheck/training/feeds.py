@@ -15,7 +15,7 @@ from gradcheck.graph.convert import type_from_proto
 from gradcheck.graph.training_info import tensor_type
 from gradcheck.inputs.given import ShapeError, conform
 from gradcheck.protos import producers_of
-from gradcheck.training.losses import TARGET
+from gradcheck.training.losses import TARGET, assumed_classes, check_class_axis
 from gradcheck.training.stages import Stage
 
 _CLASSIFIERS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
@@ -42,6 +42,7 @@ class FeedValidator:
         self.required: dict[str, Type] = {}
         self._labels: dict[str, tuple[int | None, int | None]] = {}
         self._table_sizes: dict[str, int] = {}
+        self._assumed_classes = assumed_classes(model)
         for step in steps:
             needed = set(required_inputs(step.model)) - self._variables
             self.required |= {
@@ -75,6 +76,7 @@ class FeedValidator:
             raise
         if missing := [name for name in self.required if name not in feeds]:
             raise InputError(f"no value for {', '.join(map(repr, missing))}. {takes}")
+        check_class_axis(self._assumed_classes, checked)
         lengths = [len(x) for name in self.required if isinstance(x := checked[name], np.ndarray) and x.ndim]
         if lengths and not any(lengths):
             raise InputError("the batch is empty")

@@ -1,5 +1,6 @@
 """Training trains what the user means."""
 
+import warnings
 from copy import deepcopy
 
 import numpy as np
@@ -7,7 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from gradcheck import CutGradientWarning, InputError, Trainer, training_model
+from gradcheck import CutGradientWarning, GuessedWeightsWarning, InputError, Trainer, training_model
 
 ROUNDED = (
     "g (float[N,4] x) => (float[N,3] y) { s = Mul(w, ten) r = Round(s) q = Div(r, ten) y = MatMul(x, q) }"
@@ -132,3 +133,47 @@ def test_external_data_inside_training_info_is_loaded(build, batch, tmp_path):
 def test_bad_settings_are_refused(settings, message, build):
     with pytest.raises(InputError, match=message):
         training_model(build(), **settings)
+
+
+@pytest.mark.parametrize("opset", [9, 18])
+@pytest.mark.filterwarnings("error::gradcheck.GuessedWeightsWarning")
+def test_weights_in_constant_nodes_train_as_initializers_do(opset, build, batch):
+    plain, held = build(opset=opset), build(opset=opset)
+    for tensor in held.graph.initializer:
+        held.graph.node.insert(0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor))
+    del held.graph.initializer[:]
+    first, second = (Trainer(training_model(model, learning_rate=0.1)) for model in (plain, held))
+    assert [first.step(batch()) for _ in range(3)] == [second.step(batch()) for _ in range(3)]
+    assert second.weights == first.weights
+
+
+def test_weights_inside_branches_train_apart_though_they_share_a_name():
+    branch = (
+        "{0}_branch = {0} () => (float[2] r) {{ w = Constant<value_floats = [{1}, {1}]>() r = Mul(x, w) }}"
+    )
+    branches = f"{branch.format('then', 1.0)}, {branch.format('else', 2.0)}"
+    text = f"g (float[2] x, bool c) => (float[2] y) {{ y = If<{branches}>(c) }}"
+    trainer = Trainer(training_model(text, loss="y", optimizer="sgd", learning_rate=0.25))
+    losses = [trainer.step({"x": [1, 1], "c": c}) for c in (True, True, False, False)]
+    assert losses == [2, 1.5, 4, 3.5]
+
+
+def test_a_scalar_of_a_plain_file_is_left_with_a_warning_unless_it_belongs_to_a_formula():
+    text = """g (float[N,2] x) => (float[N,2] y) <float[2,2] w = {1, 2, 3, 4}, float root = {1.41421356}> {
+        t = Constant<value_float = 3.0>() h = MatMul(x, w) s = Div(h, root) e = Erf(s) y = Mul(e, t) }"""
+    with warnings.catch_warnings(action="error"):
+        assert list(Trainer(training_model(text)).weights) == ["w"]
+        assert list(Trainer(training_model(text, train=["*", "t"])).weights) == ["w", "t"]
+    stored = text.replace("t = Constant<value_float = 3.0>()", "").replace(
+        "<float[", "<float t = {3}, float["
+    )
+    with pytest.warns(GuessedWeightsWarning, match=r"not trained: 't' \((.|\n)*train=\['\*', 't'\]"):
+        assert list(Trainer(training_model(stored)).weights) == ["w"]
+
+
+def test_a_constant_vector_that_two_layers_read_may_have_been_merged(build):
+    text = "g (float[N,4] x) => (float[N,4] y) { h = Gemm(x, w1, b) y = Gemm(h, w2, b) }"
+    with pytest.warns(GuessedWeightsWarning, match="trained: 'b' .as one for several layers"):
+        training_model(build(text, {"w1": (4, 4), "w2": (4, 4), "b": np.zeros(4, "f")}))
+    with warnings.catch_warnings(action="error"):
+        training_model(build(text, {"w1": (4, 4), "w2": (4, 4), "b": (4,)}))
