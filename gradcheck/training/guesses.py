@@ -11,8 +11,9 @@ from onnx import ModelProto, NodeProto, numpy_helper
 from gradcheck.graph import all_graphs, is_float, required_inputs
 from gradcheck.protos import all_nodes, canonical_domain, producers_of
 from gradcheck.training.constants import stored_tensors
-from gradcheck.training.copies import is_uniform
+from gradcheck.training.copies import Array, is_uniform
 from gradcheck.training.origins import INVENTED, Parameters, module_of
+from gradcheck.training.probabilities import CONVERSIONS, RESHAPES
 from gradcheck.training.tables import constant_tables
 
 # How the names of parameters end, in PyTorch's own modules and in common transformers.
@@ -21,30 +22,18 @@ _PARAMETER = re.compile(
     r"|pos|wpe|cls|\w*(pos|position|positional)_?emb\w*|\w*_token|class_embedding|\w*bias_table)$"
 )
 # In files from elsewhere, these are customary as well.
-_SHORT_NAME = re.compile(r"(^|[./_])([wb]\d*|weights?|bias|kernel)($|[.:/_])", re.IGNORECASE)
+_SHORT_NAME = re.compile(r"(^|[./_])([wb]\d*|weights?|bias|kernel)($|[.:/_ ])", re.IGNORECASE)
 _BUFFER = re.compile(
-    r"(^|[._])(?<!log_)(mean|std|stdev|stddev|var|variance|mask|eps|freqs?|running|buffer)($|[._\d])|[._]_?[uv]$"
+    r"(^|[._])(?<!log_)(mean|std|stdev|stddev|var|variance|mask|eps|freqs?|running|buffer)(_\w+|\d+)?$"
+    r"|(weight_u|\._[uv])$"  # The vectors of a spectral norm.
 )
 # The names that exporters and optimisers give to a literal.
-_LITERAL = re.compile(r".*const.*|ortshared_\w+|scalar_tensor\w*|val_\d+|_v_\d+", re.IGNORECASE)
+_LITERAL = re.compile(r".*Constant(_\d+)?_output_\d.*|ortshared_\w+|scalar_tensor\w*|val_\d+|_v_\d+")
+_FOREIGN_LITERAL = re.compile(r"(^|[^a-z])const(ant)?($|[^a-z])", re.IGNORECASE)
 
 _LAYERS = ("Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "Einsum")
 _RECURRENT_WEIGHTS = (1, 2, 3, 7)
-_MOVES = (
-    *(
-        "Identity",
-        "Transpose",
-        "Reshape",
-        "Flatten",
-        "Squeeze",
-        "Unsqueeze",
-        "Slice",
-        "Split",
-        "Expand",
-        "Tile",
-    ),
-    *("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear", "Dropout"),
-)
+_MOVES = (*RESHAPES, *CONVERSIONS, "Transpose", "Slice", "Split", "Expand", "Tile", "Dropout")
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 # The two constants of GELU's approximation by tanh, and that of its approximation by a sigmoid.
 _GELU = (0.044715, math.sqrt(2 / math.pi), 1.702)
@@ -94,28 +83,26 @@ class _Judge:
     def is_scalar(self, name: str) -> bool:
         """Some exporters write their literals with rank 1."""
         dims = self.tensors[name].dims
-        maybe_literal = name not in self._initializers or _LITERAL.fullmatch(name)
+        maybe_literal = name not in self._initializers or self._is_literal(name)
         return not dims or bool(math.prod(dims) == 1 and maybe_literal and not self._has_role(name))
 
     def scalar(self, name: str) -> tuple[bool, str]:
-        is_stored = name in self._initializers and not _LITERAL.fullmatch(name)
+        is_stored = name in self._initializers and not self._is_literal(name)
         if not (is_stored or self._is_named_as_parameter(name)):
             return False, ""
         uses = list(self._uses(name))
-        if all("Quantize" in node.op_type or "Dequantize" in node.op_type or node.domain for node, _ in uses):
+        if all(node.op_type in CONVERSIONS or node.domain for node, _ in uses):
             return False, ""
         # TorchScript stores only parameters and buffers under a path, and writes literals as nodes.
         if self._from_torch and is_stored and not INVENTED.fullmatch(name):
-            return not _BUFFER.search(name), "" if _PARAMETER.search(
-                name
-            ) else "it may be a parameter or a buffer"
+            return not _BUFFER.search(name), "it may be a parameter or a buffer"
         if self._is_part_of_formula(name, uses) and not self._is_named_as_parameter(name):
             return False, ""
         return False, "a single number may be a parameter or a constant"
 
     def _is_part_of_formula(self, name: str, uses: list[tuple[NodeProto, int]]) -> bool:
         """Whether this is an exponent, an epsilon, or a constant of attention or of an activation."""
-        size = abs(float(numpy_helper.to_array(self.tensors[name]).item()))
+        size = abs(float(self._value(name).item()))
         if (
             not any(node.op_type in _ARITHMETIC for node, _ in uses)
             or size >= _PENALTY
@@ -141,52 +128,48 @@ class _Judge:
         )
 
     def array(self, name: str) -> tuple[bool, str]:
-        is_literal = bool(_LITERAL.fullmatch(name)) and not name.startswith("val_")
+        is_literal = self._is_literal(name) and not name.startswith("val_")
         is_stray = name not in self._initializers and bool(self._initializers)
         if self._from_torch and self._initializers and is_literal:
             return False, ""
         if self._is_named_as_parameter(name):
             return True, ""
         uses, has_role = list(self._uses(name)), self._has_role(name)
-        if is_stray and (has_role or not is_uniform(numpy_helper.to_array(self.tensors[name]))):
+        if is_stray and (has_role or not is_uniform(self._value(name))):
             return has_role and not self._from_torch, "it is in a Constant node, unlike the other weights"
-        if (
-            name not in self._initializers
-            and not has_role
-            and is_uniform(numpy_helper.to_array(self.tensors[name]))
-        ):
+        if name not in self._initializers and not has_role and is_uniform(self._value(name)):
             return False, ""
         if self._from_torch and INVENTED.fullmatch(name) and has_role:
             return True, self._doubt_about_folded(name, uses)
         has_path = self._from_torch and not is_literal and not INVENTED.fullmatch(name)
-        if any(self._is_norm_weight(*use) for use in uses) or (has_role and not has_path):
+        if has_role and not has_path:
             return True, ""
         if _BUFFER.search(name):
             return False, "it has the name of a buffer"
+        if any(self._is_norm_weight(*use) for use in uses):
+            return True, ""
         if uses and all(self._normalises_input(*use) for use in uses):
             return False, "it seems to normalise an input"
-        x = numpy_helper.to_array(self.tensors[name])
+        x = self._value(name)
         if not is_uniform(x) and np.isin(x, (0, 1)).all() and all(node.op_type == "Mul" for node, _ in uses):
             return False, "it looks like a mask"
         return True, "it may be a parameter or a buffer"
 
     def doubt_about_sharing(self, name: str) -> str:
         """Optimisers merge the equal scales and biases of new layers, and leave no mark."""
-        nodes = [node for node, _ in self._readers[name]]
+        nodes = list({node.output[0]: node for node, _ in self._readers[name]}.values())
         if len(nodes) < 2 or len(self.tensors[name].dims) != 1 or not self._has_role(name):
             return ""
         # TorchScript's names show a module that is called again.
         modules = {re.sub(r"_\d+\b", "", module_of(node)) for node in nodes}
         is_one_module = len(modules) == 1 and all(node.name.startswith("/") for node in nodes)
-        if (is_one_module and name in self._initializers) or not is_uniform(
-            numpy_helper.to_array(self.tensors[name])
-        ):
+        if (is_one_module and name in self._initializers) or not is_uniform(self._value(name)):
             return ""
         return "as one for several layers, whose equal parameters may have been merged"
 
     def _doubt_about_folded(self, name: str, uses: list[tuple[NodeProto, int]]) -> str:
         """TorchScript renames a Linear's matrix for MatMul, and both tensors of a Conv with a norm."""
-        x = numpy_helper.to_array(self.tensors[name])
+        x = self._value(name)
         for node in (node for node, _ in uses if name.startswith(f"onnx::{node.op_type}_")):
             absorbed = len(node.input) == 3 and all(map(INVENTED.fullmatch, node.input[1:]))
             is_pruned = node.op_type == "MatMul" and _PRUNED < np.mean(x == 0) < 1
@@ -195,6 +178,12 @@ class _Judge:
                     "it was folded from other tensors; an export with do_constant_folding=False keeps those"
                 )
         return ""
+
+    def _value(self, name: str) -> Array:
+        return numpy_helper.to_array(self.tensors[name])
+
+    def _is_literal(self, name: str) -> bool:
+        return bool(_LITERAL.fullmatch(name) or (not self._from_torch and _FOREIGN_LITERAL.search(name)))
 
     def _is_named_as_parameter(self, name: str) -> bool:
         return bool(_PARAMETER.search(name) or (not self._from_torch and _SHORT_NAME.search(name)))

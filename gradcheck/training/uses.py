@@ -83,12 +83,14 @@ class Uses:
         if name in self._parameters:
             return Origin((name,))
         sources = [name, *self._folded.get(name, ())]
-        calls = {stem(source) for source in sources if source not in self._parameters.keys() | self._buffers}
-        calls = {call for call in calls if "." not in call}  # No call has a dot, as our own copies do.
+        others = (
+            source for source in sources if source not in self._parameters and source not in self._buffers
+        )
+        calls = {stem(source) for source in others if "." not in source}  # Only our own copies have a dot.
         parameters = tuple(source for source in sources if source in self._parameters)
         if calls - MOVES - _INTERNAL == {"zeros", "linear"}:  # A recurrent cell's first state gives its bias.
             parameters = tuple(path for path in parameters if leaf(path).startswith("bias"))
-            calls = calls & PARTS - {"select", "unbind", "getitem"} | {"expand"}
+            calls = (calls & {"slice", "split", "chunk"}) | {"expand"}
         is_filled = stem(name).endswith("_like") or stem(name).startswith("new_")
         if not parameters or is_filled:
             return Origin(has_buffer=not self._buffers.isdisjoint(sources))

@@ -60,7 +60,7 @@ def residual_cnn():
 def unet():
     def forward(net, x):
         skip = net.first(x)
-        return net.last(torch.cat([skip, net.up(net.down(skip))], 1))
+        return net.reconstruct(torch.cat([skip, net.up(net.down(skip))], 1))
 
     def stage(layer):
         return nn.Sequential(layer, nn.GroupNorm(2, 4), nn.Tanh())
@@ -71,7 +71,7 @@ def unet():
         "up": nn.ConvTranspose2d(4, 4, 2, 2),
     }
     parts = {name: stage(layer) for name, layer in stages.items()}
-    return Net(forward, last=nn.Conv2d(8, 2, 1), **parts), torch.randn(2, 1, 4, 4)
+    return Net(forward, reconstruct=nn.Conv2d(8, 2, 1), **parts), torch.randn(2, 1, 4, 4)
 
 
 def decoder():
