@@ -3,9 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
-from gradcheck.check.functions.examination import Mode, examine_function
 from gradcheck.check.functions.jax_library import Jax
+from gradcheck.check.functions.subject import FunctionSubject
+from gradcheck.check.subject import Mode
 from gradcheck.errors import GradcheckError, InputError
 
 __all__ = ["check_grads"]
@@ -35,6 +37,6 @@ def check_grads(
         ]:
             flat = flat_function(f, tuple(args), library=Jax(linearize))
             with flat.library.session():
-                result = examine_function(flat, chosen, order=order, derived=chosen, may_be_empty=True)
+                result = examine(FunctionSubject(flat, chosen, derived=chosen, may_be_empty=True), order)
             if not result:
                 raise GradcheckError(result)

@@ -17,6 +17,7 @@ Reason = Literal[
     "timeout",
 ]
 SecondRun = Literal["values", "sizes"]
+Condition = Literal["other-inputs", "second-time", "strided", "absent", "batched", "one-sign", "broadcast"]
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ import numpy as np
 import torch
 from torch.autograd.gradcheck import GradcheckError
 
+from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
-from gradcheck.check.functions.examination import Mode, examine_function
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.problem import FunctionProblem, at_the_point
-from gradcheck.check.functions.reverse import Extras
+from gradcheck.check.functions.subject import FunctionSubject
 from gradcheck.check.functions.trees import flatten
+from gradcheck.check.subject import Mode
 from gradcheck.errors import InputError
+from gradcheck.result import Condition
 
 __all__ = ["GradcheckError", "gradcheck", "gradgradcheck"]
 
@@ -46,7 +47,7 @@ def gradcheck(
     modes = _modes(check_backward_ad=check_backward_ad, check_forward_ad=check_forward_ad)
     flat = _flat(func, inputs, masked)
     with flat.library.session():
-        return _check(flat, modes, Extras(check_undefined_grad, check_batched_grad), raise_exception)
+        return _check(flat, modes, _skipped(check_undefined_grad, check_batched_grad), raise_exception)
 
 
 def gradgradcheck(
@@ -73,20 +74,19 @@ def gradgradcheck(
     modes = _modes(check_rev_over_rev=check_rev_over_rev, check_fwd_over_rev=check_fwd_over_rev)
     flat = _flat(func, inputs, masked)
     with flat.library.session():
-        sizes = at_the_point(flat)[1]
+        first = FunctionSubject(flat, ["reverse"])
         outputs = {name: y for name, y in flat.pullback(flat.fresh())[0].items() if y.requires_grad}
         if grad_outputs is None:
-            problem = FunctionProblem(flat, outputs, sizes, 0)
             spaced = {name: np.empty((*y.shape, 2))[..., 0] for name, y in outputs.items()}
-            seeds = problem.seeds(problem.cotangents, spaced if gen_non_contig_grad_outputs else None)
+            seeds = outputs and first.seeds(first.cotangents, spaced if gen_non_contig_grad_outputs else None)
         elif len(given := [it for it in _as_tuple(grad_outputs) if it is not None]) == len(outputs):
             seeds = dict(zip(outputs, given, strict=True))
         else:
             raise InputError(
                 f"`grad_outputs` has {len(given)} tensors for {len(outputs)} differentiable outputs"
             )
-        extras = Extras(check_undefined_grad, check_batched_grad)
-        return not seeds or _check(flat.derivative(seeds), modes, extras, raise_exception)
+        skipped = _skipped(check_undefined_grad, check_batched_grad)
+        return not seeds or _check(flat.derivative(seeds), modes, skipped, raise_exception)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -101,6 +101,11 @@ def _modes(**wanted: bool) -> list[Mode]:
     return [mode for mode, is_wanted in zip(modes, wanted.values(), strict=True) if is_wanted]
 
 
+def _skipped(check_undefined_grad: bool, check_batched_grad: bool) -> list[Condition]:
+    wanted: dict[Condition, bool] = {"absent": check_undefined_grad, "batched": check_batched_grad}
+    return [condition for condition, is_wanted in wanted.items() if not is_wanted]
+
+
 def _flat(func: Callable[..., Any], inputs: Any, masked: bool | None) -> FlatFunction:
     tensors = [
         x for x in flatten(_as_tuple(inputs), "")[0].values() if torch.is_tensor(x) and x.requires_grad
@@ -113,9 +118,11 @@ def _flat(func: Callable[..., Any], inputs: Any, masked: bool | None) -> FlatFun
     return flat.without_optional()
 
 
-def _check(flat: FlatFunction, modes: Sequence[Mode], extras: Extras, raise_exception: bool) -> bool:
+def _check(
+    flat: FlatFunction, modes: Sequence[Mode], skipped: Sequence[Condition], raise_exception: bool
+) -> bool:
     __tracebackhide__ = True
-    result = examine_function(flat, modes, extras=extras, may_be_empty=True)
+    result = examine(FunctionSubject(flat, modes, skipped=skipped, may_be_empty=True))
     if raise_exception and not result:
         raise GradcheckError(str(result))
     return bool(result)

@@ -15,7 +15,7 @@ from onnx import TensorProto, helper, numpy_helper
 from gradcheck import CutGradientWarning, Result, differentiate, hessian, jacobian, jvp
 from gradcheck.backends import open_backend
 from gradcheck.catalog import Case, bundled_cases, installed_opset, instantiate
-from gradcheck.check import Problem, examine
+from gradcheck.check import ModelSubject, Problem, examine
 from gradcheck.protos import copy_of, output_names
 
 
@@ -81,20 +81,22 @@ def verdicts(case: Case) -> dict[str, Result]:
     with warnings.catch_warnings(action="ignore", category=CutGradientWarning):
         found = {
             "jacobian": examine(
-                problem, open_backend(Derivatives(precise), "native"), model=model, locate=False
+                ModelSubject(problem, open_backend(Derivatives(precise), "native"), model, locate=False)
             )
         }
         if problem.computed.intersection(case.wrt):  # The judge has no tangents for inner values.
             return found
         found["jvp"] = examine(
-            problem, open_backend(Derivatives(precise), "forward"), model=model, locate=False
+            ModelSubject(problem, open_backend(Derivatives(precise), "forward"), model, locate=False)
         )
         if not case.tags & {"kink", "edge"} and not problem.open_steps:
             summed = with_loss(model, problem)
             first = differentiate(summed, case.wrt, loss="total_loss")
             del first.graph.output[: -len(case.wrt)]
             second = Problem(first, problem.inputs, case.wrt, problem.seed, may_be_empty=True)
-            found["hessian"] = examine(second, open_backend(Hessians(precise, summed)), locate=False)
+            found["hessian"] = examine(
+                ModelSubject(second, open_backend(Hessians(precise, summed)), locate=False)
+            )
     return found
 
 

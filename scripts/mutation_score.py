@@ -33,7 +33,7 @@ import gradcheck.rules
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import open_backend
 from gradcheck.catalog import STATIC, Case, bundled_cases, case_id, installed_opset
-from gradcheck.check import examine
+from gradcheck.check import ModelSubject, examine
 from gradcheck.rules import cost
 from gradcheck.suite.checks import CaseCheck
 
@@ -119,7 +119,7 @@ class Probe:
     def _examine(self) -> Any:
         self.problem._second.clear()  # The rules build the second order's problem.
         return examine(
-            self.problem, self.engine, model=self.model, wrt=self.wrt, order=self.order, locate=False
+            ModelSubject(self.problem, self.engine, self.model, self.wrt, locate=False), self.order
         )
 
 

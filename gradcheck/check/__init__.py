@@ -2,8 +2,7 @@
 
 from gradcheck.check.api import gradcheck
 from gradcheck.check.examination import examine
+from gradcheck.check.model_subject import ModelSubject
 from gradcheck.check.problem import Expected, Problem
 
-Subject = Problem  # Its name in release 0.1.
-
-__all__ = ["Expected", "Problem", "Subject", "examine", "gradcheck"]
+__all__ = ["Expected", "ModelSubject", "Problem", "examine", "gradcheck"]

@@ -1,26 +1,18 @@
-"""Asking a backend for gradients, and holding its answer against the oracle."""
+"""Holding an engine's answer against the oracle."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import combinations
-from typing import Protocol
 
 import numpy as np
-import onnx
 
-from gradcheck.backends import Engine
-from gradcheck.check import pinning
 from gradcheck.check.evidence import Evidence, Malformed, wrong_form
-from gradcheck.check.forward import Pushforward
 from gradcheck.check.leaves import leaves, rebuild
-from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, Values
-from gradcheck.check.verdict import decide
-from gradcheck.errors import BackendError, BackendTimeoutError, UnsupportedError
+from gradcheck.check.subject import Answer, Arrays
+from gradcheck.errors import BackendError, UnsupportedError
 from gradcheck.numeric import Array, Discrepancy, Excuse, coarsest, compare_output
 from gradcheck.oracle import Dispute, Value
-from gradcheck.protos import required_inputs
-from gradcheck.result import Result
 
 REFUSALS = (UnsupportedError, BackendError)
 """What an engine raises in place of an answer."""
@@ -34,103 +26,46 @@ _SURE_SHARE = 0.5
 _MOST_DISPUTES = 4
 
 
-class Differentiator(Protocol):
-    """The part of an `Engine` that is asked."""
-
-    def vjp(
-        self,
-        model: onnx.ModelProto,
-        inputs: Mapping[str, Value],
-        cotangents: Mapping[str, Value],
-        wrt: Sequence[str],
-    ) -> tuple[Values, Values]: ...
-
-
-@dataclass(frozen=True)
-class Answer:
-    """A backend's answer, as far as it gave one."""
-
-    evidence: Evidence
-    problem: Problem
-    """As it was compared: following the backend's draws, and in a deep network its branches."""
-    gradients: Values = field(default_factory=dict)
-    shows_branches: bool = False
+def read_answer(
+    problem: Problem, outputs: Values, gradients: Values, wrt: Sequence[str], cotangents: Arrays | None = None
+) -> Answer:
+    """What an engine gave, for the problem's own cotangents unless there are others."""
+    cotangents = cotangents or problem.flat_cotangents
+    claims: dict[str, Array] = {}
+    for name in wrt:
+        wanted, given = leaves({name: problem.variables[name]}), leaves({name: gradients.get(name)})
+        if given and given.keys() != wanted.keys():
+            structure = Malformed("gradient", name, "shape", _structure(wanted), _structure(given))
+            return Answer(cotangents, outputs=outputs, malformed=structure)
+        for leaf, like in wanted.items():
+            label = leaf if given else name
+            if malformed := wrong_form("gradient", label, like, given.get(leaf), problem.types[name]):
+                return Answer(cotangents, outputs=outputs, malformed=malformed)
+        claims |= given
+    return Answer(cotangents, claims, outputs)
 
 
-def ask(
-    problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt: Sequence[str]
-) -> tuple[Values, Values]:
-    """The backend's outputs and gradients for a pose of the problem."""
-    feeds = {name: problem.inputs[name] for name in required_inputs(model)}
-    return engine.vjp(model, feeds, problem.cotangents, wrt)
-
-
-def answer(problem: Problem, engine: Differentiator, model: onnx.ModelProto, wrt: Sequence[str]) -> Answer:
-    """Ask for the gradients of a pose, and for the values that show the backend's draws and branches."""
-    if isinstance(engine, Engine) and engine.mode == "forward":
-        return _pushed(problem, engine, model, wrt)
-    posed, shown = pinning.showing_choices(problem, model)
-    watched = exposing(posed, [*shown.values(), *pinning.deciding_values(problem)])
-    try:
-        try:
-            outputs, gradients = ask(problem, engine, watched, wrt)
-        except REFUSALS as error:
-            if watched is model or isinstance(error, BackendTimeoutError):
-                raise
-            # It may object only to the further outputs.
-            outputs, gradients = ask(problem, engine, model, wrt)
-    except REFUSALS as error:
-        return _refused(problem, error)
-    if _malformed_output(problem, outputs) and (unfit := open_shape(problem)):
-        return Answer(unfit, problem)
-    pinned, shows_branches = pinning.following(problem, outputs, shown)
-    return Answer(weigh(pinned, outputs, gradients, wrt), pinned, gradients, shows_branches)
-
-
-def unconfirmed(engine: Engine, result: Result) -> Result | None:
-    """The verdict in place of a failure that rests on answers which may not have been meant for it."""
-    try:
-        if result.status == "fail":
-            engine.confirm()
-    except BackendError as error:
-        return decide(Evidence(refusal=error))
-    return None
-
-
-def _pushed(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> Answer:
-    try:
-        pushed = Pushforward(problem, engine, model, wrt)
-    except REFUSALS as error:
-        return _refused(problem, error)
-    found = answer(pushed.problem, pushed, model, pushed.wrt)
-    return replace(found, evidence=pushed.completed(found.evidence))
-
-
-def _refused(problem: Problem, error: Exception) -> Answer:
-    unfit = open_shape(problem) if isinstance(error, BackendError) else None
-    return Answer(unfit or Evidence(refusal=error), problem)
-
-
-def weigh(problem: Problem, outputs: Values, gradients: Values, wrt: Sequence[str]) -> Evidence:
+def weigh(problem: Problem, answer: Answer, wrt: Sequence[str]) -> Evidence:
     """Compare the outputs, and unless one is plainly wrong, the gradients."""
+    outputs = answer.outputs
     evidence = weigh_outputs(problem, outputs, wrt)
     if any(it.is_disputed for it in evidence.outputs) and _follows_no_reading(problem, outputs):
         evidence = weigh_outputs(problem, outputs, wrt, problem.trace.disputes)
     if evidence.malformed or any(not it.cause and not it.is_imprecise for it in evidence.outputs):
         return evidence
     lost = {it.mismatch.name: it.lost for it in evidence.outputs if it.lost is not None}
-    found = weigh_gradients(problem, gradients, wrt, lost)
+    found = weigh_gradients(problem, answer, wrt, lost)
     if (doubt := found.gradients.doubt) and doubt.is_disputed and not evidence.outputs:
         settled = [it for it in problem.trace.disputes if _would_show(problem, it)]
-        found = weigh_gradients(problem, gradients, wrt, lost, settled) if settled else found
+        found = weigh_gradients(problem, answer, wrt, lost, settled) if settled else found
     return replace(found, outputs=evidence.outputs, unrelated=evidence.unrelated)
 
 
 def weigh_outputs(
-    problem: Problem, outputs: Values, wrt: Sequence[str] = (), settled: Collection[Dispute] = ()
+    problem: Problem, outputs: Mapping[str, Value], wrt: Sequence[str] = (), settled: Collection[Dispute] = ()
 ) -> Evidence:
     """Compare the outputs alone."""
-    if malformed := _malformed_output(problem, outputs):
+    if malformed := malformed_output(problem, outputs):
         return Evidence(malformed=malformed)
     related: list[Discrepancy] = []
     unrelated: list[Discrepancy] = []
@@ -150,7 +85,7 @@ def weigh_outputs(
 
 def weigh_gradients(
     problem: Problem,
-    gradients: Values,
+    answer: Answer,
     wrt: Sequence[str],
     lost: Mapping[str, Array] | None = None,
     settled: Collection[Dispute] = (),
@@ -159,26 +94,25 @@ def weigh_gradients(
 
     In the `settled` disputes, the backend's outputs have shown that it takes the oracle's side.
     """
-    claims: dict[str, Array] = {}
+    if answer.malformed:
+        return Evidence(malformed=answer.malformed)
     excused: dict[str, Excuse] = {}
+    coarser = {}
     for name in wrt:
-        wanted, given = leaves({name: problem.variables[name]}), leaves({name: gradients.get(name)})
-        if given and given.keys() != wanted.keys():
-            return Evidence(
-                malformed=Malformed("gradient", name, "shape", _structure(wanted), _structure(given))
-            )
-        for leaf, like in wanted.items():
-            if malformed := wrong_form(
-                "gradient", leaf if given else name, like, given.get(leaf), problem.types[name]
-            ):
-                return Evidence(malformed=malformed)
-        claims |= given
-        for y in (y for y, event in problem.trace.outputs.items() if name in event.paths):
-            if cause := _open_choice(problem, y, settled):
-                excused |= dict.fromkeys(given, cause)
-    coarser = {x: it.name for x, g in claims.items() if (it := problem.precisions[x]) > coarsest([g.dtype])}
-    comparison = problem.gradient.compare(claims, excused, lost)
-    return Evidence(gradients=comparison, coarser=coarser, may_be_empty=problem.may_be_empty)
+        precision = problem.gradient_precision(name)
+        outputs = [y for y, event in problem.trace.outputs.items() if name in event.paths]
+        causes = list(filter(None, (_open_choice(problem, y, settled) for y in outputs)))
+        for claim in map(answer.claim_on, leaves({name: problem.variables[name]})):
+            if causes:
+                excused[claim] = causes[-1]
+            if precision > coarsest([answer.gradients[claim].dtype]):
+                coarser[claim] = precision.name
+    if answer.cotangents is problem.flat_cotangents and not answer.groups:
+        gradient = problem.gradient
+    else:
+        gradient = answer.measured(problem.function, problem.precisions, problem.seed)
+    comparison = gradient.compare(answer.gradients, excused, lost)
+    return answer.counted(Evidence(gradients=comparison, coarser=coarser, may_be_empty=problem.may_be_empty))
 
 
 def _open_choice(problem: Problem, output: str, settled: Collection[Dispute] = ()) -> Excuse | None:
@@ -200,7 +134,7 @@ def open_shape(problem: Problem) -> Evidence | None:
     return None
 
 
-def _follows_no_reading(problem: Problem, outputs: Values) -> bool:
+def _follows_no_reading(problem: Problem, outputs: Mapping[str, Value]) -> bool:
     """Whether the outputs are wrong however the disputes are settled."""
     disputes, given = problem.trace.disputes, leaves({y: outputs[y] for y in problem.of})
     if len(disputes) > _MOST_DISPUTES or any(it.is_open for it in disputes):
@@ -230,7 +164,7 @@ def _structure(tensors: Mapping[str, Array]) -> str:
     return f"a sequence of {len(tensors)}" if any("#" in name for name in tensors) else "a tensor"
 
 
-def _malformed_output(problem: Problem, outputs: Values) -> Malformed | None:
+def malformed_output(problem: Problem, outputs: Mapping[str, Value]) -> Malformed | None:
     given, expected = leaves({name: outputs.get(name) for name in problem.of}), problem.function.outputs
     for name in sorted(given.keys() - expected.keys()):
         return Malformed("output", name, "shape", "none", "one")

@@ -19,9 +19,10 @@ from gradcheck.backends.weights import with_initializers
 from gradcheck.check.dtypes import Types
 from gradcheck.check.evidence import Culprit, Evidence
 from gradcheck.check.examination import examine
-from gradcheck.check.functions.examination import check_function
+from gradcheck.check.functions.api import check_function
 from gradcheck.check.inputs import complete_inputs, take_inputs
 from gradcheck.check.kernels import KernelCheck, against_kernels
+from gradcheck.check.model_subject import ModelSubject
 from gradcheck.check.pieces import label
 from gradcheck.check.problem import Problem, Values
 from gradcheck.check.verdict import decide
@@ -81,52 +82,55 @@ def gradcheck(
             raise InputError("`vjp` and `jvp` must be functions: pass vjp=lambda g, *inputs: gradients")
         if mode or dims or save_case or backend != "onnxruntime":
             raise InputError("`backend`, `mode`, `dims` and `save_case` are for ONNX models")
-        options = {"wrt": wrt, "weights": weights, "vjp": vjp, "jvp": jvp}
+        options: dict[str, Any] = {"wrt": wrt, "weights": weights, "vjp": vjp, "jvp": jvp}
         result = check_function(model, inputs, order=order, forward_ad=forward_ad, seed=int(seed), **options)
     else:
         if vjp is not None:
             raise InputError("`vjp` goes with a function; for a model, pass a backend that has a vjp method")
         if jvp is not None or forward_ad:
             raise InputError("`jvp` and `forward_ad` go with a function; for a model, pass mode='forward'")
-        culprits: list[tuple[Culprit, Problem]] = []
+        options = {"wrt": wrt, "weights": weights, "dims": dims or {}, "save_case": save_case}
         with ExitStack() as stack:
-            loaded = stack.enter_context(holding_model(model))
+            loaded = stack.enter_context(holding_model(model))  # Its files cannot be written over meanwhile.
             engine = (
                 backend if isinstance(backend, Engine) else stack.enter_context(open_backend(backend, mode))
             )
-            posed, given = _posed(loaded, inputs)
-            standard = _standard(posed)
-            variables, cut = _variables(standard, wrt, weights)
-            announce("choosing inputs")
-            problem = Problem(
-                standard, complete_inputs(standard, given, dims or {}, int(seed)), variables, int(seed)
-            )
-            kernels = (
-                KernelCheck() if standard is posed else against_kernels(problem, posed, engine.is_isolated)
-            )
-            if kernels.difference:
-                result = decide(Evidence(invalid=kernels.difference))
-            else:
-                result = examine(
-                    problem,
-                    engine,
-                    model=standard if engine.mode == "lowered" else posed,
-                    order=order,
-                    on_culprit=lambda *found: culprits.append(found),
-                )
-            # While the model is held, its files cannot be written over.
-            saved = _save(*culprits[0], save_case) if save_case is not None and culprits else ""
-        if kernels.note:
-            result = replace(result, message=f"{result.message}\n{kernels.note}".lstrip())
-        if cut:
-            result = replace(result, message=f"{result.message}\nwarning: {cut}".lstrip())
-        if saved:
-            result = replace(result, message=f"{result.message}\n{saved}")
+            result = _check_model(loaded, inputs, engine, order=order, seed=int(seed), **options)
     if result.status == "fail":
         result = replace(result, message=f"{result.message}\nrerun with the same arguments and seed={seed}")
     if raise_exception and not result:
         raise GradcheckError(result)
     return result
+
+
+def _check_model(
+    model: onnx.ModelProto,
+    inputs: object,
+    engine: Engine,
+    *,
+    wrt: object,
+    weights: bool,
+    dims: Mapping[str, int],
+    save_case: str | os.PathLike[str] | None,
+    order: int,
+    seed: int,
+) -> Result:
+    posed, given = _posed(model, inputs)
+    standard = _standard(posed)
+    variables, cut = _variables(standard, wrt, weights)
+    announce("choosing inputs")
+    problem = Problem(standard, complete_inputs(standard, given, dims, seed), variables, seed)
+    kernels = KernelCheck() if standard is posed else against_kernels(problem, posed, engine.is_isolated)
+    culprits: list[Culprit] = []
+    if kernels.difference:
+        result = decide(Evidence(invalid=kernels.difference))
+    else:
+        asked = standard if engine.mode == "lowered" else posed
+        result = examine(ModelSubject(problem, engine, asked, on_culprit=culprits.append), order)
+    lines = [result.message, kernels.note, cut and f"warning: {cut}"]
+    if save_case is not None and culprits and culprits[0].alone:
+        lines.append(_save(culprits[0].node, culprits[0].alone, save_case))
+    return replace(result, message="\n".join(filter(None, lines)))
 
 
 def _posed(model: onnx.ModelProto, inputs: object) -> tuple[onnx.ModelProto, Values]:
@@ -162,7 +166,7 @@ def _variables(model: onnx.ModelProto, wrt: Any, weights: bool) -> tuple[list[st
     if not variables:
         floats = "`wrt` is empty" if wrt is not None else "the model has no float input"
         raise InputError(f"there is nothing to differentiate by: {floats}; try the weights")
-    return list(variables), warn_of_cuts(editable, variables, outputs, callers=2)
+    return list(variables), warn_of_cuts(editable, variables, outputs, callers=3)
 
 
 def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
@@ -179,16 +183,14 @@ def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
     return names
 
 
-def _save(culprit: Culprit, alone: Problem, path: str | os.PathLike[str]) -> str:
+def _save(node: onnx.NodeProto, alone: Problem, path: str | os.PathLike[str]) -> str:
     """Write the node at fault as a case file, and say so. A failure to write does not cost the verdict."""
     from gradcheck.catalog import case_from_model, write_cases
 
-    name = re.sub(r"[^A-Za-z0-9_.+]+", "-", label(culprit.node)).strip("-.") or "node"
+    name = re.sub(r"[^A-Za-z0-9_.+]+", "-", label(node)).strip("-.") or "node"
     try:
         why = "A node of a larger model, at its real inputs."
-        case = case_from_model(
-            alone.model, alone.inputs, alone.wrt, op=culprit.node.op_type, name=name, why=why
-        )
+        case = case_from_model(alone.model, alone.inputs, alone.wrt, op=node.op_type, name=name, why=why)
         write_cases(Path(path), [case])
     except InputError as error:
         return f"the node was not saved: {error}"

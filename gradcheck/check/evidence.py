@@ -7,8 +7,9 @@ from typing import Literal
 import numpy as np
 import onnx
 
+from gradcheck.check.problem import Problem
 from gradcheck.numeric import Array, Comparison, Discrepancy, Excuse, State
-from gradcheck.result import Result, SecondRun
+from gradcheck.result import Condition, Result, SecondRun
 
 Role = Literal["output", "gradient", "tangent", "state"]
 
@@ -35,6 +36,8 @@ class Culprit:
     """Whether it fails as a model of its own, as opposed to only inside its graph."""
     within: tuple[onnx.NodeProto, ...] = ()
     """The nodes whose subgraphs or functions hold it, innermost first."""
+    alone: Problem | None = None
+    """If it was reproduced: that model, at the node's real inputs."""
 
 
 @dataclass(frozen=True)
@@ -77,8 +80,13 @@ class Evidence:
     """If the model had run before, and a new one is right: how the earlier inputs differed."""
     refused_other: SecondRun | None = None
     """If the backend refused the other inputs, so that no model ran twice: how those differed."""
-    condition: str = ""
-    """For a function: the way of using its backward that this is about, if not the ordinary one."""
+    condition: Condition | None = None
+    """The way of asking that this is about, if not the ordinary one."""
+    order: int = 1
+    place: tuple[str, ...] = ()
+    """Where in a longer examination it was found, such as `second order`."""
+    remark: str = ""
+    """What a pass should say of how far it goes."""
     at_unseen_kink: bool = False
     """For a function: whether the fault is at a kink, inside which the chain rule may be at work."""
     untraced: tuple[str, ...] = ()

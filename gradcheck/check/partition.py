@@ -9,7 +9,7 @@ import numpy as np
 from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
 from gradcheck.backends import Engine, open_backend
 from gradcheck.check import pinning
-from gradcheck.check.answers import REFUSALS, weigh
+from gradcheck.check.answers import REFUSALS, read_answer, weigh
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.pieces import exposing
 from gradcheck.check.training import loss_problem
@@ -43,21 +43,28 @@ def check_partition(
     A model that couples the samples of a batch is `inconclusive`, and `Result.node` is the node that does.
     """
     group = open_group(ranks)
+    owners: Mapping[str, int] = {}
+    node = None
     with open_backend(backend, "lowered") as engine:
         try:
-            result = _examine(training_model, feeds, group, engine, seed)
+            evidence, owners = _gather(training_model, feeds, group, engine, seed)
         except CouplingError as error:
-            result = replace(decide(Evidence(invalid=str(error))), node=error.node)
+            evidence, node = Evidence(invalid=str(error)), error.node
         except REFUSALS as error:
-            result = decide(Evidence(refusal=error))
+            evidence = Evidence(refusal=error)
+    result = replace(decide(evidence), node=node)
+    if result.mismatch and result.mismatch.name in owners:
+        where = f"rank {owners[result.mismatch.name]} of {group.size} owns this gradient"
+        result = replace(result, message=f"{result.message}\n{where}")
     if raise_exception and not result:
         raise GradcheckError(result)
     return result
 
 
-def _examine(
+def _gather(
     source: ModelSource, feeds: Mapping[str, Any], group: Group, engine: Engine, seed: int
-) -> Result:
+) -> tuple[Evidence, Mapping[str, int]]:
+    """The evidence, and the rank that owns each gradient."""
     with group.together():
         model = copy_except(load_training_model(source))
         # An estimate is not the slope that differences measure.
@@ -81,9 +88,6 @@ def _examine(
     problem = loss_problem(step, step.loss_model(), state | checked, seed)
     if deciding := pinning.deciding_values(problem):
         seen = engine.run(exposing(problem.model, deciding), problem.inputs)
-        problem = pinning.following(problem, seen, {})[0]
-    result = decide(weigh(problem, {str(step.loss): np.asarray(loss)}, gradients, problem.wrt))
-    if result.mismatch and result.mismatch.name in owners:
-        where = f"rank {owners[result.mismatch.name]} of {group.size} owns this gradient"
-        return replace(result, message=f"{result.message}\n{where}")
-    return result
+        problem = pinning.following(problem, seen, {})
+    answer = read_answer(problem, {str(step.loss): np.asarray(loss)}, gradients, problem.wrt)
+    return weigh(problem, answer, problem.wrt), owners

@@ -67,20 +67,20 @@ def shown_choices(problem: Problem, seen: Mapping[str, Value], shown: Mapping[St
     return pins
 
 
-def following(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, str]) -> tuple[Problem, bool]:
-    """The problem pinned to what a backend's values show, and whether they show a deep network's branches."""
-    pins, observed = shown_choices(problem, seen, shown), None
+def following(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, str]) -> Problem:
+    """The problem pinned to what a backend's values show."""
+    pins = shown_choices(problem, seen, shown)
     if is_deep(problem):
         observed = _observed_branches(problem, seen)
         pins |= observed or {step.name: problem.interior.branches[step.name] for step in _piecewise(problem)}
     if not pins:
-        return problem, False
+        return problem
     pinned = problem.pinned(pins)
     try:
         pinned.interior  # noqa: B018 - a backend's draws may be ones on which the model does not run
     except InputError:
-        return problem, False
-    return pinned, observed is not None
+        return problem
+    return pinned
 
 
 def _observed_branches(problem: Problem, observed: Mapping[str, Value]) -> dict[str, Array] | None:

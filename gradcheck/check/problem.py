@@ -182,6 +182,11 @@ class Problem:
         return {name: rebuild(name, output, drawn) for name, output in outputs.items()}
 
     @cached_property
+    def flat_cotangents(self) -> dict[str, Array]:
+        """The cotangent of each tensor among the outputs."""
+        return leaves(self.cotangents)
+
+    @cached_property
     def precisions(self) -> dict[str, Precision]:
         """Of the gradient of each tensor among the variables."""
         items = self.variables.items()
@@ -191,12 +196,12 @@ class Problem:
 
     @cached_property
     def gradient(self) -> NumericGradient:
-        return NumericGradient(self.function, leaves(self.cotangents), self.precisions, self.seed)
+        return NumericGradient(self.function, self.flat_cotangents, self.precisions, self.seed)
 
     def pinned(self, pins: Mapping[str, Array]) -> "Problem":
         """This problem, with the same cotangents, following given branches."""
         other = copy(self)
-        other.pins, other.cotangents = pins, self.cotangents
+        other.pins, other.cotangents, other.flat_cotangents = pins, self.cotangents, self.flat_cotangents
         for name in ("interior", "gradient"):
             vars(other).pop(name, None)
         return other

@@ -13,12 +13,13 @@ import onnx
 
 from gradcheck.autodiff import lower
 from gradcheck.backends import Engine, Session
-from gradcheck.check.answers import REFUSALS, ask, unconfirmed, weigh, weigh_outputs
+from gradcheck.check.answers import REFUSALS, read_answer, weigh, weigh_outputs
+from gradcheck.check.calls import ask
 from gradcheck.check.evidence import Evidence, wrong_form
 from gradcheck.check.problem import Expected, Problem
 from gradcheck.check.trial import Trial
 from gradcheck.check.updates import Arrays, Updates
-from gradcheck.check.verdict import decide, in_turn
+from gradcheck.check.verdict import accuses, decide, supports
 from gradcheck.errors import BackendCrashError, BackendTimeoutError
 from gradcheck.graph.editing import extract
 from gradcheck.numeric import Array, coarsest
@@ -63,26 +64,27 @@ class TrainingCheck:
 
     def examine(self, pose: str, engine: Engine) -> Result:
         """The verdict on all steps. Nothing that the backend does raises."""
-        state, verdicts, note = self._start, [], ""
+        state, found = self._start, []
         session: Session | None = None
         for number, batch in enumerate(self._batches, start=1):
-            problem = loss_problem(self.step, self._forward, state | batch, self._seed + number)
+            problem, remark = loss_problem(self.step, self._forward, state | batch, self._seed + number), ""
             try:
                 if engine.mode == "native":
-                    results, note = self._natively(engine, problem, state, batch)
+                    results, remark = self._natively(engine, problem, state, batch)
                 else:
                     session = session or engine.prepare(lower(self._model))
                     results = session.run(self._feeds(state, batch))
+                evidence = self._weigh(problem, state, batch, results)
+                if accuses(evidence):
+                    engine.confirm()
             except REFUSALS as error:
-                return decide(Evidence(refusal=error))
-            verdicts.append(decide(self._weigh(problem, state, batch, results)))
-            if (slip := unconfirmed(engine, verdicts[-1])) is not None:
-                return slip
-            if not verdicts[-1]:
+                found = [Evidence(refusal=error)]
+                break
+            found.append(replace(evidence, place=(f"step {number} of {len(self._batches)}",), remark=remark))
+            if not supports(evidence):
                 break
             state = {key: results[name] for key, name in self.step.updates.items()}
-        result = in_turn(verdicts, f"step {len(verdicts)} of {len(self._batches)}")
-        return replace(result, message=f"{note}\n{result.message}".strip()) if result else result
+        return decide(*found)
 
     def trial(self, pose: str, order: int, mode: str) -> Trial:
         """One step from a state like that of a run in progress."""
@@ -104,7 +106,7 @@ class TrainingCheck:
 
     def _weigh(self, problem: Problem, state: Arrays, batch: Arrays, results: Arrays) -> Evidence:
         gradients = {x: results[name] for x, name in self.step.gradients.items() if name in results}
-        evidence = weigh(problem, results, gradients, problem.wrt)
+        evidence = weigh(problem, read_answer(problem, results, gradients, problem.wrt), problem.wrt)
         if evidence.malformed or evidence.outputs or evidence.gradients.fault or evidence.gradients.doubt:
             return evidence
         for key, name in self._statistics.items():

@@ -1,8 +1,5 @@
 """The one place that sets a status."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-
 import numpy as np
 
 from gradcheck.check import wording
@@ -15,25 +12,58 @@ Ground = Discrepancy | Malformed | None
 """The part of the evidence that decided."""
 
 
-def decide(evidence: Evidence) -> Result:
-    """The verdict that the evidence supports. Nothing later changes it."""
+def decide(*found: Evidence) -> Result:
+    """The verdict on checks of which all but the last are supported. Nothing later changes it."""
+    evidence = found[-1]
     status, reason, ground = _decide(evidence)
-    gradients = evidence.nodes.chain if status == "pass" and evidence.nodes.chain else evidence.gradients
+    compared = [
+        *map(_supporting, found[:-1]),
+        _supporting(evidence) if status == "pass" else evidence.gradients,
+    ]
+    if status == "pass":
+        notes = (
+            wording.message(each, gradients, status, None)
+            for each, gradients in zip(found, compared, strict=True)
+        )
+        message = "\n".join(dict.fromkeys(filter(None, notes)))
+    else:
+        place = ", ".join(evidence.place)
+        message = ": ".join(filter(None, (place, wording.message(evidence, compared[-1], status, ground))))
     mismatch = ground.mismatch if isinstance(ground, Discrepancy) else None
     return Result(
         status,
         reason,
-        wording.message(evidence, gradients, status, ground),
+        message,
         mismatch if status == "fail" else None,
-        judged=gradients.judged,
-        unjudged=sum(gradients.unjudged.values()),
-        unjudged_tensors=tuple(gradients.unjudged),
+        judged=sum(gradients.judged for gradients in compared),
+        unjudged=sum(count for gradients in compared for count in gradients.unjudged.values()),
+        unjudged_tensors=tuple(dict.fromkeys(name for gradients in compared for name in gradients.unjudged)),
         tensor=ground.name if isinstance(ground, Malformed) else mismatch.name if mismatch else None,
-        in_output=any(ground is it for it in evidence.outputs) or reason == "forward",
+        in_output=any(ground is output for output in evidence.outputs) or reason == "forward",
+        order=evidence.order,
         disputed=bool(evidence.disputed_shape) or (isinstance(ground, Discrepancy) and ground.is_disputed),
         refusal=str(evidence.refusal or ""),
         second_run=evidence.second_run,
     )
+
+
+def supports(evidence: Evidence) -> bool:
+    """Whether it is enough for a pass, so that the examination goes on."""
+    return _decide(evidence)[0] == "pass"
+
+
+def accuses(evidence: Evidence) -> bool:
+    """Whether it shows a wrong answer."""
+    return _decide(evidence)[0] == "fail"
+
+
+def objects(evidence: Evidence) -> bool:
+    """Whether it shows a wrong answer, or that there was none."""
+    return _decide(evidence)[0] not in ("pass", "inconclusive")
+
+
+def _supporting(evidence: Evidence) -> Comparison:
+    return evidence.nodes.chain or evidence.gradients
 
 
 def _decide(evidence: Evidence) -> tuple[Status, Reason | None, Ground]:
@@ -79,17 +109,4 @@ def _has_evidence(gradients: Comparison) -> bool:
     """Zeros that agree are no evidence for a gradient whose other elements are all lost in rounding."""
     return bool(
         gradients.count(State.JUDGED) or (gradients.count(State.ZERO) and not gradients.count(State.FAINT))
-    )
-
-
-def in_turn(results: Sequence[Result], place: str) -> Result:
-    """The verdict on checks of which all but the last have passed. `place` says where that one was made."""
-    last = results[-1]
-    notes = list(dict.fromkeys(filter(None, (result.message for result in results))))
-    return replace(
-        last,
-        message="\n".join(notes) if last else ": ".join(filter(None, (place, last.message))),
-        judged=sum(result.judged for result in results),
-        unjudged=sum(result.unjudged for result in results),
-        unjudged_tensors=tuple(dict.fromkeys(name for result in results for name in result.unjudged_tensors)),
     )

@@ -1,6 +1,6 @@
 """The message of a result. It formats the evidence, and decides nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from gradcheck.numeric import Comparison, Discrepancy, Excuse, State
 from gradcheck.numeric.discrepancy import MOST_LISTED
 from gradcheck.numeric.patterns import describe_shape
 from gradcheck.phrases import first_few
-from gradcheck.result import Status
+from gradcheck.result import Condition, Status
 
 _ROLES = {"output": "forward output", "gradient": "gradient of", "tangent": "tangent of", "state": "the new"}
 _UNJUDGED = {
@@ -19,6 +19,15 @@ _UNJUDGED = {
     State.SKIPPED: "they are among too many kinks or singular points, which were only sampled",
     State.UNTIED: "each is valid alone, but they share too many ties for all to be added up",
     State.GROUPED: "in forward mode a tensor this large gets a few tangents, which each move many elements",
+}
+_CONDITIONS: Mapping[Condition, str] = {
+    "other-inputs": "once it has run on other inputs",
+    "second-time": "the second time",
+    "strided": "with a non-contiguous cotangent",
+    "absent": "with absent cotangents",
+    "batched": "with a batch of cotangents",
+    "one-sign": "with a cotangent of a single sign",
+    "broadcast": "with a broadcast cotangent",
 }
 _CAUSES = {
     "kink": "the point is on a kink inside the graph, at {}, where the chain rule may rightly miss the "
@@ -49,6 +58,8 @@ def message(
         lines = [_malformed(ground)]
     else:
         lines = [*(_discrepancy(evidence, ground, status) if ground else _notes(evidence, gradients, status))]
+    if evidence.remark and status == "pass":
+        lines.insert(0, evidence.remark)
     if evidence.second_run:
         lines.append(
             f"a newly prepared model is right; this one had run before, with other {evidence.second_run}"
@@ -56,7 +67,7 @@ def message(
     if evidence.refused_other:
         lines.append(f"a second run was not tried: the backend raises on other {evidence.refused_other}")
     if evidence.condition:
-        lines.append(f"the backward goes wrong {evidence.condition}, and not before")
+        lines.append(f"the backward goes wrong {_CONDITIONS[evidence.condition]}, and not before")
     return "\n".join(lines)
 
 

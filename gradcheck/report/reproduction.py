@@ -7,8 +7,9 @@ import numpy as np
 import onnx
 
 from gradcheck.backends.values import Value
-from gradcheck.check.forward import Pushforward
-from gradcheck.check.leaves import leaves
+from gradcheck.check import ModelSubject
+from gradcheck.check.forward import Tangents
+from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.problem import Problem, Values
 from gradcheck.check.trial import Trial
 from gradcheck.errors import BackendError, InputError
@@ -64,7 +65,9 @@ def reproduction(suite: Suite, check: Check, pose: str, record: Record, remark: 
     heading = f"{record.id}: {verdict(result)}\n{about}\n\n{record.message}\n"
     found = Reproduction(heading, "run", trial.graph.model, trial.inputs, {})
     if problem and engine.mode == "forward":
-        found = _pushed(found, Pushforward(problem, engine, found.model, list(trial.graph.gradients)), result)
+        found = _pushed(
+            found, ModelSubject(problem, engine, found.model, list(trial.graph.gradients)), result
+        )
     elif problem and mode == "vjp":
         found = replace(found, call="vjp", cotangents=problem.cotangents, wrt=list(trial.graph.gradients))
     elif isinstance(check, CaseCheck) and result.second_run and (other := check.other_point(pose, engine)):
@@ -78,21 +81,22 @@ def reproduction(suite: Suite, check: Check, pose: str, record: Record, remark: 
     return replace(found, wanted=wanted)
 
 
-def _pushed(found: Reproduction, pushed: Pushforward, result: Result) -> Reproduction:
+def _pushed(found: Reproduction, subject: ModelSubject, result: Result) -> Reproduction:
     mismatch, wanted, cotangents = None if result.in_output else result.mismatch, {}, {}
-    tangents, size = pushed.probe(mismatch.name, mismatch.index) if mismatch else pushed.probe()
+    pushed, problem = Tangents(subject), subject.problem
+    tangents, size = pushed.behind(mismatch.name, mismatch.index) if mismatch else pushed.behind()
     if mismatch:
         if np.isnan(mismatch.expected) or abs(mismatch.actual - mismatch.expected) <= mismatch.allowed:
             raise InputError(
                 "the fault is in how the elements of a tie share a slope, which takes several calls"
             )
-        cotangents = pushed.problem.cotangents
+        cotangents = {y: rebuild(y, like, pushed.cotangents) for y, like in problem.cotangents.items()}
         wanted[SLOPE] = Wanted(np.array(size * mismatch.expected), np.array(abs(size) * mismatch.allowed))
     elif result.status == "fail" and not result.in_output:
-        for y, like in pushed.problem.cotangents.items():
+        for y, like in problem.cotangents.items():
             if result.tensor in leaves({y: like}) and isinstance(like, np.ndarray):
                 wanted[f"tangent of {y}"] = Wanted(np.full(like.shape, np.nan), np.zeros(()), like.dtype.name)
-    return replace(found, call="jvp", tangents=tangents, cotangents=cotangents, wanted=wanted)
+    return replace(found, call="jvp", tangents=subject.nested(tangents), cotangents=cotangents, wanted=wanted)
 
 
 def _fails_at_once(suite: Suite, trial: Trial) -> bool:

@@ -16,9 +16,9 @@ from gradcheck.catalog import Case, instantiate
 from gradcheck.catalog.case import SIZED
 from gradcheck.catalog.other_inputs import free_sizes, other_inputs
 from gradcheck.catalog.training import TrainingCase
-from gradcheck.check import Expected, Problem, examine
+from gradcheck.check import Expected, ModelSubject, Problem, examine
+from gradcheck.check.calls import OtherPoint, other_point
 from gradcheck.check.evidence import Evidence
-from gradcheck.check.second_run import OtherPoint, other_point
 from gradcheck.check.training import TrainingCheck
 from gradcheck.check.trial import Trial
 from gradcheck.check.verdict import decide
@@ -81,7 +81,7 @@ class CaseCheck:
     def examine(self, pose: str, engine: Engine) -> Result:
         wrt = list(self.case.scored(pose, native=engine.mode != "lowered"))
         model, other = self.model(pose), self.other_point(pose, engine)
-        return examine(self.problem, engine, model=model, wrt=wrt, order=self.case.order, other=other)
+        return examine(ModelSubject(self.problem, engine, model, wrt, other=other), self.case.order)
 
     def other_point(self, pose: str, engine: Engine) -> OtherPoint | None:
         """What a prepared model runs on besides the case's inputs."""

@@ -9,7 +9,7 @@ from gradcheck import differentiate, gradcheck, jvp
 from gradcheck.backends import open_backend
 from gradcheck.catalog import bundled_cases, installed_opset, instantiate
 from gradcheck.catalog.case import SIZED
-from gradcheck.check import Problem, examine
+from gradcheck.check import ModelSubject, Problem, examine
 from gradcheck.graph import load_model
 from gradcheck.protos import copy_of
 
@@ -79,7 +79,7 @@ def test_every_bundled_case_holds_when_its_constants_are_only_defaults():
                 helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
             )
         problem = Problem(instance.model, instance.inputs, list(case.wrt), may_be_empty=True)
-        if not (result := examine(problem, engine, model=listed)):
+        if not (result := examine(ModelSubject(problem, engine, listed))):
             wrong.append(f"{case.op}/{case.name}: {result}")
     assert len(seen) > 30
     assert not wrong, "\n".join(wrong)

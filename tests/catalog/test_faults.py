@@ -8,7 +8,7 @@ import pytest
 
 from gradcheck.backends import open_backend
 from gradcheck.catalog import bundled_cases
-from gradcheck.check import examine
+from gradcheck.check import ModelSubject, examine
 from gradcheck.suite.checks import CaseCheck
 
 PRECISE = open_backend("precise")
@@ -191,7 +191,7 @@ def test_a_case_fails_the_faulty_engine_and_passes_its_sound_twin(op, fault, rea
         check = CaseCheck(case, "float64", 0)
         for pose in case.poses(native=True):
             model, wrt = check.model(pose), case.scored(pose, native=True)
-            if examine(check.problem, faulty, model=model, wrt=wrt, locate=False).reason == reason:
-                assert examine(check.problem, sound, model=model, wrt=wrt)
+            if examine(ModelSubject(check.problem, faulty, model, wrt, locate=False)).reason == reason:
+                assert examine(ModelSubject(check.problem, sound, model, wrt))
                 return
     pytest.fail(f"no case of {op} fails with the reason {reason}")

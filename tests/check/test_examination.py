@@ -8,7 +8,7 @@ from onnx import numpy_helper
 from gradcheck import gradcheck
 from gradcheck.backends import open_backend
 from gradcheck.catalog import instantiate, read_cases
-from gradcheck.check import Problem, examine
+from gradcheck.check import ModelSubject, Problem, examine
 
 NETWORK = """
 <ir_version: 9, opset_import: ["" : 18]>
@@ -80,8 +80,8 @@ def test_the_saved_node_fails_again_on_its_own(network, skewed, tmp_path):
     instance = instantiate(case, "float32", 0)
     problem = Problem(instance.model, instance.inputs, case.wrt)
     assert [node.op_type for node in instance.model.graph.node] == ["Conv"]
-    assert examine(problem, open_backend(backend)).status == "fail"
-    assert examine(problem, open_backend("onnxruntime"))
+    assert examine(ModelSubject(problem, open_backend(backend))).status == "fail"
+    assert examine(ModelSubject(problem, open_backend("onnxruntime")))
 
 
 class Runtime:

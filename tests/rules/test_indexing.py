@@ -8,7 +8,7 @@ from gradcheck import differentiate, gradcheck
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import open_backend
 from gradcheck.catalog import bundled_cases, installed_opset, instantiate
-from gradcheck.check import Problem, examine
+from gradcheck.check import ModelSubject, Problem, examine
 
 RANKLESS = [
     *("CenterCropPad/axes", "Compress/axis-axis-1", "Compress/flattened-opset18", "CumProd/square-axis-1"),
@@ -40,7 +40,7 @@ def test_a_rule_needs_no_rank(name):
         value.type.tensor_type.ClearField("shape")
     wrt = [name for name, x in instance.inputs.items() if x.dtype == np.float32]
     with open_backend("precise") as engine:
-        result = examine(Problem(instance.model, instance.inputs, wrt, 0), engine, model=model)
+        result = examine(ModelSubject(Problem(instance.model, instance.inputs, wrt, 0), engine, model))
     assert result, result.message
 
 

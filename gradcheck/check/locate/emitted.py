@@ -10,12 +10,10 @@ import onnx
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import Engine
 from gradcheck.check.answers import REFUSALS, weigh_outputs
-from gradcheck.check.evidence import Evidence
 from gradcheck.check.leaves import leaves
 from gradcheck.check.pieces import UntypedError, blamed, excerpt_of, exposing, inside
 from gradcheck.check.problem import Problem, Values
-from gradcheck.check.verdict import decide
-from gradcheck.errors import InputError
+from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph.editing import replace_nodes
 from gradcheck.numeric import is_float
 from gradcheck.oracle import Call, Evaluator
@@ -117,7 +115,7 @@ class _Search:
                 self.engine.run(prefix, {name: self.feeds[name] for name in required_inputs(prefix)})
                 low = middle + 1
             except REFUSALS as error:
-                if decide(Evidence(refusal=error)).status != self.result.status:
+                if isinstance(error, UnsupportedError) != (self.result.status == "unsupported"):
                     return []
                 high = middle
         if not self.nodes:

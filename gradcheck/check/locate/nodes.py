@@ -1,6 +1,6 @@
 """Judging a model node by node, to find the one at fault."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -8,18 +8,29 @@ import onnx
 
 from gradcheck.backends import Engine
 from gradcheck.check import pinning
-from gradcheck.check.answers import REFUSALS, answer, ask, weigh_gradients
-from gradcheck.check.evidence import Culprit, NodeEvidence
+from gradcheck.check.answers import REFUSALS, read_answer, weigh_gradients
+from gradcheck.check.calls import ask
+from gradcheck.check.evidence import Culprit, Evidence, NodeEvidence
 from gradcheck.check.leaves import leaves
 from gradcheck.check.pieces import UntypedError, blamed, excerpt, excerpt_of, exposing, inside, label
 from gradcheck.check.problem import Problem, Values
-from gradcheck.check.verdict import decide
+from gradcheck.check.subject import Answer, Arrays
+from gradcheck.check.verdict import accuses, decide, supports
 from gradcheck.errors import InputError
-from gradcheck.numeric import Array, Comparison
-from gradcheck.oracle import Call, Evaluator, tensors_of
+from gradcheck.numeric import Array, Comparison, Discrepancy, tolerance
+from gradcheck.numeric.precision import FLOAT64, KINK_RADIUS
+from gradcheck.oracle import Call, Evaluator, near_kink, tensors_of
 from gradcheck.progress import counted
 from gradcheck.protos import copy_of, describe
 from gradcheck.result import Result
+
+
+def needs_nodes(evidence: Evidence, deep: bool) -> bool:
+    """Whether the nodes may show who is at fault, or that nobody is."""
+    fault, doubt = evidence.gradients.fault, evidence.gradients.doubt
+    # At a kink the chain rule may miss the derivative, but each of its links still needs a subgradient.
+    unsure = doubt and (deep or (doubt.cause and doubt.cause.kind in ("kink", "undeclared")))
+    return bool(evidence.malformed or fault or unsure or any(not y.cause for y in evidence.outputs))
 
 
 def blame_node(result: Result, culprit: Culprit) -> Result:
@@ -33,14 +44,33 @@ def blame_node(result: Result, culprit: Culprit) -> Result:
 
 
 class Nodes:
-    """The nodes through which a problem's gradients flow, last first."""
+    """The nodes through which a problem's gradients flow, last first. `alone` examines one as a model."""
 
-    def __init__(self, problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> None:
-        self.problem, self.engine, self.model, self.wrt = problem, engine, model, wrt
+    def __init__(
+        self,
+        problem: Problem,
+        engine: Engine,
+        model: onnx.ModelProto,
+        wrt: Sequence[str],
+        alone: Callable[[Problem], Evidence],
+    ) -> None:
+        self.problem, self.engine, self.model, self.wrt, self._alone = problem, engine, model, wrt, alone
         trace = Evaluator(problem.model, rounded=True).trace(problem.inputs, wrt, problem.of, keep=True)
         self._all = [call for call in reversed(trace.calls) if call.flowing and call.varying]
         self._top = [call for call in self._all if not call.scope]
-        self._problems: dict[int, Problem] = {}
+
+    def search(self, compared: Problem, answer: Answer, whole: Evidence, deep: bool) -> NodeEvidence:
+        """Look for the node at fault. In a deep network there may be none, but only a flipped branch."""
+        fault, holds = whole.gradients.fault, False
+        if (fault or whole.gradients.doubt) and (watched := self.in_place()):
+            found, seen = watched
+            holds = not found.culprit and self._are_alike(answer.gradients, seen)
+            # In a small graph the whole has the last word: its links can excuse it, but not make it pass.
+            if found.culprit or (deep and holds and found.chain):
+                return found
+        culprit, complete = self.one_by_one()
+        explain = deep and complete and fault is not None and _branches_explain(compared, answer, fault)
+        return NodeEvidence(culprit, links_hold=holds and not culprit, branches_explain=explain)
 
     def in_place(self) -> tuple[NodeEvidence, Values] | None:
         """Watch one run of the whole model, and hold each value's gradient against those of its readers.
@@ -76,15 +106,16 @@ class Nodes:
         complete = True
         for name, readers in counted("following the chain rule, value", list(self._readers())):
             try:
-                evidence = weigh_gradients(
-                    self._around(name, readers, values, gradients, pins), gradients, [name]
-                )
+                link = self._around(name, readers, values, gradients, pins)
+                evidence = weigh_gradients(link, read_answer(link, {}, gradients, [name]), [name])
             except (InputError, UntypedError):
                 return None
-            if (result := decide(evidence)).status == "fail":
-                culprits = filter(None, (self._culprit(call)[0] for call in readers))
-                return NodeEvidence(next(culprits, Culprit(readers[0].step.proto, result, False))), gradients
-            complete &= bool(result)
+            if accuses(evidence):
+                culprit = next(filter(None, (self._culprit(call)[0] for call in readers)), None)
+                return NodeEvidence(
+                    culprit or Culprit(readers[0].step.proto, decide(evidence), False)
+                ), gradients
+            complete &= supports(evidence)
             counts |= evidence.gradients.counts if name in self.wrt else {}
         whole = complete and counts.keys() == leaves({x: self.problem.variables[x] for x in self.wrt}).keys()
         return NodeEvidence(chain=Comparison(counts) if whole else None, links_hold=True), gradients
@@ -101,25 +132,35 @@ class Nodes:
             complete &= passed
         return None, complete
 
-    def problem_of(self, node: onnx.NodeProto) -> Problem | None:
-        """A node that was run alone, as a model of its own at its real inputs."""
-        return self._problems.get(id(node))
+    def _are_alike(self, mine: Arrays, watched: Values) -> bool:
+        """Whether watching the nodes left the gradients under test as they were."""
+        theirs = leaves({name: watched.get(name) for name in self.wrt})
+        if mine.keys() != theirs.keys() or any(mine[name].shape != theirs[name].shape for name in mine):
+            return False
+        for name, claimed in mine.items():
+            if not np.array_equal(np.isfinite(claimed), np.isfinite(theirs[name])):
+                return False
+            a, b = (np.nan_to_num(np.asarray(x, float), posinf=0, neginf=0) for x in (claimed, theirs[name]))
+            if np.linalg.norm(a - b) > tolerance.rounding(
+                float(np.linalg.norm(a)), self.problem.precisions[name]
+            ):
+                return False
+        return True
 
     def _culprit(self, call: Call) -> tuple[Culprit | None, bool]:
         """The innermost node of a call that fails alone, and whether the call passes."""
         try:
             piece, feeds = excerpt_of(self.model, call, call.varying)
             problem = Problem(piece, feeds, call.varying, self.problem.seed, may_be_empty=True)
-            result = decide(answer(problem, self.engine, piece, call.varying).evidence)
-        except (*REFUSALS, InputError, UntypedError):
+            evidence = self._alone(problem)
+        except (InputError, UntypedError):
             return None, False
-        self._problems[id(call.step.proto)] = problem
-        if result.status != "fail":
-            return None, bool(result)
+        if not accuses(evidence):
+            return None, supports(evidence)
         for inner in call.children(self._all):
             if culprit := self._culprit(inner)[0]:
                 return replace(culprit, within=(*culprit.within, call.step.proto)), False
-        return Culprit(call.step.proto, result, True), False
+        return Culprit(call.step.proto, decide(evidence), True, alone=problem), False
 
     def _readers(self) -> Iterator[tuple[str, list[Call]]]:
         """Each value with the nodes that read it, as soon as the backward pass has been through them all."""
@@ -147,6 +188,18 @@ class Nodes:
         return Problem(
             piece, feeds, [name], self.problem.seed, cotangents=cotangents, pins=pins, may_be_empty=True
         )
+
+
+def _branches_explain(problem: Problem, answer: Answer, fault: Discrepancy) -> bool:
+    """Whether the whole is off by no more than flipped branches explain, or has ties and no pattern."""
+    if not near_kink(problem.evaluator, problem.inputs, KINK_RADIUS * problem.precision.eps):
+        return False
+    loose = {name: tolerance.with_flipped_branches(it) for name, it in problem.precisions.items()}
+    if not answer.measured(problem.function, loose, problem.seed).compare(answer.gradients).fault:
+        return True
+    return (
+        near_kink(problem.evaluator, problem.inputs, KINK_RADIUS * FLOAT64.eps) and not fault.mismatch.pattern
+    )
 
 
 def _alike(given: object, real: object) -> bool:

@@ -11,7 +11,7 @@ from onnx import helper, numpy_helper
 from gradcheck.backends import Engine
 from gradcheck.catalog import STATIC, Case, Tensor, case_id, instantiate
 from gradcheck.catalog.values import Array
-from gradcheck.check import Expected, Problem, examine
+from gradcheck.check import Expected, ModelSubject, Problem, examine
 from gradcheck.check.answers import REFUSALS, open_shape, weigh_outputs
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.leaves import leaves
@@ -176,7 +176,7 @@ class Question:
         assert check is not None
         if in_full or isinstance(check, ForwardCheck):
             return check.examine(self.pose, engine)
-        return examine(check.problem, engine, model=check.model(self.pose), locate=False)
+        return examine(ModelSubject(check.problem, engine, check.model(self.pose), locate=False))
 
     def _tensor(self, name: str) -> Tensor:
         value, hidden = self.values[name], self.hidden.get(name)
@@ -213,8 +213,9 @@ class ForwardCheck:
         try:
             outputs = engine.run(model, {name: self.problem.inputs[name] for name in required_inputs(model)})
         except REFUSALS as error:
-            return decide(Evidence(refusal=error))
-        evidence = replace(weigh_outputs(self.problem, outputs), may_be_empty=True)
+            evidence = Evidence(refusal=error)
+        else:
+            evidence = replace(weigh_outputs(self.problem, outputs), may_be_empty=True)
         return decide((evidence.malformed and open_shape(self.problem)) or evidence)
 
     def model(self, pose: str) -> onnx.ModelProto:

@@ -1,0 +1,115 @@
+"""Calling an engine about one model, as often as an examination needs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from gradcheck.backends import Engine
+from gradcheck.check import pinning
+from gradcheck.check.answers import REFUSALS
+from gradcheck.check.leaves import leaves, rebuild
+from gradcheck.check.pieces import exposing
+from gradcheck.check.problem import Problem, Values
+from gradcheck.errors import BackendTimeoutError, InputError
+from gradcheck.numeric import signed_uniform
+from gradcheck.oracle import tensors_of
+from gradcheck.protos import required_inputs
+from gradcheck.result import SecondRun
+
+Pair = tuple[Values, Values]
+"""Outputs, and gradients or tangents."""
+
+
+@dataclass(frozen=True)
+class OtherPoint:
+    """Valid inputs and cotangents that are not the problem's."""
+
+    differs_in: SecondRun
+    inputs: Values
+    cotangents: Values
+
+
+def other_point(problem: Problem, inputs: Values) -> OtherPoint | None:
+    """The point with these inputs, unless the oracle refuses them or they leave an output empty."""
+    try:
+        outputs = problem.evaluator.run(inputs, problem.of)
+    except InputError:
+        return None
+    if _sizes(outputs).count(0) > _sizes(problem.cotangents).count(0):
+        return None
+    rng, cotangents = np.random.default_rng(problem.seed), {}
+    for name, output in outputs.items():
+        dtype = problem.types[name] or next((it.dtype for it in tensors_of(problem.cotangents[name])), None)
+        drawn = {y: signed_uniform(rng, it.shape).astype(dtype) for y, it in leaves({name: output}).items()}
+        cotangents[name] = rebuild(name, output, drawn)
+    alike = _shapes(inputs) == _shapes(problem.inputs) and _shapes(outputs) == _shapes(problem.cotangents)
+    return OtherPoint("values" if alike else "sizes", inputs, cotangents)
+
+
+class Calls:
+    """One model on one engine. If the engine prepares it, every call runs that same prepared model.
+
+    The model has further outputs that show the engine's draws and branches, unless the engine refuses those.
+    """
+
+    def __init__(self, problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> None:
+        self._problem, self._engine, self._model, self._wrt = problem, engine, model, wrt
+        posed, self.shown = pinning.showing_choices(problem, model)
+        self._asked = exposing(posed, [*self.shown.values(), *pinning.deciding_values(problem)])
+        self._prepared: Callable[[Values, Values], Pair] | None = None
+        self._has_answered = False
+
+    @property
+    def is_prepared(self) -> bool:
+        return self._prepared is not None
+
+    def vjp(self, inputs: Values, cotangents: Values) -> Pair:
+        def call(feeds: Values) -> Pair:
+            if not self._engine.prepares_gradients:
+                return self._engine.vjp(self._asked, feeds, cotangents, self._wrt)
+            if self._prepared is None:
+                self._prepared = self._engine.prepare_vjp(self._asked, self._problem.cotangents, self._wrt)
+            return self._prepared(feeds, cotangents)
+
+        return self._patiently(call, inputs)
+
+    def jvp(self, tangents: Values) -> Pair:
+        return self._patiently(
+            lambda feeds: self._engine.jvp(self._asked, feeds, tangents), self._problem.inputs
+        )
+
+    def _patiently(self, call: Callable[[Values], Pair], inputs: Values) -> Pair:
+        feeds = {name: inputs[name] for name in required_inputs(self._model)}
+        try:
+            found = call(feeds)
+        except REFUSALS as error:
+            if self._has_answered or self._asked is self._model or isinstance(error, BackendTimeoutError):
+                raise
+            self._asked, self._prepared = self._model, None  # It may object only to the further outputs.
+            found = call(feeds)
+        self._has_answered = True
+        return found
+
+
+def ask(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> Pair:
+    """The engine's outputs and gradients for exactly this model."""
+    feeds = {name: problem.inputs[name] for name in required_inputs(model)}
+    return engine.vjp(model, feeds, problem.cotangents, wrt)
+
+
+def are_equal(one: Values, other: Values) -> bool:
+    """To the bit."""
+    first, second = leaves(one), leaves(other)
+    return first.keys() == second.keys() and all(
+        np.asarray(tensor).tobytes() == np.asarray(second[name]).tobytes() for name, tensor in first.items()
+    )
+
+
+def _sizes(values: Values) -> list[int]:
+    return [x.size for x in leaves(values).values()]
+
+
+def _shapes(values: Values) -> dict[str, tuple[int, ...]]:
+    return {name: x.shape for name, x in leaves(values).items()}

@@ -1,0 +1,240 @@
+"""A model on an engine, as a subject."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import onnx
+
+from gradcheck.autodiff import gradient_graph
+from gradcheck.backends import Engine
+from gradcheck.check import pinning
+from gradcheck.check.answers import REFUSALS, malformed_output, open_shape, read_answer, weigh
+from gradcheck.check.calls import Calls, OtherPoint, Pair, are_equal
+from gradcheck.check.evidence import Culprit, Evidence, Malformed, wrong_form
+from gradcheck.check.examination import first_answer
+from gradcheck.check.leaves import leaves, rebuild
+from gradcheck.check.locate.emitted import blame_operator
+from gradcheck.check.locate.nodes import Nodes, blame_node, needs_nodes
+from gradcheck.check.problem import Problem, Values
+from gradcheck.check.subject import Answer, Arrays, Subject, UnansweredError
+from gradcheck.check.verdict import accuses, objects, supports
+from gradcheck.errors import BackendError, UnsupportedError
+from gradcheck.numeric import Function, Precision
+from gradcheck.progress import announce
+from gradcheck.protos import required_inputs
+from gradcheck.result import Condition, Result
+
+_REDRAWN = "the backend draws other random numbers in each call, and forward mode needs several calls"
+
+
+class ModelSubject(Subject):
+    """`model` is a pose of the problem's model with the same value names, and `wrt` some of its variables.
+
+    With `locate`, a failure is followed to the node at fault, which `on_culprit` receives. The model also
+    runs at the `other` point, and must not remember that.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        engine: Engine,
+        model: onnx.ModelProto | None = None,
+        wrt: Sequence[str] | None = None,
+        *,
+        locate: bool = True,
+        on_culprit: Callable[[Culprit], None] = lambda culprit: None,
+        other: OtherPoint | None = None,
+    ) -> None:
+        self._on_culprit = on_culprit
+        self.problem, self.engine, self.locate, self.other = problem, engine, locate, other
+        self.model, self.wrt = problem.model if model is None else model, problem.wrt if wrt is None else wrt
+        self.seed, self.modes = problem.seed, ["forward" if engine.mode == "forward" else "reverse"]
+        self._at_other: Pair | None = None
+        self._drawn: Values | None = None
+        self._compared = problem
+        """The problem as the last answer was compared: following the engine's draws and branches."""
+
+    @property
+    def function(self) -> Function:
+        self.cotangents  # noqa: B018
+        return self.problem.function
+
+    @cached_property
+    def cotangents(self) -> Arrays:
+        announce("running the model in float64")
+        try:
+            return self.problem.flat_cotangents
+        except UnsupportedError as error:  # The oracle's refusal must not pass for the engine's.
+            raise UnansweredError(Evidence(invalid=str(error))) from None
+
+    @cached_property
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        self.cotangents  # noqa: B018
+        variables, types = self.problem.variables, self.problem.types
+        return {
+            leaf: types[name] or x.dtype
+            for name in self.wrt
+            for leaf, x in leaves({name: variables[name]}).items()
+        }
+
+    @property
+    def precisions(self) -> Mapping[str, Precision]:
+        return self.problem.precisions
+
+    @property
+    def conditions(self) -> Collection[Condition]:
+        return ["other-inputs"]
+
+    @property
+    def is_singular(self) -> bool:
+        events = self.problem.trace.events.values()
+        marks = (mark for event in events for mark in (event.singular, *event.discarded.values()))
+        return any(mark is not None and mark.any() for mark in marks)
+
+    def vjp(self, cotangents: Arrays, condition: Condition | None = None) -> Answer:
+        problem = self.problem
+        nested = {name: rebuild(name, like, cotangents) for name, like in problem.cotangents.items()}
+        with self._refusals():
+            return read_answer(problem, *self._calls.vjp(problem.inputs, nested), self.wrt, cotangents)
+
+    def jvp(self, tangents: Arrays) -> tuple[Values, Arrays | Malformed]:
+        problem = self.problem
+        with self._refusals():
+            if inner := [name for name in self.wrt if name in problem.computed]:
+                raise UnsupportedError(
+                    f"only inputs and initializers take a tangent, and {inner[0]!r} is computed"
+                )
+            outputs, moved = self._calls.jvp(self.nested(tangents))
+        self._drawn = self._drawn or outputs
+        if problem.open_steps and not are_equal(self._drawn, outputs):
+            raise UnansweredError(Evidence(invalid=_REDRAWN))
+        given = leaves(moved)
+        for name, cotangent in problem.cotangents.items():
+            for leaf, like in leaves({name: cotangent}).items():
+                if malformed := wrong_form("tangent", leaf, like, given.get(leaf), problem.types[name]):
+                    return outputs, malformed
+        return outputs, {name: given[name] for name in self.cotangents}
+
+    def nested(self, tangents: Arrays) -> Values:
+        """A tangent for each variable, in that variable's structure."""
+        return {name: rebuild(name, self.problem.variables[name], tangents) for name in self.wrt}
+
+    def weigh(self, answer: Answer) -> Evidence:
+        if malformed_output(self.problem, answer.outputs) and (unfit := open_shape(self.problem)):
+            return unfit
+        self._compared = pinning.following(self.problem, answer.outputs, self._calls.shown)
+        return weigh(self._compared, answer, self.wrt)
+
+    def derivatives(self) -> Iterator[Subject]:
+        problem = self.problem
+        second = problem.second_order(self.wrt)
+        is_posed = self.model is not problem.model
+        model = gradient_graph(self.model, self.wrt, problem.of).model if is_posed else second.model
+        yield ModelSubject(second, self.engine, model, locate=self.locate, on_culprit=self._on_culprit)
+
+    def first(self, ask: Callable[[], Answer]) -> tuple[Answer, Evidence]:
+        announce("holding the backend's gradients against finite differences")
+        if self.other and self.engine.prepares_gradients:
+            answer, evidence = self._after_the_other_point(self.other, ask)
+        else:
+            answer, evidence = super().first(ask)
+        deep = pinning.is_deep(self.problem)
+        if not evidence.second_run and needs_nodes(evidence, deep) and (self.locate or deep):
+            if accuses(evidence):
+                self.confirm()
+            announce("watching the nodes")
+            nodes = Nodes(self.problem, self.engine, self.model, self.wrt, self._alone)
+            evidence = replace(evidence, nodes=nodes.search(self._compared, answer, evidence, deep))
+        return answer, evidence
+
+    def revisit(self, first: Answer) -> Evidence | None:
+        """A prepared model has run at the other point before. It must now give the same there again."""
+        other, before = self.other, self._at_other
+        if other is None or before is None:
+            return None
+        try:
+            after = self._calls.vjp(other.inputs, other.cotangents)
+        except REFUSALS as error:
+            after, found = None, Evidence(refusal=error)
+        if after and all(map(are_equal, before, after)):
+            return None
+        fed = {name: other.inputs[name] for name in required_inputs(self.model)}
+        there = Problem(
+            self.problem.model, self.problem.inputs | fed, self.problem.wrt, cotangents=other.cotangents
+        )
+        if not supports(weigh(there, read_answer(there, *before, self.wrt), self.wrt)):
+            return None
+        if after:
+            found = weigh(there, read_answer(there, *after, self.wrt), self.wrt)
+        return replace(found, second_run=other.differs_in)
+
+    def confirm(self) -> None:
+        try:
+            self.engine.confirm()
+        except BackendError as error:
+            raise UnansweredError(Evidence(refusal=error)) from None
+
+    def blame(self, result: Result, evidence: Evidence) -> Result:
+        if evidence.nodes.culprit:
+            self._on_culprit(evidence.nodes.culprit)
+            result = blame_node(result, evidence.nodes.culprit)
+        is_ordinary = not (
+            evidence.second_run or evidence.condition
+        )  # Else no node fails in a model of its own.
+        if self.locate and self.engine.mode == "lowered" and is_ordinary and objects(evidence):
+            result = blame_operator(result, self.problem, self.engine, self.model, self.wrt)
+        return result
+
+    @cached_property
+    def _calls(self) -> Calls:
+        return Calls(self.problem, self.engine, self.model, self.wrt)
+
+    @contextmanager
+    def _refusals(self) -> Iterator[None]:
+        try:
+            yield
+        except REFUSALS as error:
+            unfit = open_shape(self.problem) if isinstance(error, BackendError) else None
+            raise UnansweredError(unfit or Evidence(refusal=error)) from None
+
+    def _after_the_other_point(self, other: OtherPoint, ask: Callable[[], Answer]) -> tuple[Answer, Evidence]:
+        """The answer of a model that has run before, which spares a sound engine a second model.
+
+        A fault counts as one of a second run only if a new model is right.
+        """
+        try:
+            with self._refusals():
+                self._at_other = self._calls.vjp(other.inputs, other.cotangents)
+            answer, later = super().first(ask)
+            if supports(later):
+                return answer, later
+        except UnansweredError as error:
+            later = error.evidence
+            is_unsupported = other.differs_in == "values" and isinstance(later.refusal, UnsupportedError)
+            if not self._calls.is_prepared or (is_unsupported and not self._at_other):
+                raise
+        has_run, self._at_other = self._at_other is not None, None
+        del self._calls
+        answer, evidence = super().first(ask)
+        if supports(evidence) and not has_run:
+            return answer, replace(evidence, refused_other=other.differs_in)
+        if supports(evidence) and objects(later):
+            return answer, replace(later, second_run=other.differs_in)
+        return answer, evidence
+
+    def _alone(self, node: Problem) -> Evidence:
+        """The evidence on one node as a model of its own."""
+        try:
+            return first_answer(_Node(node, self.engine), self.modes[0])[1]
+        except UnansweredError as error:
+            return error.evidence
+
+
+class _Node(ModelSubject):
+    """It has no nodes to search."""
+
+    first = Subject.first

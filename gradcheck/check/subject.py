@@ -1,0 +1,127 @@
+"""What is examined: a model on an engine, or a Python function."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from gradcheck.check.evidence import Evidence, Malformed
+from gradcheck.numeric import Array, Function, NumericGradient, Precision, State
+from gradcheck.numeric.groups import in_groups, steps_of
+from gradcheck.result import Condition, Result
+
+Arrays = Mapping[str, Array]
+"""Real tensors by name. The items of a sequence and the parts of a complex tensor each have their own."""
+Mode = Literal["reverse", "forward"]
+
+
+class UnansweredError(Exception):
+    """There is no answer to compare. The evidence says why."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.evidence = evidence
+
+
+@dataclass(frozen=True)
+class Answer:
+    """The gradients that a subject claims for some cotangents."""
+
+    cotangents: Arrays
+    gradients: Arrays = field(default_factory=dict)
+    outputs: Mapping[str, Any] = field(default_factory=dict)
+    """An engine's, with the values that show its draws and branches."""
+    malformed: Malformed | None = None
+    groups: Arrays = field(default_factory=dict)
+    """In forward mode: the weights along which each large variable moved. Its claims are about its steps."""
+
+    def claim_on(self, variable: str) -> str:
+        """The name under which a variable has its claims."""
+        return steps_of(variable) if variable in self.groups else variable
+
+    def counted(self, evidence: Evidence) -> Evidence:
+        """With the elements of large variables counted apart: a group's slope is no evidence on any one."""
+        sizes = {name: weights.size for name, weights in self.groups.items()}
+        return evidence.leaving_out(sizes, State.GROUPED) if evidence.gradients.counts else evidence
+
+    def measured(self, function: Function, precisions: Mapping[str, Precision], seed: int) -> NumericGradient:
+        """The finite differences that this answer is held against."""
+        by_claim = {self.claim_on(name): precision for name, precision in precisions.items()}
+        return NumericGradient(in_groups(function, self.groups), self.cotangents, by_claim, seed)
+
+
+class Subject(ABC):
+    """A function at a point, which can be evaluated precisely, and whose derivatives are under test.
+
+    Whatever it is asked may raise `UnansweredError`. Nothing else that the code under test does raises.
+    """
+
+    modes: Sequence[Mode]
+    seed: int
+
+    @property
+    @abstractmethod
+    def function(self) -> Function:
+        """As finite differences see it."""
+
+    @property
+    @abstractmethod
+    def cotangents(self) -> Arrays:
+        """Random ones, for each output."""
+
+    @property
+    @abstractmethod
+    def dtypes(self) -> Mapping[str, np.dtype[Any]]:
+        """Those of the variables in question."""
+
+    @property
+    @abstractmethod
+    def precisions(self) -> Mapping[str, Precision]:
+        """That of each variable's gradient."""
+
+    @property
+    @abstractmethod
+    def conditions(self) -> Collection[Condition]:
+        """The ways in which its gradient can be asked for."""
+
+    @property
+    @abstractmethod
+    def is_singular(self) -> bool:
+        """Whether it has an infinite slope somewhere, which makes NaN of a tangent of zero."""
+
+    @abstractmethod
+    def vjp(self, cotangents: Arrays, condition: Condition | None = None) -> Answer:
+        """Its gradients. A `condition` says in what form the cotangents arrive, or what happens before."""
+
+    @abstractmethod
+    def jvp(self, tangents: Arrays) -> tuple[Mapping[str, Any], Arrays | Malformed]:
+        """An engine's outputs, and the outputs' tangents."""
+
+    @abstractmethod
+    def weigh(self, answer: Answer) -> Evidence:
+        """Hold an answer against finite differences."""
+
+    @abstractmethod
+    def derivatives(self) -> Iterator["Subject"]:
+        """Its gradients or tangents, as functions of its variables and of the cotangents or tangents."""
+
+    def first(self, ask: Callable[[], Answer]) -> tuple[Answer, Evidence]:
+        """The answer to the ordinary question, and all the evidence on it."""
+        answer = ask()
+        return answer, self.weigh(answer)
+
+    def place(self, mode: Mode) -> tuple[str, ...]:
+        """The words with which a message says that it is about this mode, if it needs any."""
+        return ()
+
+    def revisit(self, first: Answer) -> Evidence | None:
+        """The evidence that calls at different points affect each other, if there is any."""
+        return None
+
+    def confirm(self) -> None:  # noqa: B027 - most subjects have nothing to confirm
+        """Before an accusation: make sure that the answers were meant for these questions."""
+
+    def blame(self, result: Result, evidence: Evidence) -> Result:
+        """The result with the part at fault named, where that can be found."""
+        return result
