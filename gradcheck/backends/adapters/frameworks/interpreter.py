@@ -123,7 +123,7 @@ class Interpreted:
         defaults = default_attributes(node.op_type, self._opset)
         attributes = {**defaults, **{it.name: plain_attribute(it) for it in node.attribute}}
         if not any(it.kind == it.VAR_KEYWORD for it in parameters.values()):
-            for name in attributes.keys() - parameters.keys():
+            for name in sorted(attributes.keys() - parameters.keys()):
                 require(attributes.pop(name) == defaults.get(name), f"the attribute {name}")
         facts = {"opset": self._opset, "outputs": len(node.output), "varies": [x in values for x in names]}
         attributes |= {key: it for key, it in facts.items() if key in parameters}
