@@ -62,8 +62,6 @@ class Engine(AbstractContextManager["Engine"]):
         self.name = driver.name
         self.version = driver.version
         self.mode = mode
-        self.is_isolated = not isinstance(driver, LocalDriver)
-        """Whether the backend runs in another process."""
         self.can_run = driver.can_prepare
         """Whether `run` and `prepare` are available: a backend may have only a `vjp`."""
         self.has_vjp = driver.can_vjp

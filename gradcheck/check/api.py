@@ -120,7 +120,7 @@ def _check_model(
     variables, cut = _variables(standard, wrt, weights)
     announce("choosing inputs")
     problem = Problem(standard, complete_inputs(standard, given, dims, seed), variables, seed)
-    kernels = KernelCheck() if standard is posed else against_kernels(problem, posed, engine.is_isolated)
+    kernels = KernelCheck() if standard is posed else against_kernels(problem, posed)
     culprits: list[Culprit] = []
     if kernels.difference:
         result = decide(Evidence(invalid=kernels.difference))

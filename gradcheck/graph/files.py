@@ -59,6 +59,8 @@ MIN_EXTERNAL_BYTES = 1024
 
 # Characters of a parser's complaint, which may quote a whole line of weights.
 _LONGEST_CAUSE = 200
+# The IR version that added 4-bit integers. onnxruntime writes them into older files, and runs those.
+_FOUR_BITS_IR = 10
 
 _HELD: ContextVar[tuple[ModelProto, ModelProto] | None] = ContextVar("held model", default=None)
 
@@ -246,6 +248,8 @@ def as_checked(model: ModelProto) -> ModelProto:
     such as GroupNormalization at opset 18. Those are checked by their successors.
     """
     model = copy_of(model)
+    if any(tensor.data_type in (TensorProto.INT4, TensorProto.UINT4) for tensor in model.graph.initializer):
+        model.ir_version = max(model.ir_version, _FOUR_BITS_IR)
     opsets = max(opsets_of(model).get("", 1), 1), onnx.defs.onnx_opset_version()
     for node in all_nodes(model.graph, *model.functions):
         old, new = (find_schema(str(node.op_type), opset) for opset in opsets)

@@ -35,6 +35,7 @@ from gradcheck.numeric.discrepancy import TIE
 from gradcheck.numeric.function import JITTER_DRAWS
 from gradcheck.numeric.noise import coarse_stairs
 from gradcheck.numeric.precision import FLOAT16, KINK_RADIUS
+from gradcheck.phrases import bounded
 from gradcheck.result import Condition
 
 Backward = Callable[[Tensors], Tensors]
@@ -377,5 +378,5 @@ def _answering(what: str) -> Iterator[None]:
     except Exception as error:
         kind = UnsupportedError if isinstance(error, NotImplementedError | SkipTest) else BackendError
         raise UnansweredError(
-            Evidence(refusal=kind(f"{what} raised {type(error).__name__}: {error}"))
+            Evidence(refusal=kind(f"{what} raised {type(error).__name__}: {bounded(str(error))}"))
         ) from None
