@@ -1,8 +1,8 @@
 """Trying a draw on the oracle: filling the inputs that have a role, and measuring what is wrong."""
 
 import math
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,19 +13,22 @@ from gradcheck.graph import without_weights
 from gradcheck.graph.convert import type_from_proto
 from gradcheck.graph.upgrade import inline_functions
 from gradcheck.graph.values import Shape
-from gradcheck.inputs.blanks import MOST_AXES, MOST_ELEMENTS
+from gradcheck.inputs.blanks import MOST_AXES, MOST_ELEMENTS, Blanks
 from gradcheck.inputs.given import Values
+from gradcheck.inputs.meter import MOST_ADDED, Dependence, Meter
 from gradcheck.inputs.roles import ROLES, Reader, Site, forbidden, readers_of
 from gradcheck.numeric import is_float
-from gradcheck.oracle import Evaluator, Frame, LimitError, Observer, Step, Value, tensors_of
-from gradcheck.oracle.values import each, from_proto, shared
+from gradcheck.oracle import Evaluator, Frame, LimitError, Observer, Step, Value, near_kink, tensors_of
+from gradcheck.oracle.evaluator import KINK_DRAWS
+from gradcheck.oracle.values import ELEMENT_LIMIT, MAX_ELEMENTS, each, from_proto, shared
 from gradcheck.protos import required_inputs, used_names
 
 # The flaws of a draw, the worst first: nodes that were not reached; sizes that are not the declared numbers;
 # empty values, or sizes that are not the declared names; outputs that are not finite; no gradient.
 BROKEN, MISFIT, ODD, NOT_FINITE, FLAT = range(5)
-# Work is counted in elements. Calling a kernel takes about as long as its work on this many.
-_NODE_WORK = 2**13
+# Once a draw has shown what the model needs, generated values may add a few times that work, or this much.
+# So the search cannot drift to a huge draw, such as a minute of speech, for the sake of a lesser flaw.
+_FEW_TIMES, _MODEST = 4, 2**25
 # A relative step that float64 resolves well, and that seldom crosses a jump.
 _STEP = 2.0**-20
 # What a role raises on inputs that cannot fit their node. The oracle goes on to say why.
@@ -44,11 +47,10 @@ class Draw:
 
 
 class DrawRunner(Observer):
-    def __init__(
-        self, model: onnx.ModelProto, given: Values, known: Mapping[str, int], rng: np.random.Generator
-    ) -> None:
+    def __init__(self, model: onnx.ModelProto, given: Values, blanks: Blanks) -> None:
         light = inline_functions(without_weights(model))
-        self.readers, self.work = readers_of(light), 0
+        self.readers = readers_of(light)
+        self.work = self.added = 0  # of all runs, as a `Meter` counts them
         for index, reader in enumerate(self.readers):
             reader.node.name = f"{__name__}/{index}"
         self._indices = {reader.node.name: index for index, reader in enumerate(self.readers)}
@@ -58,7 +60,10 @@ class DrawRunner(Observer):
         self._ends = [name for node in light.graph.node for name in node.output if name and name not in read]
         self._evaluator, fed = Evaluator(light), set(required_inputs(light))
         self._given = {t.name: from_proto(t) for t in model.graph.initializer if t.name in fed} | given
-        self._known, self._rng = known, rng
+        self._blanks, self._known, self._rng = blanks, blanks.known, blanks.rng
+        self._fed = max((x.size for x in tensors_of(given.values())), default=0)
+        self._dependence = Dependence(light.graph)
+        self._by_values, self._most_by_values = self._dependence.nodes("value", blanks.types), MOST_ADDED
 
     def run(self, draw: Draw, pending: set[str], start: int) -> dict[str, Value]:
         """The outputs. A pending input is filled by the first node from `start` on that has a role for it."""
@@ -69,18 +74,25 @@ class DrawRunner(Observer):
         self._outputs = outputs
         draw.flaws = [0] * (FLAT + 1)
         try:
-            self._evaluator.branches(feeds, outputs=[*outputs, *self._ends], observer=self)
+            with self._metered(draw) as self._meter:
+                self._evaluator.branches(feeds, outputs=[*outputs, *self._ends], observer=self)
         except InputError as error:
             if len(pending) < waiting:
                 return self.run(draw, pending, start)
-            if first and isinstance(error, LimitError):
-                raise
+            if isinstance(error, LimitError):
+                if self.readers and self.readers[draw.node].node.name in self._by_values:
+                    self._most_by_values = _MODEST
+                elif first:
+                    raise
             draw.flaws[BROKEN], draw.causes = 1 + len(self._unreached), [str(error)]
             for x in tensors_of(self._last):
                 numbers = x.ravel().tolist() if x.dtype == np.int64 and 0 < x.size <= MOST_AXES else []
                 sizes = {*x.shape, x.ndim, x.size, *numbers, abs(math.prod(numbers))}
                 draw.clues += (size for size in sizes if 0 < size <= MOST_ELEMENTS)
             return {}
+        self._most_by_values = min(
+            self._most_by_values, max(_FEW_TIMES * self._meter.added_by_values, _MODEST)
+        )
         for y in tensors_of(outputs.values()):
             draw.flaws[ODD] += not y.size
             draw.flaws[NOT_FINITE] += is_float(y.dtype) and int((~np.isfinite(y)).sum())
@@ -97,15 +109,37 @@ class DrawRunner(Observer):
         after = self.run(Draw(draw.sizes, {}, draw.values | moved), set(), 0)
         return all(map(np.array_equal, tensors_of(outputs.values()), tensors_of(after.values())))
 
+    def is_near_kink(self, draw: Draw, margin: float) -> bool:
+        with suppress(LimitError), self._metered(draw, runs=1 + 2 * KINK_DRAWS) as meter:
+            return near_kink(self._evaluator, self._given | draw.values, margin, meter)
+        return True
+
+    @contextmanager
+    def _metered(self, draw: Draw, runs: int = 1) -> Iterator[Meter]:
+        """The first sizes are the least that the model or the caller asks for. Any others are guesses."""
+        blanks, sizes = self._blanks, self._blanks.sizes()
+        guessed = [x for x in blanks.types if blanks.shape(x, draw.sizes) != blanks.shape(x, sizes)]
+        fed = max([self._fed, *(math.prod(blanks.shape(name, sizes)) for name in blanks.types)])
+        by_sizes = self._dependence.nodes("size", guessed)
+        meter = Meter(self._indices, self._by_values, by_sizes, self._most_by_values, fed, runs)
+        token = ELEMENT_LIMIT.set(MAX_ELEMENTS)
+        try:
+            yield meter
+        finally:
+            ELEMENT_LIMIT.reset(token)
+            self.work += meter.work
+            self.added += meter.added
+
     def before(self, frame: Frame, step: Step) -> None:
+        self._meter.before(frame, step)
         if (index := self._indices.get(step.proto.name)) is not None:
             self._unreached.discard(index)
             self._draw.node, self._last = index, step.plain_arguments(frame)
-            self.work += _NODE_WORK + sum(x.size for x in tensors_of(self._last))
             self._draw.flaws[ODD] += any(is_float(x.dtype) and not x.size for x in tensors_of(self._last[:1]))
             self._serve(self.readers[index], frame, step, self._pending if index >= self._start else set())
 
     def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+        self._meter.see(frame, step, results)
         for name, y in zip(step.outputs, results, strict=False):
             if name in self._outputs and not frame.scope:
                 self._outputs[name] = each(shared, y)

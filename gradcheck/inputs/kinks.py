@@ -12,11 +12,16 @@ from gradcheck.oracle import Evaluator, near_kink, tensors_of
 from gradcheck.protos import all_nodes
 
 
-def clear_of_kinks(model: ModelProto, inputs: Values, redraws: Iterator[Values]) -> Values:
-    """The first draw that is clear in the coarsest type that is fed or cast to, or else the last."""
+def kink_margin(model: ModelProto, inputs: Values) -> float:
+    """The relative distance to keep: the rounding of the coarsest type that is fed or cast to."""
     casts = (it for node in all_nodes(model.graph) if node.op_type == "Cast" for it in node.attribute)
-    dtypes = [helper.tensor_dtype_to_np_dtype(it.i) for it in casts if it.name == "to"]
-    margin = KINK_RADIUS * coarsest(dtypes + [x.dtype for x in tensors_of(inputs.values())]).eps
+    dtypes = [helper.tensor_dtype_to_np_dtype(cast.i) for cast in casts if cast.name == "to"]
+    return KINK_RADIUS * coarsest(dtypes + [x.dtype for x in tensors_of(inputs.values())]).eps
+
+
+def clear_of_kinks(model: ModelProto, inputs: Values, redraws: Iterator[Values]) -> Values:
+    """The first draw that is clear, or else the last."""
+    margin = kink_margin(model, inputs)
     with suppress(UnsupportedError):  # The check itself reports the operator that has no forward.
         evaluator = Evaluator(model)
         while near_kink(evaluator, inputs, margin) and (redraw := next(redraws, None)):

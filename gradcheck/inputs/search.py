@@ -1,6 +1,6 @@
 """Searching for inputs that a model can take: change a draw, and keep the change unless it is worse."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -9,16 +9,21 @@ import onnx
 from gradcheck.errors import InputError
 from gradcheck.inputs.blanks import DOMAINS, MOST_AXES, Blanks
 from gradcheck.inputs.draws import BROKEN, FLAT, NOT_FINITE, ODD, Draw, DrawRunner
-from gradcheck.inputs.kinks import clear_of_kinks
+from gradcheck.inputs.kinks import kink_margin
 from gradcheck.oracle import Value
+from gradcheck.progress import announce
 
 # Free sizes are made equal if distinct ones do not run: small, and then as image networks need them.
 _EQUAL_SIZES = (3, 32, 224)
 # Further sizes to guess: short axes, and the sides of small images. None may exceed a batch of 100 images.
 _GUESSES, _MOST_GUESSED = (1, 2, 3, 4, 5, 6, 8, 16, 28, 32, 64), 2**24
-# The search for sizes and integers may do this much work. A draw counts for no less and no more than these,
-# so a real model gets 16 draws, half the cost of its check, and a tiny one 2,048.
+# Each stage of the search may do this much work. A draw counts for no less and no more than these, so a real
+# model gets 16 draws, half the cost of its check, and a tiny one 2,048.
 _MOST_WORK, _DRAW_WORK = 2**28, (2**17, 2**24)
+# But one that makes the model costlier counts for this share of what it adds, so 4 huge ones end a stage.
+_ADDED_SHARE = 1 / 4
+# Testing a draw for kinks takes several runs, so a real model gets 4 such draws.
+_KINK_WORK = 4 * _DRAW_WORK[1]
 # A change for the worse is followed this often, to leave a dead end. Most searches are over before the first.
 _ESCAPES = 1 / 200
 # Few floats get this many draws. Many get one in each domain: they are always near a kink, and seldom flat.
@@ -28,18 +33,20 @@ _FLOAT_DRAWS, _FEW_FLOATS = 24, 2048
 class Search:
     def __init__(self, model: onnx.ModelProto, given: dict[str, Value], blanks: Blanks) -> None:
         self.model, self.given, self.blanks, self.rng = model, given, blanks, blanks.rng
-        self.runner = DrawRunner(model, given, blanks.known, blanks.rng)
+        self.runner = DrawRunner(model, given, blanks)
         with_role = {name for reader in self.runner.readers for *_, name in reader.roles}
         self.floats = [name for name in blanks.floats if name not in with_role]
         self.settings = [name for name in blanks.types if name not in self.floats]
         self.stale: set[str] | None = None  # What no draw changes is wrongly declared, and not our doing.
+        self.draws = 0
 
     def inputs(self) -> dict[str, Value]:
         names = list(self.blanks.types)
         best = self._tried(Draw(self.blanks.sizes(), dict.fromkeys(names, 0), {}), names)
         if best.sizes or self.settings:
             best = self._fitted(best)
-        for attempt in range(1, _FLOAT_DRAWS if self._is_small(best) else len(DOMAINS)):
+        attempts = range(1, _FLOAT_DRAWS if self._is_small(best) else len(DOMAINS))
+        for attempt, _ in zip(attempts, self._budget(), strict=False):
             if any(best.flaws[NOT_FINITE:]) or (self.floats and (best.flaws[BROKEN] or best.flaws[ODD])):
                 domains = dict.fromkeys(names, attempt) if attempt < len(DOMAINS) else self._some(names)
                 draw = self._tried(replace(best, domains=best.domains | domains), domains)
@@ -47,11 +54,29 @@ class Search:
         if causes := [cause for cause in best.causes if cause not in (self.stale or ())]:
             advice = "pass them as inputs" + (", or set their dimensions" if best.sizes else "")
             raise InputError(f"no generated values for {', '.join(names)} fit ({causes[0]}); {advice}")
-        if not self.floats or not self._is_small(best):
-            return self.given | best.values
-        draws = (self._tried(best, self.floats) for _ in range(_FLOAT_DRAWS))
-        others = (self.given | draw.values for draw in draws if draw.flaws <= best.flaws)
-        return clear_of_kinks(self.model, self.given | best.values, others)
+        if self.floats and self._is_small(best):
+            best = self._clear_of_kinks(best)
+        return self.given | best.values
+
+    def _budget(self, most: int = _DRAW_WORK[1]) -> Iterator[float]:
+        """The work that is left of one stage, before each of its attempts."""
+        runner, left = self.runner, float(_MOST_WORK)
+        while left > 0:
+            work, added = runner.work, runner.added
+            yield left
+            left -= max(_DRAW_WORK[0], min(runner.work - work, most), _ADDED_SHARE * (runner.added - added))
+
+    def _clear_of_kinks(self, best: Draw) -> Draw:
+        """The first draw of the floats that is clear and no worse, or else the last that is no worse."""
+        margin, chosen, draw = kink_margin(self.model, self.given | best.values), best, best
+        for attempt, _ in zip(range(1 + _FLOAT_DRAWS), self._budget(_KINK_WORK), strict=False):
+            if attempt:
+                draw = self._tried(best, self.floats)
+            if draw.flaws <= best.flaws:
+                chosen = draw
+                if not self.runner.is_near_kink(draw, margin):
+                    break
+        return chosen
 
     def _fitted(self, best: Draw) -> Draw:
         """With the best sizes and settings that can be found."""
@@ -59,9 +84,11 @@ class Search:
             if best.sizes and (best.flaws[BROKEN] or best.flaws[ODD]):
                 draw = self._resized(best, self.blanks.sizes(size))
                 best = draw if not draw.flaws[BROKEN] and draw.flaws < best.flaws else best
-        current, left = best, _MOST_WORK
-        while any(best.flaws[:NOT_FINITE]) and left > 0:
-            before, resize = self.runner.work, best.sizes and (not self.settings or self.rng.integers(2))
+        current = best
+        for left in self._budget():
+            if not any(best.flaws[:NOT_FINITE]):
+                break
+            resize = best.sizes and (not self.settings or self.rng.integers(2))
             # A size of 1 comes late: the oracle broadcasts it even where the standard does not.
             least = 2 if current.flaws[BROKEN] and left > _MOST_WORK / 2 else 1
             draw = (
@@ -69,7 +96,6 @@ class Search:
             )
             current = draw if self.rng.random() < _ESCAPES else min(draw, current, key=self._badness)
             best = min(best, current, key=self._badness)
-            left -= np.clip(self.runner.work - before, *_DRAW_WORK)
         return best
 
     def _is_small(self, draw: Draw) -> bool:
@@ -118,6 +144,8 @@ class Search:
 
     def _tried(self, base: Draw, names: Collection[str], start: int = 0) -> Draw:
         """`base` with new values for `names`. The first node from `start` on with a role for one fills it."""
+        self.draws += 1
+        announce(f"choosing inputs, draw {self.draws:,}")
         fresh = {name: self.blanks.draw(name, base.sizes, base.domains[name]) for name in names}
         draw = Draw(base.sizes, base.domains, base.values | fresh)
         outputs = self.runner.run(draw, set(names), start)

@@ -264,15 +264,20 @@ def _assemble(base: Value, count: int, parts: list[tuple[Array, Value]]) -> Valu
     return whole
 
 
-def near_kink(model: onnx.ModelProto | Evaluator, feeds: Mapping[str, Value], eps: float) -> bool:
+def near_kink(
+    model: onnx.ModelProto | Evaluator,
+    feeds: Mapping[str, Value],
+    eps: float,
+    observer: Observer | None = None,
+) -> bool:
     """Whether rounding of relative size `eps` changes a branch that the model takes at `feeds`."""
     evaluator = model if isinstance(model, Evaluator) else Evaluator(model)
-    base = evaluator.branches(feeds)
+    base = evaluator.branches(feeds, observer=observer)
     if not base:
         return False
     for jitter in (Jitter(seed, size) for seed in range(KINK_DRAWS) for size in (eps, -eps)):
         try:
-            moved = evaluator.branches(feeds, jitter=jitter)
+            moved = evaluator.branches(feeds, jitter=jitter, observer=observer)
         except InputError:
             return True
         if moved.keys() != base.keys() or not all(

@@ -37,6 +37,7 @@ class Kernel:
 
     function: Callable[..., Any]
     fixed: tuple[int, ...] = ()  # structural inputs: they arrive without the points axis, never jittered
+    sizing: tuple[int, ...] = ()  # inputs whose values can multiply its result's size or its work
     unjittered: tuple[int, ...] = ()  # other inputs that rounding does not reach
     pointwise: bool = False  # takes and gives plain values, and is called once per point
     raw: bool = False  # does no arithmetic itself, so it takes floats of any width

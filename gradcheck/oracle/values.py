@@ -7,6 +7,7 @@ list of such tensors, and an empty optional is None.
 
 import math
 from collections.abc import Callable, Sequence, ValuesView
+from contextvars import ContextVar
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -25,6 +26,8 @@ NARROW_FLOATS = FLOATS - {FLOAT64}
 
 # 2 GiB in float64. Among the largest real tensors is XLM-RoBERTa's embedding, with 192 million elements.
 MAX_ELEMENTS = 2**28
+# A lower limit that an observer may set, for the kernels that check before they allocate.
+ELEMENT_LIMIT = ContextVar("element_limit", default=MAX_ELEMENTS)
 
 
 class LimitError(InputError):
@@ -99,8 +102,8 @@ def from_proto(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
 def within_limit(shape: Ints) -> list[int]:
     """`shape`, unless a tensor of that shape would be too large to hold."""
     sizes = ints(shape)
-    if math.prod(sizes) > MAX_ELEMENTS:
-        raise TooMuchError(f"a tensor of shape {sizes} is beyond the limit of {MAX_ELEMENTS:,} elements")
+    if math.prod(sizes) > (limit := min(MAX_ELEMENTS, ELEMENT_LIMIT.get())):
+        raise TooMuchError(f"a tensor of shape {sizes} is beyond the limit of {limit:,} elements")
     return sizes
 
 
@@ -132,7 +135,7 @@ def align(*tensors: Array) -> list[Array]:
     """The tensors at one rank, so that they broadcast against each other point by point."""
     ndim = max([x.ndim for x in tensors])
     aligned = [with_ndim(x, ndim) for x in tensors]
-    if math.prod([x.size for x in tensors]) > MAX_ELEMENTS:
+    if math.prod([x.size for x in tensors]) > ELEMENT_LIMIT.get():
         within_limit([max(sizes) for sizes in zip(*(x.shape[1:] for x in aligned), strict=True)])
     return aligned
 

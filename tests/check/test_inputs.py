@@ -1,3 +1,4 @@
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -6,8 +7,10 @@ import pytest
 from gradcheck import InputError, gradcheck
 from gradcheck.check.inputs import complete_inputs
 from gradcheck.graph import load_model
+from gradcheck.inputs import draws, meter, search
 from gradcheck.inputs.draws import DrawRunner
-from gradcheck.oracle import Evaluator, near_kink
+from gradcheck.oracle import Evaluator, LimitError, Step, near_kink, tensors_of
+from gradcheck.progress import listening
 
 _, *BLOCKS = Path(__file__).with_name("demanding_models.txt").read_text().split("\n\n# ")
 DEMANDING = dict(block.split("\n", 1) for block in BLOCKS)
@@ -193,3 +196,116 @@ def test_inputs_that_fit_at_once_cost_few_runs(runs):
     assert len(runs) == 1
     generated(SINE)
     assert len(runs) == 1 + 2
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The size of each result on the oracle, with the search's limits at a 256th."""
+    for module, names in [
+        (meter, ["MOST_ADDED", "_MOST_TENSOR", "_LARGE"]),
+        (draws, ["MOST_ADDED", "_MODEST"]),
+        (search, ["_MOST_WORK"]),
+    ]:
+        for name in names:
+            monkeypatch.setattr(module, name, getattr(module, name) // 256)
+    sizes, run = [], Step.run
+
+    def recording(*args):
+        results = run(*args)
+        sizes.extend(y.size for y in tensors_of(results))
+        return results
+
+    monkeypatch.setattr(Step, "run", recording)
+    return sizes
+
+
+def stretching(length, rest="y = Mul(wave, x)"):
+    """A model whose float input decides the `length` of a tensor, as a speech model's scales do."""
+    return model(
+        "(float x) => (float[?] y)",
+        f"{length} zero = Constant<value_float = 0.0>() one = Cos(zero) wave = Range(zero, n, one) {rest}",
+    )
+
+
+def about(size):
+    return f"c = Constant<value_float = {size}.0>() s = Sin(x) n = Add(c, s)"
+
+
+SINES = " ".join(f"w{i} = Sin(wave)" for i in range(8))
+CHAIN = "w0 = Sin(wave) " + " ".join(f"w{i + 1} = Neg(w{i})" for i in range(200))
+ENDLESS = """yes = Constant<value = bool {1}>()
+    y = Loop("", yes, x) <body = b(int64 i, bool c, v) => (on, w) {
+    w = Sin(v) two = Constant<value_float = 2.0>() on = Less(w, two) }>"""
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (stretching(about(10**6)), "Range for 'wave'.* beyond the limit"),
+        (stretching(about(10**12)), "Range for 'wave'.* beyond the limit"),
+        (stretching(about(10**5), f"{SINES} y = Sum(w0, w1, w2, w3, w4, w5, w6, w7)"), "too much memory"),
+        (stretching(about(10**4), f"{CHAIN} y = Mul(w200, x)"), "too much work"),
+        (model("(float x) => (float y)", ENDLESS), "too much work"),
+    ],
+    ids=["large", "beyond the oracle", "many at once", "many in turn", "endless"],
+)
+def test_values_that_always_blow_up_the_model_end_in_a_request_for_inputs(text, cause, computed):
+    with pytest.raises(InputError, match=f"no generated values for x fit .*{cause}.*pass them as inputs"):
+        generated(text)
+    assert sum(computed) < 2**23 and len(computed) < 1000
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_draw_that_blows_up_a_size_is_dropped_before_it_is_allocated(seed):
+    text = stretching(
+        "c = Constant<value_float = 2e8>() m = Neg(x) r = Relu(m) g = Sign(r) k = Mul(g, c) n = Add(k, x)"
+    )
+    tracemalloc.start()
+    try:
+        x = generated(text, seed)["x"]
+        assert x > 0 and tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_guessed_size_cannot_blow_up_the_model(computed):
+    body = "t = Transpose(x) p = Mul(x, t) s = Constant<value_ints = [1000, 1000]>() y = Reshape(p, s)"
+    with pytest.raises(InputError, match="set their dimensions"):
+        generated(model("(float[N, 1] x) => (float[?, ?] y)", body))
+    assert max(computed) <= 2**17
+
+
+def test_a_cost_that_no_draw_changes_is_left_to_the_oracle(computed):
+    body = "e = Gather(x, i) s = Constant<value_ints = [200000, 2]>() y = Expand(e, s)"
+    text = model("(float[3] x, int64[2] i) => (float[?, 2] y)", body)
+    assert generated(text).keys() == {"x", "i"}
+    with pytest.raises(LimitError, match="limit of 268,435,456"):
+        generated(
+            model(
+                "(float[2] x) => (float[?, 2] y)",
+                "s = Constant<value_ints = [1000000000, 2]>() y = Expand(x, s)",
+            )
+        )
+
+
+def test_given_values_may_ask_for_more_than_generated_ones(computed):
+    text = model("(float x, int64[1] n) => (float[?] y)", "y = Expand(x, n)")
+    assert generated(text, given={"n": np.array([400_000])})["n"] == 400_000
+
+
+def test_large_dims_leave_room_for_generated_shapes(computed):
+    text = model("(float[N] x, int64[1] s) => (float[N] y)", "y = Reshape(x, s)")
+    assert generated(text, N=400_000)["s"] in (400_000, -1, 0)
+
+
+@pytest.mark.parametrize("last", ["m = Neg(e) y = Log(m)", "f = Floor(z) y = Add(f, e)"], ids=["NaN", "kink"])
+def test_a_costly_model_with_few_floats_gets_few_draws(last, computed):
+    body = "s = Constant<value_ints = [400000]>() w = Expand(x, s) e = Exp(w) z = Div(x, x)"
+    generated(model("(float x) => (float[?] y)", f"{body} {last}"))
+    assert sum(computed) < 20 * 4 * 400_000
+
+
+def test_the_search_counts_its_draws():
+    with listening((said := []).append):
+        generated(model("(float[9] x) => (float[9] y)", "y = Log(x)"))
+    assert said == ["choosing inputs, draw 1", "choosing inputs, draw 2"]

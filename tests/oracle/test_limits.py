@@ -46,6 +46,9 @@ def evaluate(parse):
         "y = GatherND(row, rows)",
         "s = Constant<value_ints = [100000000, 2]>() z = Expand(x, s) y = Concat<axis = 0>(z, z)",
         "s = Constant<value_ints = [1, 1, 2]>() z = Reshape(x, s) y = Conv<pads = [1000000000, 0]>(z, z)",
+        "s = Constant<value_ints = [-1, 1, 1]>() w = Reshape(row, s) z = Transpose(w) y = Conv(z, w)",
+        "s = Constant<value_ints = [-1, 1, 1]>() z = Reshape(row, s) w = Transpose<perm = [1, 0, 2]>(z)"
+        " y = ConvTranspose(z, w)",
         f'n = Constant<value_int = 1000000000>() y = Loop(n, "", x) {SINE}',
         "z = Constant<value_ints = [1000000]>() tape = ConstantOfShape(z)"
         " y = Scan(tape) <num_scan_inputs = 1, body = b(v) => (w) { w = Sin(v) }>",

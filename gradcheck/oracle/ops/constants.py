@@ -22,7 +22,7 @@ def constant(*, node: NodeInfo, **attributes: Any) -> Array:
     return x if node.compiler.rounded else widen(x)
 
 
-@kernel("ConstantOfShape", fixed=(0,), raw=True)
+@kernel("ConstantOfShape", fixed=(0,), sizing=(0,), raw=True)
 def constant_of_shape(shape: Array, *, value: Array | None = None, node: NodeInfo) -> Array:
     fill = np.zeros((), np.float32) if value is None else value.reshape(())
     return np.broadcast_to(fill if node.compiler.rounded else widen(fill), (1, *within_limit(shape)))
@@ -34,7 +34,7 @@ def eye_like(x: Array, *, dtype: int | None = None, k: int, node: NodeInfo) -> A
     return np.eye(rows, columns, k, node.dtype(dtype) if dtype else x.dtype)[None]
 
 
-@kernel("Range", unjittered=(0, 1, 2))
+@kernel("Range", unjittered=(0, 1, 2), sizing=(0, 1, 2))
 def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, choose: Choose) -> Array:
     """The branch is the number of elements."""
     start, limit, delta = reshaped(start, 1), reshaped(limit, 1), reshaped(delta, 1)

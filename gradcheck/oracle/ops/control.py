@@ -69,7 +69,7 @@ def _stacked(
     return np.zeros(shape, node.dtype(declared.elem_type or onnx.TensorProto.FLOAT))
 
 
-@kernel("Loop", fixed=(0,), raw=True)
+@kernel("Loop", fixed=(0,), sizing=(0, 1), raw=True)
 def loop(
     trips: Array | None = None,
     condition: Array | None = None,

@@ -8,7 +8,7 @@ from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.interpolation import cell_of, interpolate, linear_taps, zero_outside
 from gradcheck.oracle.ops.shapes import agree
 from gradcheck.oracle.registry import Choose, Disputed, Inexact, kernel
-from gradcheck.oracle.values import Array, Ints, ints, per_channel, reshaped
+from gradcheck.oracle.values import Array, Ints, ints, per_channel, reshaped, within_limit
 from gradcheck.oracle.windows import Axis, per_axis, shared_windows, sliding
 
 # The unfolded input is built for a few samples at a time, of about this many elements (128 MiB).
@@ -55,6 +55,7 @@ def conv(
     strides: Ints | None = None,
 ) -> Array:
     windows = sliding(x.shape[3:], _kernel_of(x, w, kernel_shape), strides, dilations, pads, auto_pad)
+    within_limit([x.shape[1], w.shape[1], *windows.counts])
     step = max(1, _UNFOLDED_ELEMENTS // max(1, len(x) * x.shape[2] * windows.places.size))
     parts = [
         _filtered(windows.unfold(x[:, i : i + step], 0), w, group) for i in range(0, x.shape[1] or 1, step)
@@ -103,6 +104,7 @@ def conv_transpose(
             Axis(size, kernel_shape[i], strides[i], dilations[i], before, full - size - before, count)
         )
     maps, taps, length = w.shape[2], math.prod(kernel_shape), math.prod(counts)
+    within_limit([batch, group * maps, *(max(axis.size, 0) for axis in axes)])
     filters = reshaped(w, 1, group, channels // group, maps * taps).swapaxes(-1, -2)
     columns = filters @ reshaped(x, batch, group, channels // group, length)
     return _biased(
@@ -110,7 +112,7 @@ def conv_transpose(
     )
 
 
-@kernel("Col2Im", fixed=(1, 2))
+@kernel("Col2Im", fixed=(1, 2), sizing=(1, 2))
 def col2im(
     x: Array,
     image_shape: Array,

@@ -166,7 +166,7 @@ def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: in
     )
 
 
-@kernel("OneHot", fixed=(0, 1), raw=True)
+@kernel("OneHot", fixed=(0, 1), sizing=(1,), raw=True)
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
     classes, indices = int(depth.item()), indices.astype(np.int64)
     within_limit([*indices.shape, classes])

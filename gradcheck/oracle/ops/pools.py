@@ -66,7 +66,7 @@ def max_pool(
     return y, (planes[:1] + place).astype(np.int64)
 
 
-@kernel("MaxUnpool", fixed=(1, 2), unordered=lambda x, indices, *_: most_hits(indices) > 1)
+@kernel("MaxUnpool", fixed=(1, 2), sizing=(2,), unordered=lambda x, indices, *_: most_hits(indices) > 1)
 def max_unpool(
     x: Array,
     indices: Array,

@@ -129,7 +129,7 @@ def _filter(
     return index.clip(0, length - 1), weights / weights.sum(0)
 
 
-@kernel("Resize", fixed=(1, 2, 3))
+@kernel("Resize", fixed=(1, 2, 3), sizing=(1, 2, 3))
 def resize(
     x: Array,
     roi: Array | None = None,
@@ -200,7 +200,7 @@ def resize(
     return y.astype(x.dtype, copy=False)
 
 
-@kernel("Upsample", fixed=(1,))
+@kernel("Upsample", fixed=(1,), sizing=(1,))
 def upsample(
     x: Array, scales: Array | list[float], *, mode: str, node: NodeInfo, inexact: Inexact, disputed: Disputed
 ) -> Array:

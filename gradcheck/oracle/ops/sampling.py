@@ -76,7 +76,7 @@ def grid_sample(
     return reshaped(interpolate(x, neighbours), batch, channels, *shape).astype(x.dtype, copy=False)
 
 
-@kernel("AffineGrid", fixed=(1,))
+@kernel("AffineGrid", fixed=(1,), sizing=(1,))
 def affine_grid(theta: Array, size: Array, *, align_corners: int) -> Array:
     batch, _, *sizes = within_limit(size)
     agree("theta's shape and that for the size", theta.shape[1:], (batch, len(sizes), len(sizes) + 1))
@@ -116,7 +116,7 @@ def _joined(regions: list[Array], x: Array, height: int, width: int) -> Array:
     return np.stack(spread_all(regions), 1) if regions else np.zeros((1, 0, x.shape[2], height, width))
 
 
-@kernel("RoiAlign", fixed=(2,), chained=True)
+@kernel("RoiAlign", fixed=(2,), sizing=(1,), chained=True)
 def roi_align(
     x: Array,
     rois: Array,

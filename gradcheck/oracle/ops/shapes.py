@@ -47,7 +47,7 @@ def size_of(x: Array) -> Array:
     return np.array([math.prod(x.shape[1:])], np.int64)
 
 
-@kernel("Reshape", fixed=(1,), raw=True)
+@kernel("Reshape", fixed=(1,), sizing=(1,), raw=True)
 def reshape(x: Array, shape: Ints, *, allowzero: int = 0) -> Array:
     sizes = [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(ints(shape), 1)]
     if min(sizes, default=0) < -1:
@@ -80,13 +80,13 @@ def transpose(x: Array, *, perm: Ints | None = None) -> Array:
     )
 
 
-@kernel("Expand", fixed=(1,), raw=True)
+@kernel("Expand", fixed=(1,), sizing=(1,), raw=True)
 def expand(x: Array, shape: Array) -> Array:
     sizes = within_limit(np.broadcast_shapes(x.shape[1:], tuple(ints(shape))))
     return np.broadcast_to(with_ndim(x, len(sizes) + 1), (len(x), *sizes))
 
 
-@kernel("Tile", fixed=(1,), raw=True)
+@kernel("Tile", fixed=(1,), sizing=(1,), raw=True)
 def tile(x: Array, repeats: Array) -> Array:
     within_limit([n * times for n, times in zip(x.shape[1:], ints(repeats), strict=True)])
     return np.tile(x, (1, *ints(repeats)))
@@ -138,7 +138,7 @@ def pad_constant(x: Array, widths: list[tuple[int, int]], value: Array | float |
     return y
 
 
-@kernel("Pad", fixed=(1, 3), raw=True)
+@kernel("Pad", fixed=(1, 3), sizing=(1,), raw=True)
 def pad(
     x: Array, pads: Ints, value: Array | float | None = None, axes: Ints | None = None, *, mode: str
 ) -> Array:
@@ -166,7 +166,7 @@ def pad(
     return x
 
 
-@kernel("CenterCropPad", fixed=(1,), raw=True)
+@kernel("CenterCropPad", fixed=(1,), sizing=(1,), raw=True)
 def center_crop_pad(x: Array, shape: Array, *, axes: Ints | None = None) -> Array:
     axes = range(x.ndim - 1) if axes is None else axes
     growth = [size - x.shape[axis_of(x, axis)] for axis, size in zip(axes, ints(shape), strict=True)]

@@ -22,7 +22,7 @@ def _spectrum(signal: Array, length: int, axis: int, inverse: int, onesided: int
     return np.stack([y.real, y.imag], -1)
 
 
-@kernel("DFT", fixed=(1, 2))
+@kernel("DFT", fixed=(1, 2), sizing=(1,))
 def dft(
     x: Array, length: Array | None = None, axis: Array | int = -2, *, inverse: int, onesided: int
 ) -> Array:
@@ -34,7 +34,7 @@ def dft(
     return _spectrum(_complex(x), size, at, inverse, onesided)
 
 
-@kernel("STFT", fixed=(1, 3))
+@kernel("STFT", fixed=(1, 3), sizing=(1, 3))
 def stft(
     x: Array, step: Array, window: Array | None = None, length: Array | None = None, *, onesided: int
 ) -> Array:
@@ -53,11 +53,11 @@ def _cosine_window(
 
 
 # The coefficients are those of the operators' definitions.
-kernel("HannWindow", fixed=(0,))(partial(_cosine_window, (0.5, -0.5)))
-kernel("BlackmanWindow", fixed=(0,))(partial(_cosine_window, (0.42, -0.5, 0.08)))
+kernel("HannWindow", fixed=(0,), sizing=(0,))(partial(_cosine_window, (0.5, -0.5)))
+kernel("BlackmanWindow", fixed=(0,), sizing=(0,))(partial(_cosine_window, (0.42, -0.5, 0.08)))
 
 
-@kernel("HammingWindow", fixed=(0,))
+@kernel("HammingWindow", fixed=(0,), sizing=(0,))
 def hamming_window(
     size: Array,
     *,
