@@ -36,7 +36,7 @@ def check_grads(
             mode for name, mode in _MODES.items() if name in modes and (name == "lin") == linearize
         ]:
             flat = flat_function(f, tuple(args), library=Jax(linearize))
-            with flat.library.session():
+            with flat.session():
                 result = examine(FunctionSubject(flat, chosen, derived=chosen, may_be_empty=True), order)
             if not result:
                 raise GradcheckError(result)

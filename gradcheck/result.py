@@ -17,7 +17,23 @@ Reason = Literal[
     "timeout",
 ]
 SecondRun = Literal["values", "sizes"]
-Condition = Literal["other-inputs", "second-time", "strided", "absent", "batched", "one-sign", "broadcast"]
+Condition = Literal[
+    "integer-outputs",
+    "together",
+    "writes",
+    "second-time",
+    "interleaved",
+    "kept",
+    "other-inputs",
+    "strided",
+    "absent",
+    "batched",
+    "one-sign",
+    "partly-zero",
+    "huge",
+    "tiny",
+    "broadcast",
+]
 
 
 @dataclass(frozen=True)
@@ -77,6 +93,8 @@ class Result:
     """Whether it is `inconclusive` because the backend may follow another reading of the standard."""
     refusal: str = ""
     """For `error` and `unsupported`: the backend's own words, without what `message` adds to them."""
+    condition: Condition | None = None
+    """If the ordinary answer was right: the other way of asking under which it was not."""
 
     def __bool__(self) -> bool:
         return self.status == "pass"

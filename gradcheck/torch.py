@@ -46,7 +46,7 @@ def gradcheck(
         raise InputError("`check_batched_forward_grad` is not supported; use torch.autograd.gradcheck for it")
     modes = _modes(check_backward_ad=check_backward_ad, check_forward_ad=check_forward_ad)
     flat = _flat(func, inputs, masked)
-    with flat.library.session():
+    with flat.session():
         return _check(flat, modes, _skipped(check_undefined_grad, check_batched_grad), raise_exception)
 
 
@@ -73,12 +73,14 @@ def gradgradcheck(
     __tracebackhide__ = True
     modes = _modes(check_rev_over_rev=check_rev_over_rev, check_fwd_over_rev=check_fwd_over_rev)
     flat = _flat(func, inputs, masked)
-    with flat.library.session():
+    with flat.session():
         first = FunctionSubject(flat, ["reverse"])
-        outputs = {name: y for name, y in flat.pullback(flat.fresh())[0].items() if y.requires_grad}
+        outputs = {name: y for name, y in first.backward.outputs.items() if y.requires_grad}
         if grad_outputs is None:
             spaced = {name: np.empty((*y.shape, 2))[..., 0] for name, y in outputs.items()}
-            seeds = outputs and first.seeds(first.cotangents, spaced if gen_non_contig_grad_outputs else None)
+            seeds = outputs and first.backward.seeds(
+                first.cotangents, spaced if gen_non_contig_grad_outputs else None
+            )
         elif len(given := [it for it in _as_tuple(grad_outputs) if it is not None]) == len(outputs):
             seeds = dict(zip(outputs, given, strict=True))
         else:
@@ -114,8 +116,7 @@ def _flat(func: Callable[..., Any], inputs: Any, masked: bool | None) -> FlatFun
         raise InputError("gradcheck expects at least one input tensor to require gradient")
     if not masked and any(x.layout != torch.strided for x in tensors):
         raise InputError("a sparse input needs `masked=True`: only its stored values are moved")
-    flat = flat_function(func, _as_tuple(inputs))
-    return flat.without_optional()
+    return flat_function(func, _as_tuple(inputs))
 
 
 def _check(

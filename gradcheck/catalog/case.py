@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from gradcheck.protos import FLOAT_CODES
 
-EDITION = 2
+EDITION = 3
 """The catalogue's edition. It rises with each release that adds cases."""
 
 DEFAULT_OPSET = 18

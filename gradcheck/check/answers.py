@@ -111,7 +111,7 @@ def weigh_gradients(
         gradient = problem.gradient
     else:
         gradient = answer.measured(problem.function, problem.precisions, problem.seed)
-    comparison = gradient.compare(answer.gradients, excused, lost)
+    comparison = gradient.compare(answer.claims, excused, lost, only=answer.only)
     return answer.counted(Evidence(gradients=comparison, coarser=coarser, may_be_empty=problem.may_be_empty))
 
 

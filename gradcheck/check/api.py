@@ -16,6 +16,7 @@ from gradcheck.autodiff.cuts import warn_of_cuts
 from gradcheck.autodiff.editable import EditableModel
 from gradcheck.backends import Engine, open_backend
 from gradcheck.backends.weights import with_initializers
+from gradcheck.check.calls import point_nearby
 from gradcheck.check.dtypes import Types
 from gradcheck.check.evidence import Culprit, Evidence
 from gradcheck.check.examination import examine
@@ -126,7 +127,8 @@ def _check_model(
         result = decide(Evidence(invalid=kernels.difference))
     else:
         asked = standard if engine.mode == "lowered" else posed
-        result = examine(ModelSubject(problem, engine, asked, on_culprit=culprits.append), order)
+        other = None if engine.mode == "forward" else point_nearby(problem)
+        result = examine(ModelSubject(problem, engine, asked, on_culprit=culprits.append, other=other), order)
     lines = [result.message, kernels.note, cut and f"warning: {cut}"]
     if save_case is not None and culprits and culprits[0].alone:
         lines.append(_save(culprits[0].node, culprits[0].alone, save_case))

@@ -1,6 +1,6 @@
 """Calling an engine about one model, as often as an examination needs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,9 +12,11 @@ from gradcheck.check.answers import REFUSALS
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, Values
-from gradcheck.errors import BackendTimeoutError, InputError
-from gradcheck.numeric import signed_uniform
-from gradcheck.oracle import tensors_of
+from gradcheck.errors import BackendTimeoutError, InputError, UnsupportedError
+from gradcheck.numeric import Array, is_float, signed_uniform
+from gradcheck.numeric.probes import nudged
+from gradcheck.oracle import Value, tensors_of
+from gradcheck.oracle.values import each
 from gradcheck.protos import required_inputs
 from gradcheck.result import SecondRun
 
@@ -46,6 +48,21 @@ def other_point(problem: Problem, inputs: Values) -> OtherPoint | None:
         cotangents[name] = rebuild(name, output, drawn)
     alike = _shapes(inputs) == _shapes(problem.inputs) and _shapes(outputs) == _shapes(problem.cotangents)
     return OtherPoint("values" if alike else "sizes", inputs, cotangents)
+
+
+def point_nearby(problem: Problem) -> OtherPoint | None:
+    """The float inputs at other values. If these decide a shape, only the cotangents change."""
+    rng = np.random.default_rng(problem.seed)
+
+    def moved(values: Array) -> Array:
+        return nudged(values, rng) if is_float(values.dtype) else values
+
+    inputs = {name: each(moved, value) for name, value in problem.inputs.items()}
+    try:
+        points = (other_point(problem, values) for values in (inputs, problem.inputs))
+        return next((point for point in points if point and point.differs_in == "values"), None)
+    except UnsupportedError:  # The oracle lacks an operator, which the verdict will say.
+        return None
 
 
 class Calls:
@@ -99,7 +116,7 @@ def ask(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[
     return engine.vjp(model, feeds, problem.cotangents, wrt)
 
 
-def are_equal(one: Values, other: Values) -> bool:
+def are_equal(one: Mapping[str, Value], other: Mapping[str, Value]) -> bool:
     """To the bit."""
     first, second = leaves(one), leaves(other)
     return first.keys() == second.keys() and all(

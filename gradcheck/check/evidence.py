@@ -89,8 +89,8 @@ class Evidence:
     """What a pass should say of how far it goes."""
     at_unseen_kink: bool = False
     """For a function: whether the fault is at a kink, inside which the chain rule may be at work."""
-    untraced: tuple[str, ...] = ()
-    """For a function: the outputs that its autodiff does not follow."""
+    overwritten: str | None = None
+    """The words for the cotangent or the argument that the backward wrote into."""
 
     def leaving_out(self, sizes: Mapping[str, int], state: State) -> "Evidence":
         """With further variables of these sizes, all of whose elements are in one state."""

@@ -34,8 +34,8 @@ def _evidence(subject: Subject, mode: Mode) -> Evidence:
     """That for the ordinary question, unless it is right and another condition shows a fault."""
     try:
         first, evidence = first_answer(subject, mode)
-        if mode == "reverse" and supports(evidence):
-            evidence = next(conditions.faults(subject, first), evidence)
+        if supports(evidence):
+            evidence = next(conditions.faults(subject, mode, first), evidence)
         if accuses(evidence):
             subject.confirm()
     except UnansweredError as error:

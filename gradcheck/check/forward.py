@@ -10,13 +10,19 @@ import numpy as np
 from gradcheck.check.evidence import Malformed
 from gradcheck.check.subject import Answer, Arrays, Subject
 from gradcheck.numeric import Array, signed_uniform
-from gradcheck.numeric.groups import GROUPS, group_of, steps_of
+from gradcheck.numeric.groups import Group
 from gradcheck.numeric.probes import step_scales
 
-# Each tangent takes a call. A tensor up to this size gets one for each element, and a larger one `GROUPS`.
-MOST_SINGLE = 128
+# Each tangent takes a call. A tensor up to this size gets one for each element, and a larger one so many.
+MOST_SINGLE, GROUPS = 128, 8
 # The tangents of single elements. They divide exactly, and show an engine that ignores a size or a sign.
 _SINGLE_WEIGHTS = (-2.0, -0.5, 0.5, 2.0)
+_ALL = "the step along all tangents"
+
+
+def _steps_of(name: str) -> str:
+    """The variable that says how far each group of a large one has moved along its weights, plus 1."""
+    return f"the steps of {name}"
 
 
 class Tangents:
@@ -31,7 +37,9 @@ class Tangents:
         rng = np.random.default_rng([subject.seed, 0, 2])
         self._weights = {name: self._draw(name, rng) for name in self._zeros}
         self._groups = {
-            name: weights for name, weights in self._weights.items() if weights.size > MOST_SINGLE
+            _steps_of(name): Group({name: weights}, GROUPS)
+            for name, weights in self._weights.items()
+            if weights.size > MOST_SINGLE
         }
 
     @cached_property
@@ -52,30 +60,45 @@ class Tangents:
         """The slopes that the tangents claim, as a gradient would."""
         cotangents, outputs, claims = self.cotangents, None, {}
         for name, weights in self._weights.items():
-            slopes = []
-            for number in range(GROUPS if name in self._groups else weights.size):
+            slopes, is_large = [], weights.size > MOST_SINGLE
+            for number in range(GROUPS if is_large else weights.size):
                 outputs, moved = self._subject.jvp(self._moving(name, number))
                 if isinstance(moved, Malformed):
                     return Answer(cotangents, outputs=outputs, malformed=moved)
                 slopes.append(weighed(moved, cotangents))
             with np.errstate(all="ignore"):
-                if name in self._groups:
-                    claims[steps_of(name)] = np.array(slopes).astype(weights.dtype)
+                if is_large:
+                    claims[_steps_of(name)] = np.array(slopes).astype(weights.dtype)
                 else:
-                    claims[name] = (slopes / weights.astype(float)).astype(weights.dtype)
-                    claims[name] = claims[name].reshape(self._zeros[name].shape)
+                    claimed = (slopes / weights.astype(float)).astype(weights.dtype)
+                    claims[name] = claimed.reshape(self._zeros[name].shape)
         if outputs is None:  # Every variable is empty.
             outputs, moved = self._subject.jvp(self._zeros)
             if isinstance(moved, Malformed):
                 return Answer(cotangents, outputs=outputs, malformed=moved)
         return Answer(cotangents, claims, outputs, groups=self._groups)
 
-    def behind(self, claim: str | None = None, index: tuple[int, ...] = ()) -> tuple[Arrays, float]:
-        """The tangents behind one claim, or all at once, and the size that the claim is divided by."""
-        for name in self._groups:
-            if claim == steps_of(name):
-                return self._moving(name, index[0]), 1.0
-        if claim is None or claim not in self._weights:
+    def together(self, first: Answer) -> tuple[Answer, Array]:
+        """The slope that all tangents claim at once, and those that they claimed in turn in `first`."""
+        outputs, moved = self._subject.jvp(self.behind()[0])
+        parts = [
+            first.gradients[_steps_of(name)].astype(float)
+            if weights.size > MOST_SINGLE
+            else first.gradients[name].reshape(-1).astype(float) * weights.astype(float)
+            for name, weights in self._weights.items()
+        ]
+        if isinstance(moved, Malformed):
+            return Answer(first.cotangents, outputs=outputs, malformed=moved), np.zeros(0)
+        slope = {_ALL: np.array([weighed(moved, first.cotangents)])}
+        answer = Answer(first.cotangents, slope, outputs, groups={_ALL: Group(self._weights, 1)})
+        return answer, np.concatenate([np.zeros(0), *parts])
+
+    def behind(self, claim: str = _ALL, index: tuple[int, ...] = ()) -> tuple[Arrays, float]:
+        """The tangents behind one claim, and the size that the claim is divided by."""
+        if claim in self._groups:
+            (name,) = self._groups[claim].weights
+            return self._moving(name, index[0]), 1.0
+        if claim not in self._weights:
             return {
                 name: self._weights[name].reshape(zeros.shape) for name, zeros in self._zeros.items()
             }, 1.0
@@ -92,7 +115,8 @@ class Tangents:
     def _moving(self, name: str, number: int) -> Arrays:
         """The tangents that move one element of a variable, or one group of a large one."""
         weights = self._weights[name]
-        places = group_of(weights.size) if name in self._groups else np.arange(weights.size)
+        group = self._groups.get(_steps_of(name))
+        places = group.numbers(name) if group else np.arange(weights.size)
         tangent = np.where(places == number, weights, 0).astype(weights.dtype)
         return self._zeros | {name: tangent.reshape(self._zeros[name].shape)}
 

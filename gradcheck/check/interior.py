@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 
@@ -36,6 +36,8 @@ class ModelInterior:
     `lost` marks outputs whose cotangents are zero or not finite, which an infinite slope makes into NaN.
     """
 
+    is_visible = True
+
     def __init__(
         self,
         evaluator: Evaluator,
@@ -50,10 +52,10 @@ class ModelInterior:
         self._point, self._lost = leaves(variables), lost
         self._is_plain = all(x in self._point and not evaluator.computes(x) for x in variables)
         self.is_chain = any(event.computed and event.chained for event in trace.events.values())
-        self.coarsest = max([FLOAT64, *(event.own for event in trace.events.values())])
+        self.types = {FLOAT64, *(event.own for event in trace.events.values())}
         self._exact, work = self._bind(None, pins)
         self.function = Function(
-            self._exact, self._point, list(leaves(trace.results)), interior=self, work=work
+            self._exact, self._point, list(leaves(trace.results)), interior=self, operators=self, work=work
         )
 
     @cached_property
@@ -74,6 +76,14 @@ class ModelInterior:
         shapes = [[y.shape for y in it([None] * len(self._point))] for it in (evaluate, self._exact)]
         return evaluate if shapes[0] == shapes[1] else self._exact
 
+    def as_rounded(self) -> None:
+        """An engine's own branches are followed through `pins`."""
+
+    def values(self) -> Iterator[Array]:
+        seen: list[Value] = []
+        self._branches(observer=_Watch(lambda frame, step, results: seen.extend(results)))
+        return (x for x in tensors_of(seen) if x.dtype in FLOATS)
+
     def kink(self, points: Batch) -> Excuse | None:
         events = self._trace.events
         opaque: dict[str, list[Array]] = {}
@@ -93,7 +103,7 @@ class ModelInterior:
         except InputError:
             return Excuse("kink")
         for side, key in ((it, key) for it in around for key in {**it, **centre}):
-            node = key if key in events else re.sub(r"#\d+$", "", key)  # A node numbers its further choices.
+            node = key if key in events else node_of(key)
             same = key in side and key in centre and np.array_equal(side[key], centre[key], equal_nan=True)
             if not same and node not in self._trace.unchained:
                 return Excuse("kink", self._describe(node))
@@ -215,6 +225,11 @@ class ModelInterior:
                     rows[leaf] = np.where(np.isfinite(base), rows[leaf] - base, 0.0)
             changes[name] = rebuild(name, value, rows) if rows else None
         return changes
+
+
+def node_of(key: str) -> str:
+    """The key of the node behind a branch. A node numbers its further choices."""
+    return re.sub(r"#\d+$", "", key)
 
 
 def _fits(other: Array | None, own: Array) -> bool:

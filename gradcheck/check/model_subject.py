@@ -1,7 +1,7 @@
 """A model on an engine, as a subject."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -16,6 +16,7 @@ from gradcheck.check.answers import REFUSALS, malformed_output, open_shape, read
 from gradcheck.check.calls import Calls, OtherPoint, Pair, are_equal
 from gradcheck.check.evidence import Culprit, Evidence, Malformed, wrong_form
 from gradcheck.check.examination import first_answer
+from gradcheck.check.integers import weigh_integers
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.locate.emitted import blame_operator
 from gradcheck.check.locate.nodes import Nodes, blame_node, needs_nodes
@@ -25,10 +26,20 @@ from gradcheck.check.verdict import accuses, objects, supports
 from gradcheck.errors import BackendError, UnsupportedError
 from gradcheck.numeric import Function, Precision
 from gradcheck.progress import announce
-from gradcheck.protos import required_inputs
+from gradcheck.protos import copy_of, required_inputs
 from gradcheck.result import Condition, Result
 
 _REDRAWN = "the backend draws other random numbers in each call, and forward mode needs several calls"
+# An engine is given copies in C order, and its forward and backward are one call.
+_CONDITIONS: tuple[Condition, ...] = (
+    "integer-outputs",
+    "together",
+    "other-inputs",
+    "one-sign",
+    "partly-zero",
+    "huge",
+    "tiny",
+)
 
 
 class ModelSubject(Subject):
@@ -87,7 +98,7 @@ class ModelSubject(Subject):
 
     @property
     def conditions(self) -> Collection[Condition]:
-        return ["other-inputs"]
+        return _CONDITIONS
 
     @property
     def is_singular(self) -> bool:
@@ -152,10 +163,28 @@ class ModelSubject(Subject):
         return answer, evidence
 
     def revisit(self, first: Answer) -> Evidence | None:
+        if self.other and not self.engine.prepares_gradients:
+            return self._anew_after(self.other, first)
+        return self._there_again(self.other, self._at_other) if self.other and self._at_other else None
+
+    def weigh_other_outputs(self, first: Answer) -> Evidence | None:
+        return weigh_integers(self.problem, first.outputs)
+
+    def _anew_after(self, other: OtherPoint, first: Answer) -> Evidence | None:
+        """An engine with a vjp gets the model under another name, first at the other point."""
+        renamed = copy_of(self.model)
+        renamed.graph.name += "_again"
+        calls = Calls(self.problem, self.engine, renamed, self.wrt)
+        with suppress(*REFUSALS):  # It may lack what other values need.
+            calls.vjp(other.inputs, other.cotangents)
+        with self._refusals():
+            answer = read_answer(
+                self.problem, *calls.vjp(self.problem.inputs, self.problem.cotangents), self.wrt
+            )
+        return None if are_equal(answer.gradients, first.gradients) else self.weigh(answer)
+
+    def _there_again(self, other: OtherPoint, before: Pair) -> Evidence | None:
         """A prepared model has run at the other point before. It must now give the same there again."""
-        other, before = self.other, self._at_other
-        if other is None or before is None:
-            return None
         try:
             after = self._calls.vjp(other.inputs, other.cotangents)
         except REFUSALS as error:
@@ -206,12 +235,13 @@ class ModelSubject(Subject):
 
         A fault counts as one of a second run only if a new model is right.
         """
+        used = None
         try:
             with self._refusals():
                 self._at_other = self._calls.vjp(other.inputs, other.cotangents)
-            answer, later = super().first(ask)
+            used, later = super().first(ask)
             if supports(later):
-                return answer, later
+                return used, later
         except UnansweredError as error:
             later = error.evidence
             is_unsupported = other.differs_in == "values" and isinstance(later.refusal, UnsupportedError)
@@ -219,7 +249,10 @@ class ModelSubject(Subject):
                 raise
         has_run, self._at_other = self._at_other is not None, None
         del self._calls
-        answer, evidence = super().first(ask)
+        answer = ask()
+        if used and are_equal(used.gradients, answer.gradients) and are_equal(used.outputs, answer.outputs):
+            return answer, later
+        evidence = self.weigh(answer)
         if supports(evidence) and not has_run:
             return answer, replace(evidence, refused_other=other.differs_in)
         if supports(evidence) and objects(later):

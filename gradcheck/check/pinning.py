@@ -9,6 +9,7 @@ from collections.abc import Mapping
 import numpy as np
 import onnx
 
+from gradcheck.check.interior import node_of
 from gradcheck.check.pieces import UntypedError, excerpt
 from gradcheck.check.problem import Problem
 from gradcheck.errors import InputError
@@ -25,7 +26,17 @@ def is_deep(problem: Problem) -> bool:
     """Whether the problem has too many kinks inside to be judged without pins."""
     if not problem.interior.is_chain or problem.function.cost < _MANY_BRANCHES:
         return False
-    return sum(problem.interior.branches[step.name].size for step in _piecewise(problem)) > _MANY_BRANCHES
+    return sum(branches.size for branches in _own_branches(problem).values()) > _MANY_BRANCHES
+
+
+def _own_branches(problem: Problem) -> dict[str, Array]:
+    """Those that the oracle takes in the nodes that can follow another's, their further choices included."""
+    names = {step.name for step in _piecewise(problem)}
+    return {
+        key: taken
+        for key, taken in problem.interior.branches.items()
+        if node_of(key) in names or key in names
+    }
 
 
 def _piecewise(problem: Problem) -> list[Step]:
@@ -72,7 +83,7 @@ def following(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, 
     pins = shown_choices(problem, seen, shown)
     if is_deep(problem):
         observed = _observed_branches(problem, seen)
-        pins |= observed or {step.name: problem.interior.branches[step.name] for step in _piecewise(problem)}
+        pins |= observed or _own_branches(problem)
     if not pins:
         return problem
     pinned = problem.pinned(pins)
@@ -85,7 +96,7 @@ def following(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, 
 
 def _observed_branches(problem: Problem, observed: Mapping[str, Value]) -> dict[str, Array] | None:
     """The branches that follow from a backend's own values, or `None` if it did not show them all."""
-    pins = {}
+    pins: dict[str, Array] = {}
     for step in _piecewise(problem):
         names, key = step.reads, step.name
         if any(name in problem.computed and name not in observed for name in names):
@@ -95,9 +106,10 @@ def _observed_branches(problem: Problem, observed: Mapping[str, Value]) -> dict[
         try:
             piece, feeds = excerpt(problem.model, [step.proto], values, names, {})
             piece.graph.output.add(name=key)
-            pins[key] = Evaluator(piece).branches(feeds)[key]
+            pins |= Evaluator(piece).branches(feeds)
         except (InputError, UntypedError):
             return None
-        if pins[key].shape != problem.interior.branches[key].shape:
-            return None
-    return pins
+    own = _own_branches(problem)
+    if any(key not in pins or pins[key].shape != taken.shape for key, taken in own.items()):
+        return None
+    return {key: pins[key] for key in own}

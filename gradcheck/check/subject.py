@@ -9,7 +9,7 @@ import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
 from gradcheck.numeric import Array, Function, NumericGradient, Precision, State
-from gradcheck.numeric.groups import in_groups, steps_of
+from gradcheck.numeric.groups import Group, in_groups
 from gradcheck.result import Condition, Result
 
 Arrays = Mapping[str, Array]
@@ -33,21 +33,32 @@ class Answer:
     outputs: Mapping[str, Any] = field(default_factory=dict)
     """An engine's, with the values that show its draws and branches."""
     malformed: Malformed | None = None
-    groups: Arrays = field(default_factory=dict)
-    """In forward mode: the weights along which each large variable moved. Its claims are about its steps."""
+    groups: Mapping[str, Group] = field(default_factory=dict)
+    """In forward mode: the variables that moved in groups, by the name of their steps."""
+    only: Arrays | None = None
+    """If not all elements are in question: those that are, in the variables that have any."""
+
+    @property
+    def claims(self) -> Arrays:
+        """The gradients that are in question."""
+        return {name: it for name, it in self.gradients.items() if self.only is None or name in self.only}
 
     def claim_on(self, variable: str) -> str:
         """The name under which a variable has its claims."""
-        return steps_of(variable) if variable in self.groups else variable
+        return next((label for label, group in self.groups.items() if variable in group.weights), variable)
 
     def counted(self, evidence: Evidence) -> Evidence:
-        """With the elements of large variables counted apart: a group's slope is no evidence on any one."""
-        sizes = {name: weights.size for name, weights in self.groups.items()}
+        """With the elements of groups counted apart: a group's slope is no evidence on any one."""
+        sizes = {
+            name: weights.size for group in self.groups.values() for name, weights in group.weights.items()
+        }
         return evidence.leaving_out(sizes, State.GROUPED) if evidence.gradients.counts else evidence
 
     def measured(self, function: Function, precisions: Mapping[str, Precision], seed: int) -> NumericGradient:
         """The finite differences that this answer is held against."""
-        by_claim = {self.claim_on(name): precision for name, precision in precisions.items()}
+        by_claim = {
+            self.claim_on(name): precisions[name] for name in sorted(precisions, key=precisions.__getitem__)
+        }
         return NumericGradient(in_groups(function, self.groups), self.cotangents, by_claim, seed)
 
 
@@ -117,6 +128,10 @@ class Subject(ABC):
 
     def revisit(self, first: Answer) -> Evidence | None:
         """The evidence that calls at different points affect each other, if there is any."""
+        return None
+
+    def weigh_other_outputs(self, first: Answer) -> Evidence | None:
+        """The evidence against the outputs that get no cotangent, if there is any."""
         return None
 
     def confirm(self) -> None:  # noqa: B027 - most subjects have nothing to confirm

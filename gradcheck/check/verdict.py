@@ -44,6 +44,7 @@ def decide(*found: Evidence) -> Result:
         disputed=bool(evidence.disputed_shape) or (isinstance(ground, Discrepancy) and ground.is_disputed),
         refusal=str(evidence.refusal or ""),
         second_run=evidence.second_run,
+        condition=evidence.condition,
     )
 
 
@@ -81,6 +82,9 @@ def _decide(evidence: Evidence) -> tuple[Status, Reason | None, Ground]:
             return "fail", "forward", output
     if malformed := evidence.malformed:
         return "fail", "forward" if malformed.role == "output" else malformed.reason, malformed
+
+    if evidence.overwritten:
+        return "fail", "wrong-value", None
 
     gradients, nodes = evidence.gradients, evidence.nodes
     fault = gradients.fault or next(iter(wrong), None) or evidence.update

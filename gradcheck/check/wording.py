@@ -13,7 +13,8 @@ from gradcheck.result import Condition, Status
 
 _ROLES = {"output": "forward output", "gradient": "gradient of", "tangent": "tangent of", "state": "the new"}
 _UNJUDGED = {
-    State.UNASKED: "it is not marked as a variable, and got no gradient",
+    State.UNASKED: "they are not marked as variables, and got no gradient",
+    State.UNTRACED: "this output moves with the variables, but autodiff does not follow it",
     State.NO_SLOPE: "they are at a jump or an infinite slope, or their output is too large or not finite",
     State.FAINT: "they are so small that rounding would hide a flipped sign",
     State.SKIPPED: "they are among too many kinks or singular points, which were only sampled",
@@ -21,12 +22,18 @@ _UNJUDGED = {
     State.GROUPED: "in forward mode a tensor this large gets a few tangents, which each move many elements",
 }
 _CONDITIONS: Mapping[Condition, str] = {
-    "other-inputs": "once it has run on other inputs",
+    "together": "when several tangents are given at once",
     "second-time": "the second time",
+    "interleaved": "when another call comes between it and its forward",
+    "kept": "once it runs again, which overwrites the gradient that it gave",
+    "other-inputs": "once it has run on other inputs",
     "strided": "with a non-contiguous cotangent",
     "absent": "with absent cotangents",
     "batched": "with a batch of cotangents",
     "one-sign": "with a cotangent of a single sign",
+    "partly-zero": "with a cotangent that is partly zero",
+    "huge": "with a cotangent as large as loss scaling makes it (these numbers are scaled back)",
+    "tiny": "with a cotangent as small as a mean makes it (these numbers are scaled back)",
     "broadcast": "with a broadcast cotangent",
 }
 _CAUSES = {
@@ -39,8 +46,8 @@ _CAUSES = {
     "random": "{} draws other numbers on each backend, and this one hides them; try feeding them as inputs",
     "unordered": "the result of {} depends on an order that the standard leaves open; try inputs that fix it",
     "disputed": "{} can be read in two ways here: {why}",
-    "stairs": "the function climbs in stairs, as if it rounded to 16 bits inside, and this is their "
-    "slope; try it in one precision throughout",
+    "stairs": "the function climbs in small jumps, as a solver, a quantiser or a 16-bit step does, and the "
+    "claim fits\nits slope either between or across them; try it without those",
     "rounding": "rounding in {dtype} decides the outputs here; try inputs without huge offsets or masks",
     "overflow": "the model overflows or loses an output in {dtype} on any backend; try smaller inputs",
 }
@@ -54,6 +61,11 @@ def message(
         lines = [evidence.invalid or str(evidence.refusal)]
     elif evidence.disputed_shape:
         lines = [_explained(evidence.disputed_shape)]
+    elif evidence.overwritten:
+        lines = [
+            f"the backward writes into {evidence.overwritten}",
+            "in f(x) + x the other branch needs that same tensor; work on a copy",
+        ]
     elif isinstance(ground, Malformed):
         lines = [_malformed(ground)]
     else:
@@ -66,8 +78,9 @@ def message(
         )
     if evidence.refused_other:
         lines.append(f"a second run was not tried: the backend raises on other {evidence.refused_other}")
-    if evidence.condition:
-        lines.append(f"the backward goes wrong {_CONDITIONS[evidence.condition]}, and not before")
+    if evidence.condition and evidence.condition in _CONDITIONS:
+        what = "jvp" if evidence.condition == "together" else "backward"
+        lines.append(f"the {what} goes wrong {_CONDITIONS[evidence.condition]}, and not before")
     return "\n".join(lines)
 
 
@@ -116,8 +129,8 @@ def _discrepancy(evidence: Evidence, it: Discrepancy, status: Status) -> Iterato
         wider = "" if dtype == "float64" else "float64, or "
         yield f"try {wider}inputs at which the function is better conditioned: no saturation, offset or noise"
     elif it.is_imprecise:
-        yield f"the relative error of {it.error:.1g} is too large for {dtype}"
-    elif is_output:
+        yield f"{_error_words(it)} is too large for {dtype}"
+    elif is_output and not evidence.condition:
         yield "the gradient was not judged"
     if it.differing:
         count, measured = it.differing
@@ -132,6 +145,14 @@ def _discrepancy(evidence: Evidence, it: Discrepancy, status: Status) -> Iterato
         yield "try inputs at which no gradient inside overflows, underflows or meets a singular point"
     if status != "fail" and evidence.nodes.branches_explain:
         yield "each node passes alone, and flipped branches or ties may explain this; try other inputs"
+
+
+def _error_words(it: Discrepancy) -> str:
+    """The error of the element that the message shows."""
+    expected, error = abs(it.mismatch.expected), abs(it.mismatch.actual - it.mismatch.expected)
+    return (
+        f"the relative error of {error / expected:.1g}" if expected > error else f"the error of {error:.1g}"
+    )
 
 
 def _cause(it: Discrepancy) -> str:
@@ -155,8 +176,6 @@ def _notes(evidence: Evidence, gradients: Comparison, status: Status) -> Iterato
             yield f"{share} could not be judged, in {_listed(names)}: {why}"
     for it in evidence.unrelated:
         yield f"the output {it.mismatch.name} was not judged: {_cause(it)}"
-    if evidence.untraced:
-        yield f"autodiff does not follow {_listed(evidence.untraced)}, which got no cotangent"
     if status == "pass":
         for dtype in dict.fromkeys(evidence.coarser.values()):
             names = [name for name, it in evidence.coarser.items() if it == dtype]

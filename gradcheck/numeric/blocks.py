@@ -13,9 +13,10 @@ from gradcheck.numeric.function import Array, signed_uniform, typical
 from gradcheck.numeric.precision import FLOAT32, FLOAT64
 from gradcheck.numeric.probes import Direction, Directions, Elements, Part, Probes, step_scales
 from gradcheck.numeric.projection import root_sum_square
-from gradcheck.numeric.second_look import first_look, second_look, with_cancellation, without_ladder
+from gradcheck.numeric.second_look import GROSS, first_look, second_look, with_cancellation, without_ladder
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.tolerance import Scale
+from gradcheck.progress import counted
 
 # A block hides a lone fault in the rounding of its other elements, so a variable is cut into as many as
 # this budget of touched elements pays for.
@@ -87,7 +88,12 @@ class Blocks:
         while blocks:
             # Cheap blocks are measured together, and costly ones in turn, so that a fault ends the work.
             batches = [[block] for block in blocks] if self.function.is_costly else [blocks]
-            rough = [block for batch in batches if self._goes_on(batch[0]) for block in self._compare(batch)]
+            rough = [
+                block
+                for batch in counted("measuring block", batches)
+                if self._goes_on(batch[0])
+                for block in self._compare(batch)
+            ]
             share = max(1, self.budget // max(1, len(rough)))
             blocks = [
                 piece for block in rough if self._goes_on(block) for piece in self._refine(block, share)
@@ -102,7 +108,7 @@ class Blocks:
             return False
         self.findings.scales |= {name: Scale.of(it) for name, it in gradients.items()}
         spans = [Span(name, it.size) for name, it in gradients.items()]
-        blocks = self._sorted(spans, count) if count > 1 else [[it] for it in spans] if count else [spans]
+        blocks = self._sorted(spans, count) if count else [spans]
         directions, scales = zip(*map(self._direction, blocks), strict=True)
         probes = Directions(self.function, directions)
         claimed = probes.slopes_of(gradients)
@@ -134,7 +140,10 @@ class Blocks:
         if not (excess <= allowed)[0] or slopes.width[0]:
             return False
         self._cover(
-            probe.direction(0), max(state, State.FAINT), 0.0 if state == State.ZERO else (allowed + excess)[0]
+            probe.direction(0),
+            max(state, State.FAINT),
+            0.0 if state == State.ZERO else (allowed + excess)[0],
+            0.0 if state == State.ZERO else self._error_of(slopes, claimed)[0],
         )
         return True
 
@@ -157,7 +166,8 @@ class Blocks:
     def _movable(self, name: str) -> Span:
         """The elements that a direction can move. Claims that are not finite are compared here."""
         span = Span(name, self.function.flat[name].size)
-        finite, claimed = np.isfinite(self.function.flat[name]), np.isfinite(self.findings.gradients[name])
+        finite = self.findings.in_question(name, self.function.flat[name])
+        claimed = np.isfinite(self.findings.gradients[name])
         if finite.all() and claimed.all():
             return span
         if self._goes_on([span]):
@@ -169,9 +179,23 @@ class Blocks:
         count = min(more * _MOST_BLOCKS, more**2 * _BLOCK_BUDGET // (self.function.cost * len(spans)))
         if count > 1:
             return self._sorted(spans, count)
-        spans = sorted(spans, key=self._norm)
-        groups = np.array_split(np.arange(len(spans)), min(_SHARED_BLOCKS, len(spans)))
-        return [[spans[index] for index in group] for group in groups]
+        return self._shared(spans)
+
+    def _shared(self, spans: Sequence[Span]) -> list[Block]:
+        """Variables share a block only if weighting keeps each from being drowned. Zeros stand apart."""
+        claims = self.findings.gradients
+        zeros = [
+            span.take(at) for span in spans if (at := np.flatnonzero(claims[span.name][span.where] == 0)).size
+        ]
+        spans = sorted(filter(self._norm, spans), key=self._norm)
+        blocks: list[list[Span]] = []
+        for group in np.array_split(np.arange(len(spans)), _SHARED_BLOCKS):
+            for index in group:
+                if index == group[0] or self._norm(spans[index]) > _MOST_WEIGHT * self._norm(blocks[-1][0]):
+                    blocks.append([])
+                blocks[-1].append(spans[index])
+        # Large gradients are measured best, so a fault shows soonest in them.
+        return [*blocks[::-1], zeros] if zeros else [*blocks[::-1]]
 
     def _norm(self, span: Span) -> float:
         return self.findings.scales[span.name].overall * self.function.scales[span.name] * span.size**0.5
@@ -180,7 +204,10 @@ class Blocks:
         """A random direction through a block, with the gradient's scale along it."""
         norms = [self._norm(span) for span in block]
         middle = sorted(norms)[len(norms) // 2]
-        weights = [min(max(middle / norm, 1 / _MOST_WEIGHT), _MOST_WEIGHT) if norm else 1 for norm in norms]
+        weights = [
+            min(max(middle / norm, 1 / _MOST_WEIGHT), _MOST_WEIGHT) if norm and middle else 1
+            for norm in norms
+        ]
         parts = []
         for span, weight in zip(block, weights, strict=True):
             at = span.where
@@ -209,8 +236,18 @@ class Blocks:
         precision = self.differences.precision
         directions, scales = zip(*map(self._direction, blocks), strict=True)
         probes = Directions(self.function, directions)
-        slopes, claimed = self.differences.measure(probes), probes.slopes_of(self.findings.gradients)
-        states = first_look(slopes, claimed, np.array([scale.reference for scale in scales]), precision)
+        claimed, references = (
+            probes.slopes_of(self.findings.gradients),
+            np.array([it.reference for it in scales]),
+        )
+        if self.function.is_costly:  # A match confirms even a slope that is not settled.
+            slopes, rest = self.differences.glance(probes)
+            rest = rest[first_look(slopes, claimed, references, precision)[rest] == State.SKIPPED]
+            if rest.size:
+                slopes.fill(rest, self.differences.climb(probes.select(rest))[0])
+        else:
+            slopes = self.differences.measure(probes)
+        states = first_look(slopes, claimed, references, precision)
         allowed = tolerance.first_look(slopes, precision)
         for row, block in enumerate(blocks):
             if not self._goes_on(block):
@@ -226,19 +263,46 @@ class Blocks:
                 if not self.searches or precision > FLOAT32:
                     part = probes.select(rows), without_ladder(slopes.select(rows), scales[row]), scales[row]
                     allowed[row] = with_cancellation(self.differences, *part)[0]
-                self._cover(directions[row], states[row], allowed[row] + slopes.excess(claimed)[row])
+                self._cover(
+                    directions[row],
+                    states[row],
+                    allowed[row] + slopes.excess(claimed)[row],
+                    self._error_of(slopes, claimed)[row],
+                )
 
-    def _cover(self, direction: Direction, state: int, unseen: float) -> None:
-        """Give a block's state to those of its elements whose flipped sign would move it by over `unseen`."""
-        for part in direction:
-            shares = np.abs(self.findings.gradients[part.name][part.indices] * part.weights)
-            states = np.where(2 * shares > unseen, np.int8(state), np.int8(min(state, State.FAINT)))
-            states[shares == 0] = min(state, State.ZERO)
+    def _error_of(self, slopes: Slopes, claimed: Array) -> Array:
+        """How far claims may be off. By chance, the rounding of other elements hides about an eps."""
+        return (
+            slopes.excess(claimed)
+            + slopes.bound
+            + tolerance.storage(slopes.scale, self.differences.precision)
+        )
+
+    def _cover(self, direction: Direction, state: int, unseen: float, error: float) -> None:
+        """Give a block's state to those of its elements whose flipped sign would move it by over `unseen`.
+
+        Nor may the block's own `error` be what a fault of the resolution in that element would leave.
+        """
+        least = max(unseen / 2, error / (tolerance.PASSING_SHARE * self.differences.precision.resolution))
+        shares = [
+            np.abs(self.findings.gradients[part.name][part.indices] * part.weights) for part in direction
+        ]
+        # A measurement of the whole says that its zeros are zero only if there is nothing else in it.
+        zero = State.SKIPPED if any(map(np.any, shares)) else min(state, State.ZERO)
+        for part, share in zip(direction, shares, strict=True):
+            states = np.where(share > least, np.int8(state), np.int8(min(state, State.FAINT)))
+            states[share == 0] = zero
             self.findings.states[part.name][part.indices] = states
 
     def _look_again(self, block: Block, probe: Probes, slopes: Slopes, scale: Scale) -> bool:
         """Give a suspect block its second look, and say whether that settled it."""
-        scale = _without_noise(scale, slopes)
+        scale, precision = _without_noise(scale, slopes), self.differences.precision
+        # A gross error is nearly always some element's, which is far cheaper to confirm than a whole block's.
+        excess = slopes.excess(probe.slopes_of(self.findings.gradients))[0]
+        is_gross = self.function.is_costly and excess > GROSS * tolerance.first_look(slopes, precision)[0]
+        if is_gross and (element := self._element(self._largest(self._worst_span(block)))).is_fault:
+            self.findings.note(element)
+            return True
         (whole,) = second_look(self.differences, probe, slopes, self.findings.gradients, scale)
         if whole.state == State.NO_SLOPE:
             return False
@@ -268,25 +332,32 @@ class Blocks:
                 self.findings.note(element)
                 return True
         if whole.kind == "agrees" and scale.overall:
-            self._cover(whole.direction, whole.state, whole.allowed + abs(whole.claimed - whole.expected))
+            error = self._error_of(slopes, np.array([whole.claimed]))[0]
+            self._cover(
+                whole.direction, whole.state, whole.allowed + abs(whole.claimed - whole.expected), error
+            )
         else:
             self.findings.note(whole)
         return True
 
     def _narrow(self, block: Block) -> Finding:
         """Follow the largest error down to one element."""
-        while len(block) > 1:
-            block = max(_split(block), key=self._error)
-        (span,) = block
-        # Most faults touch every element, and then the largest one saves the search.
-        largest = span.take(np.array([np.abs(self.findings.gradients[span.name][span.at]).argmax()]))
-        if (self.function.is_costly or not self.function.interior) and (
-            element := self._element(largest)
-        ).is_fault:
+        block = [self._worst_span(block)]
+        is_dear = self.function.is_costly or self.function.is_opaque
+        if is_dear and (element := self._element(self._largest(block[0]))).is_fault:
             return element
         while block[0].size > 1:
             block = max(_split(block), key=self._error)
         return self._element(block[0])
+
+    def _worst_span(self, block: Block) -> Span:
+        while len(block) > 1:
+            block = max(_split(block), key=self._error)
+        return block[0]
+
+    def _largest(self, span: Span) -> Span:
+        """Most faults touch every element, and then the largest one saves the search."""
+        return span.take(np.array([np.abs(self.findings.gradients[span.name][span.at]).argmax()]))
 
     def _element(self, span: Span) -> Finding:
         probe, scale = Elements(self.function, span.name, span.at), self.findings.scales[span.name]

@@ -1,7 +1,8 @@
 """Measures slopes by the cheapest method that settles them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -69,6 +70,20 @@ class Differences:
                     kept = smooth[rows] | (not longer)
                     slopes.fill(rows[kept], found.select(kept))
         return slopes, np.flatnonzero(~settled)
+
+    def estimate(self, probes: Probes, factor: float) -> Array:
+        """The slopes from steps of some multiple of a glance's length, with no bound."""
+        step = (_STEPS if isinstance(probes, Elements) else _DIRECTION_STEPS)[0]
+        return central(self.projection, probes, factor * step, _TARGET)[0].value
+
+    @cached_property
+    def as_rounded(self) -> "Differences | None":
+        """Those of the function with the branches and the ties that its own types give it."""
+        if not (function := self.function.as_rounded):
+            return None
+        return replace(
+            self, projection=Projection(function, self.projection.cotangents, self.precision.largest)
+        )
 
     def climb(self, probes: Probes) -> tuple[Slopes, Sides]:
         """The slopes along some probes, from the whole ladder of steps."""

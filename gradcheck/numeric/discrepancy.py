@@ -117,6 +117,7 @@ def of_fault(
         if (
             pattern is None
             and lone
+            and np.isfinite(found.at)
             and fault.error > precision.imprecise
             and not differences.function.is_costly
         ):
@@ -145,6 +146,6 @@ def _count(differences: Differences, findings: Findings, probes: Elements, slope
     elif unsure.size:
         part = probes.select(unsure), without_ladder(slopes.select(unsure), scale)
         plain = with_cancellation(differences, *part, scale)
-        wrong[unsure] = excess[unsure] > explained(differences, *part, plain, excess[unsure])
+        wrong[unsure] = excess[unsure] > explained(differences, *part, plain, excess[unsure], accusing=False)
     states[probes.indices[wrong]] = State.JUDGED
     return int(wrong.sum()), int(known.sum())

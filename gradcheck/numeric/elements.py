@@ -5,6 +5,7 @@ import numpy as np
 from gradcheck.numeric import reach, tolerance
 from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.findings import Finding, Findings, State
+from gradcheck.numeric.function import Excuse
 from gradcheck.numeric.probes import Elements
 from gradcheck.numeric.second_look import first_look, second_look
 from gradcheck.numeric.slopes import Slopes
@@ -46,6 +47,22 @@ def compare_elements(differences: Differences, probes: Elements, slopes: Slopes,
             findings.allowed[name, index] = finding.allowed
             if finding.kind == "agrees" and finding.state == State.JUDGED and finding.width > 0:
                 kinks.append(index)
+
+
+def compare_infinite(differences: Differences, name: str, findings: Findings) -> None:
+    """Where an input is infinite, as a masked logit is, and the function is flat there, the slope is zero."""
+    function, claimed = differences.function, findings.gradients[name]
+    suspects = np.flatnonzero(np.isinf(function.flat[name]) & (claimed != 0) & findings.only.get(name, True))
+    if not suspects.size or differences.projection.partial:
+        return
+    index, point = int(suspects[0]), function.flat[name].copy()
+    point[suspects] = np.sign(point[suspects]) * differences.precision.largest**0.25
+    if np.any(differences.projection.changes_at(1, lambda _: {name: point[None]}) != 0):
+        return
+    # Between operations, zero times that infinity is NaN on any backend.
+    cause = Excuse("singular") if np.isnan(claimed[index]) and function.is_chain else None
+    direction = Elements(function, name, np.array([index])).direction(0)
+    findings.note(Finding("differs", State.JUDGED, cause, direction, float(claimed[index]), 0, 0, 0, np.inf))
 
 
 def _trace(differences: Differences, probes: Elements, slopes: Slopes, findings: Findings) -> None:

@@ -8,8 +8,9 @@ from typing import Literal
 import numpy as np
 
 from gradcheck.numeric.function import Array, Excuse
+from gradcheck.numeric.precision import Precision
 from gradcheck.numeric.probes import Direction
-from gradcheck.numeric.tolerance import Scale
+from gradcheck.numeric.tolerance import PASSING_SHARE, Scale
 
 Kind = Literal["agrees", "vague", "differs"]
 """`vague`: rounding explains the error, but would explain a fault as well."""
@@ -29,12 +30,14 @@ class State(IntEnum):
     FAINT = 4
     """Rounding would hide its sign."""
     UNASKED = 5
-    """A function's argument that is not marked as a variable, and for which no gradient was given."""
+    """Of a function's argument that is no variable, or that is a mere number and got no gradient."""
     GROUPED = 6
     """Forward mode moved it only together with others."""
-    ZERO = 7
+    UNTRACED = 7
+    """Of a function's output that moves, and that its autodiff does not follow."""
+    ZERO = 8
     """The claim and the measurement are both as good as zero."""
-    JUDGED = 8
+    JUDGED = 9
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,20 @@ class Finding:
     def is_fault(self) -> bool:
         return self.kind == "differs" and self.cause is None
 
+    is_mirrored: bool = field(default=False, kw_only=True)
+    """Whether the claim is the right number with the wrong sign, which no rounding gives."""
+
+    def is_slight(self, precision: Precision) -> bool:
+        """Whether its error is too small to hide a fault of the resolution."""
+        return self.error < PASSING_SHARE * precision.resolution and not self.is_mirrored
+
+    def agreeing(self, precision: Precision) -> "Finding":
+        """With its error put down to the function's own."""
+        is_resolved = abs(self.claimed - self.expected) <= PASSING_SHARE * precision.resolution * abs(
+            self.expected
+        )
+        return replace(self, kind="agrees", state=State.JUDGED if is_resolved else State.FAINT)
+
 
 @dataclass
 class Findings:
@@ -68,6 +85,10 @@ class Findings:
     """Variables in which no difference is a fault."""
     lost: Callable[[Direction], Excuse | None] = lambda direction: None
     """Why an output that a direction feeds is wrong on any backend, if one is."""
+    explain: Callable[[Finding], Finding] = lambda finding: finding
+    """The last word on a finding that is about to accuse."""
+    only: Mapping[str, Array] = field(default_factory=dict)
+    """For some variables, the elements that are in question."""
     states: dict[str, Array] = field(init=False)
     scales: dict[str, Scale] = field(default_factory=dict)
     kinks: dict[str, list[int]] = field(default_factory=dict)
@@ -78,6 +99,10 @@ class Findings:
 
     def __post_init__(self) -> None:
         self.states = {name: np.zeros(len(gradient), np.int8) for name, gradient in self.gradients.items()}
+
+    def in_question(self, name: str, point: Array) -> Array:
+        """Which elements of a variable a step can move and should."""
+        return np.isfinite(point) & self.only.get(name, True)
 
     def is_over(self, name: str) -> bool:
         """Whether more work on a variable can change nothing."""
@@ -90,6 +115,8 @@ class Findings:
             finding = replace(
                 finding, cause=next(causes, None) or finding.cause or self.lost(finding.direction)
             )
+        if finding.is_fault and (self.fault is None or finding.error > self.fault.error):
+            finding = self.explain(finding)
         for part in finding.direction if covers else ():
             self.states[part.name][part.indices] = State.EXCUSED if finding.cause else finding.state
         if finding.is_fault:

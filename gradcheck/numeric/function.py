@@ -1,8 +1,8 @@
 """The function whose derivative is in question."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -52,15 +52,19 @@ class Excuse:
 
 
 class Interior(Protocol):
-    """What can be seen inside a function that is made of operators."""
+    """What can be seen inside a function that is made of operations."""
+
+    @property
+    def is_visible(self) -> bool:
+        """Whether all of them can be run one by one. If not, nothing else may be asked."""
 
     @property
     def is_chain(self) -> bool:
         """Whether the chain rule joins several of them."""
 
     @property
-    def coarsest(self) -> Precision:
-        """Among the types to which they round."""
+    def types(self) -> Collection[Precision]:
+        """Those to which they round."""
 
     def jittered(self, seed: int, size: float, coarser: bool) -> Evaluate:
         """The function with a relative error in every value: of `size`, or with `coarser` of its own eps.
@@ -68,8 +72,21 @@ class Interior(Protocol):
         It takes the branches that rounding might, and at `LEAST_JITTER` its own throughout.
         """
 
+    def as_rounded(self) -> Evaluate | None:
+        """The function with each value shifted to what its type makes of it at the point, if that is another.
+
+        It has the branches and the ties that the code under test meets.
+        """
+
     def kink(self, points: Batch) -> Excuse | None:
         """A kink among the points of a `STENCIL` at which the chain rule need not hold."""
+
+    def values(self) -> Iterator[Array]:
+        """The floats that it computes at the point."""
+
+
+class Operators(Protocol):
+    """What is known of a function if we evaluate each of its operators ourselves."""
 
     def infinity(self, variable: str, point: Batch) -> Excuse | None:
         """A place where the variable's gradient meets an infinity, and where this point has a NaN."""
@@ -105,11 +122,12 @@ class Function:
     eps: float = FLOAT64.eps
     """The rounding of `evaluate` itself."""
     interior: Interior | None = None
+    operators: Operators | None = None
     work: int = 0
     """How many elements one evaluation computes, if that is more than its outputs."""
     widest: int = 0
-    """Without an interior: the size of the largest value that it computes, if that is known."""
-    _jittered: dict[tuple[int, float, bool], "Function"] = field(default_factory=dict, init=False, repr=False)
+    """If it is opaque: the size of the largest value that it computes, if that is known."""
+    _jittered: dict[tuple[object, ...], "Function"] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def outputs(self) -> dict[str, Array]:
@@ -134,6 +152,21 @@ class Function:
         return max(1, computed + sum(x.size for x in self.point.values()))
 
     @property
+    def is_opaque(self) -> bool:
+        """Whether it is someone else's code, which takes one point at a time and may round anywhere."""
+        return self.operators is None
+
+    @property
+    def is_chain(self) -> bool:
+        """Whether the chain rule is known to join several operations in it."""
+        return self.interior is not None and self.interior.is_chain
+
+    @property
+    def inside(self) -> Interior | None:
+        """Its interior, if that can be seen. Finding out may take some evaluations."""
+        return self.interior if self.interior and self.interior.is_visible else None
+
+    @property
     def is_costly(self) -> bool:
         """Whether a whole ladder of evaluations is worth avoiding."""
         return self.cost > _COSTLY
@@ -145,23 +178,48 @@ class Function:
             for name, value in self.point.items()
         ]
 
-    def jittered(self, seed: int, size: float, coarser: bool = False) -> "Function":
-        """This function as rounding of a relative size might change it."""
-        if (key := (seed, size, coarser)) not in self._jittered:
-            evaluate = self.interior.jittered(*key) if self.interior else self._jitter_variables(seed, size)
-            self._jittered[key] = replace(self, evaluate=evaluate)
-        return self._jittered[key]
+    def at(self, point: Mapping[str, Array]) -> "Function":
+        """The same function at another point, seen from outside."""
 
-    def is_coarser_inside(self, precision: Precision) -> bool:
-        return self.interior is not None and self.interior.coarsest > precision
+        def evaluate(batch: Batch) -> Sequence[Array]:
+            count = batch_size(batch)
+            pairs = zip(batch, point.values(), strict=True)
+            return self.evaluate(
+                [np.broadcast_to(x, (count, *x.shape)) if rows is None else rows for rows, x in pairs]
+            )
+
+        return replace(self, evaluate=evaluate, point=point, interior=None, operators=None)
+
+    def jittered(self, seed: int, size: float, coarser: bool = False) -> "Function":
+        """This function as rounding of a relative size might change it inside."""
+        interior = self.inside
+        assert interior is not None
+        return self._variant((seed, size, coarser), lambda: interior.jittered(seed, size, coarser))
+
+    @cached_property
+    def as_rounded(self) -> "Function | None":
+        evaluate = self.inside and self.inside.as_rounded()
+        return replace(self, evaluate=evaluate) if evaluate else None
 
     def roundings(self, precision: Precision) -> Iterator[tuple["Function", float]]:
         """Draws of this function as a precision might round it, each with the factor for its effect."""
         size = max(precision.eps, LEAST_JITTER)
-        for draw in range(JITTER_DRAWS):
-            if self.is_coarser_inside(precision):
-                yield self.jittered(draw, precision.eps, coarser=True), 1.0
-            yield self.jittered(draw, size), precision.eps / size
+        if self.is_opaque:
+            for draw in range(JITTER_DRAWS):
+                yield (
+                    self._variant((draw, size), partial(self._jitter_variables, draw, size)),
+                    precision.eps / size,
+                )
+        if interior := self.inside:
+            for draw in range(JITTER_DRAWS):
+                if max(interior.types) > precision:
+                    yield self.jittered(draw, precision.eps, coarser=True), 1.0
+                yield self.jittered(draw, size), precision.eps / size
+
+    def _variant(self, key: tuple[object, ...], evaluate: Callable[[], Evaluate]) -> "Function":
+        if key not in self._jittered:
+            self._jittered[key] = replace(self, evaluate=evaluate())
+        return self._jittered[key]
 
     def _jitter_variables(self, seed: int, size: float) -> Evaluate:
         rng = np.random.default_rng(seed)

@@ -1,6 +1,6 @@
 """The measured gradient of a function, against which claims are held."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -10,18 +10,19 @@ from gradcheck.numeric import tolerance
 from gradcheck.numeric.blocks import Blocks
 from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.discrepancy import MOST_KEPT, Discrepancy, of_fault, of_finding
-from gradcheck.numeric.elements import compare_elements
-from gradcheck.numeric.findings import Findings, State
-from gradcheck.numeric.function import Array, Excuse, Function
-from gradcheck.numeric.noise import measure_noise
+from gradcheck.numeric.elements import compare_elements, compare_infinite
+from gradcheck.numeric.findings import Finding, Findings, State
+from gradcheck.numeric.function import Array, Excuse, Function, signed_uniform
+from gradcheck.numeric.noise import in_proportion, measure_noise
 from gradcheck.numeric.precision import FLOAT32, FLOAT64, Precision
-from gradcheck.numeric.probes import Elements
-from gradcheck.numeric.projection import Projection
+from gradcheck.numeric.probes import Directions, Elements, Part, step_scales
+from gradcheck.numeric.projection import Projection, root_sum_square
 from gradcheck.numeric.reach import feeds
 from gradcheck.numeric.second_look import with_cancellation
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.ties import compare_ties
 from gradcheck.numeric.tolerance import Scale
+from gradcheck.numeric.witnesses import Jumps, witnessed
 
 # Up to this many elements in all are compared one by one, if that touches no more than the budget. Among
 # larger variables, one that takes no more probes than its blocks would is compared so too.
@@ -72,6 +73,7 @@ class NumericGradient:
         noise = cache(partial(measure_noise, projection))
         self._differences = {it: Differences(projection, it, noise) for it in set(precisions.values())}
         self.function, self.cotangents, self._precisions, self._seed = function, cotangents, precisions, seed
+        self._jumps = Jumps(projection)
         self._measured: dict[str, tuple[Elements, Slopes]] = {}
 
     def compare(
@@ -79,21 +81,30 @@ class NumericGradient:
         gradients: Mapping[str, Array],
         excused: Mapping[str, Excuse] | None = None,
         lost: Mapping[str, Array] | None = None,
+        *,
+        only: Mapping[str, Array] | None = None,
+        scatter: Callable[[], Mapping[str, Array]] = dict,
     ) -> Comparison:
         """Compare the gradients of some variables, which have the variables' shapes.
 
         No difference is a fault in an `excused` variable, or in an element that feeds a `lost` output.
+        `only` marks the elements in question. `scatter` gives how far the claims move among points within
+        rounding of this one.
         """
         with np.errstate(all="ignore"):
             findings = _findings(gradients, excused)
-            if not self._is_plain(findings):
+            if only or not self._is_plain(findings):
                 findings = replace(
-                    _findings(gradients, excused), lost=partial(feeds, self.function, lost or {})
+                    findings,
+                    lost=partial(feeds, self.function, lost or {}),
+                    only={name: mask.reshape(-1) for name, mask in (only or {}).items()},
                 )
+                findings.explain = partial(self._explained, findings, cache(scatter))
                 self._gather(findings)
             fault = doubt = None
             if findings.fault:
                 name = findings.fault.direction[0].name
+                findings.scales.setdefault(name, Scale.of(findings.gradients[name]))
                 fault = of_fault(self._for(name), findings, findings.fault, *self._surroundings(name))
             elif findings.doubt:
                 doubt = of_finding(self._for(findings.doubt.direction[0].name), findings.doubt)
@@ -105,6 +116,31 @@ class NumericGradient:
         findings, precision = _findings(gradients), max([FLOAT32, *self._precisions.values()])
         with np.errstate(all="ignore"):
             return self._screen(findings, precision, 0)
+
+    def is_near(self, gradients: Mapping[str, Array]) -> bool:
+        """Whether one slope, along the signs of the claims, is about what they say."""
+        rng, claims, direction = np.random.default_rng(self._seed), _findings(gradients).gradients, []
+        for name, claimed in claims.items():
+            weights = np.nan_to_num(step_scales(self.function, name, slice(None)), posinf=0) * signed_uniform(
+                rng, claimed.size
+            )
+            direction.append(
+                Part(name, slice(None), np.where(claimed == 0, weights, np.copysign(weights, claimed)))
+            )
+        if not direction:
+            return True
+        probe, differences = Directions(self.function, [direction]), self._for(direction[0].name)
+        with np.errstate(all="ignore"):
+            (slope,), (claimed,) = differences.estimate(probe, 1), probe.slopes_of(claims)
+        return bool(
+            abs(slope - claimed) <= tolerance.PASSING_SHARE * differences.precision.resolution * abs(slope)
+        )
+
+    def is_rough(self) -> bool:
+        """Whether a direction that moves everything meets a kink or an infinite slope at the point."""
+        with np.errstate(all="ignore"):
+            slopes = next(iter(self._differences.values())).climb(in_proportion(self.function))[0]
+        return bool(np.isnan(slopes.value[0]) or slopes.width[0])
 
     def expected(self, name: str) -> tuple[Array, Array]:
         """A variable's gradient (NaN where it has no single one), and all that a second look would allow."""
@@ -126,12 +162,37 @@ class NumericGradient:
     def _for(self, name: str) -> Differences:
         return self._differences[self._precisions[name]]
 
+    def _explained(
+        self, findings: Findings, scatter: Callable[[], Mapping[str, Array]], finding: Finding
+    ) -> Finding:
+        """A finding against someone else's code, after the questions that our own operators do not raise."""
+        if not self.function.is_opaque or not np.isfinite(finding.error):
+            return finding
+        differences = self._for(finding.direction[0].name)
+        precision, claims = differences.precision, findings.gradients
+        # A backward whose terms cancel leaves noise that no output shows, but that moves with the point.
+        if abs(finding.expected) <= finding.allowed and (noise := scatter()):
+            parts = ((claims[part.name][part.indices], noise[part.name]) for part in finding.direction)
+            if all(tolerance.is_noise(*part, precision).all() for part in parts):
+                return replace(finding, kind="agrees", state=State.ZERO)
+        if finding.is_slight(precision) and not self.function.inside:
+            size = max(
+                Scale.of(claims[part.name]).usual * root_sum_square(part.weights)
+                for part in finding.direction
+            )
+            allowed = tolerance.unseen_cancellation(
+                differences.projection, differences.noise(), float(size), precision
+            )
+            if abs(finding.claimed - finding.expected) <= finding.allowed + allowed:
+                return finding.agreeing(precision)
+        return witnessed(differences, self._jumps, finding)
+
     def _is_plain(self, findings: Findings) -> bool:
         """Whether a few directions settle a function that takes one point at a time.
 
         In float64 they have digits to spare, so a lone fault shows among its neighbours.
         """
-        if self.function.interior or max([FLOAT64, *self._precisions.values()]).eps < self.function.eps:
+        if not self.function.is_opaque or max([FLOAT64, *self._precisions.values()]).eps < self.function.eps:
             return False
         if next(iter(self._differences.values())).projection.partial:
             return False
@@ -157,15 +218,16 @@ class NumericGradient:
         large: dict[tuple[Precision, bool], list[str]] = {}
         for name, gradient in findings.gradients.items():
             findings.states[name][~np.isfinite(self.function.flat[name])] = State.NO_SLOPE
+            compare_infinite(self._for(name), name, findings)
             if not self._is_small(name):
                 large.setdefault((self._precisions[name], name in findings.excused), []).append(name)
                 continue
-            probes, slopes = self._elements(name)
+            probes, slopes = self._elements(name, findings)
             # Short steps may not move the outputs at all where a slope is tiny.
             if (rows := np.flatnonzero((slopes.secant == 0) & (gradient[probes.indices] != 0))).size:
                 slopes = slopes.select(np.arange(len(probes)))
                 slopes.fill(rows, self._for(name).climb(probes.select(rows))[0])
-            findings.scales[name] = Scale.measured(slopes)
+            findings.scales[name] = Scale.of(gradient) if name in findings.only else Scale.measured(slopes)
             compare_elements(self._for(name), probes, slopes, findings)
         for names in large.values():
             if not findings.fault:
@@ -183,7 +245,11 @@ class NumericGradient:
     def _finite(self, name: str) -> Elements:
         return Elements(self.function, name, np.flatnonzero(np.isfinite(self.function.flat[name])))
 
-    def _elements(self, name: str) -> tuple[Elements, Slopes]:
+    def _elements(self, name: str, findings: Findings) -> tuple[Elements, Slopes]:
+        if name in findings.only:
+            chosen = np.flatnonzero(findings.in_question(name, self.function.flat[name]))
+            probes = Elements(self.function, name, chosen)
+            return probes, self._for(name).measure(probes) if chosen.size else Slopes.unknown(0)
         if name not in self._measured:
             probes = self._finite(name)
             self._measured[name] = probes, self._for(name).measure(probes)
@@ -195,7 +261,7 @@ class NumericGradient:
             return self._measured[name]
         finite = self._finite(name).indices
         count = min(
-            MOST_KEPT, len(finite), (4 if self.function.interior else 1) * _BUDGET // self.function.cost
+            MOST_KEPT, len(finite), (1 if self.function.is_opaque else 4) * _BUDGET // self.function.cost
         )
         chosen = np.random.default_rng(self._seed).choice(finite, count, replace=False)
         probes = Elements(self.function, name, np.sort(chosen))

@@ -22,6 +22,8 @@ _RATIO = 3.0
 _TOP = np.pi + np.e / 3
 # The shortest step is this many units in the last place: of float64, and of a coarser function.
 _BOTTOM, _COARSE_BOTTOM = 64, 4
+# That of every subnormal number.
+_LAST_PLACE = float(np.finfo(np.float64).smallest_subnormal)
 # At zero there is no last place. The ladder ends as it would for an element of this relative size.
 _ZERO_REACH = 1e-3
 # One estimate, with the two neighbours that bound its error, spans six rungs.
@@ -56,12 +58,14 @@ class Sides:
     """Whether the slope rises at the kink."""
 
 
-def climb(projection: Projection, probes: Probes, noise: Array) -> tuple[Slopes, Sides]:
-    """Measure slopes with the whole ladder."""
+def climb(
+    projection: Projection, probes: Probes, noise: Array, *, stairs: bool = True
+) -> tuple[Slopes, Sides]:
+    """Measure slopes with the whole ladder. With `stairs`, low ones are taken for rounding."""
     top = _TOP * probes.longest
     reach = np.where(probes.reach > 0, probes.reach, _ZERO_REACH * np.minimum(probes.unit, 1))
     bottom = max(_BOTTOM * FLOAT64.eps, _COARSE_BOTTOM * projection.function.eps) * reach
-    bottom = np.maximum(bottom, FLOAT64.smallest)
+    bottom = np.maximum(bottom, _BOTTOM * _LAST_PLACE)
     rungs = np.maximum((np.log(top) - np.log(bottom)) // np.log(_RATIO), _LEAST_RUNGS).astype(int)
 
     shape = (len(probes), len(projection.sizes))
@@ -70,14 +74,14 @@ def climb(projection: Projection, probes: Probes, noise: Array) -> tuple[Slopes,
     for start in range(0, len(probes), count):
         rows = np.arange(start, min(start + count, len(probes)))
         part, sides.low[rows], sides.high[rows], sides.convex[rows] = _climb(
-            projection, probes.select(rows), noise, top[rows], rungs[rows]
+            projection, probes.select(rows), noise, top[rows], rungs[rows], stairs
         )
         slopes.fill(rows, part)
     return slopes, sides
 
 
 def _climb(
-    projection: Projection, probes: Probes, measured: Array, top: Array, rungs: Array
+    projection: Projection, probes: Probes, measured: Array, top: Array, rungs: Array, stairs: bool
 ) -> tuple[Slopes, Array, Array, Array]:
     eps, levels = projection.function.eps, np.arange(rungs.max())
     steps = np.exp(np.log(top)[:, None] - np.log(_RATIO) * levels)
@@ -90,9 +94,10 @@ def _climb(
     step = steps[row].T[:, None]
     quotients = changes / step * np.array([[1.0], [-1.0]])
     floor = eps * projection.sizes[column] + measured[column]
-    if projection.function.interior is None:
+    if stairs and projection.function.is_opaque:
         floor = np.maximum(floor, staircase(changes, step / probes.unit[row], projection.sizes[column]))
-    noise = (floor + eps * (np.abs(changes) + probes.reach[row] * np.abs(quotients))) / step
+    misplaced = np.maximum(eps * probes.reach[row], _LAST_PLACE) / step
+    noise = (floor + eps * np.abs(changes)) / step + misplaced * np.abs(quotients)
 
     (right, left), (right_bound, left_bound) = _limit(quotients, noise, _ONE_SIDED, _ONE_SIDED_ROUNDING)
     middle, middle_bound = _limit(quotients.mean(axis=1), noise.max(axis=1), _CENTRAL, _CENTRAL_ROUNDING)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gradcheck.numeric.function import LEAST_JITTER, Array, Function, signed_uniform
-from gradcheck.numeric.precision import BFLOAT16, FLOAT16, FLOAT64, Precision
+from gradcheck.numeric.precision import FLOAT64
 from gradcheck.numeric.probes import Directions, Part
 from gradcheck.numeric.projection import Projection
 
@@ -31,14 +31,12 @@ _RECURRENCES, _SAME_LEVEL = 3, 30
 _LARGEST_STEP, _LARGEST_SHARE = 1e-3, 3e-7
 # A staircase is rounding if it climbs this many stairs within this many natural lengths of a step.
 _STAIRS, _LONG = 1e3, 4
-# A relative span that holds several stairs of bfloat16.
-_COARSE_SPAN = 0.06
 
 
 def measure_noise(projection: Projection) -> Array:
     """The size of the rounding error in each column."""
     function = projection.function
-    if function.interior is None:
+    if function.is_opaque:
         noise = _unless_meant(*_by_scan(projection, _SPANS))
         # An output that stays on one stair throughout the scan is as noisy as the others.
         if (noisy := noise > _SAME_LEVEL * function.eps * projection.sizes).any():
@@ -60,7 +58,7 @@ def _by_jitter(projection: Projection) -> Array:
     return np.fmax.reduce(np.abs(changes), axis=0) * (function.eps / LEAST_JITTER)
 
 
-def _in_proportion(function: Function) -> Directions:
+def in_proportion(function: Function) -> Directions:
     """A random direction that moves each element by about its own size."""
     rng, direction = np.random.default_rng(0), []
     for name, values in function.flat.items():
@@ -69,32 +67,10 @@ def _in_proportion(function: Function) -> Directions:
     return Directions(function, [direction])
 
 
-def coarse_stairs(function: Function) -> Precision | None:
-    """The 16-bit type whose rounding the outputs seem to show: they climb by jumps, and these are small."""
-    projection = Projection(function, {y: np.isfinite(it) for y, it in function.outputs.items()}, np.inf)
-    steps = _COARSE_SPAN * np.stack([_POINTS - 1, _POINTS])
-    changes = projection.changes(
-        _in_proportion(function), np.add.outer([0, LEAST_JITTER], steps).reshape(1, -1)
-    )
-    values, beside = changes.reshape(2, *steps.shape, -1)
-    slopes, secants = (beside - values) / LEAST_JITTER, np.diff(values, axis=1) / np.diff(steps)[..., None]
-    # Between most of the points, a function that is continuous climbs as its slopes say.
-    missed = np.median(np.abs(secants - (slopes[:, 1:] + slopes[:, :-1]) / 2), axis=(0, 1))
-    rough = np.sqrt(np.mean((_RESIDUAL @ values) ** 2, axis=(0, 1)))
-    climbed = np.abs(secants).mean(axis=(0, 1))
-    level = np.linalg.norm(rough) / np.linalg.norm(projection.sizes + climbed)
-    if not (
-        missed.sum() > FLOAT16.resolution * climbed.sum()
-        and FLOAT16.eps / _SAME_LEVEL**1.5 < level < BFLOAT16.eps
-    ):
-        return None
-    return BFLOAT16 if level > FLOAT16.eps / 2 else FLOAT16
-
-
 def _by_scan(projection: Projection, spans: Array) -> tuple[Array, Array]:
     """The level at which a parabola's misfit stops falling as its span shrinks, and the size that rounds."""
     steps = np.array([1.0, -1.0])[:, None, None] * (_DISTANCE + spans[:, None] * _POINTS)
-    changes = projection.changes(_in_proportion(projection.function), steps.reshape(1, -1))
+    changes = projection.changes(in_proportion(projection.function), steps.reshape(1, -1))
     changes = changes.reshape(*steps.shape, -1)
     sides = np.abs(_RESIDUAL @ (changes - changes[:, :, :1])).max(axis=2)  # [side, span, column]
 

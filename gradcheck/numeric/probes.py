@@ -11,6 +11,8 @@ from gradcheck.numeric.function import Array, Function
 # An element far below its neighbours steps as if it were this share of their size. Steps in proportion
 # to the element itself would drown in the rounding of the outputs.
 _LEAST_SCALE = 0.25
+LOCAL_STEP = 0.25
+"""A relative step that is long beside any rounding, and that keeps an input's sign and size."""
 
 
 def step_scales(function: Function, name: str, indices: Array | slice) -> Array:
@@ -111,3 +113,16 @@ class Directions(Probes):
         return np.array(
             [sum(gradients[p.name][p.indices] @ p.weights for p in parts) for parts in self.directions]
         )
+
+
+def probe_along(function: Function, direction: Direction) -> Probes:
+    """The one line with a direction."""
+    part = direction[0]
+    if len(direction) == 1 and np.array_equal(part.weights, [1]) and not isinstance(part.indices, slice):
+        return Elements(function, part.name, part.indices)
+    return Directions(function, [direction])
+
+
+def nudged(values: Array, rng: np.random.Generator) -> Array:
+    """Other values of the same type, signs and zeros, for a second point."""
+    return np.asarray(values * (1 - LOCAL_STEP * rng.random(values.shape))).astype(values.dtype)

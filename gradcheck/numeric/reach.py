@@ -36,28 +36,28 @@ def hidden_error(differences: Differences, probes: Probes, *, at_most: bool = Fa
 def fan_out(function: Function, direction: Direction, gradients: Mapping[str, Array]) -> float:
     """How many terms the longest sum of a backward pass has, for the largest gradient along a direction."""
     part = max(direction, key=lambda part: np.abs(gradients[part.name][part.indices]).max())
-    if function.interior is None:
+    if function.operators is None:
         return function.widest / function.flat[part.name].size
     at = np.arange(len(function.flat[part.name]))[part.indices]
     element = Elements(function, part.name, at[[np.abs(gradients[part.name][at]).argmax()]])
-    return function.interior.fan_out(function.batch(element.move(np.array([0]), _NAN)))
+    return function.operators.fan_out(function.batch(element.move(np.array([0]), _NAN)))
 
 
 def kink(differences: Differences, probes: Probes, row: int) -> Excuse | None:
     """The kink inside the function that a step as short as rounding crosses, if there is one."""
     function = differences.function
-    if function.interior is None or not function.interior.is_chain:
+    if not function.is_chain or not (interior := function.inside):
         return None
     step = max(KINK_RADIUS * differences.precision.eps, LEAST_JITTER) * probes.unit[row]
     moved = probes.move(np.full(len(STENCIL), row), step * STENCIL)
-    return function.interior.kink(function.batch(moved))
+    return interior.kink(function.batch(moved))
 
 
 def lost_output(differences: Differences, probes: Probes, row: int) -> Excuse | None:
     """Whether a probe feeds an output that rounding decides, as in a softmax whose whole row is masked."""
     function, projection, precision = differences.function, differences.projection, differences.precision
     # Outputs that cancel to zero are all rounding too, but their gradients can still be judged.
-    if function.interior is None or not function.interior.is_chain or projection.largest <= LEAST_JITTER:
+    if function.is_opaque or not function.is_chain or projection.largest <= LEAST_JITTER:
         return None
     moved = projection.weigh([y[None] for y in function.jittered(0, LEAST_JITTER).outputs.values()])[0]
     lost = np.abs(moved) * max(1.0, precision.eps / LEAST_JITTER) > precision.resolution * projection.largest
@@ -85,8 +85,8 @@ def infinities(differences: Differences, probes: Elements) -> Iterator[Excuse | 
 
     def met(point: dict[str, Array]) -> Excuse | None:
         batch = function.batch({variable: x[None] for variable, x in point.items()})
-        if function.interior is not None:
-            return function.interior.infinity(name, batch)
+        if function.operators is not None:
+            return function.operators.infinity(name, batch)
         pairs = zip(function.evaluate(batch), bad, strict=True)
         return Excuse("not-finite") if any(np.isnan(y[0][mask]).any() for y, mask in pairs) else None
 

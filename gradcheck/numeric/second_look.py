@@ -1,6 +1,6 @@
 """The first look at a claimed slope, and the second one that it gets unless it is plainly right."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -10,14 +10,16 @@ from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.findings import Finding, Kind, State
 from gradcheck.numeric.function import JITTER_DRAWS, Array
 from gradcheck.numeric.hull import widen
-from gradcheck.numeric.precision import Precision
-from gradcheck.numeric.probes import Elements, Probes
+from gradcheck.numeric.ladder import Sides
+from gradcheck.numeric.precision import FLOAT64, Precision
+from gradcheck.numeric.probes import LOCAL_STEP, Elements, Probes
 from gradcheck.numeric.projection import root_sum_square
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.tolerance import Scale
 
-# An error this many times what half the draws of jitter allow is beyond what the others might.
-_GROSS = 50
+# A costly slope is measured again over steps this many times longer and shorter. If a claim's error is this
+# many times their spread and all that is allowed, the ladder could not excuse it.
+_OTHER_STEP, GROSS = 7.3, 50
 
 
 def first_look(slopes: Slopes, claimed: Array, reference: Array | float, precision: Precision) -> Array:
@@ -25,6 +27,7 @@ def first_look(slopes: Slopes, claimed: Array, reference: Array | float, precisi
     allowed, excess = tolerance.first_look(slopes, precision), slopes.excess(claimed)
     limit = tolerance.passing_limit(slopes, reference, precision)
     signed = tolerance.is_sharp(slopes, claimed) | (2 * slopes.magnitude - excess > limit)
+    signed &= tolerance.is_resolved(slopes, claimed, precision)
     zero = (claimed == 0) & tolerance.is_zero(slopes, precision)
     states = np.where(signed, State.JUDGED, np.where(zero, State.ZERO, State.SKIPPED))
     return np.where((excess <= allowed) & (allowed <= limit), states, State.SKIPPED)
@@ -34,13 +37,57 @@ def second_look(
     differences: Differences, probes: Probes, slopes: Slopes, gradients: Mapping[str, Array], scale: Scale
 ) -> list[Finding]:
     """Look for every legitimate reason why the claimed slopes differ from the measured ones."""
-    function, precision, claimed = differences.function, differences.precision, probes.slopes_of(gradients)
-    slopes, sides = slopes.select(np.arange(len(probes))), None
+    function = differences.function
     if function.is_costly and (slopes.scale > 0).all() and not slopes.width.any():
-        slopes = without_ladder(slopes, scale)
-    else:
-        slopes, sides = differences.climb(probes)
+        findings = _weighed(differences, probes, without_ladder(slopes, scale), None, gradients, scale)
+        if not any(finding.is_fault for finding in findings) or _is_gross(differences, probes, findings):
+            return _or_as_rounded(differences, probes, findings, gradients, scale)
+    findings = _weighed(differences, probes, *differences.climb(probes), gradients, scale)
+    return _or_as_rounded(differences, probes, findings, gradients, scale)
 
+
+def _is_gross(differences: Differences, probes: Probes, findings: Sequence[Finding]) -> bool:
+    """Whether steps of two other lengths confirm the worst fault, beyond what a ladder might find."""
+    row = max(range(len(findings)), key=lambda row: (findings[row].is_fault, findings[row].error))
+    worst, probe = findings[row], probes.select(np.array([row]))
+    others = [differences.estimate(probe, factor)[0] for factor in (_OTHER_STEP, 1 / _OTHER_STEP)]
+    spread = np.abs(np.array(others) - worst.expected).max()
+    return bool(abs(worst.claimed - worst.expected) > GROSS * spread + 2 * worst.allowed)
+
+
+def _or_as_rounded(
+    differences: Differences,
+    probes: Probes,
+    findings: list[Finding],
+    gradients: Mapping[str, Array],
+    scale: Scale,
+) -> list[Finding]:
+    """Rounding may flip a branch or make a tie. A claim that is right for the values as rounded is right."""
+    rows = np.array([row for row, finding in enumerate(findings) if finding.kind != "agrees"], int)
+    if not rows.size or differences.precision is FLOAT64 or not (rounded := differences.as_rounded):
+        return findings
+    slopes = rounded.measure(probes.select(rows))
+    claimed, expected = np.array([(findings[row].claimed, findings[row].expected) for row in rows]).T
+    nearer = np.flatnonzero(~(2 * slopes.excess(claimed) >= np.abs(claimed - expected)))
+    if nearer.size:
+        part = probes.select(rows[nearer])
+        again = _weighed(rounded, part, *rounded.climb(part), gradients, scale)
+        for row, finding in zip(rows[nearer].tolist(), again, strict=True):
+            findings[row] = findings[row] if finding.is_fault else finding
+    return findings
+
+
+def _weighed(
+    differences: Differences,
+    probes: Probes,
+    slopes: Slopes,
+    sides: Sides | None,
+    gradients: Mapping[str, Array],
+    scale: Scale,
+) -> list[Finding]:
+    """The findings, given the slopes from the ladder, with their `sides`, or from short steps."""
+    function, precision, claimed = differences.function, differences.precision, probes.slopes_of(gradients)
+    slopes = slopes.select(np.arange(len(probes)))
     plain = with_cancellation(differences, probes, slopes, scale)
     if sides and isinstance(probes, Elements):
         for row in np.flatnonzero(slopes.excess(claimed) > plain).tolist():
@@ -61,6 +108,10 @@ def second_look(
     allowed = explained(differences, probes, slopes, np.where(mirrored, tight, plain), excess)
     limit = tolerance.passing_limit(slopes, scale.reference, precision)
     agrees = (excess <= allowed) & (np.maximum(excess, tight) <= limit) & ~mirrored
+    if (
+        rows := np.flatnonzero(agrees & (claimed == 0) & (excess > tight) & ~tolerance.vanishes(slopes))
+    ).size:
+        agrees[rows] = ~_is_dropped(differences, probes.select(rows), slopes.select(rows))
 
     states = np.where(excess <= allowed, State.FAINT, State.JUDGED)
     if (rows := np.flatnonzero(agrees)).size:
@@ -77,8 +128,21 @@ def second_look(
         elif cause := reach.kink(differences, probes, row) or reach.lost_output(differences, probes, row):
             allowed[row] = plain[row]  # What jitter shows there is the cause itself.
         numbers = [float(values[row]) for values in (claimed, slopes.value, slopes.width, allowed, error)]
-        findings.append(Finding(kind, state, cause, probes.direction(row), *numbers))
+        findings.append(
+            Finding(kind, state, cause, probes.direction(row), *numbers, is_mirrored=bool(mirrored[row]))
+        )
     return findings
+
+
+def _is_dropped(differences: Differences, probes: Probes, slopes: Slopes) -> Array:
+    """Where a claim of zero is not what rounding leaves of a slope: in a tail, or of terms that cancel."""
+    steps = LOCAL_STEP * probes.unit[:, None] * np.array([1.0, -1.0])
+    dropped = tolerance.is_steady(slopes, differences.projection.changes(probes, steps).sum(axis=2) / steps)
+    if (rows := np.flatnonzero(dropped)).size:
+        part, size = slopes.select(rows), np.abs(slopes.value[rows])
+        tight = tolerance.first_look(part, differences.precision)
+        dropped[rows] = size > explained(differences, probes.select(rows), part, tight, size)
+    return dropped
 
 
 def without_ladder(slopes: Slopes, scale: Scale) -> Slopes:
@@ -114,20 +178,31 @@ def with_cancellation(differences: Differences, probes: Probes, slopes: Slopes, 
     )
 
 
-def explained(differences: Differences, probes: Probes, slopes: Slopes, plain: Array, errors: Array) -> Array:
-    """`plain`, with the terms that take evaluations added for as long as `errors` exceed the sum."""
+def explained(
+    differences: Differences,
+    probes: Probes,
+    slopes: Slopes,
+    plain: Array,
+    errors: Array,
+    *,
+    accusing: bool = True,
+) -> Array:
+    """`plain`, with the terms that take evaluations added for as long as `errors` exceed the sum.
+
+    Unless what exceeds it is accused, a gross error is spared the later draws.
+    """
     precision, allowed = differences.precision, plain.copy()
     most = reach.hidden_error(differences, probes, at_most=True)
     if (rows := np.flatnonzero((errors > allowed) & (errors <= allowed + most))).size:
         allowed[rows] += reach.hidden_error(differences, probes.select(rows))
     base = allowed.copy()
-    half = JITTER_DRAWS // (1 if differences.function.is_coarser_inside(precision) else 2)
-    for draw, shift in enumerate(differences.sensitivities()):
-        hopeless = (errors > _GROSS * allowed) & (draw >= half)
-        if not (rows := np.flatnonzero((errors > allowed) & ~hopeless)).size:
-            break
+    rows = np.flatnonzero(errors > allowed)
+    for draw, shift in enumerate(differences.sensitivities() if rows.size else (), 1):
         moved = tolerance.conditioning(shift(probes.select(rows), slopes.select(rows)), precision)
         allowed[rows] = np.maximum(allowed[rows], base[rows] + moved)
+        is_spared = not accusing and 2 * draw >= JITTER_DRAWS
+        if not (rows := np.flatnonzero((errors > allowed) & ~(is_spared & (errors > GROSS * allowed)))).size:
+            break
     return allowed
 
 
@@ -145,11 +220,11 @@ def _states(
     zero = tolerance.is_zero(slopes, precision)
     # At a kink the opposite sign may be right too, so there the question is about an error of that size.
     flipped = np.where(slopes.width > 0, slopes.magnitude, np.abs(claimed + slopes.value))
-    measured = ~zero & ~tolerance.vanishes(slopes)
+    measured = ~zero & ~tolerance.vanishes(slopes) & tolerance.is_resolved(slopes, claimed, precision)
     signed = tolerance.is_sharp(slopes, claimed) | (measured & (flipped > limit))
     if (rows := np.flatnonzero(measured & ~signed & (flipped > allowed))).size:
         part = probes.select(rows), slopes.select(rows), allowed[rows], flipped[rows]
-        signed[rows] = flipped[rows] > explained(differences, *part)
+        signed[rows] = flipped[rows] > explained(differences, *part, accusing=False)
 
     signed |= (
         zero
@@ -172,9 +247,9 @@ def _is_residue(
 
     Inside a chain of operators jitter upsets such terms, and so shows their size.
     """
-    precision, interior = differences.precision, differences.function.interior
+    precision, function = differences.precision, differences.function
     found = tolerance.is_residue(claimed, scale.overall, precision)
-    if interior is None or not interior.is_chain:
+    if function.is_opaque or not function.is_chain:
         terms = np.maximum(_natural(differences, probes, slopes), _hidden_terms(differences, probes, slopes))
         return found | tolerance.is_residue(claimed, terms, precision)
     for shift in differences.sensitivities():

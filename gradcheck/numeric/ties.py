@@ -52,7 +52,8 @@ def _moved(name: str, directions: Sequence[Direction]) -> list[int]:
 def _compare(differences: Differences, probes: Directions, findings: Findings) -> None:
     precision = differences.precision
     slopes, claimed = differences.measure(probes), probes.slopes_of(findings.gradients)
-    for row in np.flatnonzero(slopes.excess(claimed) > tolerance.first_look(slopes, precision)).tolist():
+    differs = np.isfinite(claimed) & (slopes.excess(claimed) > tolerance.first_look(slopes, precision))
+    for row in np.flatnonzero(differs).tolist():
         probe, direction = probes.select(np.array([row])), probes.direction(row)
         if findings.is_over(direction[0].name):
             continue

@@ -9,7 +9,7 @@ import numpy as np
 
 from gradcheck.numeric.function import Array, typical
 from gradcheck.numeric.precision import FLOAT32, Precision
-from gradcheck.numeric.projection import root_sum_square
+from gradcheck.numeric.projection import Projection, root_sum_square
 from gradcheck.numeric.slopes import Slopes
 
 Sizes = Array | float
@@ -39,7 +39,7 @@ _POWER_ERROR = 2
 _FLIPPED, _GROSS_FAULT = 0.01, 0.25
 # Shares of the fault that a pass must rule out. An error under half cannot hide it, and an exported answer
 # is rounded once more.
-_PASSING_SHARE, EXPORTED_SHARE = 0.5, 0.6
+PASSING_SHARE, EXPORTED_SHARE = 0.5, 0.6
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def first_look(slopes: Slopes, precision: Precision) -> Array:
 
 def passing_limit(slopes: Slopes, reference: Sizes, precision: Precision) -> Array:
     """However much rounding could explain, only an error under this rules out the fault that a pass must."""
-    return _PASSING_SHARE * precision.resolution * np.maximum(slopes.scale, reference)
+    return PASSING_SHARE * precision.resolution * np.maximum(slopes.scale, reference)
 
 
 def cancellation(slopes: Slopes, natural: Array, scale: Scale, precision: Precision) -> Array:
@@ -126,6 +126,11 @@ def constant_outputs(size: Sizes, eps: float) -> Sizes:
     return ROUNDINGS * eps * size
 
 
+def own_stairs(projection: Projection) -> Array:
+    """How high the stairs may be that a function's own type leaves where terms of the size of 1 cancel."""
+    return ROUNDINGS * projection.function.eps * np.maximum(projection.sizes, 1)
+
+
 def beside_a_tie(width: float, precision: Precision) -> float:
     """The error of a range of valid slopes that was found by sampling."""
     return _HULL_ACCURACY * width + float(rounding(width, precision))
@@ -136,6 +141,11 @@ def is_sharp(slopes: Slopes, claimed: Array) -> Array:
     return (np.abs(claimed - slopes.value) + slopes.bound < _SHARP * np.abs(slopes.value)) & (
         slopes.width == 0
     )
+
+
+def is_resolved(slopes: Slopes, claimed: Array, precision: Precision) -> Array:
+    """Where a claim is so near its own slope that it cannot be off by the resolution."""
+    return slopes.excess(claimed) + slopes.bound <= PASSING_SHARE * precision.resolution * slopes.magnitude
 
 
 def is_mirrored(slopes: Slopes, claimed: Array) -> Array:
@@ -158,6 +168,13 @@ def is_flushed(slopes: Slopes, claimed: Array, scale: Scale, precision: Precisio
     )
 
 
+def is_steady(slopes: Slopes, secants: Array) -> Array:
+    """Where a slope holds over a long step to one side or the other, as none does in a saturating tail."""
+    return (np.abs(secants - slopes.value[:, None]) < _GROSS_FAULT * np.abs(slopes.value[:, None])).any(
+        axis=1
+    )
+
+
 def is_residue(claimed: Array, terms: Sizes, precision: Precision) -> Array:
     """Where a claim has the size of what rounding leaves when terms of some size cancel."""
     size = np.abs(claimed)
@@ -166,8 +183,14 @@ def is_residue(claimed: Array, terms: Sizes, precision: Precision) -> Array:
 
 def is_noise(claimed: Array, scatter: Array, precision: Precision) -> Array:
     """Where a claim is no larger than its `scatter` among points within rounding, and small beside 1."""
-    limit = _PASSING_SHARE * precision.resolution
+    limit = PASSING_SHARE * precision.resolution
     return np.abs(claimed) <= np.minimum(conditioning(scatter.max(initial=0), precision), limit)
+
+
+def unseen_cancellation(projection: Projection, noise: Array, size: float, precision: Precision) -> float:
+    """Outputs that are far noisier than their last digit come of terms that cancel, as their slopes do."""
+    gain = root_sum_square(noise) / (projection.function.eps * root_sum_square(projection.sizes))
+    return float(conditioning(precision.eps * np.nan_to_num(gain, posinf=0) * size, precision))
 
 
 def output_rounding(expected: Array, terms: int, precision: Precision) -> Array:

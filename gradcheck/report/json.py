@@ -11,6 +11,7 @@ from gradcheck.catalog.reading import choose, expect, located, read_text
 from gradcheck.errors import InputError
 from gradcheck.report.summary import does_not_run
 from gradcheck.result import Blame, Mismatch, Reason, Result, SecondRun, Status
+from gradcheck.result import Condition as Asking
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
 from gradcheck.suite.causes.grouping import Cause, causes_of
 from gradcheck.suite.records import Condition, Trigger
@@ -78,6 +79,7 @@ def _entry(record: Record) -> dict[str, Any]:
         "order": result.order > 1 and result.order,
         "blame": result.blame and asdict(result.blame),
         "second_run": result.second_run,
+        "condition": result.condition,
         "disputed": result.disputed,
         "refusal": result.refusal,
         "why": record.why,
@@ -152,6 +154,7 @@ def _record(item: object) -> Record:
     status: Any = choose(entry["status"], get_args(Status), "status")
     reason: Any = choose(entry["reason"], get_args(Reason), "reason") if entry.get("reason") else None
     second: Any = text("second_run") and choose(text("second_run"), get_args(SecondRun), "second_run")
+    condition: Any = text("condition") and choose(text("condition"), get_args(Asking), "condition")
     message, rerun = text("message"), text("rerun")
     result = Result(
         status,
@@ -167,6 +170,7 @@ def _record(item: object) -> Record:
         order=expect(entry.get("order", 1), int, "order"),
         blame=_blame(expect(entry["blame"], dict, "blame")) if entry.get("blame") else None,
         second_run=second or None,
+        condition=condition or None,
         disputed=bool(entry.get("disputed")),
         refusal=text("refusal"),
     )

@@ -51,6 +51,8 @@ class Reproduction:
 def reproduction(suite: Suite, check: Check, pose: str, record: Record, remark: str = "") -> Reproduction:
     """It raises `InputError` if no single call can show the fault."""
     result, engine = record.result, suite.engine
+    if result.condition:
+        raise InputError(f"a script makes one ordinary call, and the fault needs another: {result.condition}")
     mode = engine.mode if engine.prepares_gradients else "vjp"
     problem = check.posed(pose, result.order, mode)[0] if isinstance(check, CaseCheck) else None
     if problem and problem.open_steps and result.status == "fail":

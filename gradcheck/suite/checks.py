@@ -84,9 +84,9 @@ class CaseCheck:
         return examine(ModelSubject(self.problem, engine, model, wrt, other=other), self.case.order)
 
     def other_point(self, pose: str, engine: Engine) -> OtherPoint | None:
-        """What a prepared model runs on besides the case's inputs."""
+        """What the model runs on besides the case's inputs."""
         with suppress(UnsupportedError):  # The oracle lacks an operator, which the verdict will say.
-            if engine.prepares_gradients:
+            if engine.mode != "forward":
                 # The loss around a Gradient node declares the sizes of its cotangents.
                 resizes = pose == "symbolic" and engine.mode == "lowered"
                 return (self._other_sizes if resizes else None) or self._other_values

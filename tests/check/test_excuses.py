@@ -47,10 +47,14 @@ def test_a_gate_has_the_absolute_error_of_its_activation(tampered):
 
 def test_a_lone_element_need_not_cancel_its_mean_exactly(tampered):
     """x * rstd - mean * rstd leaves the rounding of 1.5 * 316."""
-    signature, body = "(float[1] x, float[1] scale) => (float[1] y)", "y = LayerNormalization(x, scale)"
+    signature, body = (
+        "(float[1] x, float[1] scale, float[1] bias) => (float[1] y)",
+        "y = LayerNormalization(x, scale, bias)",
+    )
+    inputs = {"x": [1.5], "scale": [1], "bias": [0]}
     for residue, status in (1e-5, "pass"), (0.1, "fail"):
-        backend = tampered(lambda y, g, residue=residue: g["scale"].put(0, residue))
-        assert quietly(signature, body, {"x": [1.5], "scale": [1]}, backend=backend).status == status
+        backend = tampered(lambda y, g, residue=residue: g["scale"].put(0, residue * g["bias"][0]))
+        assert quietly(signature, body, inputs, backend=backend).status == status
 
 
 def test_a_float32_variance_may_be_rooted_in_its_own_type(times):

@@ -77,10 +77,9 @@ def test_a_bad_answer_costs_one_case_and_says_what_to_mend(cli, results, monkeyp
 
 def test_a_second_answer_is_never_taken_for_the_next_one(cli, results):
     cli("run", *command("twice"), "--cases", "cases", "--reduce-seconds", "0", "--json", "run.json")
-    assert {it["status"] for it in results("run.json")} == {"pass", "error"}
-    assert all(
-        "after its last answer" in it["message"] for it in results("run.json") if it["status"] == "error"
-    )
+    # Every case asks more than once.
+    assert {it["status"] for it in results("run.json")} == {"error"}
+    assert all("after its last answer" in it["message"] for it in results("run.json"))
 
 
 @pytest.mark.parametrize(

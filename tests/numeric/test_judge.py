@@ -229,7 +229,10 @@ def test_stairs_from_rounding_have_a_slope_and_those_of_floor_have_none():
     assert check(lambda x: np.log(1 + np.exp(x)), lambda g, x: g / (1 + np.exp(-x)), draw(6) - 21)
     assert check(lambda x: np.log(1 + np.exp(x)), lambda g, x: 0 * g, draw(6) - 21).status == "fail"
     assert check(np.floor, lambda g, x: 0 * g, 1e5 * draw(6))
-    assert check(np.floor, lambda g, x: g, 1e5 * draw(6)).status == "fail"
+    assert check(np.floor, lambda g, x: g, draw(6)).status == "fail"
+    # Such fine stairs are a quantiser's, and 1 is their slope over long steps.
+    assert check(np.floor, lambda g, x: g, 1e5 * draw(6))
+    assert check(np.floor, lambda g, x: 1.01 * g, 1e5 * draw(6)).status == "fail"
 
 
 def test_a_fine_ripple_is_not_taken_for_noise():
@@ -283,3 +286,9 @@ def test_a_lone_fault_is_found_in_the_rounding_of_a_large_gradient(dtype, size, 
     factors[-1] = factor
     result = check(lambda x: 2 * x, lambda g, x: 2 * g * factors, draw(size).astype(dtype))
     assert result.mismatch.index == (size - 1,)
+
+
+@pytest.mark.parametrize("place", range(4))
+def test_rounding_far_along_the_ray_excuses_no_slight_fault(place):
+    factors = 1 + 1e-6 * (np.arange(4) == place)
+    assert check(np.exp, lambda g, x: g * np.exp(x) * factors, np.array([-2.5, 0.7, 3, 5])).status == "fail"

@@ -1,12 +1,13 @@
 """`gradcheck()` of a function."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
 from gradcheck.check.functions.libraries import Library, library_of
-from gradcheck.check.functions.subject import FunctionSubject, at_the_point
+from gradcheck.check.functions.subject import FunctionSubject
 from gradcheck.check.subject import Mode
 from gradcheck.errors import InputError
 from gradcheck.result import Result
@@ -17,22 +18,20 @@ def check_function(
 ) -> Result:
     """The verdict on a function's own derivatives, or on the `vjp` and `jvp` among the options."""
     flat = flat_function(fn, inputs, **options)
-    with flat.library.session():
+    with ExitStack() as stack:
         try:
-            point = at_the_point(flat)
+            stack.enter_context(flat.session())
         except InputError:
             if not (flat.vjp and flat.library.has_autodiff):
                 raise
             # A NumPy function may be given a framework's tensors.
             flat = flat_function(fn, inputs, library=Library(), **options)
-            point = at_the_point(flat)
+            stack.enter_context(flat.session())
         # A JAX function takes NumPy's arrays too, and shows itself only by what it returns.
-        if (
-            not (flat.vjp or flat.jvp or flat.library.has_autodiff)
-            and library_of(point[0].values()).name == "JAX"
-        ):
-            flat = flat_function(fn, inputs, library=library_of(point[0].values()), **options)
-            point = at_the_point(flat)
+        shown = library_of(flat.watched[0].values())
+        if not (flat.vjp or flat.jvp or flat.library.has_autodiff) and shown.name == "JAX":
+            flat = flat_function(fn, inputs, library=shown, **options)
+            stack.enter_context(flat.session())
         automatic = flat.library.has_autodiff
         if not (automatic or flat.vjp or flat.jvp):
             raise InputError(
@@ -44,4 +43,4 @@ def check_function(
             )
         asked: dict[Mode, object] = {"reverse": automatic or flat.vjp, "forward": forward_ad or flat.jvp}
         modes = [mode for mode, is_asked in asked.items() if is_asked]
-        return examine(FunctionSubject(flat, modes, seed, point=point), order)
+        return examine(FunctionSubject(flat, modes, seed), order)

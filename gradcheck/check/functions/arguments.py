@@ -63,15 +63,13 @@ class _Arguments:
         self.trees = {name: flatten(x, name) for name, x in zip(names, given, strict=True)}
         leaves = {path: x for own_leaves, _ in self.trees.values() for path, x in own_leaves.items()}
         self.library = library or library_of([*leaves.values(), *[fn] * is_module])
-        self.fn, self.module, self.converters = fn, None, {}
+        self.fn = fn
+        self.converters: dict[str, Callable[[Any], Any]] = {}
+        self.state: Tensors | None = None
+        """A module's tensors."""
         is_torch = self.library.name == "PyTorch"
         if is_torch:
-            from gradcheck.check.functions import torch_library
-
-            self.module = torch_library.ModuleCopies(fn) if is_module else None
-            for path, x in leaves.items():
-                if home(x) == "torch" and hasattr(x, "layout") and "sparse" in str(x.layout):
-                    leaves[path], self.converters[path] = torch_library.sparse_values(x)
+            leaves |= self._from_torch(leaves, is_module)
         # Autograd follows tensors alone. With a derivative of its own, a function gets arrays for numbers.
         usable = {path: x for path, x in leaves.items() if own or not is_torch or home(x) == "torch"}
         self.tensors = {path: x for path, x in usable.items() if is_inexact(x)}
@@ -93,36 +91,62 @@ class _Arguments:
                 raise InputError(f"argument {path} is not an array that NumPy can hold: {error}") from None
             for part in parts.values():
                 as_array(f"argument {path}", part)
+        for x in (*self.tensors.values(), *self.others.values()):
+            self.library.borrow(x)
+        self.aliases: dict[str, str] = {}
+        """For a tensor that is given again: the path under which it is a variable."""
         self._result: tuple[Tensors, Rebuild] | None = None
+
+    def _from_torch(self, leaves: Tensors, is_module: bool) -> Tensors:
+        """Borrow a module, and give the stored values of the sparse leaves."""
+        from gradcheck.check.functions import torch_library, torch_loans
+
+        assert isinstance(self.library, torch_library.Torch)
+        if is_module:
+            self.state = torch_loans.state_of(self.fn)
+            self.library.loans.borrow_module(self.fn)
+            for x in self.state.values():
+                self.library.loans.borrow(x, held=True)
+        stored = {}
+        for path, x in leaves.items():
+            if home(x) == "torch" and hasattr(x, "layout") and "sparse" in str(x.layout):
+                stored[path], self.converters[path] = torch_library.sparse_values(x)
+        return stored
 
     def flat(
         self, wrt: object, weights: bool, vjp: Callable[..., Any] | None, jvp: Callable[..., Any] | None
     ) -> FlatFunction:
-        state = self.module.parameters | self.module.buffers if self.module else {}
-        if weights and not self.module:
+        state, is_traced = self.state or {}, self.library.is_traced
+        if weights and self.state is None:
             raise InputError("`weights` is for ONNX models and torch modules")
         if clash := state.keys() & self.tensors.keys():
             raise InputError(f"the module has a parameter or buffer named like its argument {clash.pop()!r}")
-        trained = [name for name, x in state.items() if self.library.is_traced(x) and is_inexact(x)]
-        variables = [*self.tensors] if wrt is None else self._select(wrt, trained)
+        self.others |= {name: x for name, x in state.items() if not is_inexact(x)}
+        trained = [name for name, x in state.items() if is_traced(x) and is_inexact(x)]
+        marked = [path for path, x in self.tensors.items() if self.library.name == "PyTorch" and is_traced(x)]
+        variables = marked or [*self.tensors] if wrt is None else self._select(wrt, trained)
         variables = list(dict.fromkeys(variables + trained * weights))
         if not variables:
             advice = "pass weights=True" if trained else "write 1.0 rather than 1"
             raise InputError(f"there is no float argument to differentiate by; {advice}")
-        marked = (
-            self.library.name == "PyTorch"
-            and vjp is None
-            and any(map(self.library.is_traced, self.tensors.values()))
-        )
-        unmarked = {x for x, it in self.tensors.items() if marked and not self.library.is_traced(it)}
+        unmarked = frozenset(self.tensors.keys() - set(variables) if wrt is None else ())
+        tensors = self.tensors | {name: x for name, x in state.items() if is_inexact(x)}
+        # Autograd sums the gradients of a tensor that is given twice. Elsewhere each place has its own.
+        if self.library.name == "PyTorch" and not (vjp or jvp):
+            first: dict[int, str] = {}
+            self.aliases = {
+                path: it for path in variables if (it := first.setdefault(id(tensors[path]), path)) != path
+            }
+        variables = [path for path in variables if path not in self.aliases]
         return FlatFunction(
             self._run,
-            self.tensors | {name: x for name, x in state.items() if is_inexact(x)},
+            {path: x for path, x in tensors.items() if path not in self.aliases},
             variables,
             self.library,
             vjp and (lambda *both: self._pull(vjp, variables, *both)),
             jvp and (lambda *both: self._push(jvp, *both)),
-            frozenset(self.numbers | unmarked if wrt is None else ()),
+            frozenset(self.numbers.intersection(variables) if wrt is None else ()),
+            unmarked,
         )
 
     def _select(self, wrt: object, parameters: Sequence[str]) -> list[str]:
@@ -138,18 +162,14 @@ class _Arguments:
         return chosen
 
     def _arguments(self, tensors: Tensors) -> list[Any]:
-        values = {path: self._copy(x) for path, x in self.others.items()} | tensors
+        values = self.library.own(self.others) | tensors
+        values |= {path: tensors[first] for path, first in self.aliases.items()}
         values |= {path: convert(values[path]) for path, convert in self.converters.items() if path in values}
         return [rebuild(values) for _, rebuild in self.trees.values()]
 
-    def _copy(self, x: Any) -> Any:
-        if home(x) == "jax":
-            return x
-        return x.clone() if home(x) == "torch" else self.library.make(self.library.to_array(x), x)
-
     def _run(self, tensors: Tensors) -> Tensors:
-        arguments = self._arguments(tensors)
-        result = self.module(tensors, *arguments) if self.module else self.fn(*arguments)
+        self.library.reset()
+        result = self.fn(*self._arguments(tensors))
         leaves, rebuild = flatten(result, "output")
         self._result = self._result or (leaves, rebuild)  # That at the point, which is called first.
         return {path: self.library.plain(y) for path, y in leaves.items() if is_inexact(y)}

@@ -1,17 +1,19 @@
 """JAX's arrays and transformations."""
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from typing import Any
 
 import jax
 import numpy as np
 
-from gradcheck.check.functions.libraries import Forward, Library, Tensors
+from gradcheck.check.functions.jax_program import JaxProgram
+from gradcheck.check.functions.libraries import CALL_COST, Forward, Library, Tensors, Watched
+from gradcheck.check.functions.programs import Survey
 from gradcheck.numeric import Array
 
-# JAX does not show what it runs eagerly. A function is taken to pass over its arrays this many times.
-_OPERATIONS = 2
+# A compiled call, with the arrays that go in and come out, takes as long as this many operations.
+_CALLS = 5
 
 
 class Jax(Library):
@@ -21,6 +23,7 @@ class Jax(Library):
     has_autodiff = True
 
     def __init__(self, linearize: bool = False) -> None:
+        super().__init__()
         self._linearize = linearize
 
     def to_array(self, tensor: Any) -> Array:
@@ -35,9 +38,29 @@ class Jax(Library):
     def in_float64(self) -> AbstractContextManager[object]:
         return jax.enable_x64(True)
 
-    def sizes(self, run: Forward, tensors: Tensors) -> tuple[Tensors, list[int]]:
+    def borrow(self, tensor: Any) -> None:
+        """JAX writes into nothing."""
+
+    def own(self, tensors: Tensors) -> Tensors:
+        return {
+            name: x if isinstance(x, jax.Array) else self.make(self.to_array(x))
+            for name, x in tensors.items()
+        }
+
+    def watch(
+        self, run: Forward, tensors: Tensors, variables: Sequence[str], at: Callable[[bool], Tensors]
+    ) -> Watched:
         outputs = run(tensors)
-        return outputs, [x.size for x in (*tensors.values(), *outputs.values())] * _OPERATIONS
+        with suppress(Exception):  # It cannot be traced.
+            return outputs, JaxProgram(run, tensors, variables)
+        return outputs, None
+
+    def survey(self, run: Forward, tensors: Tensors, variables: Sequence[str]) -> Survey:
+        return JaxProgram(run, tensors, variables).survey
+
+    def cost(self, sizes: Sequence[int]) -> int:
+        """Steps are compiled, so one call pays for all its operations."""
+        return sum(sizes) + _CALLS * CALL_COST
 
     def for_steps(self, run: Forward, variables: Sequence[str]) -> list[Forward]:
         return [jax.jit(lambda tensors: run(tensors)), run]  # A new function, so that it is traced anew.

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from gradcheck.backends.values import to_value
+from gradcheck.check.functions.programs import Program, Survey
 from gradcheck.errors import InputError
 from gradcheck.numeric import Array
 
 Tensors = dict[str, Any]
 Forward = Callable[[Tensors], Tensors]
 """From a function's inexact tensors to its inexact outputs, both by path."""
+Watched = tuple[Tensors, Program | None]
+"""The outputs of a call, and the operations behind them if the library shows those."""
 
 # A framework's operation, with the Python around it, takes about as long as computing this many elements.
 CALL_COST = 2**13
@@ -27,11 +30,17 @@ class Library:
     has_strides = True
     has_autodiff = False
 
+    def __init__(self) -> None:
+        self._borrowed: dict[int, tuple[Array, Array]] = {}
+        """By identity: each of the caller's arrays, and a copy of its values."""
+
     def to_array(self, tensor: Any) -> Array:
         return np.asarray(tensor if isinstance(tensor, np.ndarray) else to_value(tensor, copy=False))
 
     def make(self, array: Array, like: Any = None) -> Any:
         """A new tensor with the values and the dtype of `array`, and the type and the strides of `like`."""
+        if isinstance(like, np.ndarray) and type(like) is not np.ndarray:
+            return self.make(array, np.asarray(like)).view(type(like))
         if isinstance(like, np.ndarray) and like.size and not like.flags.c_contiguous:
             steps = [stride // like.itemsize for stride in like.strides]
             reach = [step * (size - 1) for step, size in zip(steps, like.shape, strict=True)]
@@ -50,22 +59,57 @@ class Library:
                 raise InputError(f"a {kind} cannot be made from a NumPy array ({error}); {advice}") from None
         return np.array(array)
 
+    def borrow(self, tensor: Any) -> None:
+        """Take note of one of the caller's arguments, which is to be as it was after the session."""
+        if isinstance(tensor, np.ndarray):
+            self._borrowed[id(tensor)] = tensor, np.array(tensor)
+
+    def own(self, tensors: Tensors) -> Tensors:
+        """The caller's own objects, with the values that they came with. Numbers and lists become arrays."""
+        self._put_back(filter(None, (self._borrowed.get(id(x)) for x in tensors.values())))
+        return {
+            name: x if id(x) in self._borrowed else self.make(self.to_array(x), x)
+            for name, x in tensors.items()
+        }
+
+    def reset(self) -> None:
+        """Before each call: undo what earlier ones have left in the caller's modules."""
+
     @contextmanager
     def session(self) -> Iterator[None]:
         """Spans a check. Steps leave a function's domain on purpose, which is no reason to warn."""
         with np.errstate(all="ignore"), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            yield
+            try:
+                yield
+            finally:
+                self._put_back(self._borrowed.values())
+
+    @staticmethod
+    def _put_back(pairs: Iterable[tuple[Array, Array]]) -> None:
+        for array, values in pairs:
+            if array.flags.writeable:
+                np.copyto(np.asarray(array), values)
 
     def in_float64(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def capture(self, outputs: Tensors, originals: Sequence[Any]) -> None:
-        """Take note of the arguments that a function reads from its closure, and not from its parameters."""
+    def watch(
+        self, run: Forward, tensors: Tensors, variables: Sequence[str], at: Callable[[bool], Tensors]
+    ) -> Watched:
+        """One call. `at(True)` gives further tensors at the point, and `at(False)` at another."""
+        return run(tensors), None
 
-    def sizes(self, run: Forward, tensors: Tensors) -> tuple[Tensors, list[int]]:
-        """The outputs, and the size of each value that is computed on the way, as far as it shows."""
-        return run(tensors), []
+    def survey(self, run: Forward, tensors: Tensors, variables: Sequence[str]) -> Survey:
+        """For a library that `watch` gives a program: the types in a call with other tensors."""
+        raise NotImplementedError
+
+    def cost(self, sizes: Sequence[int]) -> int:
+        """That of one step, in elements, if the function computes values of these sizes."""
+        return sum(sizes) + CALL_COST * (len(sizes) + bool(sizes))
+
+    def capture(self, run: Forward, tensors: Tensors, originals: Tensors) -> None:
+        """Take note of the arguments that a function reads from its closure, and not from its parameters."""
 
     def plain(self, output: Any) -> Any:
         """An output in a layout and a type that NumPy has, with its derivatives kept."""

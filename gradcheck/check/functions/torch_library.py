@@ -1,33 +1,22 @@
-"""PyTorch's tensors, autograd and modules."""
+"""PyTorch's tensors and autograd."""
 
-import copy
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 import torch
 from torch.autograd import forward_ad
-from torch.overrides import TorchFunctionMode
+from torch.autograd.graph import get_gradient_edge
 
-from gradcheck.check.functions.libraries import Forward, Library, Tensors
+from gradcheck.check.functions.libraries import Forward, Library, Tensors, Watched
+from gradcheck.check.functions.programs import Survey
+from gradcheck.check.functions.torch_loans import Loans
+from gradcheck.check.functions.torch_program import Surveyor, TorchProgram
 from gradcheck.numeric import Array
 
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-
-
-class _Sizes(TorchFunctionMode):  # type: ignore[misc]
-    def __init__(self) -> None:
-        super().__init__()
-        self.sizes: list[int] = []
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.sizes += [
-            y.numel() for y in (result if isinstance(result, tuple) else [result]) if torch.is_tensor(y)
-        ]
-        return result
 
 
 class Torch(Library):
@@ -35,7 +24,8 @@ class Torch(Library):
     has_autodiff = True
 
     def __init__(self) -> None:
-        self._captured: dict[int, tuple[Any, Any]] = {}
+        super().__init__()
+        self.loans = Loans()
 
     def to_array(self, tensor: Any) -> Array:
         if not torch.is_tensor(tensor):
@@ -61,42 +51,65 @@ class Torch(Library):
             return _laid_out(tensor, torch.zeros(size).as_strided(like.shape, steps))
         if not torch.is_tensor(like):
             return tensor
-        tensor = _laid_out(tensor if like.is_cpu else tensor.to(like.device), like)
-        if id(like) in self._captured:
+        tensor = _laid_out(tensor if like.is_cpu else tensor.to(like.device), self.loans.original(like))
+        if self.loans.is_held(like):
             like.data = tensor
             return like
-        for hook in (like._backward_hooks or {}).values():
-            tensor.requires_grad_().register_hook(hook)
-        return tensor
+        return _in_place_of(like, tensor)
+
+    def borrow(self, tensor: Any) -> None:
+        if torch.is_tensor(tensor):
+            self.loans.borrow(tensor)
+        else:
+            super().borrow(tensor)
+
+    def own(self, tensors: Tensors) -> Tensors:
+        borrowed = {name: x for name, x in tensors.items() if self.loans.is_borrowed(x)}
+        self.loans.renew(borrowed.values())
+        others = super().own({name: x for name, x in tensors.items() if name not in borrowed})
+        return {name: x if name in borrowed else others[name] for name, x in tensors.items()}
+
+    def reset(self) -> None:
+        self.loans.reset()
 
     @contextmanager
     def session(self) -> Iterator[None]:
+        with (
+            super().session(),
+            torch.random.fork_rng([]),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            self.loans.lasting(),
+        ):
+            yield
+
+    def watch(
+        self, run: Forward, tensors: Tensors, variables: Sequence[str], at: Callable[[bool], Tensors]
+    ) -> Watched:
+        # In-place work on a tensor that has a history would add to the caller's graph.
+        has_history = any(self.loans.is_borrowed(x) and not x.is_leaf for x in tensors.values())
+        with torch.no_grad() if has_history else nullcontext():
+            call = Surveyor(run, tensors, variables)
+        outputs = {name: y.detach().clone() if torch.is_tensor(y) else y for name, y in call.outputs.items()}
+        stepping = self._tolerant(run, variables)
+        self.loans.watch(call.outside, lambda: stepping(at(True)))
+        return outputs, TorchProgram(stepping, at, variables, call.survey) if call.is_followed else None
+
+    def survey(self, run: Forward, tensors: Tensors, variables: Sequence[str]) -> Survey:
+        return Surveyor(run, tensors, variables).survey
+
+    def capture(self, run: Forward, tensors: Tensors, originals: Tensors) -> None:
+        """Find the arguments that a function also reads from its closure. These have to be moved in place."""
+        marked = [x for x in originals.values() if self.is_traced(x) and not self.loans.is_held(x)]
         try:
-            with (
-                super().session(),
-                torch.random.fork_rng([]),
-                torch.inference_mode(False),
-                torch.enable_grad(),
-            ):
-                yield
-        finally:
-            for tensor, data in self._captured.values():
-                tensor.data = data
-
-    def capture(self, outputs: Tensors, originals: Sequence[Any]) -> None:
-        """Find the arguments that a function reads from its closure. These have to be moved in place."""
-        traced = [y for y in outputs.values() if self.is_traced(y)]
-        originals = [x for x in originals if self.is_traced(x)]
-        if traced and originals:
-            seeds = [torch.ones_like(y) for y in traced]
-            found = torch.autograd.grad(traced, originals, seeds, allow_unused=True, retain_graph=True)
-            self._captured |= {
-                id(x): (x, x.data) for x, it in zip(originals, found, strict=True) if it is not None
-            }
-
-    def sizes(self, run: Forward, tensors: Tensors) -> tuple[Tensors, list[int]]:
-        with _Sizes() as mode:
-            return run(tensors), mode.sizes
+            outputs = self._tolerant(run, list(originals))(tensors) if marked else {}
+        except Exception:  # It takes no other objects.
+            reached = {get_gradient_edge(x).node for x in marked}
+        else:
+            reached = _nodes_behind(filter(self.is_traced, outputs.values()))
+        for x in marked:
+            if get_gradient_edge(x).node in reached:
+                self.loans.borrow(x, held=True)
 
     def plain(self, output: Any) -> Any:
         if not torch.is_tensor(output):
@@ -106,10 +119,16 @@ class Torch(Library):
 
     def for_steps(self, run: Forward, variables: Sequence[str]) -> list[Forward]:
         """A function may call autograd on its arguments, or take another path without it."""
-        return [run, lambda tensors: run(tensors | {x: self.differentiable(tensors[x]) for x in variables})]
+        return [
+            torch.no_grad()(run),
+            lambda tensors: run(tensors | {x: self.differentiable(tensors[x]) for x in variables}),
+        ]
 
     def differentiable(self, tensor: Any) -> Any:
-        return tensor if not torch.is_tensor(tensor) or tensor.requires_grad else tensor.requires_grad_()
+        if not torch.is_tensor(tensor) or tensor.requires_grad:
+            return tensor
+        is_ours = not self.loans.is_borrowed(tensor)
+        return (tensor if is_ours else _in_place_of(tensor, tensor.detach())).requires_grad_()
 
     def is_traced(self, output: Any) -> bool:
         return bool(getattr(output, "requires_grad", False))
@@ -117,43 +136,87 @@ class Torch(Library):
     def pullback(
         self, run: Forward, tensors: Tensors, variables: Sequence[str], graph: bool = False
     ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
-        leaves = {name: self.differentiable(tensors[name]) for name in variables}
-        # A function may write into its arguments, which autograd forbids for a leaf.
-        copies = {
-            name: x.clone()
-            for name, x in leaves.items()
-            if x.is_contiguous() and not x.storage_offset() and id(x) not in self._captured
-        }
-        outputs = run(
-            tensors | {name: x for name, x in copies.items() if x.stride() == leaves[name].stride()}
-        )
+        with torch.enable_grad():
+            starts = {name: self._start(tensors[name]) for name in variables}
+            edges = {name: get_gradient_edge(start) for name, (start, _) in starts.items()}
+            try:
+                outputs = run(tensors | {name: given for name, (_, given) in starts.items()})
+            except RuntimeError:  # It may write into its arguments, which autograd forbids for a leaf.
+                copies = {name: x if self.loans.is_held(x) else x.clone() for name, (x, _) in starts.items()}
+                outputs = run(tensors | copies)
+        restore = self.loans.snapshot()
 
         def back(cotangents: Tensors) -> Tensors:
+            restore()
             ends = {name: y for name, y in outputs.items() if self.is_traced(y)}
             seeds = {name: cotangents[name] for name in ends if name in cotangents}
             if not seeds:  # Autograd's own node for this hands every backward an absent cotangent.
                 ends = {name: torch._C._functions.UndefinedGrad()(y) for name, y in ends.items()}  # type: ignore[attr-defined, unused-ignore]
                 seeds = {name: torch.zeros_like(y) for name, y in ends.items()}
             if not seeds:
-                return dict.fromkeys(leaves)
+                return dict.fromkeys(edges)
             batched = any(seed.ndim > ends[name].ndim for name, seed in seeds.items())
             found = torch.autograd.grad(
                 [ends[name] for name in seeds],
-                [*leaves.values()],
+                [*edges.values()],
                 [*seeds.values()],
                 retain_graph=True,
                 create_graph=graph,
                 allow_unused=True,
                 is_grads_batched=batched,
             )
-            return dict(zip(leaves, found, strict=True))
+            return dict(zip(edges, found, strict=True))
 
         return outputs, back
 
     def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> Tensors:
         with forward_ad.dual_level():
-            duals = {name: forward_ad.make_dual(_apart(tensors[name]), it) for name, it in tangents.items()}
+            duals = {name: self._dual(tensors[name], tangent) for name, tangent in tangents.items()}
             return {name: forward_ad.unpack_dual(y).tangent for name, y in run(tensors | duals).items()}
+
+    def _start(self, tensor: Any) -> tuple[Any, Any]:
+        """Where a variable's gradient is read, and what the function gets for it."""
+        if self.loans.is_borrowed(tensor) and not tensor.is_leaf and not self.loans.is_held(tensor):
+            start = _in_place_of(tensor, tensor.detach()).requires_grad_()
+            return start, _in_place_of(tensor, start.view_as(start), hooks=False)
+        start = self.differentiable(tensor)
+        return start, start
+
+    def _dual(self, tensor: Any, tangent: Any) -> Any:
+        if not self.loans.is_held(tensor):
+            return _in_place_of(tensor, forward_ad.make_dual(_apart(tensor), tangent), hooks=False)
+        with torch.no_grad():
+            return tensor.copy_(forward_ad.make_dual(tensor.detach().clone(), tangent))
+
+    def _tolerant(self, run: Forward, variables: Sequence[str]) -> Forward:
+        """A function may call autograd on its arguments."""
+
+        def call(tensors: Tensors) -> Tensors:
+            try:
+                return run(tensors)
+            except RuntimeError:
+                return run(tensors | {name: self.differentiable(tensors[name]) for name in variables})
+
+        return call
+
+
+def _in_place_of(like: Any, tensor: Any, *, hooks: bool = True) -> Any:
+    """A tensor with the class, the attributes and the hooks of another."""
+    if type(like) is not torch.Tensor and type(like).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+        tensor = tensor.as_subclass(type(like))
+    vars(tensor).update(vars(like))
+    for hook in (like._backward_hooks or {}).values() if hooks else ():
+        tensor.requires_grad_().register_hook(hook)
+    return tensor
+
+
+def _nodes_behind(outputs: Iterable[Any]) -> set[Any]:
+    seen, pending = set(), [get_gradient_edge(y).node for y in outputs]
+    while pending:
+        if (node := pending.pop()) is not None and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    return seen
 
 
 def _apart(tensor: Any) -> Any:
@@ -163,13 +226,11 @@ def _apart(tensor: Any) -> Any:
 
 def _laid_out(tensor: Any, like: Any) -> Any:
     """The values with the strides of `like`, and with what lies between and around its elements."""
-    if (
-        like.layout != torch.strided
-        or not like.numel()
-        or (like.stride() == tensor.stride() and not like._is_view())
-    ):
+    if like.layout != torch.strided or not like.numel():
         return tensor
     size = like.untyped_storage().nbytes() // like.element_size()
+    if like.stride() == tensor.stride() and size == like.numel():
+        return tensor
     memory = like.detach().as_strided((size,), (1,), 0).to(tensor.dtype, copy=True)
     places = torch.arange(size, device=like.device).as_strided(
         like.shape, like.stride(), like.storage_offset()
@@ -188,36 +249,3 @@ def sparse_values(tensor: Any) -> tuple[Any, Callable[[Any], Any]]:
         return made if tensor.is_sparse else made.to_sparse(layout=tensor.layout)
 
     return coo.values().clone().requires_grad_(tensor.requires_grad), rebuild
-
-
-class ModuleCopies:
-    """Runs a module with other parameters and buffers, on a copy for each dtype."""
-
-    def __init__(self, module: Any) -> None:
-        self._module = module
-        self.parameters: Tensors = dict(module.named_parameters())
-        self.buffers: Tensors = dict(module.named_buffers())
-        self._copies: dict[Any, Any] = {}
-        names = {id(x): name for name, x in (self.parameters | self.buffers).items()}
-        self._places = [
-            (path, table, key, names[id(x)])
-            for path, part in module.named_modules()
-            for table in ("_parameters", "_buffers")
-            for key, x in getattr(part, table).items()
-            if x is not None
-        ]
-
-    def __call__(self, tensors: Tensors, *args: Any) -> Any:
-        kind = frozenset(getattr(x, "dtype", None) for x in tensors.values())
-        if kind not in self._copies:
-            held = [x for part in self._module.modules() for x in vars(part).values() if torch.is_tensor(x)]
-            memo = {id(x): x.detach().clone() for x in held}
-            memo |= {id(x): x for x in (*self.parameters.values(), *self.buffers.values())}
-            self._copies[kind] = dict(copy.deepcopy(self._module, memo).named_modules())
-        parts = self._copies[kind]
-        for path, table, key, name in self._places:
-            own = (
-                tensors[name] if name in tensors else (self.buffers | self.parameters)[name].detach().clone()
-            )
-            getattr(parts[path], table)[key] = own
-        return parts[""](*args)

@@ -1,7 +1,9 @@
 """Judging a model node by node, to find the one at fault."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import onnx
@@ -102,23 +104,38 @@ class Nodes:
             given, start = tensors_of(gradients[name]), tensors_of(self.problem.cotangents.get(name))
             if not all(map(np.array_equal, given, start or map(np.zeros_like, given))):
                 return None
-        counts: dict[str, Array] = {}
-        complete = True
-        for name, readers in counted("following the chain rule, value", list(self._readers())):
-            try:
-                link = self._around(name, readers, values, gradients, pins)
-                evidence = weigh_gradients(link, read_answer(link, {}, gradients, [name]), [name])
-            except (InputError, UntypedError):
-                return None
+        try:
+            links = {
+                name: partial(self._around, name, readers, values, gradients, pins)
+                for name, readers in self._readers()
+            }
+            return self._follow(links, gradients), gradients
+        except (InputError, UntypedError):
+            return None
+
+    def _follow(self, links: Mapping[str, Callable[[], Problem]], gradients: Values) -> NodeEvidence:
+        """Hold each value's gradient against its readers'. Those that look wrong at a glance come first."""
+        readers, found = dict(self._readers()), {}
+        names = list(links)
+        glanced = counted("glancing along the chain rule, value", names)
+        suspects = (name for name in glanced if not _looks_right(links[name](), gradients, name))
+        for name in chain(suspects, counted("following the chain rule, value", names)):
+            if name in found:
+                continue
+            link = links[name]()
+            found[name] = evidence = weigh_gradients(link, read_answer(link, {}, gradients, [name]), [name])
             if accuses(evidence):
-                culprit = next(filter(None, (self._culprit(call)[0] for call in readers)), None)
-                return NodeEvidence(
-                    culprit or Culprit(readers[0].step.proto, decide(evidence), False)
-                ), gradients
-            complete &= supports(evidence)
-            counts |= evidence.gradients.counts if name in self.wrt else {}
-        whole = complete and counts.keys() == leaves({x: self.problem.variables[x] for x in self.wrt}).keys()
-        return NodeEvidence(chain=Comparison(counts) if whole else None, links_hold=True), gradients
+                culprit = next(filter(None, (self._culprit(call)[0] for call in readers[name])), None)
+                return NodeEvidence(culprit or Culprit(readers[name][0].step.proto, decide(evidence), False))
+        counts = {
+            leaf: it
+            for name in names
+            if name in self.wrt
+            for leaf, it in found[name].gradients.counts.items()
+        }
+        variables = leaves({name: self.problem.variables[name] for name in self.wrt})
+        is_whole = all(map(supports, found.values())) and counts.keys() == variables.keys()
+        return NodeEvidence(chain=Comparison(counts) if is_whole else None, links_hold=True)
 
     def one_by_one(self) -> tuple[Culprit | None, bool]:
         """Run each node as a model of its own. Gives the first that fails, and whether all have passed."""
@@ -188,6 +205,12 @@ class Nodes:
         return Problem(
             piece, feeds, [name], self.problem.seed, cotangents=cotangents, pins=pins, may_be_empty=True
         )
+
+
+def _looks_right(link: Problem, gradients: Values, name: str) -> bool:
+    """Whether a value's gradient has about its slope along one direction. That only orders the search."""
+    answer = read_answer(link, {}, gradients, [name])
+    return not answer.malformed and link.gradient.is_near(answer.gradients)
 
 
 def _branches_explain(problem: Problem, answer: Answer, fault: Discrepancy) -> bool:

@@ -46,7 +46,8 @@ def test_a_function_that_raises_outside_its_domain_is_judged():
 
 def test_a_function_that_writes_into_its_arguments_disturbs_nothing():
     x = X.copy()
-    assert gradcheck(lambda x: np.sin(x, out=x), x, vjp=lambda g, x: np.multiply(g, np.cos(x), out=g))
+    assert gradcheck(lambda x: np.sin(x, out=x), x, vjp=lambda g, x: g * np.cos(x))
+    assert not quietly(np.sin, x, vjp=lambda g, x: g * np.cos(x, out=x))
     assert (x == X).all()
 
 
@@ -264,3 +265,13 @@ def test_no_framework_is_loaded_for_numpy_arguments():
     code += "gradcheck.gradcheck(np.exp, (1.0,), vjp=lambda g, x: g * np.exp(x))\n"
     code += "assert not {'torch', 'jax'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_vjp_may_read_what_its_last_forward_kept():
+    kept = []
+
+    def forward(x):
+        kept[:] = [x]
+        return np.exp(x)
+
+    assert gradcheck(forward, (np.linspace(-1, 1.1, 9),), vjp=lambda g, _: g * np.exp(kept[0]))

@@ -146,9 +146,9 @@ def test_an_argument_that_is_not_marked_may_go_without_a_gradient():
 
 def test_a_detached_result_is_a_wrong_gradient():
     assert quietly(lambda x: x.detach().sin(), (torch.randn(3),)).status == "fail"
-    assert (
-        "does not follow output[1]" in gradcheck(lambda x: (x.sin(), x.detach()), (torch.randn(3),)).message
-    )
+    result = gradcheck(lambda x: (x.sin(), x.detach()), (torch.randn(3),))
+    assert (result.unjudged, result.unjudged_tensors) == (3, ("output[1]",))
+    assert "autodiff does not follow it" in result.message
 
 
 def test_a_given_vjp_may_call_autograd_on_its_arguments():
