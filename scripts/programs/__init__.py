@@ -1,0 +1,1 @@
+"""Random programs whose true gradient is known, for testing the judge."""
