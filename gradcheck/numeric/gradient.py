@@ -16,7 +16,7 @@ from gradcheck.numeric.function import Array, Excuse, Function, signed_uniform
 from gradcheck.numeric.noise import in_proportion, measure_noise
 from gradcheck.numeric.precision import FLOAT32, FLOAT64, Precision
 from gradcheck.numeric.probes import Directions, Elements, Part, step_scales
-from gradcheck.numeric.projection import Projection, root_sum_square
+from gradcheck.numeric.projection import Projection
 from gradcheck.numeric.reach import feeds
 from gradcheck.numeric.second_look import with_cancellation
 from gradcheck.numeric.slopes import Slopes
@@ -176,12 +176,8 @@ class NumericGradient:
             if all(tolerance.is_noise(*part, precision).all() for part in parts):
                 return replace(finding, kind="agrees", state=State.ZERO)
         if finding.is_slight(precision) and not self.function.inside:
-            size = max(
-                Scale.of(claims[part.name]).usual * root_sum_square(part.weights)
-                for part in finding.direction
-            )
             allowed = tolerance.unseen_cancellation(
-                differences.projection, differences.noise(), float(size), precision
+                differences.projection, differences.noise(), finding.allowed, precision
             )
             if abs(finding.claimed - finding.expected) <= finding.allowed + allowed:
                 return finding.agreeing(precision)

@@ -187,10 +187,13 @@ def is_noise(claimed: Array, scatter: Array, precision: Precision) -> Array:
     return np.abs(claimed) <= np.minimum(conditioning(scatter.max(initial=0), precision), limit)
 
 
-def unseen_cancellation(projection: Projection, noise: Array, size: float, precision: Precision) -> float:
-    """Outputs that are far noisier than their last digit come of terms that cancel, as their slopes do."""
+def unseen_cancellation(projection: Projection, noise: Array, allowed: float, precision: Precision) -> float:
+    """Outputs that are far noisier than their last digit come of terms that cancel, as their slopes do.
+
+    Those terms are so many times larger than the ones whose rounding is `allowed` already.
+    """
     gain = root_sum_square(noise) / (projection.function.eps * root_sum_square(projection.sizes))
-    return float(conditioning(precision.eps * np.nan_to_num(gain, posinf=0) * size, precision))
+    return float(conditioning(np.nan_to_num(gain, posinf=0) * allowed / precision.slack, precision))
 
 
 def output_rounding(expected: Array, terms: int, precision: Precision) -> Array:

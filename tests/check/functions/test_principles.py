@@ -118,3 +118,13 @@ def test_tangents_are_also_given_at_once():
     a, b = normal(2, 5).numpy()
     assert status(np.add, (a, b), jvp=lambda t, a, b: t[0] + t[1]) == "pass"
     assert status(np.add, (a, b), jvp=lambda t, a, b: t[0] if t[0].any() else t[1]) == "fail"
+
+
+@pytest.mark.parametrize(("factor", "wanted"), [(1, "pass"), (1.01, "fail")])
+def test_terms_that_cancel_out_of_sight_may_round_a_slope_that_is_small_by_chance(factor, wanted):
+    x, step = np.float32([0.013, 0.02, -0.04, 0.03, 2.1]), np.float32(0.0042)
+
+    def vjp(g, x):
+        return np.float32(factor) * (g / step * np.cos(x + step) - g / step * np.cos(x))
+
+    assert status(lambda x: (np.sin(x + step) - np.sin(x)) / step, (x,), vjp=vjp) == wanted
