@@ -57,7 +57,7 @@ def run(samples: Iterable[Sample], faults: dict[str, str], seed: int, peer: bool
             bad += is_bad
             if spent > SLOW:
                 print(f"slow: {sample}, {twin}: {spent:.1f} s", flush=True)
-            if is_bad or (twin == "right" and status != "pass"):
+            if is_bad or status != ("pass" if twin == "right" else "fail"):
                 note = listed or " / ".join(ours.splitlines()[:3])[:300]
                 print(f"{'BAD ' * is_bad}{sample}, {twin}: {note}", flush=True)
 

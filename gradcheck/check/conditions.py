@@ -154,14 +154,17 @@ class _Inquiry:
         )
 
     def _may_underflow(self) -> bool:
-        """Whether the function's values are so far apart that a right backward could lose tiny cotangents."""
+        """Whether enough of the function's values are so far below its largest to lose these cotangents."""
         function = self.subject.function
         known = [*function.point.values(), *function.outputs.values(), *self.first.gradients.values()]
-        least = largest = 1.0
-        for values in (*known, *(function.inside.values() if function.inside else ())):
-            sizes = np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
-            least, largest = min(least, sizes.min(initial=1)), max(largest, sizes.max(initial=1))
-        return (least / largest) ** 2 * _TINY < max(precision.smallest for precision in _types(self.subject))
+        tensors = [
+            np.abs(values[np.isfinite(values) & (values != 0)].astype(np.float64))
+            for values in (*known, *(function.inside.values() if function.inside else ()))
+        ]
+        smallest = max(precision.smallest for precision in _types(self.subject))
+        least = max(sizes.max(initial=1) for sizes in tensors) * (smallest / _TINY) ** 0.5
+        extreme = max((np.minimum(sizes, 1) < least).sum() / max(1, sizes.size) for sizes in tensors)
+        return bool(2 * extreme >= max(mask.mean() for mask in self._unequal.values()))
 
 
 def _divided(claims: Array, scale: float) -> Array:

@@ -249,7 +249,8 @@ class Blocks:
             slopes = self.differences.measure(probes)
         states = first_look(slopes, claimed, references, precision)
         allowed = tolerance.first_look(slopes, precision)
-        for row, block in enumerate(blocks):
+        # The largest claims come first, since a fault in a small one looks like mere imprecision.
+        for row, block in reversed([*enumerate(blocks)]):
             if not self._goes_on(block):
                 return
             rows = np.array([row])

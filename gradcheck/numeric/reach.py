@@ -57,7 +57,7 @@ def lost_output(differences: Differences, probes: Probes, row: int) -> Excuse | 
     """Whether a probe feeds an output that rounding decides, as in a softmax whose whole row is masked."""
     function, projection, precision = differences.function, differences.projection, differences.precision
     # Outputs that cancel to zero are all rounding too, but their gradients can still be judged.
-    if function.is_opaque or not function.is_chain or projection.largest <= LEAST_JITTER:
+    if not function.is_chain or projection.largest <= LEAST_JITTER or not function.inside:
         return None
     moved = projection.weigh([y[None] for y in function.jittered(0, LEAST_JITTER).outputs.values()])[0]
     lost = np.abs(moved) * max(1.0, precision.eps / LEAST_JITTER) > precision.resolution * projection.largest

@@ -17,8 +17,8 @@ from gradcheck.numeric.function import Array, Excuse
 from gradcheck.numeric.ladder import climb
 from gradcheck.numeric.noise import in_proportion
 from gradcheck.numeric.precision import FLOAT16, FLOAT64
-from gradcheck.numeric.probes import Directions, Part, Probes, probe_along
-from gradcheck.numeric.projection import Projection
+from gradcheck.numeric.probes import LOCAL_STEP, Directions, Part, Probes, probe_along
+from gradcheck.numeric.projection import Projection, root_sum_square
 
 # Differences of this order, over this many points, leave a smooth function far less than a jump of 1e-10.
 _ORDER, _POINTS = 16, 192
@@ -26,6 +26,8 @@ _ORDER, _POINTS = 16, 192
 _AROUND, _ALONG_THE_RAY = (-0.9, 0.9), ((-0.999, -0.9), (1.0, 8.0))
 # Each closer look spans the middle of one difference, until its points are this near to each other.
 _CLOSEST = 1e-11
+# Secants of these relative lengths side with a slope if they are this many times nearer than the other is.
+_LENGTHS, _SIDING = np.sqrt([1, 0.53, 0.23]), 3
 
 
 class Jumps:
@@ -96,13 +98,24 @@ def _roughness(changes: Array) -> Array:
 
 
 def witnessed(differences: Differences, jumps: Jumps, finding: Finding) -> Finding:
-    """A fault, unless the claim is the slope across the function's jumps or between them."""
+    """A fault, unless the claim is the slope over shorter steps, or across the function's jumps."""
     if not np.isfinite(finding.claimed) or finding.width:
         return finding
     projection, precision = differences.projection, differences.precision
     probe, claimed = probe_along(projection.function, finding.direction), np.array([finding.claimed])
     is_slight = finding.is_slight(precision)
-    heights = jumps.anywhere if is_slight else jumps.nearby
+    if _may_span_kinks(differences, probe, finding):
+        return replace(finding, kind="vague", state=State.FAINT)
+    long_steps = LOCAL_STEP * probe.longest[0] * _LENGTHS
+    secants = _secants(projection, probe, long_steps)
+    if is_slight:
+        heights = jumps.anywhere
+    elif _are_nearer(secants, finding.expected, finding):
+        heights = np.zeros_like(projection.sizes)
+    else:
+        heights = jumps.nearby
+        if _are_nearer(secants, finding.claimed, finding):
+            heights = np.fmax(heights, _jump_towards_the_claim(projection, probe, finding, long_steps[-1]))
     if not finding.expected:  # Values that it reaches only over long steps may have absorbed the short ones.
         far = projection.changes(probe, probe.longest[:, None] * np.array([1.0, -1.0]))[0]
         heights = np.fmax(heights, projection.function.eps * np.fmax.reduce(np.abs(far), axis=0))
@@ -120,3 +133,45 @@ def witnessed(differences: Differences, jumps: Jumps, finding: Finding) -> Findi
         if between.excess(claimed)[0] <= allowed < abs(finding.claimed - finding.expected) / 2:
             return replace(finding, cause=Excuse("stairs"))
     return finding
+
+
+def _secants(projection: Projection, probe: Probes, steps: Array) -> Array:
+    """The average slope from each step behind the point to the same step ahead."""
+    ahead, behind = (
+        projection.changes(probe, np.concatenate([steps, -steps])[None])[0].sum(axis=1).reshape(2, -1)
+    )
+    return (ahead - behind) / (2 * steps)
+
+
+def _are_nearer(secants: Array, slope: float, finding: Finding) -> bool:
+    """Whether some secants all side with one of the finding's two slopes."""
+    return bool((np.abs(secants - slope) < abs(finding.claimed - finding.expected) / _SIDING).all())
+
+
+def _may_span_kinks(differences: Differences, probe: Probes, finding: Finding) -> bool:
+    """In a coarse type only long steps are exact, and many small kinks within them look like curvature.
+
+    The slope at the point may then be anywhere between the two sides of the shortest step that resolves it.
+    """
+    projection, eps = differences.projection, differences.function.eps
+    if eps == FLOAT64.eps:
+        return False
+    moved = projection.changes(probe, LOCAL_STEP * probe.unit[:, None])[0, 0] != 0
+    noise = root_sum_square(moved * (eps * projection.sizes + differences.noise()))
+    margin = abs(finding.claimed - finding.expected) / _SIDING
+    step = (noise + eps * abs(finding.expected) * probe.reach[0]) / margin
+    if not 0 < step < LOCAL_STEP * probe.unit[0]:
+        return False
+    steps = np.array([step, -step])
+    sides = projection.changes(probe, steps[None])[0].sum(axis=1) / steps
+    return bool(sides.min() - margin <= finding.claimed <= sides.max() + margin)
+
+
+def _jump_towards_the_claim(projection: Projection, probe: Probes, finding: Finding, reach: float) -> Array:
+    """Follow the half that is further from the short slope. What is left in the end is a jump, or nothing."""
+    steps = np.array([-reach, 0, reach])
+    while steps[2] - steps[0] > _CLOSEST * reach:
+        rises = np.diff(projection.changes(probe, steps[None])[0], axis=0)
+        half = int(np.argmax(rises.sum(axis=1) * np.sign(finding.claimed - finding.expected)))
+        steps = np.array([steps[half], (steps[half] + steps[half + 1]) / 2, steps[half + 1]])
+    return np.abs(rises[half])

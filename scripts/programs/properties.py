@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 
 from gradcheck import Result, gradcheck
+from gradcheck.errors import BackendError
 from gradcheck.numeric.function import Function
 from programs.drawing import draw
 from programs.forms import FORMS, Form
@@ -103,7 +104,10 @@ def tried(trial: Trial, judge: Judge = gradcheck) -> Trial:
         except Exception as error:
             return Result("error", "exception", f"gradcheck() raised {error!r}")
 
-    form = FORMS[trial.form](trial.program)
+    try:
+        form = FORMS[trial.form](trial.program)
+    except BackendError:
+        return replace(trial, flaw="the engine raises")
     answer = Answer(trial.program, form, rng)
     if flaw := answer.flaw():
         return replace(trial, flaw=flaw)
@@ -148,7 +152,10 @@ def _on_change(trial: Trial, rng: np.random.Generator, ask: Callable[[Form], Res
         # Every budget of the judge is divided by what one evaluation costs.
         cost = 2 ** int(rng.choice([16, 20, 24]))
         budget, detail = mock.patch.object(Function, "cost", cost), f"an evaluation costs {cost}"
-    form = FORMS["onnx" if change == "as a model" else trial.form](program)
+    try:
+        form = FORMS["onnx" if change == "as a model" else trial.form](program)
+    except BackendError:  # As onnxruntime does once it has dropped two casts that a Loop reads.
+        return None
     if Answer(program, form, rng).flaw():
         return None
     with budget:

@@ -42,8 +42,11 @@ class Jax(Library):
         """JAX writes into nothing."""
 
     def own(self, tensors: Tensors) -> Tensors:
+        """Copies, since a jitted function may take its arguments' memory."""
         return {
-            name: x if isinstance(x, jax.Array) else self.make(self.to_array(x))
+            name: jax.device_put(x, may_alias=False)
+            if isinstance(x, jax.Array)
+            else self.make(self.to_array(x))
             for name, x in tensors.items()
         }
 
@@ -69,11 +72,13 @@ class Jax(Library):
         self, run: Forward, tensors: Tensors, variables: Sequence[str], graph: bool = False
     ) -> tuple[Tensors, Callable[[Tensors], Tensors]]:
         def only(names: Sequence[str] | None) -> tuple[Tensors, Any]:
+            given = self.own(tensors)
+
             def part(moved: Tensors) -> Tensors:
-                outputs = run(tensors | moved)
+                outputs = run(given | moved)
                 return outputs if names is None else {name: outputs[name] for name in names}
 
-            return jax.vjp(part, {name: tensors[name] for name in variables})
+            return jax.vjp(part, {name: given[name] for name in variables})
 
         outputs, whole = only(None)
 

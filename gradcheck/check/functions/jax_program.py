@@ -57,6 +57,8 @@ class JaxProgram:
         sizes, types = [], set[Precision]()
         for step in self._steps:
             if sources := [self._paths[number] for number in step.inputs if number in self._paths]:
+                if step.equation.primitive.name == "stop_gradient" and step.link is None:
+                    sources = [source.detached(len(variables)) for source in sources]
                 inner = {FLOAT64, *_precisions_in(step.equation)}
                 for number, output in zip(step.outputs, step.equation.outvars, strict=True):
                     own = _precision(output.aval)

@@ -46,6 +46,12 @@ class Paths:
                 masks[coarser] = masks.get(coarser, 0) | mask
         return cls(masks)
 
+    def detached(self, count: int) -> "Paths":
+        """The same, where the gradients of so many variables stop. Each then has a second bit."""
+        return Paths(
+            {precision: (mask | mask << count) >> count << count for precision, mask in self._masks.items()}
+        )
+
     def precision(self, mask: int = -1) -> Precision:
         """The coarsest type on the way of some of the variables."""
         return max((precision for precision, own in self._masks.items() if own & mask), default=FLOAT64)
@@ -56,7 +62,9 @@ class Survey:
     """What one call of a function meets between its variables and its outputs."""
 
     variables: Mapping[str, Precision]
-    """The coarsest type through which each one's gradient flows."""
+    """The coarsest type on each one's way to the outputs."""
+    gradients: Mapping[str, Precision]
+    """The same without the ways that are detached."""
     outputs: Mapping[str, Precision]
     """The coarsest type that has rounded each."""
     sizes: Sequence[int]
@@ -72,9 +80,10 @@ class Survey:
         types: Iterable[Precision],
     ) -> "Survey":
         whole = Paths.through(outputs.values(), FLOAT64)
-        by_variable = {name: whole.precision(1 << index) for index, name in enumerate(variables)}
+        bits = {name: 1 << index for index, name in enumerate(variables)}
         return cls(
-            by_variable,
+            {name: whole.precision(bit | bit << len(bits)) for name, bit in bits.items()},
+            {name: whole.precision(bit) for name, bit in bits.items()},
             {name: paths.precision() for name, paths in outputs.items()},
             sizes,
             {FLOAT64, *types},
@@ -127,7 +136,7 @@ class ProgramInterior:
 
     def jittered(self, seed: int, size: float, coarser: bool) -> Evaluate:
         """It keeps its comparisons and indices. `as_rounded` has the branches that rounding takes."""
-        base, factors = self._precise, {}
+        base, factors = self._rounded if self.is_primary else self._precise, {}
         for result, values in base.items():
             if result.precision is not None:
                 own = max(result.precision.eps, LEAST_JITTER)
@@ -139,7 +148,9 @@ class ProgramInterior:
         def visit(result: Interim, values: Array, _: object) -> Array:
             if not _fits(base, result, values):
                 return values
-            return base[result] if result.precision is None else values * factors[result]
+            if result.precision is None:
+                return base[result]
+            return (self._shifted(result, values) if self.is_primary else values) * factors[result]
 
         return self._evaluate(visit)
 
@@ -219,7 +230,7 @@ class ProgramInterior:
         moves = {result: _small_move(values, rng) for result, values in base.items() if result.precision}
         starts = [_small_move(x, rng) for x in self._point]
         seen: dict[Interim, list[Array]] = {result: [] for result in base}
-        for step in STENCIL:
+        for step in (0.0, *STENCIL):
 
             def visit(result: Interim, values: Array, _: object, step: float = step) -> Array:
                 if not _fits(base, result, values):
@@ -232,10 +243,11 @@ class ProgramInterior:
             )
         kinks = {}
         for result, rows in seen.items():
-            if len(rows) == len(STENCIL):
-                table = np.stack(rows).reshape(len(rows), -1)
+            if len(rows) == 1 + len(STENCIL):
+                first, table = rows[0].reshape(-1), np.stack(rows[1:]).reshape(len(STENCIL), -1)
                 mask = bends(table.real) if result.precision else (table != table[-1]).any(axis=0)
-                kinks[result] = mask.reshape(base[result].shape)
+                # A workspace that is partly left unwritten differs even at the point itself.
+                kinks[result] = mask.reshape(base[result].shape) & np.array_equal(first, table[-1], True)
         return {result: mask for result, mask in kinks.items() if mask.any()}
 
     @cached_property

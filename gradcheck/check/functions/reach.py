@@ -30,7 +30,10 @@ def precisions_of(flat: FlatFunction, outputs: Arrays) -> tuple[Precisions, Prec
             name: max([own, *map(results.__getitem__, reached[name])]) for name, own in gradients.items()
         }
     if program:
-        gradients = {name: max(own, program.survey.variables[name]) for name, own in gradients.items()}
+        met = program.survey.variables
+        if met != program.survey.gradients and not (flat.vjp or flat.jvp) and program.is_whole:
+            met = program.survey.gradients
+        gradients = {name: max(own, met[name]) for name, own in gradients.items()}
         results = {name: max(own, program.survey.outputs.get(name, FLOAT64)) for name, own in results.items()}
     return _by_part(gradients, inputs), _by_part(results, outputs)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from traceback import walk_tb
 from typing import Any
 
 import ml_dtypes
@@ -150,22 +151,9 @@ class Torch(Library):
             restore()
             ends = {name: y for name, y in outputs.items() if self.is_traced(y)}
             seeds = {name: cotangents[name] for name in ends if name in cotangents}
-            if not seeds:  # Autograd's own node for this hands every backward an absent cotangent.
-                ends = {name: torch._C._functions.UndefinedGrad()(y) for name, y in ends.items()}  # type: ignore[attr-defined, unused-ignore]
-                seeds = {name: torch.zeros_like(y) for name, y in ends.items()}
             if not seeds:
-                return dict.fromkeys(edges)
-            batched = any(seed.ndim > ends[name].ndim for name, seed in seeds.items())
-            found = torch.autograd.grad(
-                [ends[name] for name in seeds],
-                [*edges.values()],
-                [*seeds.values()],
-                retain_graph=True,
-                create_graph=graph,
-                allow_unused=True,
-                is_grads_batched=batched,
-            )
-            return dict(zip(edges, found, strict=True))
+                return _without_cotangents([*ends.values()], edges)
+            return _gradients([ends[name] for name in seeds], edges, [*seeds.values()], graph)
 
         return outputs, back
 
@@ -198,6 +186,38 @@ class Torch(Library):
                 return run(tensors | {name: self.differentiable(tensors[name]) for name in variables})
 
         return call
+
+
+def _gradients(ends: Sequence[Any], edges: Tensors, seeds: Sequence[Any], graph: bool = False) -> Tensors:
+    try:
+        found = torch.autograd.grad(
+            ends,
+            [*edges.values()],
+            seeds,
+            retain_graph=True,
+            create_graph=graph,
+            allow_unused=True,
+            is_grads_batched=any(seed.ndim > y.ndim for seed, y in zip(seeds, ends, strict=True)),
+        )
+    except RuntimeError:
+        if any(node.name() == "CheckpointFunctionBackward" for node in _nodes_behind(ends)):
+            raise NotImplementedError(
+                "a reentrant checkpoint gives its gradients only to .grad; pass use_reentrant=False"
+            ) from None
+        raise
+    return dict(zip(edges, found, strict=True))
+
+
+def _without_cotangents(ends: Sequence[Any], edges: Tensors) -> Tensors:
+    """Autograd's own node for this hands every backward an absent cotangent."""
+    ends = [torch._C._functions.UndefinedGrad()(y) for y in ends]  # type: ignore[attr-defined, unused-ignore]
+    try:
+        return _gradients(ends, edges, [*map(torch.zeros_like, ends)]) if ends else dict.fromkeys(edges)
+    except Exception as error:
+        files = [frame.f_code.co_filename for frame, _ in walk_tb(error.__traceback__)]
+        if torch.autograd.function.__file__ in files or files[-1] == torch.autograd.graph.__file__:
+            raise
+        return dict.fromkeys(edges)  # It is a hook that expects a gradient, and no backward.
 
 
 def _in_place_of(like: Any, tensor: Any, *, hooks: bool = True) -> Any:

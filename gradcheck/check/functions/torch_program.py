@@ -87,6 +87,9 @@ class Surveyor:
     def __init__(self, run: Forward, tensors: Tensors, variables: Sequence[str]) -> None:
         self._paths: dict[int | None, Paths] = {}
         self._seen: dict[int | None, Any] = {}
+        self._count = len(variables)
+        self._detached: dict[int, Any] = {}
+        """By identity: the views through which no gradient flows."""
         self._sizes: list[int] = []
         self._types: set[Precision | None] = set()
         self.is_followed = True
@@ -102,7 +105,7 @@ class Surveyor:
             self.outputs = run(tensors)
         floats = {name: y for name, y in self.outputs.items() if torch.is_tensor(y)}
         self.constants.append((None, self._unfollowed([*self.outputs.values()])))
-        ends = {name: self._paths.get(_key(y), Paths()) for name, y in floats.items()}
+        ends = {name: self._paths_of(y) for name, y in floats.items()}
         self.survey = Survey.of(variables, ends, self._sizes, filter(None, self._types))
 
     def _handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -111,9 +114,8 @@ class Surveyor:
             if (key := _key(x)) is not None and key not in self._seen:
                 self._seen[key] = x
                 self.outside.append((x, x.detach().clone()))
-        sources = (
-            [self._paths[key] for key in map(_key, inputs) if key in self._paths] if _computes(func) else []
-        )
+        followed = [x for x in inputs if _key(x) in self._paths]
+        sources = list(map(self._paths_of, followed)) if _computes(func) else []
         if sources:
             # What an operation writes into may hold anything before, and is followed from here on.
             written = _tensors([args[:1], kwargs.get("out")]) if func._schema.is_mutable else []
@@ -125,7 +127,21 @@ class Surveyor:
             if sources:
                 self._mark(y, sources)
                 self._sizes.append(y.numel())
+            elif followed and func.is_view:
+                self._view(func, followed[0], y)
         return result
+
+    def _view(self, func: Any, base: Any, view: Any) -> None:
+        # A float's bits have no counterpart in float64.
+        if base.dtype in _PRECISIONS and _real_type(view.dtype) != _real_type(base.dtype):
+            self.is_followed = False
+        # Inside the forward of an autograd.Function, its own backward decides what flows.
+        if id(base) in self._detached or (func is torch.ops.aten.detach.default and torch.is_grad_enabled()):
+            self._detached[id(view)] = view
+
+    def _paths_of(self, tensor: Any) -> Paths:
+        paths = self._paths.get(_key(tensor), Paths())
+        return paths.detached(self._count) if id(tensor) in self._detached else paths
 
     def _mark(self, tensor: Any, sources: Sequence[Paths]) -> None:
         if (key := _key(tensor)) is None:

@@ -128,3 +128,80 @@ def test_terms_that_cancel_out_of_sight_may_round_a_slope_that_is_small_by_chanc
         return np.float32(factor) * (g / step * np.cos(x + step) - g / step * np.cos(x))
 
     assert status(lambda x: (np.sin(x + step) - np.sin(x)) / step, (x,), vjp=vjp) == wanted
+
+
+@pytest.mark.parametrize(("seed", "count"), [(2, 2000), (8, 20000), (45, 2000)])
+def test_many_small_kinks_within_a_coarse_step_accuse_nobody(seed, count):
+    rows, w = normal(count, 5, seed=seed).float().numpy(), normal(5, seed=99 + seed).float().numpy()
+    rows *= np.sign(normal(count, 1, seed=50 + seed).float().numpy())
+
+    def hinge(w):
+        return np.maximum(0, 1 - rows @ w.astype(np.float32)).mean()
+
+    def vjp(factor):
+        return lambda g, w: np.float32(-factor * g * rows.T.astype(float) @ (rows @ w < 1) / count)
+
+    assert status(hinge, (w,), vjp=vjp(1)) in ("pass", "inconclusive")
+    assert status(hinge, (w,), vjp=vjp(1.05)) == "fail"
+
+
+def test_a_row_that_its_mask_absorbs_accuses_nobody():
+    mask = torch.zeros(4, 4).index_fill(0, torch.tensor(0), torch.finfo(torch.float32).min)
+    assert status(lambda x: (x + mask).softmax(-1), (normal(4, 4).float(),)) == "inconclusive"
+
+
+@pytest.mark.parametrize(("factor", "wanted"), [(1, "inconclusive"), (-1, "fail")])
+def test_a_quantiser_may_give_its_slope_across_the_stairs(factor, wanted):
+    def quantised(x):
+        return torch.fake_quantize_per_tensor_affine(scaled(factor)(x), 0.02, 0, -128, 127)
+
+    assert status(quantised, (normal(8, seed=0).float(),)) == wanted
+
+
+@pytest.mark.parametrize(("factor", "wanted"), [(1, "pass"), (1.05, "fail")])
+def test_a_detached_narrow_copy_loosens_no_gradient(factor, wanted):
+    assert status(lambda x: (y := scaled(factor)(x).sin(), y.detach().bfloat16()), (normal(8),)) == wanted
+
+
+@pytest.mark.parametrize(("factor", "wanted"), [(1, "pass"), (0, "fail")])
+def test_a_path_through_a_floats_bits_is_measured(factor, wanted):
+    def forward(x):
+        return 2 * x + (x.view(torch.int32) & 0x7FFFFFFF).view(torch.float32)
+
+    assert status(custom(forward, lambda g, x: g * (2 + factor * x.sign())), (normal(8).float(),)) == wanted
+
+
+@pytest.mark.parametrize(("least", "wanted"), [(0, "pass"), (1e-4, "fail")])
+def test_one_vanishing_output_does_not_excuse_tiny_cotangents_elsewhere(least, wanted):
+    function = custom(torch.exp, lambda g, x: g * (g.abs() > least) * x.exp())
+    assert status(function, (torch.tensor([1, -50, 0.3, 2]),)) == wanted
+
+
+def test_an_unwritten_workspace_is_no_kink():
+    targets, lengths = torch.tensor([[1, 2, 3], [2, 1, 1]] * 4), torch.tensor([3, 1] * 4)
+
+    def loss(x):
+        logits = scaled(1.01)(x).log_softmax(2)
+        return torch.nn.functional.ctc_loss(logits, targets, torch.tensor([12, 5] * 4), lengths)
+
+    assert status(loss, (normal(12, 8, 7),)) == "fail"
+
+
+def test_a_hook_need_not_expect_an_absent_gradient():
+    layer, norms = torch.nn.Linear(8, 3), []
+    layer.weight.register_hook(lambda g: norms.append(g.norm()))
+    assert status(layer, (normal(8).float(),), weights=True) == "pass"
+
+
+def test_a_reentrant_checkpoint_is_refused_by_name():
+    from torch.utils.checkpoint import checkpoint
+
+    result = gradcheck(
+        lambda x: checkpoint(torch.sin, x, use_reentrant=True), normal(3), raise_exception=False
+    )
+    assert result.status == "unsupported" and "use_reentrant=False" in result.message
+
+
+def test_a_gross_fault_is_not_called_imprecise_for_its_smallest_elements():
+    result = gradcheck(lambda x: scaled(1.02)(x).cumsum(1), normal(30, 30).float(), raise_exception=False)
+    assert result.reason == "wrong-value"
