@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from gradcheck.errors import GradcheckError as GradcheckError
     from gradcheck.errors import GuessedWeightsWarning as GuessedWeightsWarning
     from gradcheck.errors import InputError as InputError
+    from gradcheck.errors import UnconfirmedWarning as UnconfirmedWarning
     from gradcheck.oracle import forward as forward
     from gradcheck.result import Result as Result
     from gradcheck.rules import rule as rule
@@ -34,6 +35,7 @@ _HOMES = {
     "InputError": "errors",
     "Result": "result",
     "Trainer": "training",
+    "UnconfirmedWarning": "errors",
     "check_partition": "check.partition",
     "differentiate": "autodiff",
     "forward": "oracle",

@@ -15,6 +15,10 @@ class InputError(ValueError):
     """An argument, model or file is not usable. The message names the cause."""
 
 
+class FunctionRaisedError(InputError):
+    """A function under test raises at the very point at which it was to be checked."""
+
+
 class MissingRuleError(InputError):
     """A gradient has to pass through operators that have no rule. The message names them all."""
 
@@ -29,6 +33,10 @@ class CutGradientWarning(UserWarning):
 
 class GuessedWeightsWarning(UserWarning):
     """A model does not say whether some tensors are parameters. The message names them, and what was done."""
+
+
+class UnconfirmedWarning(UserWarning):
+    """A drop-in has left a gradient to the framework's own checker, or judged few of its elements."""
 
 
 class UnsupportedError(NotImplementedError):

@@ -1,5 +1,7 @@
 """The pytest plugin: each `*.gradcheck.toml` file is collected, with one item for each id.
 
+`--gradcheck-replace` puts the drop-ins in place of PyTorch's and JAX's checkers.
+
 pytest imports this module in every project of an environment, so only such a file loads the suite.
 """
 
@@ -16,6 +18,28 @@ if TYPE_CHECKING:
     from gradcheck.suite import Suite, Task
 
 SUFFIX = ".gradcheck.toml"
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.getgroup("gradcheck").addoption(
+        "--gradcheck-replace",
+        action="store_true",
+        help="check gradients with gradcheck wherever the tests call PyTorch's or JAX's checker",
+    )
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """A conftest.py may import the checkers."""
+    if early_config.known_args_namespace.gradcheck_replace:
+        _replace_checkers(early_config)
+
+
+def _replace_checkers(config: pytest.Config) -> None:
+    from gradcheck.pytest_replace import Replacement
+
+    if not config.pluginmanager.has_plugin("gradcheck-replace"):
+        config.pluginmanager.register(Replacement(config), "gradcheck-replace")
 
 
 def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Collector | None:
@@ -77,6 +101,8 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, None]:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    if config.getoption("gradcheck_replace"):  # A conftest.py may itself have loaded this plugin.
+        _replace_checkers(config)
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(_Summary())
 

@@ -33,6 +33,7 @@ Condition = Literal[
     "huge",
     "tiny",
     "broadcast",
+    "small-outputs",
 ]
 
 
@@ -95,6 +96,8 @@ class Result:
     """For `error` and `unsupported`: the backend's own words, without what `message` adds to them."""
     condition: Condition | None = None
     """If the ordinary answer was right: the other way of asking under which it was not."""
+    tolerated: bool = False
+    """Whether some gradient is further off than rounding, and within the caller's `rtol` and `atol`."""
 
     def __bool__(self) -> bool:
         return self.status == "pass"

@@ -1,9 +1,14 @@
 """Drop-ins for `torch.autograd.gradcheck` and `gradgradcheck`: their arguments, results and exception.
 
-The step and the tolerances are accepted and have no use, and neither has `fast_mode`.
+A call that we can neither confirm nor refute goes to PyTorch's own checker.
 """
 
-from collections.abc import Callable, Sequence
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -12,14 +17,27 @@ from torch.autograd.gradcheck import GradcheckError
 
 from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
+from gradcheck.check.functions.drop_in import Call, Examine
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.subject import FunctionSubject
-from gradcheck.check.functions.trees import flatten
+from gradcheck.check.functions.subject import FunctionSubject, Manner
 from gradcheck.check.subject import Mode
 from gradcheck.errors import InputError
-from gradcheck.result import Condition
+from gradcheck.numeric import Accepted, Effort
+from gradcheck.result import Condition, Result
 
 __all__ = ["GradcheckError", "gradcheck", "gradgradcheck"]
+
+_PEERS = {
+    name: inspect.unwrap(getattr(import_module("torch.autograd.gradcheck"), name))
+    for name in ("gradcheck", "gradgradcheck")
+}
+
+
+class _Default(float):
+    """A tolerance that the caller did not write."""
+
+
+_ATOL, _RTOL = _Default(1e-5), _Default(1e-3)
 
 
 def gradcheck(
@@ -27,8 +45,8 @@ def gradcheck(
     inputs: Any,
     *,
     eps: float = 1e-6,
-    atol: float = 1e-5,
-    rtol: float = 1e-3,
+    atol: float = _ATOL,
+    rtol: float = _RTOL,
     raise_exception: bool = True,
     nondet_tol: float = 0.0,
     check_undefined_grad: bool = True,
@@ -41,13 +59,20 @@ def gradcheck(
     masked: bool | None = None,
 ) -> bool:
     """Check the gradients of `func` by those of its `inputs` that require one."""
+    arguments = {**locals()}
     __tracebackhide__ = True
-    if check_batched_forward_grad:
-        raise InputError("`check_batched_forward_grad` is not supported; use torch.autograd.gradcheck for it")
-    modes = _modes(check_backward_ad=check_backward_ad, check_forward_ad=check_forward_ad)
-    flat = _flat(func, inputs, masked)
-    with flat.session():
-        return _check(flat, modes, _skipped(check_undefined_grad, check_batched_grad), raise_exception)
+
+    def verdict(flat: FlatFunction, manner: Manner) -> Result:
+        modes = _modes(check_backward_ad=check_backward_ad, check_forward_ad=check_forward_ad)
+        if check_batched_grad and not check_backward_ad:
+            raise InputError("`check_batched_grad` needs `check_backward_ad`")
+        skipped = _skipped(check_undefined_grad, check_batched_grad)
+        result = examine(FunctionSubject(flat, modes, replace(manner, skipped=skipped)))
+        if check_batched_forward_grad and result:
+            raise InputError("it lacks `check_batched_forward_grad`")
+        return result
+
+    return _settle("gradcheck", arguments, verdict)
 
 
 def gradgradcheck(
@@ -56,8 +81,8 @@ def gradgradcheck(
     grad_outputs: Any = None,
     *,
     eps: float = 1e-6,
-    atol: float = 1e-5,
-    rtol: float = 1e-3,
+    atol: float = _ATOL,
+    rtol: float = _RTOL,
     gen_non_contig_grad_outputs: bool = False,
     raise_exception: bool = True,
     nondet_tol: float = 0.0,
@@ -70,25 +95,71 @@ def gradgradcheck(
     masked: bool = False,
 ) -> bool:
     """Check the gradients of the gradients of `func`, by its inputs and by `grad_outputs`."""
+    arguments = {**locals()}
     __tracebackhide__ = True
-    modes = _modes(check_rev_over_rev=check_rev_over_rev, check_fwd_over_rev=check_fwd_over_rev)
-    flat = _flat(func, inputs, masked)
-    with flat.session():
-        first = FunctionSubject(flat, ["reverse"])
-        outputs = {name: y for name, y in first.backward.outputs.items() if y.requires_grad}
-        if grad_outputs is None:
-            spaced = {name: np.empty((*y.shape, 2))[..., 0] for name, y in outputs.items()}
-            seeds = outputs and first.backward.seeds(
-                first.cotangents, spaced if gen_non_contig_grad_outputs else None
-            )
-        elif len(given := [it for it in _as_tuple(grad_outputs) if it is not None]) == len(outputs):
-            seeds = dict(zip(outputs, given, strict=True))
-        else:
-            raise InputError(
-                f"`grad_outputs` has {len(given)} tensors for {len(outputs)} differentiable outputs"
-            )
+
+    def verdict(flat: FlatFunction, manner: Manner) -> Result:
+        modes = _modes(check_rev_over_rev=check_rev_over_rev, check_fwd_over_rev=check_fwd_over_rev)
+        seeds = _seeds(flat, grad_outputs, gen_non_contig_grad_outputs)
+        # A cotangent may be one of the inputs as well, and is then moved apart from it.
+        gradient = flat.derivative({name: seed.detach() for name, seed in seeds.items()})
+        names = zip(gradient.variables[len(flat.variables) :], seeds.values(), strict=True)
+        marked = [name for name, seed in names if grad_outputs is None or seed.requires_grad]
+        gradient = replace(gradient, variables=[*flat.variables, *marked])
         skipped = _skipped(check_undefined_grad, check_batched_grad)
-        return not seeds or _check(flat.derivative(seeds), modes, skipped, raise_exception)
+        return examine(FunctionSubject(gradient, modes, replace(manner, skipped=skipped)))
+
+    return _settle("gradgradcheck", arguments, verdict)
+
+
+def _settle(name: str, arguments: dict[str, Any], verdict: Examine) -> bool:
+    __tracebackhide__ = True
+
+    def written(function: FlatFunction) -> Accepted:
+        rtol, atol = (
+            0.0 if isinstance(value := arguments[key], _Default) else value for key in ("rtol", "atol")
+        )
+        # Without `fast_mode`, PyTorch holds every entry of the Jacobian to the tolerances, its zeros too.
+        outputs = [] if arguments["fast_mode"] else function.watched[0].values()
+        count = sum(math.prod(np.shape(y)) for y in outputs)
+        return Accepted(float(rtol), float(atol + arguments["nondet_tol"]), count)
+
+    def failed(result: Result) -> bool:
+        __tracebackhide__ = True
+        if arguments["raise_exception"]:
+            raise GradcheckError(str(result))
+        return False
+
+    def of_its_inputs(function: FlatFunction, manner: Manner) -> Result:
+        """PyTorch takes a tensor inside a container for a constant, and a test may rely on that."""
+        result, inputs = verdict(function, manner), _as_tuple(arguments["inputs"])
+        plain = [name for name in function.variables if any(function.tensors[name] is x for x in inputs)]
+        if result.status != "fail" or not 0 < len(plain) < len(function.variables):
+            return result
+        alone = verdict(replace(function, variables=plain), manner)
+        return replace(result, status="inconclusive", reason=None) if alone else alone
+
+    flat = partial(_flat, arguments["func"], arguments["inputs"], arguments["masked"])
+    peer = partial(_PEERS[name], **arguments)
+    effort = Effort.LEAST if arguments["fast_mode"] else Effort.FRUGAL
+    return bool(
+        Call(f"torch.autograd.{name}", peer, flat, of_its_inputs, written, True, failed, effort).settle()
+    )
+
+
+def _seeds(flat: FlatFunction, grad_outputs: Any, is_strided: bool) -> dict[str, Any]:
+    """The cotangents at which the gradient is differentiated."""
+    first = FunctionSubject(flat, ["reverse"], Manner())
+    outputs = {name: y for name, y in first.backward.outputs.items() if y.requires_grad}
+    if not outputs:
+        raise InputError("no output requires a gradient")
+    if grad_outputs is None:
+        spaced = {name: np.empty((*y.shape, 2))[..., 0] for name, y in outputs.items()}
+        return first.backward.seeds(first.cotangents, spaced if is_strided else None)
+    given = [seed for seed in _as_tuple(grad_outputs) if seed is not None]
+    if len(given) != len(outputs):
+        raise InputError(f"`grad_outputs` has {len(given)} tensors for {len(outputs)} differentiable outputs")
+    return dict(zip(outputs, given, strict=True))
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:
@@ -109,21 +180,10 @@ def _skipped(check_undefined_grad: bool, check_batched_grad: bool) -> list[Condi
 
 
 def _flat(func: Callable[..., Any], inputs: Any, masked: bool | None) -> FlatFunction:
-    tensors = [
-        x for x in flatten(_as_tuple(inputs), "")[0].values() if torch.is_tensor(x) and x.requires_grad
-    ]
-    if not tensors:
-        raise InputError("gradcheck expects at least one input tensor to require gradient")
+    tensors = [x for x in _as_tuple(inputs) if torch.is_tensor(x) and x.requires_grad]
     if not masked and any(x.layout != torch.strided for x in tensors):
-        raise InputError("a sparse input needs `masked=True`: only its stored values are moved")
-    return flat_function(func, _as_tuple(inputs))
-
-
-def _check(
-    flat: FlatFunction, modes: Sequence[Mode], skipped: Sequence[Condition], raise_exception: bool
-) -> bool:
-    __tracebackhide__ = True
-    result = examine(FunctionSubject(flat, modes, skipped=skipped, may_be_empty=True))
-    if raise_exception and not result:
-        raise GradcheckError(str(result))
-    return bool(result)
+        raise InputError("of a sparse input it moves only the stored values, which needs `masked=True`")
+    flat = flat_function(func, _as_tuple(inputs))
+    if not any(flat.library.is_traced(flat.tensors[name]) for name in flat.variables):
+        raise InputError("no input requires a gradient")
+    return replace(flat, unmarked=frozenset())

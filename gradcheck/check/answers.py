@@ -77,7 +77,7 @@ def weigh_outputs(
         for leaf, given in leaves({name: outputs.get(name)}).items():
             # A backend without a fault draws its own numbers, so it is no witness where there are any.
             witness = None if event.open else ideal[leaf][0, ...]
-            if found := compare_output(problem.function, leaf, given, *limits, witness):
+            if found := compare_output(problem.function, leaf, given, *limits, witness, problem.accepted):
                 found = replace(found, cause=_open_choice(problem, name, settled) or found.cause)
                 (unrelated if found.cause and event.paths.keys().isdisjoint(wrt) else related).append(found)
     return Evidence(outputs=tuple(related), unrelated=tuple(unrelated))
@@ -110,7 +110,7 @@ def weigh_gradients(
     if answer.cotangents is problem.flat_cotangents and not answer.groups:
         gradient = problem.gradient
     else:
-        gradient = answer.measured(problem.function, problem.precisions, problem.seed)
+        gradient = answer.measured(problem.function, problem.precisions, problem.seed, problem.accepted)
     comparison = gradient.compare(answer.claims, excused, lost, only=answer.only)
     return answer.counted(Evidence(gradients=comparison, coarser=coarser, may_be_empty=problem.may_be_empty))
 

@@ -1,11 +1,12 @@
 """`gradcheck()`."""
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from numbers import Integral
+from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ from gradcheck.graph import ModelSource, opsets_of, required_inputs
 from gradcheck.graph.editing import without_maps
 from gradcheck.graph.files import holding_model
 from gradcheck.graph.opened import expanded
-from gradcheck.numeric import is_float
+from gradcheck.numeric import Accepted, is_float
 from gradcheck.oracle.compiler import has_kernel
 from gradcheck.phrases import did_you_mean
 from gradcheck.progress import announce
@@ -57,6 +58,9 @@ def gradcheck(
     save_case: str | os.PathLike[str] | None = None,
     jvp: Callable[..., Any] | None = None,
     forward_ad: bool = False,
+    reference: Callable[..., Any] | None = None,
+    rtol: float = 0.0,
+    atol: float = 0.0,
 ) -> Result:
     """Check gradients against finite differences.
 
@@ -68,7 +72,10 @@ def gradcheck(
     For a function or a torch module, `inputs` is the tuple of its arguments, which may be nested. With
     torch or JAX tensors the framework's own autodiff is judged, and `forward_ad` adds its forward mode.
     Otherwise `vjp(cotangent, *inputs)` returns one gradient for each, or `jvp(tangent, *inputs)` the
-    outputs' tangents. `weights` adds a module's parameters.
+    outputs' tangents. `weights` adds a module's parameters. With a `reference`, differences are taken on that
+    function, which gets the arguments in float64.
+
+    Each partial derivative may be off by `atol + rtol * abs(its value)`, on top of what rounding explains.
 
     Raises `GradcheckError` unless the check passes or `raise_exception` is false, and `InputError`, a
     `ValueError`, for bad arguments.
@@ -78,25 +85,43 @@ def gradcheck(
         raise InputError(f"`order` must be 1 or 2, not {order!r}")
     if not isinstance(seed, Integral) or seed < 0:
         raise InputError(f"`seed` must be a whole number from 0 up, not {seed!r}")
+    for name, value in (("rtol", rtol), ("atol", atol)):
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise InputError(f"`{name}` must be a finite number from 0 up, not {value!r}")
+    accepted = Accepted(float(rtol), float(atol))
     if callable(model):
+        if reference is not None and not callable(reference):
+            raise InputError("`reference` must be a function of the same arguments")
         if not all(it is None or callable(it) for it in (vjp, jvp)):
             raise InputError("`vjp` and `jvp` must be functions: pass vjp=lambda g, *inputs: gradients")
         if mode or dims or save_case or backend != "onnxruntime":
             raise InputError("`backend`, `mode`, `dims` and `save_case` are for ONNX models")
-        options: dict[str, Any] = {"wrt": wrt, "weights": weights, "vjp": vjp, "jvp": jvp}
-        result = check_function(model, inputs, order=order, forward_ad=forward_ad, seed=int(seed), **options)
+        options: dict[str, Any] = {
+            "wrt": wrt,
+            "weights": weights,
+            "vjp": vjp,
+            "jvp": jvp,
+            "reference": reference,
+        }
+        result = check_function(
+            model, inputs, order=order, forward_ad=forward_ad, seed=int(seed), accepted=accepted, **options
+        )
     else:
         if vjp is not None:
             raise InputError("`vjp` goes with a function; for a model, pass a backend that has a vjp method")
         if jvp is not None or forward_ad:
             raise InputError("`jvp` and `forward_ad` go with a function; for a model, pass mode='forward'")
+        if reference is not None:
+            raise InputError("`reference` goes with a function; a model is always run in float64")
         options = {"wrt": wrt, "weights": weights, "dims": dims or {}, "save_case": save_case}
         with ExitStack() as stack:
             loaded = stack.enter_context(holding_model(model))  # Its files cannot be written over meanwhile.
             engine = (
                 backend if isinstance(backend, Engine) else stack.enter_context(open_backend(backend, mode))
             )
-            result = _check_model(loaded, inputs, engine, order=order, seed=int(seed), **options)
+            result = _check_model(
+                loaded, inputs, engine, order=order, seed=int(seed), accepted=accepted, **options
+            )
     if result.status == "fail":
         result = replace(result, message=f"{result.message}\nrerun with the same arguments and seed={seed}")
     if raise_exception and not result:
@@ -115,12 +140,15 @@ def _check_model(
     save_case: str | os.PathLike[str] | None,
     order: int,
     seed: int,
+    accepted: Accepted,
 ) -> Result:
     posed, given = _posed(model, inputs)
     standard = _standard(posed)
     variables, cut = _variables(standard, wrt, weights)
     announce("choosing inputs")
-    problem = Problem(standard, complete_inputs(standard, given, dims, seed), variables, seed)
+    problem = Problem(
+        standard, complete_inputs(standard, given, dims, seed), variables, seed, accepted=accepted
+    )
     kernels = KernelCheck() if standard is posed else against_kernels(problem, posed)
     culprits: list[Culprit] = []
     if kernels.difference:

@@ -4,7 +4,7 @@ A gradient is a linear map and holds no state, so the ordinary answer says what 
 where one is not are finite differences taken, as the second witness.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
@@ -16,25 +16,34 @@ from gradcheck.check.forward import Tangents
 from gradcheck.check.subject import Answer, Arrays, Mode, Subject, UnansweredError
 from gradcheck.check.verdict import objects
 from gradcheck.numeric import Array, Precision, coarsest, tolerance
+from gradcheck.numeric.differences import FLOAT64_TARGET
 from gradcheck.numeric.function import typical
 from gradcheck.numeric.precision import BFLOAT16, FLOAT16
+from gradcheck.numeric.reach import drowned_outputs
 from gradcheck.result import Condition
 
 # Loss scaling starts at 65,536, and the mean of a million losses gives each a millionth. Both scale exactly.
 _HUGE, _TINY = 2.0**16, 2.0**-20
+# The conditions whose cotangents add up to the ordinary ones.
+_PARTS: tuple[Condition, ...] = ("huge", "partly-zero", "tiny")
 
 
-def faults(subject: Subject, mode: Mode, first: Answer) -> Iterator[Evidence]:
-    """The evidence of each condition under which the subject goes wrong."""
-    inquiry = _Inquiry(subject, first)
+def tried(
+    subject: Subject, mode: Mode, first: Answer, done: Collection[Condition] = ()
+) -> Iterator[Evidence]:
+    """The evidence of each condition under which the subject gives another answer than it should."""
+    inquiry = _Inquiry(subject, mode, first)
     for condition, modes, test in _CONDITIONS:
-        if mode in modes and condition in subject.conditions:
-            try:
-                found = test(inquiry, condition)
-            except UnansweredError as error:
-                found = error.evidence
-            if found and objects(found):
-                yield replace(found, condition=None if found.second_run else condition)
+        if mode not in modes or condition not in subject.conditions or condition in done:
+            continue
+        if test in _AT_ONCE and condition != "batched" and inquiry.stands_all_at_once:
+            continue
+        try:
+            found = test(inquiry, condition)
+        except UnansweredError as error:
+            found = error.evidence
+        if found:
+            yield replace(found, condition=None if found.second_run else condition)
 
 
 def cotangents_under(condition: Condition, subject: Subject) -> tuple[Arrays, float]:
@@ -69,8 +78,8 @@ def _types(subject: Subject) -> set[Precision]:
 class _Inquiry:
     """A subject whose ordinary answer is right."""
 
-    def __init__(self, subject: Subject, first: Answer) -> None:
-        self.subject, self.first = subject, first
+    def __init__(self, subject: Subject, mode: Mode, first: Answer) -> None:
+        self.subject, self.mode, self.first = subject, mode, first
         self._answers: dict[Condition, Answer] = {}
 
     def other_outputs(self, _: Condition) -> Evidence | None:
@@ -79,15 +88,45 @@ class _Inquiry:
     def elsewhere(self, _: Condition) -> Evidence | None:
         return self.subject.revisit(self.first)
 
-    def together(self, _: Condition) -> Evidence | None:
+    def together(self, _: Condition, names: Sequence[str] | None = None) -> Evidence | None:
         """The tangents that were given in turn, now at once."""
-        answer, parts = Tangents(self.subject).together(self.first)
+        answer, parts = Tangents(self.subject).together(self.first, names)
         if not answer.malformed:
             (slope,), precision = answer.gradients.values(), max(self.subject.precisions.values())
             allowed = tolerance.rounding(np.abs(parts).sum(), precision)
             if not np.isfinite(parts).all() or abs(float(slope[0]) - parts.sum()) <= allowed:
                 return None
         return self.subject.weigh(answer)
+
+    def in_halves(self, condition: Condition) -> Evidence | None:
+        """The tangents of some variables, with none at all for the others."""
+        found = (self.together(condition, names) for names in Tangents(self.subject).halves)
+        return next((evidence for evidence in found if evidence and objects(evidence)), None)
+
+    def small_outputs(self, _: Condition) -> Evidence | None:
+        """Each set of outputs whose slopes the larger ones would drown, with zeros for all others."""
+        for names in drowned_outputs(self.subject.function, self.first.cotangents):
+            cotangents = {
+                name: seed if name in names else np.zeros_like(seed)
+                for name, seed in self.first.cotangents.items()
+            }
+            if self.mode == "reverse":
+                answer = self.subject.vjp(cotangents, "small-outputs")
+            else:
+                answer = Tangents(self.subject).together(replace(self.first, cotangents=cotangents))[0]
+            if objects(evidence := self.subject.glance_at(answer)):
+                return evidence
+        return None
+
+    @cached_property
+    def stands_all_at_once(self) -> bool:
+        """Whether a few calls under many conditions each add up, so that none need be tried alone."""
+        parts = {condition: cotangents_under(condition, self.subject) for condition in _PARTS}
+        answers = self.subject.vjps_at_once({condition: _scaled(*part) for condition, part in parts.items()})
+        if answers is None:
+            return False
+        scales = [scale for _, scale in parts.values()]
+        return not self._apart(self.first, [*map(_scaled_back, answers, scales)])
 
     def again(self, condition: Condition) -> Evidence | None:
         """The same cotangents, given in another way or at another time."""
@@ -108,24 +147,23 @@ class _Inquiry:
         # Overflow is what loss scaling expects, and looks for.
         is_known = np.isfinite if condition == "huge" else lambda claims: True
         gradients = answer.gradients
-        return self._confirmed(
-            answer, {x: mask & is_known(gradients.get(x, 0)) for x, mask in self._unequal.items()}
-        )
+        suspects = {name: mask & is_known(gradients.get(name, 0)) for name, mask in self._unequal.items()}
+        evidence = self._confirmed(answer, suspects)
+        # Stairs may come of a float16 out of sight, where a right backward loses such cotangents.
+        return None if condition == "tiny" and evidence and evidence.gradients.has_stairs else evidence
 
     @cached_property
     def _unequal(self) -> Mapping[str, Array]:
         """Three calls try four conditions. Only if their sum is off is each looked at."""
         with suppress(UnansweredError):
-            return self._apart(self.first, [self._ask("huge"), self._ask("partly-zero"), self._ask("tiny")])
+            return self._apart(self.first, [*map(self._ask, _PARTS)])
         return {name: np.isfinite(claims) for name, claims in self.first.gradients.items()}
 
     def _ask(self, condition: Condition) -> Answer:
         if condition not in self._answers:
             cotangents, scale = cotangents_under(condition, self.subject)
-            scaled = {name: np.asarray(seed * seed.dtype.type(scale)) for name, seed in cotangents.items()}
-            answer = self.subject.vjp(scaled, condition)
-            gradients = {name: _divided(claims, scale) for name, claims in answer.gradients.items()}
-            self._answers[condition] = replace(answer, cotangents=cotangents, gradients=gradients)
+            answer = self.subject.vjp(_scaled(cotangents, scale), condition)
+            self._answers[condition] = replace(_scaled_back(answer, scale), cotangents=cotangents)
         return self._answers[condition]
 
     def _apart(self, whole: Answer, parts: Sequence[Answer]) -> Mapping[str, Array]:
@@ -139,9 +177,9 @@ class _Inquiry:
             size = max(sizes[name], usual, *map(_largest, terms))
             with np.errstate(all="ignore"):
                 error = np.abs(sum(terms) - _divided(claims, 1))
-                mask = ~(error <= tolerance.rounding(size, self.subject.precisions[name])) & np.isfinite(
-                    claims
-                )
+                # No measurement could confirm a difference below its own accuracy.
+                allowed = max(tolerance.rounding(size, self.subject.precisions[name]), FLOAT64_TARGET * size)
+                mask = ~(error <= allowed) & np.isfinite(claims)
             if mask.any():
                 found[name] = mask
         return found
@@ -167,6 +205,16 @@ class _Inquiry:
         return bool(2 * extreme >= max(mask.mean() for mask in self._unequal.values()))
 
 
+def _scaled(cotangents: Arrays, scale: float) -> Arrays:
+    return {name: np.asarray(seed * seed.dtype.type(scale)) for name, seed in cotangents.items()}
+
+
+def _scaled_back(answer: Answer, scale: float) -> Answer:
+    return replace(
+        answer, gradients={name: _divided(claims, scale) for name, claims in answer.gradients.items()}
+    )
+
+
 def _divided(claims: Array, scale: float) -> Array:
     """In a type of at least 32 bits, in which sums and such quotients round no further."""
     wide = np.asarray(claims, np.float32 if claims.dtype.itemsize < 4 else None)
@@ -174,19 +222,23 @@ def _divided(claims: Array, scale: float) -> Array:
 
 
 def _largest(claims: Array) -> float:
-    return float(np.abs(claims).max(initial=0, where=np.isfinite(claims)))
+    largest = float(max(claims.max(initial=0), -claims.min(initial=0)))
+    return largest if np.isfinite(largest) else float(np.abs(claims[np.isfinite(claims)]).max(initial=0))
 
 
+_AT_ONCE = (_Inquiry.again, _Inquiry.part, _Inquiry.broadcast)
 _BOTH: tuple[Mode, ...] = ("reverse", "forward")
 _REVERSE, _FORWARD = _BOTH[:1], _BOTH[1:]
 _CONDITIONS: Sequence[tuple[Condition, Sequence[Mode], Callable[[_Inquiry, Condition], Evidence | None]]] = (
     ("integer-outputs", _BOTH, _Inquiry.other_outputs),
     ("together", _FORWARD, _Inquiry.together),
+    ("small-outputs", _BOTH, _Inquiry.small_outputs),
+    ("absent", _FORWARD, _Inquiry.in_halves),
+    ("other-inputs", _REVERSE, _Inquiry.elsewhere),
     ("second-time", _REVERSE, _Inquiry.again),
     ("writes", _REVERSE, _Inquiry.again),
     ("interleaved", _REVERSE, _Inquiry.again),
     ("kept", _REVERSE, _Inquiry.again),
-    ("other-inputs", _REVERSE, _Inquiry.elsewhere),
     ("strided", _REVERSE, _Inquiry.again),
     ("absent", _REVERSE, _Inquiry.again),
     ("batched", _REVERSE, _Inquiry.again),

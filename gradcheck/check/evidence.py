@@ -1,6 +1,6 @@
 """What is known about one answer, before anything is decided."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -89,6 +89,10 @@ class Evidence:
     """What a pass should say of how far it goes."""
     at_unseen_kink: bool = False
     """For a function: whether the fault is at a kink, inside which the chain rule may be at work."""
+    arguments: Collection[Literal["rtol", "reference"]] = ()
+    """The arguments of `gradcheck()` that a message may advise."""
+    outputs_against: Literal["oracle", "reference", "function"] = "oracle"
+    """What the outputs that came with the answer were held against."""
     overwritten: str | None = None
     """The words for the cotangent or the argument that the backward wrote into."""
 

@@ -8,8 +8,10 @@ from gradcheck.check import conditions
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.forward import Tangents
 from gradcheck.check.subject import Answer, Mode, Subject, UnansweredError
-from gradcheck.check.verdict import accuses, decide, supports
-from gradcheck.result import Result
+from gradcheck.check.verdict import accuses, decide, objects, supports
+from gradcheck.result import Condition, Result
+
+Examined = tuple[Answer | None, Evidence]
 
 
 def examine(subject: Subject, order: int = 1) -> Result:
@@ -23,24 +25,38 @@ def examine(subject: Subject, order: int = 1) -> Result:
 
 
 def _in_turn(subject: Subject, order: int) -> Iterator[tuple[Subject, Evidence]]:
+    earlier = None
     for mode in subject.modes:
-        yield subject, _evidence(subject, mode)
+        earlier = _examined(subject, mode, earlier)
+        yield subject, replace(earlier[1], place=subject.place(mode))
     for derivative in subject.derivatives() if order > 1 else ():
         for inner, evidence in _in_turn(derivative, order - 1):
             yield inner, replace(evidence, order=evidence.order + 1, place=("second order", *evidence.place))
 
 
-def _evidence(subject: Subject, mode: Mode) -> Evidence:
-    """That for the ordinary question, unless it is right and another condition shows a fault."""
+def _examined(subject: Subject, mode: Mode, earlier: Examined | None) -> Examined:
+    """The evidence for the ordinary question, unless that is right and another condition shows a fault."""
     try:
-        first, evidence = first_answer(subject, mode)
-        if supports(evidence):
-            evidence = next(conditions.faults(subject, mode, first), evidence)
+        implied = _implied(subject, *earlier) if mode == "forward" and earlier else None
+        first, evidence = implied or first_answer(subject, mode)
+        done: tuple[Condition, ...] = ("together", "absent") if implied else ()
+        for found in conditions.tried(subject, mode, first, done) if supports(evidence) else ():
+            if objects(found):
+                evidence = found
+                break
+            if found.gradients.is_leaning:
+                evidence = replace(evidence, gradients=replace(evidence.gradients, is_leaning=True))
         if accuses(evidence):
             subject.confirm()
     except UnansweredError as error:
-        evidence = error.evidence
-    return replace(evidence, place=subject.place(mode))
+        return None, error.evidence
+    return first, evidence
+
+
+def _implied(subject: Subject, reverse: Answer | None, evidence: Evidence) -> tuple[Answer, Evidence] | None:
+    """Forward mode is reverse mode transposed, so where it is just that, it has the same evidence."""
+    found = reverse and Tangents(subject).as_transpose(reverse, evidence)
+    return (reverse, found) if reverse and found and supports(found) else None
 
 
 def first_answer(subject: Subject, mode: Mode) -> tuple[Answer, Evidence]:

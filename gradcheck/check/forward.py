@@ -3,21 +3,25 @@
 The cotangents times the outputs' tangents are a claim about one slope, so the judge of gradients serves.
 """
 
+from collections.abc import Collection
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
-from gradcheck.check.evidence import Malformed
+from gradcheck.check.evidence import Evidence, Malformed
 from gradcheck.check.subject import Answer, Arrays, Subject
-from gradcheck.numeric import Array, signed_uniform
+from gradcheck.numeric import Array, State, signed_uniform, tolerance
 from gradcheck.numeric.groups import Group
+from gradcheck.numeric.precision import FLOAT32, FLOAT64
 from gradcheck.numeric.probes import step_scales
+from gradcheck.numeric.projection import root_sum_square
 
 # Each tangent takes a call. A tensor up to this size gets one for each element, and a larger one so many.
 MOST_SINGLE, GROUPS = 128, 8
 # The tangents of single elements. They divide exactly, and show an engine that ignores a size or a sign.
 _SINGLE_WEIGHTS = (-2.0, -0.5, 0.5, 2.0)
-_ALL = "the step along all tangents"
+ALL_TANGENTS = "the step along all tangents"
 
 
 def _steps_of(name: str) -> str:
@@ -78,22 +82,56 @@ class Tangents:
                 return Answer(cotangents, outputs=outputs, malformed=moved)
         return Answer(cotangents, claims, outputs, groups=self._groups)
 
-    def together(self, first: Answer) -> tuple[Answer, Array]:
-        """The slope that all tangents claim at once, and those that they claimed in turn in `first`."""
-        outputs, moved = self._subject.jvp(self.behind()[0])
-        parts = [
-            first.gradients[_steps_of(name)].astype(float)
-            if weights.size > MOST_SINGLE
-            else first.gradients[name].reshape(-1).astype(float) * weights.astype(float)
-            for name, weights in self._weights.items()
-        ]
+    @property
+    def halves(self) -> list[list[str]]:
+        """If tangents may be absent: the variables in two sets, each of which can go without the other's."""
+        names = [*self._weights]
+        return [names[::2], names[1::2]] if len(names) > 1 and "absent" in self._subject.conditions else []
+
+    def together(self, first: Answer, names: Collection[str] | None = None) -> tuple[Answer, Array]:
+        """The slope that some variables' tangents claim at once, and its parts as `first` claims them."""
+        chosen = {name: weights for name, weights in self._weights.items() if names is None or name in names}
+        outputs, moved = self._subject.jvp(
+            {name: chosen[name].reshape(self._zeros[name].shape) for name in chosen}
+        )
         if isinstance(moved, Malformed):
             return Answer(first.cotangents, outputs=outputs, malformed=moved), np.zeros(0)
-        slope = {_ALL: np.array([weighed(moved, first.cotangents)])}
-        answer = Answer(first.cotangents, slope, outputs, groups={_ALL: Group(self._weights, 1)})
+        parts = [
+            first.gradients[_steps_of(name)].astype(float)
+            if _steps_of(name) in first.groups
+            else first.gradients[name].reshape(-1).astype(float) * weights.astype(float)
+            for name, weights in chosen.items()
+        ]
+        slope = {ALL_TANGENTS: np.array([weighed(moved, first.cotangents)])}
+        answer = Answer(first.cotangents, slope, outputs, groups={ALL_TANGENTS: Group(chosen, 1)})
         return answer, np.concatenate([np.zeros(0), *parts])
 
-    def behind(self, claim: str = _ALL, index: tuple[int, ...] = ()) -> tuple[Arrays, float]:
+    def as_transpose(self, reverse: Answer, evidence: Evidence) -> Evidence | None:
+        """The evidence on reverse mode, if a few calls with many tangents each give just what it implies."""
+        precision = max(self._subject.precisions.values(), default=FLOAT64)
+        if precision > FLOAT32 or reverse.gradients.keys() != self._weights.keys():
+            return None
+        counts = dict(evidence.gradients.counts)
+        for names in (*self.halves, [*self._weights]):
+            answer, parts = self.together(reverse, names)
+            if answer.malformed or self._subject.weigh_other_outputs(answer):
+                return None
+            allowed = tolerance.rounding(root_sum_square(parts), precision) / tolerance.ROUNDINGS
+            if not abs(float(answer.gradients[ALL_TANGENTS][0]) - parts.sum()) <= allowed:
+                return None
+        start = 0
+        for name, weights in self._weights.items():
+            shares, start = np.abs(parts[start : start + weights.size]), start + weights.size
+            hidden = (shares > 0) & (shares * tolerance.PASSING_SHARE * precision.resolution < allowed)
+            if hidden.any() and weights.size <= MOST_SINGLE:
+                return None
+            if name in counts:
+                counts[name] = counts[name].copy()
+                lost = min(int(hidden.sum()), counts[name][State.JUDGED])
+                counts[name][[State.JUDGED, State.GROUPED]] += -lost, lost
+        return replace(evidence, gradients=replace(evidence.gradients, counts=counts))
+
+    def behind(self, claim: str = ALL_TANGENTS, index: tuple[int, ...] = ()) -> tuple[Arrays, float]:
         """The tangents behind one claim, and the size that the claim is divided by."""
         if claim in self._groups:
             (name,) = self._groups[claim].weights

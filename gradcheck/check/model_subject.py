@@ -138,7 +138,8 @@ class ModelSubject(Subject):
         if malformed_output(self.problem, answer.outputs) and (unfit := open_shape(self.problem)):
             return unfit
         self._compared = pinning.following(self.problem, answer.outputs, self._calls.shown)
-        return weigh(self._compared, answer, self.wrt)
+        evidence = weigh(self._compared, answer, self.wrt)
+        return evidence if self.problem.accepted is None else replace(evidence, arguments=["rtol"])
 
     def derivatives(self) -> Iterator[Subject]:
         problem = self.problem
@@ -193,7 +194,11 @@ class ModelSubject(Subject):
             return None
         fed = {name: other.inputs[name] for name in required_inputs(self.model)}
         there = Problem(
-            self.problem.model, self.problem.inputs | fed, self.problem.wrt, cotangents=other.cotangents
+            self.problem.model,
+            self.problem.inputs | fed,
+            self.problem.wrt,
+            cotangents=other.cotangents,
+            accepted=self.problem.accepted,
         )
         if not supports(weigh(there, read_answer(there, *before, self.wrt), self.wrt)):
             return None

@@ -14,6 +14,7 @@ from gradcheck.check.interior import ModelInterior
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.errors import InputError
 from gradcheck.numeric import (
+    Accepted,
     Array,
     Function,
     NumericGradient,
@@ -65,7 +66,9 @@ class Problem:
         cotangents: Mapping[str, Value] | None = None,
         pins: Mapping[str, Array] | None = None,
         may_be_empty: bool = False,
+        accepted: Accepted | None = None,
     ) -> None:
+        self.accepted = accepted
         self.model, self.inputs, self.wrt, self.seed = model, dict(inputs), list(wrt), seed
         self.types, self.pins, self.may_be_empty = Types(model), pins or {}, may_be_empty
         self._second: dict[tuple[str, ...], Problem] = {}
@@ -196,7 +199,7 @@ class Problem:
 
     @cached_property
     def gradient(self) -> NumericGradient:
-        return NumericGradient(self.function, self.flat_cotangents, self.precisions, self.seed)
+        return NumericGradient(self.function, self.flat_cotangents, self.precisions, self.seed, self.accepted)
 
     def pinned(self, pins: Mapping[str, Array]) -> "Problem":
         """This problem, with the same cotangents, following given branches."""
@@ -213,7 +216,12 @@ class Problem:
             seeds = {graph.cotangents[name]: value for name, value in self.cotangents.items()}
             variables = [*(name for name in wrt if name not in self.computed), *seeds]
             self._second[tuple(wrt)] = Problem(
-                graph.model, self.inputs | seeds, variables, self.seed + 1, may_be_empty=self.may_be_empty
+                graph.model,
+                self.inputs | seeds,
+                variables,
+                self.seed + 1,
+                may_be_empty=self.may_be_empty,
+                accepted=self.accepted,
             )
         return self._second[tuple(wrt)]
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
-from gradcheck.numeric import Array, Function, NumericGradient, Precision, State
+from gradcheck.numeric import Accepted, Array, Function, NumericGradient, Precision, State
 from gradcheck.numeric.groups import Group, in_groups
 from gradcheck.result import Condition, Result
 
@@ -31,7 +31,7 @@ class Answer:
     cotangents: Arrays
     gradients: Arrays = field(default_factory=dict)
     outputs: Mapping[str, Any] = field(default_factory=dict)
-    """An engine's, with the values that show its draws and branches."""
+    """Those that came with the gradients. An engine's have the values that show its draws and branches."""
     malformed: Malformed | None = None
     groups: Mapping[str, Group] = field(default_factory=dict)
     """In forward mode: the variables that moved in groups, by the name of their steps."""
@@ -54,12 +54,18 @@ class Answer:
         }
         return evidence.leaving_out(sizes, State.GROUPED) if evidence.gradients.counts else evidence
 
-    def measured(self, function: Function, precisions: Mapping[str, Precision], seed: int) -> NumericGradient:
+    def measured(
+        self,
+        function: Function,
+        precisions: Mapping[str, Precision],
+        seed: int,
+        accepted: Accepted | None = None,
+    ) -> NumericGradient:
         """The finite differences that this answer is held against."""
         by_claim = {
             self.claim_on(name): precisions[name] for name in sorted(precisions, key=precisions.__getitem__)
         }
-        return NumericGradient(in_groups(function, self.groups), self.cotangents, by_claim, seed)
+        return NumericGradient(in_groups(function, self.groups), self.cotangents, by_claim, seed, accepted)
 
 
 class Subject(ABC):
@@ -107,7 +113,7 @@ class Subject(ABC):
 
     @abstractmethod
     def jvp(self, tangents: Arrays) -> tuple[Mapping[str, Any], Arrays | Malformed]:
-        """An engine's outputs, and the outputs' tangents."""
+        """The outputs that come with them, and the outputs' tangents. `absent` leaves out some tangents."""
 
     @abstractmethod
     def weigh(self, answer: Answer) -> Evidence:
@@ -125,6 +131,17 @@ class Subject(ABC):
     def place(self, mode: Mode) -> tuple[str, ...]:
         """The words with which a message says that it is about this mode, if it needs any."""
         return ()
+
+    def glance_at(self, answer: Answer) -> Evidence:
+        """Weigh an answer in which only a fault matters, so that doubt need not be settled."""
+        return self.weigh(answer)
+
+    def vjps_at_once(self, parts: Mapping[Condition, Arrays]) -> Sequence[Answer] | None:
+        """The gradients for some conditions' cotangents, asked for under all its other conditions as well.
+
+        `None` if that cannot be done, or if something goes wrong.
+        """
+        return None
 
     def revisit(self, first: Answer) -> Evidence | None:
         """The evidence that calls at different points affect each other, if there is any."""

@@ -45,6 +45,7 @@ def decide(*found: Evidence) -> Result:
         refusal=str(evidence.refusal or ""),
         second_run=evidence.second_run,
         condition=evidence.condition,
+        tolerated=any(gradients.is_leaning for gradients in compared),
     )
 
 

@@ -5,9 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
+from gradcheck.check.forward import ALL_TANGENTS
 from gradcheck.numeric import Comparison, Discrepancy, Excuse, State
 from gradcheck.numeric.discrepancy import MOST_LISTED
 from gradcheck.numeric.patterns import describe_shape
+from gradcheck.numeric.precision import FLOAT32
+from gradcheck.numeric.tolerance import PASSING_SHARE
 from gradcheck.phrases import first_few
 from gradcheck.result import Condition, Status
 
@@ -19,6 +22,7 @@ _UNJUDGED = {
     State.FAINT: "they are so small that rounding would hide a flipped sign",
     State.SKIPPED: "they are among too many kinks or singular points, which were only sampled",
     State.UNTIED: "each is valid alone, but they share too many ties for all to be added up",
+    State.SPARED: "a few directions left doubt, and settling that would take far longer than the old checker",
     State.GROUPED: "in forward mode a tensor this large gets a few tangents, which each move many elements",
 }
 _CONDITIONS: Mapping[Condition, str] = {
@@ -35,6 +39,12 @@ _CONDITIONS: Mapping[Condition, str] = {
     "huge": "with a cotangent as large as loss scaling makes it (these numbers are scaled back)",
     "tiny": "with a cotangent as small as a mean makes it (these numbers are scaled back)",
     "broadcast": "with a broadcast cotangent",
+    "small-outputs": "for the outputs whose slopes are far smaller than the others'",
+}
+_WHOSE_OUTPUT = {
+    "oracle": "",
+    "reference": "the function and its reference differ, so ",
+    "function": "the derivative rule computes another output than the function, so ",
 }
 _CAUSES = {
     "kink": "the point is on a kink inside the graph, at {}, where the chain rule may rightly miss the "
@@ -70,6 +80,8 @@ def message(
         lines = [_malformed(ground)]
     else:
         lines = [*(_discrepancy(evidence, ground, status) if ground else _notes(evidence, gradients, status))]
+    if status != "pass" and not (evidence.invalid or evidence.refusal or isinstance(ground, Malformed)):
+        lines += _advice(evidence, gradients, status, ground)
     if evidence.remark and status == "pass":
         lines.insert(0, evidence.remark)
     if evidence.second_run:
@@ -79,9 +91,26 @@ def message(
     if evidence.refused_other:
         lines.append(f"a second run was not tried: the backend raises on other {evidence.refused_other}")
     if evidence.condition and evidence.condition in _CONDITIONS:
-        what = "jvp" if evidence.condition == "together" else "backward"
-        lines.append(f"the {what} goes wrong {_CONDITIONS[evidence.condition]}, and not before")
+        what, when = "backward", _CONDITIONS[evidence.condition]
+        if evidence.condition == "together" or "forward mode" in evidence.place:
+            what, when = "jvp", "with absent tangents" if evidence.condition == "absent" else when
+        lines.append(f"the {what} goes wrong {when}, and not before")
     return "\n".join(lines)
+
+
+def _advice(
+    evidence: Evidence, gradients: Comparison, status: Status, ground: Discrepancy | None
+) -> Iterator[str]:
+    """The argument of `gradcheck()` that would help."""
+    lacks_digits = (
+        gradients.count(State.FAINT) if not ground else not ground.cause or ground.cause.kind == "stairs"
+    )
+    if status == "inconclusive" and lacks_digits and "reference" in evidence.arguments:
+        yield "to measure it precisely, pass reference=, a plain version of the function that takes float64"
+    is_slight = ground and 0 < ground.error < PASSING_SHARE * FLOAT32.resolution
+    if status == "fail" and ground and is_slight and "rtol" in evidence.arguments:
+        rtol = 10 ** np.ceil(np.log10(ground.error / PASSING_SHARE))
+        yield f"if it is meant to be no more exact, as with a solver's tolerance, pass rtol={rtol:.0e}"
 
 
 def wrong_definition(operators: Sequence[str], ground: Discrepancy | Malformed) -> str:
@@ -126,12 +155,12 @@ def _discrepancy(evidence: Evidence, it: Discrepancy, status: Status) -> Iterato
         yield _cause(it)
     elif it is evidence.gradients.doubt:
         yield f"rounding here could hide a fault of {100 * it.precision.resolution:g} %"
-        wider = "" if dtype == "float64" else "float64, or "
+        wider = "" if dtype == "float64" or evidence.outputs_against == "reference" else "float64, or "
         yield f"try {wider}inputs at which the function is better conditioned: no saturation, offset or noise"
     elif it.is_imprecise:
         yield f"{_error_words(it)} is too large for {dtype}"
     elif is_output and not evidence.condition:
-        yield "the gradient was not judged"
+        yield f"{_WHOSE_OUTPUT[evidence.outputs_against]}the gradient was not judged"
     if it.differing:
         count, measured = it.differing
         some = "" if measured == np.prod(it.mismatch.shape) else "measured "
@@ -177,6 +206,8 @@ def _notes(evidence: Evidence, gradients: Comparison, status: Status) -> Iterato
     for it in evidence.unrelated:
         yield f"the output {it.mismatch.name} was not judged: {_cause(it)}"
     if status == "pass":
+        if gradients.is_leaning:
+            yield "it is further off than rounding explains, and within rtol and atol"
         for dtype in dict.fromkeys(evidence.coarser.values()):
             names = [name for name, it in evidence.coarser.items() if it == dtype]
             yield f"judged at {dtype}, the coarsest type that the gradient flows through: {_listed(names)}"
@@ -184,7 +215,7 @@ def _notes(evidence: Evidence, gradients: Comparison, status: Status) -> Iterato
         yield "the gradient has no elements to judge; try inputs that are not empty"
     elif gradients.count(State.FAINT):
         yield "too little is left to decide; try float64, or inputs at which the gradient does not vanish"
-    else:
+    elif not gradients.count(State.SPARED):
         yield "none is left to decide; try inputs inside the function's domain and away from jumps"
 
 
@@ -198,6 +229,8 @@ def _element(name: str, index: tuple[int, ...]) -> str:
 
 def _probe(it: Discrepancy) -> str:
     names, count = [_element(*member) for member in it.members], sum(count for _, count in it.moved)
+    if it.mismatch.name == ALL_TANGENTS:
+        return "slope along many tangents at once"
     if count == 1:
         return f"gradient of {names[0]} (input value {it.at:.9g})"
     if count <= MOST_LISTED:

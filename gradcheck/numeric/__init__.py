@@ -7,12 +7,16 @@ from gradcheck.numeric.gradient import Comparison, NumericGradient
 from gradcheck.numeric.outputs import compare_output, output_allowance
 from gradcheck.numeric.precision import Precision, coarsest, is_float, precision_of
 from gradcheck.numeric.projection import draw_cotangents
+from gradcheck.numeric.screen import Effort
+from gradcheck.numeric.tolerance import Accepted
 
 __all__ = [
+    "Accepted",
     "Array",
     "Batch",
     "Comparison",
     "Discrepancy",
+    "Effort",
     "Evaluate",
     "Excuse",
     "Function",

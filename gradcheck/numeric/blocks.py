@@ -1,7 +1,7 @@
 """Comparing large gradients along random directions, narrowing to the element on failure."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,10 +9,10 @@ from gradcheck.numeric import tolerance
 from gradcheck.numeric.differences import FLOAT64_TARGET, Differences
 from gradcheck.numeric.elements import compare_elements
 from gradcheck.numeric.findings import Finding, Findings, State
-from gradcheck.numeric.function import Array, signed_uniform, typical
-from gradcheck.numeric.precision import FLOAT32, FLOAT64
-from gradcheck.numeric.probes import Direction, Directions, Elements, Part, Probes, step_scales
-from gradcheck.numeric.projection import root_sum_square
+from gradcheck.numeric.function import typical
+from gradcheck.numeric.precision import FLOAT32
+from gradcheck.numeric.probes import Directions, Elements, Probes
+from gradcheck.numeric.sampler import MOST_WEIGHT, Block, Sampler, Span
 from gradcheck.numeric.second_look import GROSS, first_look, second_look, with_cancellation, without_ladder
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.tolerance import Scale
@@ -25,8 +25,6 @@ _MOST_BLOCKS, _BLOCK_BUDGET = 16, 2**19
 _NARROW_TYPES = 8
 # When even one block per variable is too dear, variables of like gradient size share this many.
 _SHARED_BLOCKS = 8
-# Within a shared block each variable is weighted by its inverse gradient norm, up to this factor.
-_MOST_WEIGHT = 30.0
 # Blocks with a kink or a jump are split and sampled for this many touched elements, counting one
 # evaluation per probe, but for at least and at most so many probes.
 _ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**20, 16, 256
@@ -34,48 +32,20 @@ _ROUGH_BUDGET, _LEAST_PROBES, _MOST_PROBES = 2**20, 16, 256
 _SEARCHES, _SEARCH_COST = 2, 2**22
 # Under this many elements to an evaluation, a search can afford the ladder.
 _CHEAP = 2**14
-# No element counts for more in a direction than this many times the median.
-_HEAVIEST = 4
 # A split makes this many pieces, and a piece this small is compared element by element.
 _PIECES, _SMALL = 4, 8
 # A block up to this size fails only by one of its elements.
 _AFFORDABLE = 64
 
 
-@dataclass(frozen=True)
-class Span:
-    """Some elements of one variable; all of them if `indices` is `None`."""
-
-    name: str
-    size: int
-    indices: Array | None = None
-
-    @property
-    def at(self) -> Array:
-        return np.arange(self.size) if self.indices is None else self.indices
-
-    @property
-    def where(self) -> Array | slice:
-        """The same as an index, which copies nothing for a whole variable."""
-        return slice(None) if self.indices is None else self.indices
-
-    def take(self, chosen: Array) -> "Span":
-        indices = chosen if self.indices is None and chosen.dtype != bool else self.at[chosen]
-        return Span(self.name, len(indices), indices)
-
-
-Block = Sequence[Span]
-
-
-class Blocks:
+class Blocks(Sampler):
     """Compares the gradients of some large variables with a bounded number of evaluations."""
 
     def __init__(self, differences: Differences, findings: Findings, seed: int) -> None:
-        self.differences, self.function, self.findings = differences, differences.function, findings
-        self.rng = np.random.default_rng([seed, 0, 1])
+        super().__init__(differences, findings, seed)
         self._typical = 0.0
         """The typical size of a gradient. One far below it may be all rounding, and misleads a search."""
-        self.searches = _SEARCHES if self.function.cost <= _SEARCH_COST else 0
+        self.searches = _SEARCHES if self.function.cost <= _SEARCH_COST or findings.is_suspected else 0
         self.budget = int(np.clip(_ROUGH_BUDGET // self.function.cost, _LEAST_PROBES, _MOST_PROBES))
 
     def compare(self, names: Sequence[str]) -> None:
@@ -99,54 +69,6 @@ class Blocks:
                 piece for block in rough if self._goes_on(block) for piece in self._refine(block, share)
             ]
 
-    def screen(self, count: int) -> bool:
-        """Whether `count` blocks of each variable, or with 0 one of all, are smooth and plainly agree."""
-        gradients = self.findings.gradients
-        if not all(
-            np.isfinite(it[name]).all() for name in gradients for it in (gradients, self.function.flat)
-        ):
-            return False
-        self.findings.scales |= {name: Scale.of(it) for name, it in gradients.items()}
-        spans = [Span(name, it.size) for name, it in gradients.items()]
-        blocks = self._sorted(spans, count) if count else [spans]
-        directions, scales = zip(*map(self._direction, blocks), strict=True)
-        probes = Directions(self.function, directions)
-        claimed = probes.slopes_of(gradients)
-        slopes, unsettled = self.differences.glance(probes)
-        if not slopes.scale.any() and not self.function.is_costly:
-            slopes, unsettled = self.differences.climb(probes)[0], unsettled[:0]
-        for row, scale in enumerate(scales):
-            rows = np.array([row])
-            probe = probes.select(rows)
-            # A match confirms even a slope that is not settled. A miss is worth the ladder.
-            if not self._confirms(probe, slopes.select(rows), claimed[rows], scale) and not (
-                row in unsettled
-                and self._confirms(probe, self.differences.climb(probe)[0], claimed[rows], scale)
-            ):
-                return False
-        return True
-
-    def _confirms(self, probe: Probes, slopes: Slopes, claimed: Array, scale: Scale) -> bool:
-        """Whether a block's slope is smooth and as claimed, to within rounding. If so, it gets its states."""
-        precision, excess = self.differences.precision, slopes.excess(claimed)
-        (state,), allowed = (
-            first_look(slopes, claimed, scale.reference, precision),
-            tolerance.first_look(slopes, precision),
-        )
-        if precision is FLOAT64 and state == State.SKIPPED:
-            slopes = without_ladder(slopes, scale)
-            if tolerance.is_flushed(slopes, claimed, scale, precision)[0]:
-                state, allowed = State.ZERO, excess
-        if not (excess <= allowed)[0] or slopes.width[0]:
-            return False
-        self._cover(
-            probe.direction(0),
-            max(state, State.FAINT),
-            0.0 if state == State.ZERO else (allowed + excess)[0],
-            0.0 if state == State.ZERO else self._error_of(slopes, claimed)[0],
-        )
-        return True
-
     def _sorted(self, spans: Sequence[Span], count: int) -> list[Block]:
         """Elements of like size go together, so that large ones do not drown the small. Zeros stand apart."""
         blocks: list[Block] = []
@@ -157,7 +79,8 @@ class Blocks:
                 cuts = np.arange(1, count) * others.size // count
                 order = np.argpartition(np.abs(claims[others]), [0, *cuts])
                 pieces += [others[np.sort(piece)] for piece in np.split(order, cuts)]
-            blocks += [[span.take(at)] for at in pieces if at.size]
+            # The largest come first, since a fault in a small element looks like mere imprecision.
+            blocks += [[span.take(at)] for at in reversed(pieces) if at.size]
         return blocks
 
     def _goes_on(self, block: Block) -> bool:
@@ -191,45 +114,11 @@ class Blocks:
         blocks: list[list[Span]] = []
         for group in np.array_split(np.arange(len(spans)), _SHARED_BLOCKS):
             for index in group:
-                if index == group[0] or self._norm(spans[index]) > _MOST_WEIGHT * self._norm(blocks[-1][0]):
+                if index == group[0] or self._norm(spans[index]) > MOST_WEIGHT * self._norm(blocks[-1][0]):
                     blocks.append([])
                 blocks[-1].append(spans[index])
         # Large gradients are measured best, so a fault shows soonest in them.
         return [*blocks[::-1], zeros] if zeros else [*blocks[::-1]]
-
-    def _norm(self, span: Span) -> float:
-        return self.findings.scales[span.name].overall * self.function.scales[span.name] * span.size**0.5
-
-    def _direction(self, block: Block) -> tuple[Direction, Scale]:
-        """A random direction through a block, with the gradient's scale along it."""
-        norms = [self._norm(span) for span in block]
-        middle = sorted(norms)[len(norms) // 2]
-        weights = [
-            min(max(middle / norm, 1 / _MOST_WEIGHT), _MOST_WEIGHT) if norm and middle else 1
-            for norm in norms
-        ]
-        parts = []
-        for span, weight in zip(block, weights, strict=True):
-            at = span.where
-            steps = step_scales(self.function, span.name, at)
-            claimed = self.findings.gradients[span.name][at] * steps
-            if heaviest := _HEAVIEST * typical(claimed):
-                heavy = np.flatnonzero((claimed > heaviest) | (claimed < -heaviest))
-                shrink = np.abs(claimed[heavy]) / heaviest
-                steps[heavy] /= shrink
-                claimed[heavy] /= shrink
-            random = signed_uniform(self.rng, span.size)
-            # Lean towards the claim, so that its slope is never near zero by chance, which would hide a
-            # wrong factor.
-            if 0 < (norm := root_sum_square(claimed)) < np.inf:
-                claimed *= np.copysign(1.0, claimed @ random) / norm
-                random += claimed
-            random *= steps
-            random *= weight
-            parts.append(Part(span.name, at, random))
-        sized = [(self.findings.scales[p.name], float(root_sum_square(p.weights))) for p in parts]
-        along = [(scale.usual * length, scale.overall * length, length) for scale, length in sized]
-        return parts, Scale(*map(max, zip(*along, strict=True)))
 
     def _compare(self, blocks: Sequence[Block]) -> Iterator[Block]:
         """Compare blocks as wholes, and yield those that hold a kink or a point without a slope."""
@@ -249,8 +138,7 @@ class Blocks:
             slopes = self.differences.measure(probes)
         states = first_look(slopes, claimed, references, precision)
         allowed = tolerance.first_look(slopes, precision)
-        # The largest claims come first, since a fault in a small one looks like mere imprecision.
-        for row, block in reversed([*enumerate(blocks)]):
+        for row, block in enumerate(blocks):
             if not self._goes_on(block):
                 return
             rows = np.array([row])
@@ -267,33 +155,18 @@ class Blocks:
                 self._cover(
                     directions[row],
                     states[row],
-                    allowed[row] + slopes.excess(claimed)[row],
+                    allowed[row] + slopes.distance(claimed)[row],
                     self._error_of(slopes, claimed)[row],
                 )
+                if self.findings.lean(slopes.select(rows), claimed[rows], references[row], precision):
+                    self._search(block)
 
-    def _error_of(self, slopes: Slopes, claimed: Array) -> Array:
-        """How far claims may be off. By chance, the rounding of other elements hides about an eps."""
-        return (
-            slopes.excess(claimed)
-            + slopes.bound
-            + tolerance.storage(slopes.scale, self.differences.precision)
-        )
-
-    def _cover(self, direction: Direction, state: int, unseen: float, error: float) -> None:
-        """Give a block's state to those of its elements whose flipped sign would move it by over `unseen`.
-
-        Nor may the block's own `error` be what a fault of the resolution in that element would leave.
-        """
-        least = max(unseen / 2, error / (tolerance.PASSING_SHARE * self.differences.precision.resolution))
-        shares = [
-            np.abs(self.findings.gradients[part.name][part.indices] * part.weights) for part in direction
-        ]
-        # A measurement of the whole says that its zeros are zero only if there is nothing else in it.
-        zero = State.SKIPPED if any(map(np.any, shares)) else min(state, State.ZERO)
-        for part, share in zip(direction, shares, strict=True):
-            states = np.where(share > least, np.int8(state), np.int8(min(state, State.FAINT)))
-            states[share == 0] = zero
-            self.findings.states[part.name][part.indices] = states
+    def _search(self, block: Block) -> None:
+        """An error that is accepted in a whole block may be one element's, in which it is not."""
+        if self.searches:
+            self.searches -= 1
+            if (element := self._narrow(block)).is_fault:
+                self.findings.note(element)
 
     def _look_again(self, block: Block, probe: Probes, slopes: Slopes, scale: Scale) -> bool:
         """Give a suspect block its second look, and say whether that settled it."""
@@ -304,6 +177,7 @@ class Blocks:
         if is_gross and (element := self._element(self._largest(self._worst_span(block)))).is_fault:
             self.findings.note(element)
             return True
+        self.findings.lean(slopes, probe.slopes_of(self.findings.gradients), scale.reference, precision)
         (whole,) = second_look(self.differences, probe, slopes, self.findings.gradients, scale)
         if whole.state == State.NO_SLOPE:
             return False
@@ -374,7 +248,7 @@ class Blocks:
         # An estimate is enough to choose a piece, unless the ladder is cheap.
         if np.isnan(slopes.value[0]) or (unsettled.size and self.function.cost < _CHEAP):
             slopes = self.differences.measure(probe)
-        excess = slopes.excess(probe.slopes_of(self.findings.gradients)) - slopes.bound
+        excess = slopes.distance(probe.slopes_of(self.findings.gradients)) - slopes.bound
         size = max(
             scale.overall,
             slopes.scale[0],

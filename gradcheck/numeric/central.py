@@ -60,5 +60,20 @@ def central(
     )
     bound = target * scale + _SLOPE_ROUNDING * np.where(scale > 0, noise, eps * projection.least / steps)
     terms = moved.sum(axis=1) * float(projection.bin)
-    slopes = Slopes(slope.sum(axis=1), bound, np.zeros(len(probes)), scale, terms, size, scale.copy())
-    return slopes, smooth, clear
+    width, accepted = np.zeros((2, len(probes)))
+    return Slopes(slope.sum(axis=1), bound, width, scale, terms, size, scale.copy(), accepted), smooth, clear
+
+
+def symmetric(projection: Projection, probes: Probes, step: float, target: float) -> Slopes:
+    """The slopes from one step to each side. Only a match bears out their bound."""
+    steps = step * probes.unit
+    ahead, behind = projection.changes(probes, steps[:, None] * np.array([1.0, -1.0])).transpose(1, 0, 2)
+    slope, moved = (ahead - behind) / (2 * steps[:, None]), (ahead != 0) | (behind != 0)
+    scale, size, bend = root_sum_square(np.stack([slope, moved * projection.sizes, ahead + behind]))
+    sizes = np.where(scale > 0, size + probes.reach * scale, projection.least)
+    noise = projection.function.eps * sizes / steps
+    # Both sides of a kink may rise alike. So do those of a cusp, which has no slope, but far more steeply.
+    is_bounded = bend / steps <= _KINK_ROUNDING * (scale + probes.typical_weight + noise)
+    value, terms = np.where(is_bounded, slope.sum(axis=1), np.nan), moved.sum(axis=1) * float(projection.bin)
+    width, accepted = np.zeros((2, len(probes)))
+    return Slopes(value, target * scale + noise, width, scale, terms, size, scale.copy(), accepted)

@@ -1,18 +1,19 @@
 """Measures slopes by the cheapest method that settles them."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 
-from gradcheck.numeric.central import central
-from gradcheck.numeric.function import Array, Function
+from gradcheck.numeric.central import central, symmetric
+from gradcheck.numeric.function import LEAST_JITTER, Array, Function
 from gradcheck.numeric.ladder import Sides, climb
 from gradcheck.numeric.precision import FLOAT64, Precision
 from gradcheck.numeric.probes import Elements, Probes
 from gradcheck.numeric.projection import Projection
 from gradcheck.numeric.slopes import Slopes
+from gradcheck.numeric.tolerance import Accepted
 
 # The relative accuracy asked of a slope: a hundredth of the float64 fault that must be caught, and
 # about one eps for the other types.
@@ -22,6 +23,9 @@ FLOAT64_TARGET, _TARGET = 1e-10, 1e-7
 # unless its slope is small beside the outputs.
 _FLOAT64_STEPS, _FLOAT64_DIRECTION_STEPS = (4.1e-4, 2.3e-5), (3.1e-5, 1.3e-3)
 _STEPS, _DIRECTION_STEPS = (2.3e-5,), (1.1e-6, 4.3e-8, 4.1e-4)
+# With two points, the error of step² meets that of eps / step at the first. The others serve where a function
+# is noisier, or has kinks nearer, than that allows.
+_GLIMPSE, _ABOVE_NOISE, _BETWEEN_KINKS = 5.3e-6, 1.3e-4, 1.1e-7
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,7 @@ class Differences:
     precision: Precision
     noise: Callable[[], Array]
     """The rounding error of each column, which is measured when it is first needed."""
+    accepted: Accepted = field(default_factory=Accepted)
 
     @property
     def function(self) -> Function:
@@ -69,7 +74,14 @@ class Differences:
                     settled[rows] = smooth[rows] & clear
                     kept = smooth[rows] | (not longer)
                     slopes.fill(rows[kept], found.select(kept))
-        return slopes, np.flatnonzero(~settled)
+        return self._accepting(probes, slopes), np.flatnonzero(~settled)
+
+    def glimpses(self, probes: Probes, *, finest: bool) -> Iterator[Slopes]:
+        """Slopes from a few evaluations each, which are good only if they match a claim."""
+        target = FLOAT64_TARGET if finest and self.precision is FLOAT64 else _TARGET
+        yield self._accepting(probes, symmetric(self.projection, probes, _GLIMPSE, target))
+        yield self._accepting(probes, central(self.projection, probes, _ABOVE_NOISE, target)[0])
+        yield self._accepting(probes, symmetric(self.projection, probes, _BETWEEN_KINKS, target))
 
     def estimate(self, probes: Probes, factor: float) -> Array:
         """The slopes from steps of some multiple of a glance's length, with no bound."""
@@ -87,11 +99,21 @@ class Differences:
 
     def climb(self, probes: Probes) -> tuple[Slopes, Sides]:
         """The slopes along some probes, from the whole ladder of steps."""
-        return climb(self.projection, probes, self.noise())
+        slopes, sides = climb(self.projection, probes, self.noise())
+        return self._accepting(probes, slopes), sides
+
+    def _accepting(self, probes: Probes, slopes: Slopes) -> Slopes:
+        return (
+            replace(slopes, accepted=self.accepted.along(probes, slopes, self.projection.bin))
+            if self.accepted
+            else slopes
+        )
 
     def sensitivities(self) -> Iterator[Callable[[Probes, Slopes], Array]]:
         """For each draw of rounding errors, a function that tells how far it moves some slopes."""
         for function, gain in self.function.roundings(self.precision):
+            if self.function.is_opaque and self._is_broken(function, gain):
+                continue
 
             def shift(
                 probes: Probes, slopes: Slopes, function: Function = function, gain: float = gain
@@ -104,3 +126,9 @@ class Differences:
                 return np.where(np.isnan(shift), np.inf, shift) * gain
 
             yield shift
+
+    def _is_broken(self, jittered: Function, gain: float) -> bool:
+        """Whether jitter has upset what other code keeps exact, such as a rank, and lost the outputs."""
+        largest = self.projection.largest
+        moved = self.projection.weigh([y[None] for y in jittered.outputs.values()])
+        return largest > LEAST_JITTER and not (gain * np.abs(moved) <= largest).all()

@@ -107,7 +107,7 @@ def of_fault(
     claimed, lone = actual[probes.indices], sum(count for _, count in found.moved) == 1
     ends = slopes.value - slopes.width, slopes.value + slopes.width
     expected[probes.indices] = np.clip(np.nan_to_num(claimed), *ends)
-    allowed[probes.indices] = tolerance.first_look(slopes, precision)
+    allowed[probes.indices] = tolerance.first_look(slopes, precision) + slopes.accepted
 
     pattern = None
     if not lone and any(findings.kinks.values()):

@@ -26,6 +26,7 @@ def compare_elements(differences: Differences, probes: Elements, slopes: Slopes,
         known &= (slopes.scale > 0) | (claimed != 0)
     states = np.where(known, first_look(slopes, claimed, scale.reference, precision), State.NO_SLOPE)
     findings.states[name][probes.indices] = states
+    findings.lean(slopes.select(known), claimed[known], scale.reference, precision)
     kinks = findings.kinks.setdefault(name, [])
     kinks += probes.indices[(states == State.JUDGED) & (slopes.width > 0)].tolist()
     if (rows := np.flatnonzero(known & ~finite)).size:

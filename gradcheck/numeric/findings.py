@@ -10,7 +10,8 @@ import numpy as np
 from gradcheck.numeric.function import Array, Excuse
 from gradcheck.numeric.precision import Precision
 from gradcheck.numeric.probes import Direction
-from gradcheck.numeric.tolerance import PASSING_SHARE, Scale
+from gradcheck.numeric.slopes import Slopes
+from gradcheck.numeric.tolerance import PASSING_SHARE, Scale, rounding
 
 Kind = Literal["agrees", "vague", "differs"]
 """`vague`: rounding explains the error, but would explain a fault as well."""
@@ -35,9 +36,11 @@ class State(IntEnum):
     """Forward mode moved it only together with others."""
     UNTRACED = 7
     """Of a function's output that moves, and that its autodiff does not follow."""
-    ZERO = 8
+    SPARED = 8
+    """A few directions left doubt, and the caller wants no more effort spent."""
+    ZERO = 9
     """The claim and the measurement are both as good as zero."""
-    JUDGED = 9
+    JUDGED = 10
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,8 @@ class Findings:
     """Why an output that a direction feeds is wrong on any backend, if one is."""
     explain: Callable[[Finding], Finding] = lambda finding: finding
     """The last word on a finding that is about to accuse."""
+    persists: Callable[[Finding], bool] = lambda finding: False
+    """Whether a difference at a kink is the same beside it, where the chain rule holds."""
     only: Mapping[str, Array] = field(default_factory=dict)
     """For some variables, the elements that are in question."""
     states: dict[str, Array] = field(init=False)
@@ -96,6 +101,12 @@ class Findings:
     """The allowed error of the elements that needed more than a kernel's rounding."""
     doubt: Finding | None = None
     fault: Finding | None = None
+    is_suspected: bool = False
+    """Whether a direction has been off by as much as a fault in one of its elements would make it."""
+    is_spared: bool = False
+    """Whether some doubt was left as it is, to save effort."""
+    is_leaning: bool = False
+    """Whether some claim is further off than rounding, and within what the caller accepts."""
 
     def __post_init__(self) -> None:
         self.states = {name: np.zeros(len(gradient), np.int8) for name, gradient in self.gradients.items()}
@@ -104,12 +115,23 @@ class Findings:
         """Which elements of a variable a step can move and should."""
         return np.isfinite(point) & self.only.get(name, True)
 
+    def lean(self, slopes: Slopes, claimed: Array, reference: float, precision: Precision) -> bool:
+        """Take note of claims that need what the caller accepts, and say whether these do."""
+        if not slopes.accepted.any():
+            return False
+        plain = slopes.bound + rounding(np.maximum(slopes.scale, reference), precision)
+        leans = bool((slopes.distance(claimed) > plain).any())
+        self.is_leaning |= leans
+        return leans
+
     def is_over(self, name: str) -> bool:
         """Whether more work on a variable can change nothing."""
         return self.fault is not None or (self.doubt is not None and name in self.excused)
 
     def note(self, finding: Finding, *, covers: bool = True) -> None:
         """Take in a finding, which `covers` the elements of its direction unless it is about their tie."""
+        if finding.cause and finding.cause.kind == "kink" and self.persists(finding):
+            finding = replace(finding, kind="differs", state=State.JUDGED, cause=None)
         if finding.kind != "agrees":
             causes = (self.excused[part.name] for part in finding.direction if part.name in self.excused)
             finding = replace(

@@ -1,6 +1,6 @@
 """The measured gradient of a function, against which claims are held."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
@@ -13,22 +13,26 @@ from gradcheck.numeric.discrepancy import MOST_KEPT, Discrepancy, of_fault, of_f
 from gradcheck.numeric.elements import compare_elements, compare_infinite
 from gradcheck.numeric.findings import Finding, Findings, State
 from gradcheck.numeric.function import Array, Excuse, Function, signed_uniform
+from gradcheck.numeric.jumps import Jumps
 from gradcheck.numeric.noise import in_proportion, measure_noise
 from gradcheck.numeric.precision import FLOAT32, FLOAT64, Precision
-from gradcheck.numeric.probes import Directions, Elements, Part, step_scales
+from gradcheck.numeric.probes import Directions, Elements, Part, probe_along, step_scales
 from gradcheck.numeric.projection import Projection
 from gradcheck.numeric.reach import feeds
+from gradcheck.numeric.screen import TINY, Effort, Screen
 from gradcheck.numeric.second_look import with_cancellation
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.ties import compare_ties
-from gradcheck.numeric.tolerance import Scale
-from gradcheck.numeric.witnesses import Jumps, witnessed
+from gradcheck.numeric.tolerance import Accepted, Scale
+from gradcheck.numeric.witnesses import witnessed
 
 # Up to this many elements in all are compared one by one, if that touches no more than the budget. Among
 # larger variables, one that takes no more probes than its blocks would is compared so too.
-_SMALL, _TINY, _BUDGET = 512, 16, 2**21
-# The most directions through a variable in a first pass over a function that takes one point at a time.
-_MOST_SCREENS = 3
+_SMALL, _BUDGET = 512, 2**21
+
+Nearby = Callable[[float], Sequence[Mapping[str, Array]]]
+"""The flat claims at a few other points. Their relative distance is about eps to some power."""
+WITHIN_ROUNDING, CLEAR_OF_ROUNDING = 1.0, 0.5
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,10 @@ class Comparison:
     """The worst difference that nothing explains."""
     doubt: Discrepancy | None = None
     """A difference that has a cause, or an agreement too loose to rule out a fault."""
+    is_leaning: bool = False
+    """Whether some claims are further off than rounding, and within what the caller accepts."""
+    has_stairs: bool = False
+    """Whether the function was seen to round to a coarser type than it shows."""
 
     def count(self, *states: State) -> int:
         return sum(int(counts[state]) for counts in self.counts.values() for state in states)
@@ -67,13 +75,17 @@ class NumericGradient:
         cotangents: Mapping[str, Array],
         precisions: Mapping[str, Precision],
         seed: int = 0,
+        accepted: Accepted | None = None,
     ) -> None:
         with np.errstate(all="ignore"):
             projection = Projection(function, cotangents, max([FLOAT64, *precisions.values()]).largest)
         noise = cache(partial(measure_noise, projection))
-        self._differences = {it: Differences(projection, it, noise) for it in set(precisions.values())}
+        self._differences = {
+            precision: Differences(projection, precision, noise, accepted or Accepted())
+            for precision in set(precisions.values())
+        }
         self.function, self.cotangents, self._precisions, self._seed = function, cotangents, precisions, seed
-        self._jumps = Jumps(projection)
+        self._projection, self._jumps = projection, Jumps(projection)
         self._measured: dict[str, tuple[Elements, Slopes]] = {}
 
     def compare(
@@ -83,24 +95,26 @@ class NumericGradient:
         lost: Mapping[str, Array] | None = None,
         *,
         only: Mapping[str, Array] | None = None,
-        scatter: Callable[[], Mapping[str, Array]] = dict,
+        beside: Nearby = lambda power: (),
+        effort: Effort = Effort.FULL,
     ) -> Comparison:
         """Compare the gradients of some variables, which have the variables' shapes.
 
         No difference is a fault in an `excused` variable, or in an element that feeds a `lost` output.
-        `only` marks the elements in question. `scatter` gives how far the claims move among points within
-        rounding of this one.
+        `only` marks the elements in question.
         """
         with np.errstate(all="ignore"):
             findings = _findings(gradients, excused)
-            if only or not self._is_plain(findings):
-                findings = replace(
-                    findings,
-                    lost=partial(feeds, self.function, lost or {}),
-                    only={name: mask.reshape(-1) for name, mask in (only or {}).items()},
-                )
-                findings.explain = partial(self._explained, findings, cache(scatter))
-                self._gather(findings)
+            beside = cache(beside)
+            findings.only = {name: mask.reshape(-1) for name, mask in (only or {}).items()}
+            findings.lost = partial(feeds, self.function, lost or {})
+            findings.explain = partial(self._explained, findings, beside)
+            findings.persists = partial(self._persists, beside)
+            self._gather(findings, effort)
+            if findings.is_spared and not findings.fault:
+                findings.states = {
+                    name: np.full_like(states, State.SPARED) for name, states in findings.states.items()
+                }
             fault = doubt = None
             if findings.fault:
                 name = findings.fault.direction[0].name
@@ -109,13 +123,7 @@ class NumericGradient:
             elif findings.doubt:
                 doubt = of_finding(self._for(findings.doubt.direction[0].name), findings.doubt)
         counts = {name: np.bincount(it, minlength=len(State)) for name, it in findings.states.items()}
-        return Comparison(counts, fault, doubt)
-
-    def agrees_on_the_whole(self, gradients: Mapping[str, Array]) -> bool:
-        """Whether the claims pass a first look along one direction, to no more than float32's digits."""
-        findings, precision = _findings(gradients), max([FLOAT32, *self._precisions.values()])
-        with np.errstate(all="ignore"):
-            return self._screen(findings, precision, 0)
+        return Comparison(counts, fault, doubt, findings.is_leaning, self._jumps.has_met_stairs)
 
     def is_near(self, gradients: Mapping[str, Array]) -> bool:
         """Whether one slope, along the signs of the claims, is about what they say."""
@@ -162,17 +170,38 @@ class NumericGradient:
     def _for(self, name: str) -> Differences:
         return self._differences[self._precisions[name]]
 
-    def _explained(
-        self, findings: Findings, scatter: Callable[[], Mapping[str, Array]], finding: Finding
-    ) -> Finding:
+    def _persists(self, beside: Nearby, finding: Finding) -> bool:
+        """Autodiff is right almost everywhere, even through kinks that a function never leaves."""
+        precision, error = (
+            self._precisions[finding.direction[0].name],
+            abs(finding.claimed - finding.expected),
+        )
+        if precision > FLOAT32 or finding.width or finding.is_slight(precision):
+            return False
+        if not finding.allowed < error < np.inf:
+            return False
+        probe = probe_along(self.function, finding.direction)
+        claims = np.array([probe.slopes_of(nearby)[0] for nearby in beside(CLEAR_OF_ROUNDING)])
+        return bool(claims.size and (np.abs(claims - finding.claimed) < error / tolerance.ROUNDINGS).all())
+
+    def _explained(self, findings: Findings, beside: Nearby, finding: Finding) -> Finding:
         """A finding against someone else's code, after the questions that our own operators do not raise."""
         if not self.function.is_opaque or not np.isfinite(finding.error):
             return finding
         differences = self._for(finding.direction[0].name)
         precision, claims = differences.precision, findings.gradients
+        if sum(len(part.weights) for part in finding.direction) > 1:
+            allowed = (
+                finding.allowed + finding.width + differences.accepted.at_most(finding.direction, claims)
+            )
+            if differences.accepted and abs(finding.claimed - finding.expected) <= allowed:
+                return replace(finding, kind="agrees", state=State.FAINT)
         # A backward whose terms cancel leaves noise that no output shows, but that moves with the point.
-        if abs(finding.expected) <= finding.allowed and (noise := scatter()):
-            parts = ((claims[part.name][part.indices], noise[part.name]) for part in finding.direction)
+        if abs(finding.expected) <= finding.allowed and (nearby := beside(WITHIN_ROUNDING)):
+            parts = (
+                (claims[part.name][part.indices], np.std([other[part.name] for other in nearby], axis=0))
+                for part in finding.direction
+            )
             if all(tolerance.is_noise(*part, precision).all() for part in parts):
                 return replace(finding, kind="agrees", state=State.ZERO)
         if finding.is_slight(precision) and not self.function.inside:
@@ -183,36 +212,29 @@ class NumericGradient:
                 return finding.agreeing(precision)
         return witnessed(differences, self._jumps, finding)
 
-    def _is_plain(self, findings: Findings) -> bool:
-        """Whether a few directions settle a function that takes one point at a time.
+    def _screened(self, findings: Findings, effort: Effort) -> Mapping[str, Array | None]:
+        """The elements that a cheap look leaves in doubt, by variable. `None` is all of them."""
+        doubted = {name: findings.only.get(name) for name in findings.gradients}
+        if not self.function.is_opaque or self.function.eps > FLOAT64.eps or self._projection.partial:
+            return doubted
+        for precision in sorted(self._differences.keys() & {FLOAT64, FLOAT32}):
+            names = [name for name in findings.gradients if self._precisions[name] is precision]
+            # The claims themselves confirm the slopes, so no noise is measured.
+            quiet = replace(
+                self._differences[precision], noise=partial(np.zeros_like, self._projection.sizes)
+            )
+            doubted = {
+                name: mask for name, mask in doubted.items() if self._precisions[name] is not precision
+            }
+            doubted |= Screen(quiet, findings, self._seed, effort).settle(names)
+        return {name: doubted[name] for name in findings.gradients if name in doubted}
 
-        In float64 they have digits to spare, so a lone fault shows among its neighbours.
-        """
-        if not self.function.is_opaque or max([FLOAT64, *self._precisions.values()]).eps < self.function.eps:
-            return False
-        if next(iter(self._differences.values())).projection.partial:
-            return False
-        size = sum(map(len, findings.gradients.values()))
-        count = int(np.clip(size // _TINY // max(1, len(findings.gradients)), 2, _MOST_SCREENS))
-        count = size if size <= _TINY else 1 if size > _BUDGET else count
-        if set(self._precisions.values()) != {FLOAT64} or not self._screen(findings, FLOAT64, count):
-            return False
-        judged = sum(int((states >= State.ZERO).sum()) for states in findings.states.values())
-        return judged == size or (
-            size > _TINY
-            and all((it == State.JUDGED).sum() > (it < State.ZERO).sum() for it in findings.states.values())
-        )
-
-    def _screen(self, findings: Findings, precision: Precision, count: int) -> bool:
-        """The claims themselves confirm the slopes, so noise is measured only for a coarse function."""
-        differences = replace(next(iter(self._differences.values())), precision=precision)
-        if self.function.eps == FLOAT64.eps:
-            differences = replace(differences, noise=partial(np.zeros_like, differences.projection.sizes))
-        return bool(findings.gradients) and Blocks(differences, findings, self._seed).screen(count)
-
-    def _gather(self, findings: Findings) -> None:
+    def _gather(self, findings: Findings, effort: Effort) -> None:
         large: dict[tuple[Precision, bool], list[str]] = {}
-        for name, gradient in findings.gradients.items():
+        doubted = self._screened(findings, effort)
+        findings.only = {name: mask for name, mask in doubted.items() if mask is not None}
+        for name in doubted:
+            gradient = findings.gradients[name]
             findings.states[name][~np.isfinite(self.function.flat[name])] = State.NO_SLOPE
             compare_infinite(self._for(name), name, findings)
             if not self._is_small(name):
@@ -228,15 +250,15 @@ class NumericGradient:
         for names in large.values():
             if not findings.fault:
                 Blocks(self._for(names[0]), findings, self._seed).compare(names)
-        if findings.gradients and not findings.fault:
+        if doubted and not findings.fault:
             compare_ties(self._for, findings)
 
     def _is_small(self, name: str) -> bool:
         flat, cost = self.function.flat, self.function.cost
         total = sum(map(len, flat.values()))
         if total <= _SMALL:
-            return total * cost <= _BUDGET or total <= _TINY
-        return len(flat[name]) <= _TINY and len(flat) * _TINY * cost <= _BUDGET
+            return total * cost <= _BUDGET or total <= TINY
+        return len(flat[name]) <= TINY and len(flat) * TINY * cost <= _BUDGET
 
     def _finite(self, name: str) -> Elements:
         return Elements(self.function, name, np.flatnonzero(np.isfinite(self.function.flat[name])))

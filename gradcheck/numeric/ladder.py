@@ -135,6 +135,7 @@ def _climb(
         terms=spread(local).sum(axis=1) * projection.bin,
         size=root_sum_square(spread(local * projection.sizes[column])),
         secant=root_sum_square(spread(local * secant)),
+        accepted=np.zeros(len(probes)),
     )
     return slopes, spread(value - width), spread(value + width), spread(right > left)
 

@@ -28,7 +28,7 @@ _SMOOTH_FALL = _RATIO**3 / 8
 _RECURRENCES, _SAME_LEVEL = 3, 30
 # Steps that are larger than this, and than this share of the output or of what moving the input by its own
 # size would change, are meant: floor, not rounding.
-_LARGEST_STEP, _LARGEST_SHARE = 1e-3, 3e-7
+LARGEST_STEP, _LARGEST_SHARE = 1e-3, 3e-7
 # A staircase is rounding if it climbs this many stairs within this many natural lengths of a step.
 _STAIRS, _LONG = 1e3, 4
 
@@ -105,4 +105,4 @@ def staircase(changes: Array, steps: Array, sizes: Array) -> Array:
 
 
 def _unless_meant(noise: Array, sizes: Array) -> Array:
-    return np.where(noise <= np.maximum(_LARGEST_STEP, _LARGEST_SHARE * sizes), noise, 0.0)
+    return np.where(noise <= np.maximum(LARGEST_STEP, _LARGEST_SHARE * sizes), noise, 0.0)

@@ -20,6 +20,7 @@ def compare_output(
     precision: Precision,
     terms: int = 1,
     ideal: Array | None = None,
+    accepted: tolerance.Accepted | None = None,
 ) -> Discrepancy | None:
     """The worst element of an output that has the right shape, if any is wrong.
 
@@ -30,7 +31,8 @@ def compare_output(
     with np.errstate(all="ignore"):
         actual = np.asarray(actual, dtype=np.float64)
         error, known = np.abs(actual - expected), np.abs(expected) <= precision.largest
-        for allowed in _allowances(function, name, precision, terms):
+        more = accepted.atol + accepted.rtol * np.abs(expected) if accepted else 0
+        for allowed in (own + more for own in _allowances(function, name, precision, terms)):
             if not (wrong := known & ~(error <= allowed)).any():
                 return None
         cause = None

@@ -25,6 +25,11 @@ class Precision:
     """The relative fault that a pass must rule out."""
     imprecise: float
     """A wrong value with a relative error under this is right to the next lower precision."""
+    caught: float
+    """The relative error that is found in an ordinary element of a well-conditioned function."""
+
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     def __lt__(self, other: "Precision") -> bool:
         """The coarser type is the greater."""
@@ -35,10 +40,10 @@ class Precision:
 # such factors. 64 eps covers that and leaves a fault of 1e-4 visible. float64 can afford more. 16-bit
 # kernels compute in float32 and round once, so they need less.
 # Imprecise: the float32 slack for float64, and two float16 eps for float32.
-FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, 1.7976931348623157e308, 1024, 0.01, 2.0**-17)
-FLOAT32 = Precision("float32", 2.0**-23, 2.0**-126, 3.4028234663852886e38, 64, 0.01, 2.0**-9)
-FLOAT16 = Precision("float16", 2.0**-10, 2.0**-22, 65504.0, 16, 0.25, 0.0)
-BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-126, 3.3895313892515355e38, 4, 0.25, 0.0)
+FLOAT64 = Precision("float64", 2.0**-52, 2.0**-1022, 1.7976931348623157e308, 1024, 0.01, 2.0**-17, 1e-8)
+FLOAT32 = Precision("float32", 2.0**-23, 2.0**-126, 3.4028234663852886e38, 64, 0.01, 2.0**-9, 1e-4)
+FLOAT16 = Precision("float16", 2.0**-10, 2.0**-22, 65504.0, 16, 0.25, 0.0, 0.25)
+BFLOAT16 = Precision("bfloat16", 2.0**-7, 2.0**-126, 3.3895313892515355e38, 4, 0.25, 0.0, 0.25)
 
 # A point within this many eps of a kink may take either branch.
 KINK_RADIUS = 4

@@ -46,6 +46,11 @@ class Probes(ABC):
     def __len__(self) -> int:
         return len(self.unit)
 
+    @property
+    def typical_weight(self) -> Array:
+        """The root mean square of how far a step of 1 moves each element on a line."""
+        return np.ones(len(self))
+
     @abstractmethod
     def move(self, rows: Array, steps: Array) -> dict[str, Array]:
         """The flat variables after each step along its row's line. Variables that stay are left out."""
@@ -93,6 +98,13 @@ class Directions(Probes):
     def __init__(self, function: Function, directions: Sequence[Direction]) -> None:
         self.function, self.directions = function, directions
         self.unit = self.reach = self.longest = np.ones(len(directions))
+
+    @property
+    def typical_weight(self) -> Array:
+        squares = [sum(float(part.weights @ part.weights) for part in parts) for parts in self.directions]
+        return np.sqrt(
+            np.divide(squares, [sum(len(part.weights) for part in parts) for parts in self.directions])
+        )
 
     def move(self, rows: Array, steps: Array) -> dict[str, Array]:
         points: dict[str, Array] = {}

@@ -14,6 +14,7 @@ from gradcheck.numeric.probes import Probes
 _MOST_COLUMNS = 2048
 # Elements per batch of evaluations: 4 MB of float64, which stays in the processor's cache.
 _BATCH_ELEMENTS = 2**19
+LARGEST_COTANGENT = 1.5
 
 
 def draw_cotangents(
@@ -27,7 +28,7 @@ def draw_cotangents(
     cotangents = {}
     for name, output in outputs.items():
         values = signed_uniform(rng, output.size)
-        values *= 1.5
+        values *= LARGEST_COTANGENT
         # Both signs must occur, and a lone value is negative: some faults show only then.
         if values.size and values.min() > 0:
             values[0] *= -1

@@ -7,13 +7,35 @@ import numpy as np
 from gradcheck.numeric import tolerance
 from gradcheck.numeric.differences import Differences
 from gradcheck.numeric.function import LEAST_JITTER, STENCIL, Array, Excuse, Function
+from gradcheck.numeric.noise import in_proportion
 from gradcheck.numeric.precision import KINK_RADIUS
-from gradcheck.numeric.probes import Direction, Directions, Elements, Probes
+from gradcheck.numeric.probes import LOCAL_STEP, Direction, Directions, Elements, Probes
 from gradcheck.numeric.projection import root_sum_square
 
 # Values inside the domains of log and asin, and of acosh.
 _HEALTHY = (0.5, 1.5)
+# Beside slopes this many times larger, an error of 1 % is no more than float32 may show.
+_DROWNING = 256
+_SHORT_STEP = 1e-3
 _NAN = np.array([np.nan])
+
+
+def drowned_outputs(function: Function, cotangents: Mapping[str, Array]) -> Iterator[list[str]]:
+    """The outputs that move far less than others when all variables do, in sets of like size."""
+    if len(function.output_names) < 2:
+        return
+    moved = in_proportion(function).move(np.array([0]), np.array([_SHORT_STEP]))
+    changes = {}
+    with np.errstate(all="ignore"):
+        for (name, y), (beside,) in zip(
+            function.outputs.items(), function.evaluate(function.batch(moved)), strict=True
+        ):
+            change = np.nan_to_num((beside - y) * cotangents[name].astype(float), posinf=0, neginf=0)
+            changes[name] = float(root_sum_square(change.reshape(-1)))
+    largest = max(changes.values())
+    while rest := {name: change for name, change in changes.items() if 0 < change < largest / _DROWNING}:
+        largest = max(rest.values())
+        yield [name for name, change in rest.items() if change >= largest / _DROWNING]
 
 
 def hidden_error(differences: Differences, probes: Probes, *, at_most: bool = False) -> Array:
@@ -61,12 +83,13 @@ def lost_output(differences: Differences, probes: Probes, row: int) -> Excuse | 
         return None
     moved = projection.weigh([y[None] for y in function.jittered(0, LEAST_JITTER).outputs.values()])[0]
     lost = np.abs(moved) * max(1.0, precision.eps / LEAST_JITTER) > precision.resolution * projection.largest
-    if (
-        lost.any()
-        and np.isnan(projection.changes(probes.select(np.array([row])), _NAN[None])[0, 0, lost]).any()
-    ):
-        return Excuse("rounding")
-    return None
+    if not lost.any():
+        return None
+    probe = probes.select(np.array([row]))
+    # Jitter may break what other code keeps exact, such as a rank. There the outputs must absorb steps.
+    if function.is_opaque and projection.changes(probe, LOCAL_STEP * probe.unit[:, None])[0, 0, lost].any():
+        return None
+    return Excuse("rounding") if np.isnan(projection.changes(probe, _NAN[None])[0, 0, lost]).any() else None
 
 
 def feeds(function: Function, lost: Mapping[str, Array], direction: Direction) -> Excuse | None:

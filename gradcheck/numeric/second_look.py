@@ -26,10 +26,11 @@ def first_look(slopes: Slopes, claimed: Array, reference: Array | float, precisi
     """The state of each claim that is plainly right, and `SKIPPED` for the others."""
     allowed, excess = tolerance.first_look(slopes, precision), slopes.excess(claimed)
     limit = tolerance.passing_limit(slopes, reference, precision)
-    signed = tolerance.is_sharp(slopes, claimed) | (2 * slopes.magnitude - excess > limit)
+    signed = tolerance.is_sharp(slopes, claimed) | (2 * slopes.magnitude - slopes.accepted - excess > limit)
     signed &= tolerance.is_resolved(slopes, claimed, precision)
     zero = (claimed == 0) & tolerance.is_zero(slopes, precision)
-    states = np.where(signed, State.JUDGED, np.where(zero, State.ZERO, State.SKIPPED))
+    rest = np.where(slopes.accepted > slopes.magnitude, State.FAINT, State.SKIPPED)
+    states = np.where(signed, State.JUDGED, np.where(zero, State.ZERO, rest))
     return np.where((excess <= allowed) & (allowed <= limit), states, State.SKIPPED)
 
 
@@ -118,7 +119,8 @@ def _weighed(
         part = probes.select(rows), slopes.select(rows), claimed[rows], allowed[rows], limit[rows]
         states[rows] = _states(differences, *part, scale)
     states[~(np.abs(slopes.value) <= precision.largest)] = State.NO_SLOPE
-    error = excess / np.maximum(slopes.scale, scale.usual or precision.smallest)
+    error = slopes.distance(claimed) / np.maximum(slopes.scale, scale.usual or precision.smallest)
+    error = np.minimum(error, FLOAT64.largest)  # Infinity is kept for claims that are not finite.
     findings = []
     for row, state in enumerate(map(State, states)):
         kind: Kind = "vague" if state == State.FAINT else "differs"
@@ -127,6 +129,7 @@ def _weighed(
             kind = "agrees"
         elif cause := reach.kink(differences, probes, row) or reach.lost_output(differences, probes, row):
             allowed[row] = plain[row]  # What jitter shows there is the cause itself.
+        allowed[row] += slopes.accepted[row]
         numbers = [float(values[row]) for values in (claimed, slopes.value, slopes.width, allowed, error)]
         findings.append(
             Finding(kind, state, cause, probes.direction(row), *numbers, is_mirrored=bool(mirrored[row]))
@@ -219,7 +222,7 @@ def _states(
     precision = differences.precision
     zero = tolerance.is_zero(slopes, precision)
     # At a kink the opposite sign may be right too, so there the question is about an error of that size.
-    flipped = np.where(slopes.width > 0, slopes.magnitude, np.abs(claimed + slopes.value))
+    flipped = np.where(slopes.width > 0, slopes.magnitude, np.abs(claimed + slopes.value)) - slopes.accepted
     measured = ~zero & ~tolerance.vanishes(slopes) & tolerance.is_resolved(slopes, claimed, precision)
     signed = tolerance.is_sharp(slopes, claimed) | (measured & (flipped > limit))
     if (rows := np.flatnonzero(measured & ~signed & (flipped > allowed))).size:

@@ -25,6 +25,8 @@ class Slopes:
     """The root sum of squares of the weighted outputs that move."""
     secant: Array
     """The steepest average slope seen over any step."""
+    accepted: Array
+    """The error that the caller accepts."""
 
     @classmethod
     def unknown(cls, count: int) -> "Slopes":
@@ -45,6 +47,10 @@ class Slopes:
         for name, values in vars(self).items():
             values[rows] = getattr(other, name)
 
-    def excess(self, claimed: Array) -> Array:
+    def distance(self, claimed: Array) -> Array:
         """How far claimed slopes lie outside the valid ones."""
         return np.maximum(np.abs(claimed - self.value) - self.width, 0)
+
+    def excess(self, claimed: Array) -> Array:
+        """How much further than the caller accepts."""
+        return np.maximum(np.abs(claimed - self.value) - self.width - self.accepted, 0)

@@ -3,13 +3,15 @@
 Gradients, ties, outputs, optimizer updates and exported tests add up these terms and no others.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gradcheck.numeric.function import Array, typical
 from gradcheck.numeric.precision import FLOAT32, Precision
-from gradcheck.numeric.projection import Projection, root_sum_square
+from gradcheck.numeric.probes import Direction, Probes
+from gradcheck.numeric.projection import LARGEST_COTANGENT, Projection, root_sum_square
 from gradcheck.numeric.slopes import Slopes
 
 Sizes = Array | float
@@ -37,6 +39,9 @@ _POWER_ERROR = 2
 # Flipped branches move a right float32 gradient of a deep network by up to 0.8 % of its norm. With that
 # allowed, only gross faults can be ruled out.
 _FLIPPED, _GROSS_FAULT = 0.01, 0.25
+# Whatever their sizes, errors with random signs add up to more than this many times their root sum of squares
+# less than once in a thousand times. That is Hoeffding's bound.
+_SPREAD = 4
 # Shares of the fault that a pass must rule out. An error under half cannot hide it, and an exported answer
 # is rounded once more.
 PASSING_SHARE, EXPORTED_SHARE = 0.5, 0.6
@@ -74,6 +79,34 @@ class Scale:
         return max(self.usual, min(self.overall, self.identity)) or self.identity
 
 
+@dataclass(frozen=True)
+class Accepted:
+    """The error that a caller accepts in each partial derivative, on top of ours."""
+
+    rtol: float = 0.0
+    atol: float = 0.0
+    outputs: int = 1
+    """`atol` covers the derivatives of at least so many outputs, though they may not move."""
+
+    def __bool__(self) -> bool:
+        return bool(self.rtol or self.atol)
+
+    def along(self, probes: Probes, slopes: Slopes, bin_size: int) -> Array:
+        """What such errors leave in a sum of many of them, whose signs the cotangents make random."""
+        moved = np.sqrt(np.maximum(slopes.terms / bin_size, 1))
+        covered = np.maximum(moved, self.outputs**0.5)
+        relative = np.fmax(slopes.magnitude, np.minimum(moved, _SPREAD) * slopes.scale)
+        absolute = LARGEST_COTANGENT * covered * np.minimum(covered, _SPREAD) * probes.typical_weight
+        return np.nan_to_num(self.rtol * relative + self.atol * absolute, posinf=0)
+
+    def at_most(self, direction: Direction, gradients: Mapping[str, Array]) -> float:
+        """What they leave along a direction if all have one sign."""
+        errors = (self.atol + self.rtol * np.abs(gradients[part.name][part.indices]) for part in direction)
+        return LARGEST_COTANGENT * float(
+            sum(error @ np.abs(part.weights) for error, part in zip(errors, direction, strict=True))
+        )
+
+
 def vanishes(slopes: Slopes) -> Array:
     """Where not even the terms of a slope can be told from zero."""
     return slopes.scale <= _ZERO * slopes.bound
@@ -105,7 +138,14 @@ def cancellation(slopes: Slopes, natural: Array, scale: Scale, precision: Precis
     cancelled = np.where(slopes.secant > 0, cancelled, scale.usual or natural)
     body = slopes.secant <= _STEEPEST_BODY * scale.identity
     tail = np.where(body, slopes.secant, min(scale.overall, scale.identity))
-    return rounding(np.maximum(cancelled, tail), precision) + precision.eps * slopes.terms**0.5 * slopes.scale
+    # A 16-bit kernel works in float32, and rounds to its own type only values that show in some slope.
+    shown = np.minimum(
+        cancelled, np.where(slopes.secant > 0, np.maximum(slopes.secant, scale.overall), np.inf)
+    )
+    inside = np.maximum(
+        rounding(cancelled, min(precision, FLOAT32)), rounding(np.maximum(shown, tail), precision)
+    )
+    return np.asarray(inside + precision.eps * slopes.terms**0.5 * slopes.scale)
 
 
 def conditioning(shift: Sizes, precision: Precision) -> Sizes:
@@ -138,9 +178,9 @@ def beside_a_tie(width: float, precision: Precision) -> float:
 
 def is_sharp(slopes: Slopes, claimed: Array) -> Array:
     """Where a claim matches the slope too closely for chance, however small both are."""
-    return (np.abs(claimed - slopes.value) + slopes.bound < _SHARP * np.abs(slopes.value)) & (
-        slopes.width == 0
-    )
+    size = np.abs(slopes.value)
+    is_near = np.abs(claimed - slopes.value) + slopes.bound < _SHARP * size
+    return is_near & (slopes.width == 0) & (slopes.accepted < size)
 
 
 def is_resolved(slopes: Slopes, claimed: Array, precision: Precision) -> Array:

@@ -125,7 +125,7 @@ def test_every_tie_is_added_up(bad, scale):
 def test_ties_beyond_the_budget_are_counted(monkeypatch):
     monkeypatch.setattr("gradcheck.numeric.ties._BUDGET", 0)
     x = np.linspace(1, 2, 100)
-    result = gradcheck(np.maximum, (x, x), vjp=lambda g, a, b: (g / 2, g / 2))
+    result = gradcheck(np.maximum, (x, x), vjp=lambda g, a, b: (g / 4, 3 * g / 4))
     assert result.unjudged == 2 * (100 - 48) and "ties" in result.message
 
 

@@ -7,14 +7,22 @@ from typing import Any
 from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
 from gradcheck.check.functions.libraries import Library, library_of
-from gradcheck.check.functions.subject import FunctionSubject
+from gradcheck.check.functions.subject import FunctionSubject, Manner
 from gradcheck.check.subject import Mode
 from gradcheck.errors import InputError
+from gradcheck.numeric import Accepted
 from gradcheck.result import Result
 
 
 def check_function(
-    fn: Callable[..., Any], inputs: object, *, order: int, forward_ad: bool, seed: int, **options: Any
+    fn: Callable[..., Any],
+    inputs: object,
+    *,
+    order: int,
+    forward_ad: bool,
+    seed: int,
+    accepted: Accepted,
+    **options: Any,
 ) -> Result:
     """The verdict on a function's own derivatives, or on the `vjp` and `jvp` among the options."""
     flat = flat_function(fn, inputs, **options)
@@ -43,4 +51,4 @@ def check_function(
             )
         asked: dict[Mode, object] = {"reverse": automatic or flat.vjp, "forward": forward_ad or flat.jvp}
         modes = [mode for mode, is_asked in asked.items() if is_asked]
-        return examine(FunctionSubject(flat, modes, seed), order)
+        return examine(FunctionSubject(flat, modes, Manner(accepted=accepted), seed), order)

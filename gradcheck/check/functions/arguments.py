@@ -1,13 +1,14 @@
 """Taking apart the arguments and results of a user's function, its vjp and its jvp."""
 
-import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.libraries import Library, Tensors, home, library_of, real_parts
+from gradcheck.check.functions.libraries import Forward, Library, Tensors, home, library_of, real_parts
+from gradcheck.check.functions.names import argument_names
 from gradcheck.check.functions.trees import Rebuild, flatten, holds_numbers
 from gradcheck.check.inputs import as_array
 from gradcheck.errors import InputError
@@ -32,6 +33,10 @@ def is_inexact(value: Any) -> bool:
     )
 
 
+def is_torch_module(fn: object) -> bool:
+    return home(fn) == "torch" and hasattr(fn, "named_parameters")
+
+
 def flat_function(
     fn: Callable[..., Any],
     inputs: object,
@@ -40,26 +45,34 @@ def flat_function(
     weights: bool = False,
     vjp: Callable[..., Any] | None = None,
     jvp: Callable[..., Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    primal: Callable[..., Any] | None = None,
     library: Library | None = None,
 ) -> FlatFunction:
-    """Take apart the arguments of a function or a module."""
+    """Take apart the arguments of a function or a module. `primal` gives its outputs as `vjp` or `jvp` do."""
     if inputs is None:
         raise InputError("a function needs its inputs: gradcheck(fn, (x, y))")
     several = isinstance(inputs, list) and all(hasattr(item, "shape") for item in inputs)
     given = (
         [*inputs] if isinstance(inputs, tuple | list) and (several or isinstance(inputs, tuple)) else [inputs]
     )
-    return _Arguments(fn, given, library, vjp is not None or jvp is not None).flat(wrt, weights, vjp, jvp)
+    arguments = _Arguments(fn, given, library, vjp is not None or jvp is not None)
+    flat = arguments.flat(wrt, weights, vjp, jvp)
+    return replace(
+        flat,
+        reference=reference and arguments.in_place_of_it(reference),
+        primal=primal and arguments.in_place_of_it(primal),
+    )
 
 
 class _Arguments:
     def __init__(
         self, fn: Callable[..., Any], given: Sequence[Any], library: Library | None, own: bool
     ) -> None:
-        is_module = home(fn) == "torch" and hasattr(fn, "named_parameters")
+        is_module = is_torch_module(fn)
         if (home(fn) == "torch" and not is_module) or isinstance(fn, type):
             fn = getattr(fn, "apply", fn)  # An autograd.Function.
-        names = _names(fn.forward if is_module else fn, len(given))  # type: ignore[attr-defined]
+        names = argument_names(fn.forward if is_module else fn, len(given))  # type: ignore[attr-defined]
         self.trees = {name: flatten(x, name) for name, x in zip(names, given, strict=True)}
         leaves = {path: x for own_leaves, _ in self.trees.values() for path, x in own_leaves.items()}
         self.library = library or library_of([*leaves.values(), *[fn] * is_module])
@@ -174,13 +187,34 @@ class _Arguments:
         self._result = self._result or (leaves, rebuild)  # That at the point, which is called first.
         return {path: self.library.plain(y) for path, y in leaves.items() if is_inexact(y)}
 
+    def in_place_of_it(self, other: Callable[..., Any]) -> Forward:
+        """Another function of the same arguments. A module gets the tensors of the one under test."""
+
+        def run(tensors: Tensors) -> Tensors:
+            self.library.reset()
+            if self.state is not None and is_torch_module(other):
+                from gradcheck.check.functions.torch_loans import call_with_state
+
+                result = call_with_state(other, self.state, self._arguments(tensors))
+            else:
+                result = other(*self._arguments(tensors))
+            leaves = flatten(result, "output")[0]
+            assert self._result is not None
+            if (
+                leaves.keys() == {"output"} and self._result[0]
+            ):  # A kernel may return more, such as statistics.
+                leaves = {next(iter(self._result[0])): result}
+            return {path: self.library.plain(y) for path, y in leaves.items() if is_inexact(y)}
+
+        return run
+
     def _pull(
         self, vjp: Callable[..., Any], variables: Sequence[str], tensors: Tensors, cotangents: Tensors
     ) -> Tensors:
         assert self._result is not None
         leaves, rebuild = self._result
         zeros = {
-            y: self.library.make(np.zeros_like(self.library.to_array(it)))
+            y: self.library.beside(np.zeros_like(self.library.to_array(it)), it)
             for y, it in leaves.items()
             if y not in cotangents and hasattr(it, "shape")
         }
@@ -232,7 +266,7 @@ class _Arguments:
 
     def _push(self, jvp: Callable[..., Any], tensors: Tensors, tangents: Tensors) -> Tensors:
         zeros = {
-            x: self.library.make(np.zeros_like(self.library.to_array(it)))
+            x: self.library.beside(np.zeros_like(self.library.to_array(it)), it)
             for x, it in tensors.items()
             if x not in tangents
         }
@@ -241,15 +275,3 @@ class _Arguments:
         return flatten(
             jvp(given[0] if len(given) == 1 else tuple(given), *self._arguments(tensors)), "output"
         )[0]
-
-
-def _names(fn: Callable[..., Any], count: int) -> list[str]:
-    """The names of a function's first parameters, or x0, x1, ... if it does not show them."""
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except (TypeError, ValueError):
-        parameters = {}.values()
-    names = [it.name for it in parameters if it.kind in (it.POSITIONAL_ONLY, it.POSITIONAL_OR_KEYWORD)]
-    if len(names) >= count:
-        return names[:count]
-    return ["x"] if count == 1 else [f"x{index}" for index in range(count)]

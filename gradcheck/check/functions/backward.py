@@ -1,6 +1,6 @@
 """Calling a function's backward pass as its caller would, and in the other ways that conditions ask for."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial, reduce
 from unittest import SkipTest
@@ -9,7 +9,7 @@ import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed, wrong_form
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.libraries import Tensors, is_foreign, joined, real_parts
+from gradcheck.check.functions.libraries import Tensors, joined, real_parts
 from gradcheck.check.subject import Arrays, UnansweredError
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.numeric import Array, Precision, coarsest, is_float, precision_of
@@ -45,13 +45,13 @@ class Backward:
         """As autodiff has them, if it is the one that is asked."""
         return self._first[0]
 
-    def seeds(self, cotangents: Arrays, layouts: Mapping[str, object] | None = None) -> Tensors:
+    def seeds(self, cotangents: Arrays, layouts: Arrays | None = None) -> Tensors:
         """Cotangents as the library takes them."""
         seeds = {}
         for name, y in self._flat.watched[0].items():
             if name in cotangents or f"{name}.real" in cotangents:
                 array = joined(name, cotangents, self._library.conjugates)
-                seeds[name] = self._library.make(array, y if is_foreign(y) else (layouts or {}).get(name))
+                seeds[name] = self._library.beside(array, y, (layouts or {}).get(name))
         return seeds
 
     def claims(self, cotangents: Arrays, condition: Condition | None = None) -> Arrays:
@@ -60,24 +60,42 @@ class Backward:
         with answering(self._words):
             match condition:
                 case "writes":
-                    return self._without_writes(seeds)
+                    with self._anew_without_writes([seeds]) as pull:
+                        return self._read(pull(seeds))
                 case "second-time":
                     if self._flat.vjp:
                         self._flat.call_at_the_point()
                     pull = self._flat.pullback(self._flat.own())[1]
                     pull(self.seeds(cotangents))
                 case "interleaved":
-                    with suppress(Exception):  # The other point may lie outside the domain.
-                        self._flat.pullback(self._flat.fresh(self._flat.elsewhere()))
+                    self.go_elsewhere()
                 case "kept":
                     kept = pull(seeds)
                     pull(self.seeds({name: np.asarray(-seed) for name, seed in cotangents.items()}))
                     return self._read(kept)
                 case "absent":
-                    return self._in_parts(seeds)
+                    return self._sum(map(pull, _in_parts(seeds)))
                 case "batched":
                     return self._in_a_batch(seeds)
             return self._read(pull(seeds))
+
+    def claims_at_once(self, parts: Mapping[Condition, Arrays], *, absent: bool) -> list[Arrays]:
+        """The gradients for the huge, partly zero and tiny cotangents, with the other conditions dealt out.
+
+        The first go into the first forward pass, since which others have run. All are read only at the end.
+        """
+        forms: Mapping[Condition, Condition] = {"huge": "broadcast", "tiny": "strided"}
+        huge, some, tiny = (self.seeds(part, self._layouts(forms.get(name))) for name, part in parts.items())
+        found = [[self._first[1](huge)]]
+        with self._anew_without_writes([some, tiny]) as pull:
+            found += [[*map(pull, _in_parts(some) if absent else [some])], [pull(tiny)]]
+        self._library.has_strayed = self._library.repeats_outputs  # A rule of JAX's gets tracers.
+        return [*map(self._sum, found)]
+
+    def go_elsewhere(self) -> None:
+        """A forward pass at another point, which may lie outside the domain."""
+        with suppress(Exception):
+            self._flat.pullback(self._flat.fresh(self._flat.elsewhere()))
 
     def claims_at(self, arrays: Mapping[str, Array], cotangents: Arrays) -> Arrays | None:
         """The gradients at another point, if there are any."""
@@ -98,7 +116,12 @@ class Backward:
             try:
                 if flat.optional:
                     outputs, pull = self._flat.pullback(flat.own())
-                    pull({name: self._library.make(self._library.to_array(y)) for name, y in outputs.items()})
+                    pull(
+                        {
+                            name: self._library.beside(self._library.to_array(y), y)
+                            for name, y in outputs.items()
+                        }
+                    )
             except Exception:
                 self._flat, self.left_out = flat.without_optional(), sorted(flat.optional)
             return self._flat.pullback(flat.own())
@@ -109,6 +132,8 @@ class Backward:
         return self._flat.pullback(self._flat.own())[1](seeds)
 
     def _layouts(self, condition: Condition | None) -> Arrays:
+        if not self._library.has_strides:
+            return {}
         shapes = {name: np.shape(y) for name, y in self._flat.watched[0].items()}
         if condition == "strided":
             return {name: np.empty((*shape[::-1], 2))[..., 0].T for name, shape in shapes.items() if shape}
@@ -118,33 +143,35 @@ class Backward:
             else {}
         )
 
-    def _without_writes(self, seeds: Tensors) -> Arrays:
-        """The gradients, unless the backward has changed its cotangents or its arguments."""
+    @contextmanager
+    def _anew_without_writes(self, seeds: Sequence[Tensors]) -> Iterator[Pull]:
+        """After a new forward pass, a backward that must leave some cotangents and its arguments alone."""
         flat, read = self._flat, self._library.to_array
         if flat.vjp:
             flat.call_at_the_point()
         tensors = flat.own()
-        pull = self._flat.pullback(tensors)[1]
-        given = {f"the cotangent of {name}": seed for name, seed in seeds.items()}
-        given |= {f"its argument {name}": tensors[name] for name in flat.variables}
-        before = {words: read(tensor).tobytes() for words, tensor in given.items()}
-        claims = self._read(pull(seeds))
-        for words, tensor in given.items():
-            if read(tensor).tobytes() != before[words]:
+        pull = flat.pullback(tensors)[1]
+        given = [(f"the cotangent of {name}", seed) for part in seeds for name, seed in part.items()]
+        given += [(f"its argument {name}", tensors[name]) for name in flat.variables]
+        given = given if self._library.has_strides else []
+        before = [read(tensor).tobytes() for _, tensor in given]
+        yield pull
+        for (words, tensor), content in zip(given, before, strict=True):
+            if read(tensor).tobytes() != content:
                 raise UnansweredError(Evidence(overwritten=words))
-        return claims
 
-    def _in_parts(self, seeds: Tensors) -> Arrays:
-        """The sum of the gradients for no cotangent at all, and for each half of them."""
-        items = list(seeds.items())
-        choices = [{}, *(dict(items[half::2]) for half in (0, 1)[: len(items)])]
-        parts = [self._read(self._first[1](chosen)) for chosen in choices]
-        add = partial(np.add, dtype=np.float64)
-        return {name: np.asarray(reduce(add, (part[name] for part in parts))) for name in parts[0]}
+    def _sum(self, gradients: Iterable[Tensors]) -> Arrays:
+        parts, add = [*map(self._read, gradients)], partial(np.add, dtype=np.float64)
+        terms = {
+            name: [part[name] for part in parts if part[name].any()] or [x] for name, x in parts[0].items()
+        }
+        return {name: np.asarray(reduce(add, own)) for name, own in terms.items()}
 
     def _in_a_batch(self, seeds: Tensors) -> Arrays:
         arrays = {name: self._library.to_array(seed) for name, seed in seeds.items()}
-        found = self._first[1]({name: self._library.make(np.stack([-x, x])) for name, x in arrays.items()})
+        found = self._first[1](
+            {name: self._library.beside(np.stack([-x, x]), seeds[name]) for name, x in arrays.items()}
+        )
         return self._read({name: batch if batch is None else batch[1] for name, batch in found.items()})
 
     def _read(self, gradients: Tensors) -> Arrays:
@@ -185,3 +212,9 @@ class Backward:
             *map(self._library.to_array, flat.watched[0].values()),
         ]
         return coarsest(array.real.dtype for array in arrays)
+
+
+def _in_parts(seeds: Tensors) -> list[Tensors]:
+    """No cotangent at all, and each half of them."""
+    items = list(seeds.items())
+    return [{}, *(dict(items[half::2]) for half in (0, 1)[: len(items)])]

@@ -1,5 +1,6 @@
 """JAX's arrays and transformations."""
 
+import gc
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any
@@ -7,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from gradcheck.check.functions.jax_program import JaxProgram
+from gradcheck.check.functions.jax_program import JaxProgram, compiled
 from gradcheck.check.functions.libraries import CALL_COST, Forward, Library, Tensors, Watched
-from gradcheck.check.functions.programs import Survey
+from gradcheck.check.functions.programs import Program, Survey
 from gradcheck.numeric import Array
 
 # A compiled call, with the arrays that go in and come out, takes as long as this many operations.
@@ -21,6 +22,7 @@ class Jax(Library):
     conjugates = True
     has_strides = False
     has_autodiff = True
+    repeats_outputs = True
 
     def __init__(self, linearize: bool = False) -> None:
         super().__init__()
@@ -33,10 +35,24 @@ class Jax(Library):
         return array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) if inexact else array
 
     def make(self, array: Array, like: Any = None) -> Any:
-        return jax.device_put(np.array(array))
+        is_placed = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer) and like.committed
+        return jax.device_put(
+            np.array(array), like.sharding if is_placed and like.shape == array.shape else None
+        )
+
+    def beside(self, array: Array, tensor: Any, layout: Array | None = None) -> Any:
+        return self.make(array, tensor)
 
     def in_float64(self) -> AbstractContextManager[object]:
         return jax.enable_x64(True)
+
+    def would_leak(self, program: Program | None) -> bool:
+        """For as long as a trace holds a NumPy array, JAX gives that array the same type in every other."""
+        return isinstance(program, JaxProgram) and program.holds_wide_arrays and not jax.config.jax_enable_x64
+
+    def forget_traces(self) -> None:
+        jax.clear_caches()  # type: ignore[no-untyped-call, unused-ignore]
+        gc.collect()
 
     def borrow(self, tensor: Any) -> None:
         """JAX writes into nothing."""
@@ -66,7 +82,7 @@ class Jax(Library):
         return sum(sizes) + _CALLS * CALL_COST
 
     def for_steps(self, run: Forward, variables: Sequence[str]) -> list[Forward]:
-        return [jax.jit(lambda tensors: run(tensors)), run]  # A new function, so that it is traced anew.
+        return [compiled(run), run]
 
     def pullback(
         self, run: Forward, tensors: Tensors, variables: Sequence[str], graph: bool = False
@@ -84,13 +100,17 @@ class Jax(Library):
 
         def back(cotangents: Tensors) -> Tensors:
             """A cotangent is absent where its output is not used."""
+            if not cotangents:
+                return dict.fromkeys(variables)
             pull = whole if cotangents.keys() == outputs.keys() else only([*cotangents])[1]
             return dict(pull(cotangents)[0])
 
         return outputs, back
 
-    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> Tensors:
+    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> tuple[Tensors, Tensors]:
         point = {name: tensors[name] for name in tangents}
         if self._linearize:
-            return dict(jax.linearize(lambda moved: run(tensors | moved), point)[1](tangents))
-        return dict(jax.jvp(lambda moved: run(tensors | moved), (point,), (tangents,))[1])
+            outputs, linear = jax.linearize(lambda moved: run(tensors | moved), point)
+            return outputs, linear(tangents)
+        outputs, moved = jax.jvp(lambda moved: run(tensors | moved), (point,), (tangents,))
+        return outputs, moved

@@ -39,6 +39,8 @@ class _Step:
 class JaxProgram:
     """It raises if the function cannot be traced, as with Python control flow on its values."""
 
+    is_compiled = True
+
     def __init__(self, run: Forward, tensors: Tensors, variables: Sequence[str]) -> None:
         self._variables = list(variables)
 
@@ -73,24 +75,36 @@ class JaxProgram:
         """A trace misses nothing. An opaque call keeps its own type, and then `run` raises."""
         return True
 
+    @property
+    def holds_wide_arrays(self) -> bool:
+        """Whether it closes over NumPy arrays that have 64 bits only if JAX is told to keep those."""
+        arrays = (x for x in self._constants.values() if isinstance(x, np.ndarray) and x.ndim)
+        return any(x.real.itemsize == 8 for x in arrays)
+
     def run(self, variables: Mapping[str, Array], visit: Visit | None) -> Mapping[str, Array]:
-        values = self._fixed | {number: variables[name] for number, name in enumerate(self._variables)}
         with jax.enable_x64(True):
-            for step, params in self._varying:
-                inputs = [values[number] for number in step.inputs]
-                results = _precisely(step.equation, params, inputs)
-                precisions = [_precision(output.aval) for output in step.equation.outvars]
-                for index, (number, result) in enumerate(zip(step.outputs, results, strict=True)):
-                    if visit and (precisions[index] or result.dtype.kind in "biu"):
-                        interim = Interim(number, precisions[index], step.link, not any(precisions))
-                        result = visit(
-                            interim, np.asarray(result), partial(_rounded, step.equation, inputs, index)
-                        )
-                    values[number] = result
-        return {
-            name: np.asarray(values[number], _wide(values[number].dtype))
-            for name, number in self._outputs.items()
-        }
+            self._fixed, self._varying  # noqa: B018 - outside any trace
+            outputs = self._interpreted(variables, visit) if visit else self._compiled(dict(variables))
+        return {name: np.asarray(y, _wide(y.dtype)) for name, y in outputs.items()}
+
+    @cached_property
+    def _compiled(self) -> Forward:
+        return compiled(lambda variables: self._interpreted(variables, None))
+
+    def _interpreted(self, variables: Mapping[str, Array], visit: Visit | None) -> Tensors:
+        values = self._fixed | {number: variables[name] for number, name in enumerate(self._variables)}
+        for step, params in self._varying:
+            inputs = [values[number] for number in step.inputs]
+            results = _precisely(step.equation, params, inputs)
+            precisions = [_precision(output.aval) for output in step.equation.outvars]
+            for index, (number, result) in enumerate(zip(step.outputs, results, strict=True)):
+                if visit and (precisions[index] or result.dtype.kind in "biu"):
+                    interim = Interim(number, precisions[index], step.link, not any(precisions))
+                    result = visit(
+                        interim, np.asarray(result), partial(_rounded, step.equation, inputs, index)
+                    )
+                values[number] = result
+        return {name: values[number] for name, number in self._outputs.items()}
 
     @cached_property
     def _fixed(self) -> dict[int, Any]:
@@ -138,6 +152,11 @@ class JaxProgram:
         number = next(self._numbers)
         self._constants[number] = value
         return number
+
+
+def compiled(run: Forward) -> Forward:
+    """It is traced anew, and runs too few times to repay an optimising compiler."""
+    return jax.jit(lambda tensors: run(tensors), compiler_options={"xla_backend_optimization_level": 0})
 
 
 def _body(equation: Any) -> tuple[Any, Sequence[Any]]:

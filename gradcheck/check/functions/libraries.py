@@ -29,10 +29,14 @@ class Library:
     """Whether complex cotangents and gradients are the conjugates of PyTorch's."""
     has_strides = True
     has_autodiff = False
+    repeats_outputs = False
+    """Whether a derivative rule computes the outputs anew, so that they may differ from the function's."""
 
     def __init__(self) -> None:
         self._borrowed: dict[int, tuple[Array, Array]] = {}
         """By identity: each of the caller's arrays, and a copy of its values."""
+        self.has_strayed = True
+        """Whether the last call may have left a function with other tensors than its caller's."""
 
     def to_array(self, tensor: Any) -> Array:
         return np.asarray(tensor if isinstance(tensor, np.ndarray) else to_value(tensor, copy=False))
@@ -58,6 +62,10 @@ class Library:
                 advice = "pass NumPy arrays, and convert them in the function and its vjp"
                 raise InputError(f"a {kind} cannot be made from a NumPy array ({error}); {advice}") from None
         return np.array(array)
+
+    def beside(self, array: Array, tensor: Any, layout: Array | None = None) -> Any:
+        """A cotangent or a tangent for a tensor, on its device and with the strides of `layout`."""
+        return self.make(array, tensor if is_foreign(tensor) else layout)
 
     def borrow(self, tensor: Any) -> None:
         """Take note of one of the caller's arguments, which is to be as it was after the session."""
@@ -93,6 +101,13 @@ class Library:
 
     def in_float64(self) -> AbstractContextManager[object]:
         return nullcontext()
+
+    def would_leak(self, program: Program | None) -> bool:
+        """Whether a program that was made `in_float64` changes what the caller's own code does later."""
+        return False
+
+    def forget_traces(self) -> None:
+        """Undo that, once nothing refers to the program."""
 
     def watch(
         self, run: Forward, tensors: Tensors, variables: Sequence[str], at: Callable[[bool], Tensors]
@@ -136,8 +151,8 @@ class Library:
         """
         raise NotImplementedError
 
-    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> Tensors:
-        """The tangents of the outputs."""
+    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> tuple[Tensors, Tensors]:
+        """The outputs and their tangents."""
         raise NotImplementedError
 
 

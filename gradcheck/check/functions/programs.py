@@ -42,7 +42,7 @@ class Paths:
         masks: dict[Precision, int] = {}
         for source in sources:
             for earlier, mask in source._masks.items():
-                coarser = max(earlier, precision)
+                coarser = earlier if earlier.eps > precision.eps else precision
                 masks[coarser] = masks.get(coarser, 0) | mask
         return cls(masks)
 
@@ -98,6 +98,8 @@ class Program(Protocol):
     """One function at one point."""
 
     survey: Survey
+    is_compiled: bool
+    """Whether a `run` without a visitor is as fast as the function itself."""
 
     @property
     def is_whole(self) -> bool:
@@ -111,6 +113,7 @@ class ProgramInterior:
     """`evaluate(visit)` runs a program on batches of points. `is_valid` says whether that is the function.
 
     `is_primary` says that the finite differences are themselves taken on the program as it is rounded.
+    Jitter takes every result to be rounded to the `least` precision, or to a coarser one.
     """
 
     def __init__(
@@ -121,7 +124,9 @@ class ProgramInterior:
         is_valid: Callable[["ProgramInterior"], bool],
         *,
         is_chain: bool,
+        least: Precision = FLOAT64,
     ) -> None:
+        self._least = least
         self._program, self._point, self._evaluate, self._is_valid = program, point, evaluate, is_valid
         self.is_chain = is_chain and len(program.survey.sizes) > 1
         self.types, self.is_primary = program.survey.types, False
@@ -139,7 +144,7 @@ class ProgramInterior:
         base, factors = self._rounded if self.is_primary else self._precise, {}
         for result, values in base.items():
             if result.precision is not None:
-                own = max(result.precision.eps, LEAST_JITTER)
+                own = max(result.precision.eps, self._least.eps, LEAST_JITTER)
                 error = (own if own > max(size, LEAST_JITTER) else 0) if coarser else min(size, own)
                 factors[result] = 1 + error * signed_uniform(
                     np.random.default_rng([seed, result.number]), values.shape
@@ -153,6 +158,10 @@ class ProgramInterior:
             return (self._shifted(result, values) if self.is_primary else values) * factors[result]
 
         return self._evaluate(visit)
+
+    @property
+    def plain(self) -> Evaluate:
+        return self._evaluate(None)
 
     def as_rounded(self) -> Evaluate | None:
         return None if self.is_primary else self.anchored

@@ -4,14 +4,18 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import starmap
 from typing import Any
 
 import numpy as np
 
-from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.libraries import CALL_COST, Forward, joined, real_parts
+from gradcheck.check.evidence import Evidence
+from gradcheck.check.functions.flat import FlatFunction, Widened
+from gradcheck.check.functions.libraries import CALL_COST, Forward, Library, joined, real_parts
 from gradcheck.check.functions.programs import ProgramInterior, Visit
-from gradcheck.check.subject import Arrays
+from gradcheck.check.functions.reach import precisions_of
+from gradcheck.check.subject import Arrays, UnansweredError
+from gradcheck.errors import FunctionRaisedError, InputError
 from gradcheck.numeric import (
     Array,
     Batch,
@@ -23,7 +27,13 @@ from gradcheck.numeric import (
     compare_output,
     signed_uniform,
 )
-from gradcheck.numeric.precision import FLOAT64
+from gradcheck.numeric.precision import FLOAT32, FLOAT64
+from gradcheck.phrases import bounded
+
+RANDOM = Evidence(
+    invalid="the function is random: it gives other outputs for the same arguments\n"
+    "seed it inside the function, or put a module into eval() mode"
+)
 
 Types = Mapping[str, np.dtype[Any]]
 
@@ -36,9 +46,19 @@ _REMEMBERED_ELEMENTS, _LEAST_REMEMBERED = 2**22, 2**7
 
 
 class Reference:
-    """The ways to evaluate a function whose real `outputs` are known, each to within its `precisions`."""
+    """The ways to evaluate a function whose real `outputs` are known, each to within its `precisions`.
 
-    def __init__(self, flat: FlatFunction, outputs: Arrays, precisions: Mapping[str, Precision]) -> None:
+    If it is another function's reference, it `stands_for` operations of that precision.
+    """
+
+    def __init__(
+        self,
+        flat: FlatFunction,
+        outputs: Arrays,
+        precisions: Mapping[str, Precision],
+        stands_for: Precision | None = None,
+    ) -> None:
+        self._stands_for = stands_for
         self._flat, self._outputs, self._precisions = flat, outputs, precisions
         self._program = flat.watched[1]
         self._sizes = self._program.survey.sizes if self._program else ()
@@ -56,6 +76,13 @@ class Reference:
         if is_precise and (function := self._called(widest)):
             return function
         if (interior := self._interior) and interior.is_visible:
+            assert self._program is not None
+            # Where nothing is narrower than the arguments, rounding decides no more than it does for those.
+            own = coarsest(x.real.dtype for x in self._flat.arrays.values())
+            if self._program.is_compiled and not self._program.survey.coarsest > own:
+                return replace(
+                    self._of_program(interior.plain, interior), work=self._flat.library.cost(self._sizes)
+                )
             interior.is_primary = True
             return self._of_program(interior.anchored, interior)
         return next(filter(None, map(self._called, narrower if is_precise else [widest, *narrower])), None)
@@ -76,8 +103,9 @@ class Reference:
             return self._is_same(self._of_program(evaluate(None), interior))
 
         point = list(self._point.values())
+        is_chain = not (self._flat.vjp or self._flat.jvp or self._stands_for)
         return ProgramInterior(
-            program, point, evaluate, is_valid, is_chain=not (self._flat.vjp or self._flat.jvp)
+            program, point, evaluate, is_valid, is_chain=is_chain, least=self._stands_for or FLOAT64
         )
 
     def _of_program(self, evaluate: Evaluate, interior: ProgramInterior) -> Function:
@@ -105,9 +133,7 @@ class Reference:
         flat, library = self._flat, self._flat.library
         arrays = {name: x.astype(dtypes[name], copy=False) for name, x in flat.arrays.items()}
         owners = {part: name for name in flat.variables for part in real_parts({name: arrays[name]})}
-        context = (
-            library.in_float64 if any(x.real.dtype == np.float64 for x in arrays.values()) else nullcontext
-        )
+        context = _context(library, arrays)
 
         def run(call: Forward, moved: Arrays) -> Arrays:
             parts = self._point | dict(moved)
@@ -132,8 +158,10 @@ class Reference:
                     work=library.cost(self._sizes),
                     widest=max(self._sizes, default=0),
                 )
+                function.outputs = {name: results[name].astype(np.float64) for name in self._outputs}
                 if self._is_same(function):
-                    return replace(function, interior=self._interior if function.eps == FLOAT64.eps else None)
+                    function.interior = self._interior if function.eps == FLOAT64.eps else None
+                    return function
         return None
 
     def _batched(
@@ -158,13 +186,55 @@ class Reference:
         return evaluate
 
     def _is_same(self, function: Function) -> bool:
-        return all(
-            np.array_equal(np.isnan(function.outputs[name]), np.isnan(y))
-            and not compare_output(
-                function, name, y, self._precisions[name], function.widest // max(1, y.size)
+        def is_same(name: str, y: Array) -> bool:
+            own, terms = function.outputs[name], function.widest // max(1, y.size)
+            return np.array_equal(own, y) or (
+                np.array_equal(np.isnan(own), np.isnan(y))
+                and not compare_output(function, name, y, self._precisions[name], terms)
             )
-            for name, y in self._outputs.items()
-        )
+
+        return all(starmap(is_same, self._outputs.items()))
+
+
+def of_reference(flat: FlatFunction, outputs: Arrays, precision: Precision) -> Function | None:
+    """The reference of a function that has some outputs and a precision, or `None` if it is random."""
+    library, plain = flat.library, _widest_reference(flat)
+    for name, y in outputs.items():
+        if name not in plain.watched[0] or (shape := tuple(np.shape(plain.watched[0][name]))) != y.shape:
+            given = f"has the shape {list(shape)}" if name in plain.watched[0] else "is missing"
+            words = f"the function's {name} has the shape {list(y.shape)}, and the reference's {given}"
+            raise UnansweredError(Evidence(invalid=words))
+    with _context(library, plain.arrays)():
+        own = {name: library.to_array(plain.watched[0][name]) for name in outputs}
+        # A 16-bit kernel computes in float32.
+        return Reference(plain, real_parts(own), precisions_of(plain, own)[1], min(precision, FLOAT32)).best()
+
+
+def _widest_reference(flat: FlatFunction) -> FlatFunction:
+    """One that does not take float64, as with narrow weights in its closure, is still a program that may."""
+    refusals = []
+    for dtypes in _widths({name: x.dtype for name, x in flat.arrays.items()}):
+        plain = Widened.of(flat, dtypes)
+        try:
+            with _context(flat.library, plain.arrays)():
+                plain.watched  # noqa: B018
+            if not flat.library.would_leak(plain.watched[1]):
+                return plain
+        except FunctionRaisedError as error:
+            refusals.append(f"{type(error.__cause__).__name__}: {bounded(str(error.__cause__))}")
+        del plain
+        flat.library.forget_traces()
+    raise InputError(f"the reference raised {refusals[0]}")
+
+
+def _context(library: Library, arrays: Arrays) -> Callable[[], AbstractContextManager[object]]:
+    return library.in_float64 if any(x.real.dtype == np.float64 for x in arrays.values()) else nullcontext
+
+
+def at_point(function: Function, flat: FlatFunction, arrays: Arrays) -> Function:
+    """The same function at other values of its variables."""
+    point = real_parts({name: arrays[name] for name in flat.variables})
+    return function.at({name: x.astype(np.float64) for name, x in point.items()})
 
 
 def remembering(function: Function) -> Function:
@@ -185,7 +255,11 @@ def remembering(function: Function) -> Function:
             seen.update((keys[row], [y[at] for y in outputs]) for at, row in enumerate(new))
         return [np.array(rows) for rows in zip(*map(seen.__getitem__, keys), strict=True)]
 
-    return replace(function, evaluate=evaluate) if room >= _LEAST_REMEMBERED else function
+    if room < _LEAST_REMEMBERED:
+        return function
+    remembered = replace(function, evaluate=evaluate)
+    remembered.outputs = function.outputs
+    return remembered
 
 
 def is_random(function: Function, precision: Precision) -> bool:

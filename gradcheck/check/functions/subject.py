@@ -1,7 +1,8 @@
 """A Python function with its derivatives, as a subject."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -9,56 +10,60 @@ import numpy as np
 
 from gradcheck.check.calls import are_equal
 from gradcheck.check.evidence import Evidence, Malformed, wrong_form
+from gradcheck.check.functions.agreement import Agreement
 from gradcheck.check.functions.backward import Backward, answering
+from gradcheck.check.functions.beside import Beside
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.libraries import joined, real_parts
+from gradcheck.check.functions.libraries import Tensors, joined, real_parts
 from gradcheck.check.functions.reach import moving, precisions_of
-from gradcheck.check.functions.reference import Reference, is_random, remembering
+from gradcheck.check.functions.reference import (
+    RANDOM,
+    Reference,
+    at_point,
+    is_random,
+    of_reference,
+    remembering,
+)
 from gradcheck.check.subject import Answer, Arrays, Mode, Subject, UnansweredError
 from gradcheck.errors import InputError
 from gradcheck.numeric import (
+    Accepted,
     Array,
-    Discrepancy,
+    Effort,
     Function,
     Precision,
     State,
     draw_cotangents,
     precision_of,
-    signed_uniform,
 )
-from gradcheck.numeric.discrepancy import TIE
-from gradcheck.numeric.function import JITTER_DRAWS
-from gradcheck.numeric.precision import KINK_RADIUS
 from gradcheck.result import Condition
 
-_RANDOM = Evidence(
-    invalid="the function is random: it gives other outputs for the same arguments\n"
-    "seed it inside the function, or put a module into eval() mode"
-)
-# A backward that errs this many times less beside the point has its trouble at the point itself.
-_BETTER_BESIDE = 100
-_ONLY_ON_REQUEST: tuple[Condition, ...] = ("batched",)
+
+@dataclass(frozen=True)
+class Manner:
+    """How a function and its derivatives are examined."""
+
+    derived: Sequence[Mode] = ("reverse",)
+    """The modes whose results the next order differentiates."""
+    derives_outputs: bool = False
+    """Whether it also differentiates the outputs that come with those."""
+    skipped: Sequence[Condition] = ("batched",)
+    may_be_empty: bool = False
+    accepted: Accepted = field(default_factory=Accepted)
+    effort: Effort = Effort.FULL
+    doubts_nan: bool = False
+    """Whether a pass that would hide a few claims of NaN among the unjudged is `inconclusive`."""
 
 
 class FunctionSubject(Subject):
-    """It is examined inside its library's session. Higher orders differentiate the `derived` modes."""
+    """It is examined inside its library's session."""
 
-    def __init__(
-        self,
-        flat: FlatFunction,
-        modes: Sequence[Mode],
-        seed: int = 0,
-        *,
-        derived: Sequence[Mode] = ("reverse",),
-        skipped: Collection[Condition] = _ONLY_ON_REQUEST,
-        may_be_empty: bool = False,
-    ) -> None:
-        self.flat, self.modes, self.seed = flat, modes, seed
-        self._derived, self._skipped, self._may_be_empty = derived, skipped, may_be_empty
+    def __init__(self, flat: FlatFunction, modes: Sequence[Mode], manner: Manner, seed: int = 0) -> None:
+        self.flat, self.modes, self.seed, self._manner = flat, modes, seed, manner
         if not flat.watched[0] and not flat.is_derived:
             raise InputError("there is nothing to differentiate: the function returns no float array")
         self.backward = Backward(flat)
-        self._rng = np.random.default_rng(seed)
+        self._beside = Beside(flat, self.backward, seed)
 
     @cached_property
     def function(self) -> Function:
@@ -69,7 +74,7 @@ class FunctionSubject(Subject):
         parts = real_parts(self._outputs)
         return draw_cotangents(parts, {name: y.dtype for name, y in parts.items()}, self._types[1], self.seed)
 
-    @property
+    @cached_property
     def dtypes(self) -> Mapping[str, np.dtype[Any]]:
         parts = real_parts({name: self.flat.arrays[name] for name in self._variables})
         return {name: x.dtype for name, x in parts.items()}
@@ -78,19 +83,22 @@ class FunctionSubject(Subject):
     def precisions(self) -> Mapping[str, Precision]:
         return self._types[0]
 
-    @property
+    @cached_property
     def conditions(self) -> Collection[Condition]:
         """A given vjp may have been made for this point alone."""
         library, has_graph = self.flat.library, self.flat.vjp is None
         has_strides = library.has_strides and any(y.size > 1 for y in self._outputs.values())
         possible: dict[Condition, bool] = {
-            **dict.fromkeys(("together", "second-time", "batched"), True),
+            **dict.fromkeys(("together", "small-outputs", "second-time", "batched"), True),
             **dict.fromkeys(("one-sign", "partly-zero", "huge", "tiny"), True),
             **dict.fromkeys(("writes", "kept"), library.has_strides),
-            **dict.fromkeys(("interleaved", "other-inputs", "absent"), has_graph),
+            **dict.fromkeys(("interleaved", "absent"), has_graph),
+            "other-inputs": has_graph and self._manner.effort > Effort.LEAST,
             **dict.fromkeys(("strided", "broadcast"), has_strides),
         }
-        return [name for name, is_possible in possible.items() if is_possible and name not in self._skipped]
+        return [
+            name for name, is_possible in possible.items() if is_possible and name not in self._manner.skipped
+        ]
 
     @property
     def is_singular(self) -> bool:
@@ -100,7 +108,16 @@ class FunctionSubject(Subject):
         return ("forward mode",) if mode == "forward" else ()
 
     def vjp(self, cotangents: Arrays, condition: Condition | None = None) -> Answer:
-        return Answer(cotangents, self.backward.claims(cotangents, condition))
+        outputs = {} if condition else self._repeated(self.backward.outputs)
+        return Answer(cotangents, self.backward.claims(cotangents, condition), outputs)
+
+    def vjps_at_once(self, parts: Mapping[Condition, Arrays]) -> Sequence[Answer] | None:
+        if "interleaved" in self.conditions and "other-inputs" not in self.conditions:
+            self.backward.go_elsewhere()
+        with suppress(Exception):
+            found = self.backward.claims_at_once(parts, absent="absent" in self.conditions)
+            return [*map(Answer, parts.values(), found)]
+        return None
 
     def jvp(self, tangents: Arrays) -> tuple[Mapping[str, Any], Arrays | Malformed]:
         """A library gives no tangent for an output that does not move."""
@@ -108,18 +125,30 @@ class FunctionSubject(Subject):
         with answering("the jvp"):
             if flat.jvp:
                 flat.call_at_the_point()
-            seeds = {name: library.make(joined(name, tangents)) for name in self._variables}
-            found = flat.pushforward(flat.own() if flat.jvp else flat.fresh(), seeds)
+            seeds = self._tangents(tangents)
+            outputs, found = flat.pushforward(flat.own() if flat.jvp else flat.fresh(), seeds)
             given = {
                 y: library.to_array(tangent) for y in self._outputs if (tangent := found.get(y)) is not None
             }
         still = {} if flat.jvp else {name: np.zeros_like(y) for name, y in self._outputs.items()}
         moved = real_parts(still | given)
         forms = (wrong_form("tangent", y, like, moved.get(y)) for y, like in self.cotangents.items())
-        return {}, next(filter(None, forms), moved)
+        return self._repeated(outputs), next(filter(None, forms), moved)
 
     def weigh(self, answer: Answer) -> Evidence:
-        return self._weigh(answer, self.function)
+        evidence = self.weigh_other_outputs(answer) if answer.only is None else None
+        return evidence or self._weigh(answer, self.function, self._manner.effort)
+
+    def glance_at(self, answer: Answer) -> Evidence:
+        return self._weigh(answer, self.function, Effort.LEAST)
+
+    def weigh_other_outputs(self, first: Answer) -> Evidence | None:
+        """Those that came with an answer, or with a reference the function's own."""
+        if self.flat.reference and self.flat.is_derived:  # They are gradients, which have been judged.
+            return None
+        if self.flat.reference:
+            return self._agreement.of_the_function or self._agreement.of(first.outputs, "reference")
+        return self._agreement.of(first.outputs, "function") if first.outputs else None
 
     def revisit(self, first: Answer) -> Evidence | None:
         """At another point, a gradient may be wrong for reasons that the caller's would never meet.
@@ -128,31 +157,54 @@ class FunctionSubject(Subject):
         """
         arrays = self.flat.elsewhere()
         claims = self.backward.claims_at(arrays, first.cotangents)
-        if claims is None or not are_equal(claims, first.gradients):
+        if claims is None or not are_equal(claims, first.gradients) or not any(map(np.any, claims.values())):
             return None
-        point = real_parts({name: arrays[name] for name in self.flat.variables})
-        there = self.function.at({name: x.astype(np.float64) for name, x in point.items()})
-        if first.measured(there, self.precisions, self.seed).agrees_on_the_whole(claims):
-            return None
-        return self._weigh(first, there)
+        return self._weigh(first, at_point(self.function, self.flat, arrays), Effort.LEAST)
 
     def derivatives(self) -> Iterator[Subject]:
         flat = replace(self.flat, variables=self._variables)
-        for mode in self._derived:
+        for mode in self._manner.derived:
             if mode == "reverse":
                 seeds = self.backward.seeds(self.cotangents)
             else:
                 parts = real_parts({name: flat.arrays[name] for name in flat.variables})
                 drawn = draw_cotangents(parts, self.dtypes, self.precisions, self.seed)
-                seeds = {name: flat.library.make(joined(name, drawn)) for name in flat.variables}
-            yield FunctionSubject(
-                flat.derivative(seeds, forward=mode == "forward"),
-                self.modes,
-                self.seed + 1,
-                derived=self._derived,
-                skipped=self._skipped,
-                may_be_empty=self._may_be_empty,
+                seeds = self._tangents(drawn)
+            derivative = flat.derivative(
+                seeds, forward=mode == "forward", with_outputs=self._manner.derives_outputs
             )
+            yield FunctionSubject(derivative, self.modes, self._manner, self.seed + 1)
+
+    def _tangents(self, parts: Arrays) -> Tensors:
+        """As the library takes them, for the variables that have one."""
+        still = {
+            name: np.zeros_like(x) for name, x in real_parts(self.flat.arrays).items() if name not in parts
+        }
+        names = [
+            name for name in self._variables if any(name + end in parts for end in ("", ".real", ".imag"))
+        ]
+        parts = still | dict(parts)
+        return {
+            name: self.flat.library.beside(joined(name, parts), self.flat.tensors[name]) for name in names
+        }
+
+    def _repeated(self, outputs: Tensors) -> Arrays:
+        """The outputs as a derivative has computed them, where those may be other than the function's."""
+        flat = self.flat
+        if flat.primal:
+            with answering("the derivative"):
+                outputs = flat.primal(flat.own())
+        elif not flat.library.repeats_outputs:
+            return {}
+        arrays = {name: flat.library.to_array(y) for name, y in outputs.items() if name in self._outputs}
+        for name, like in self._outputs.items() if outputs or flat.primal else ():
+            if malformed := wrong_form("output", name, like, arrays.get(name)):
+                raise UnansweredError(Evidence(malformed=malformed))
+        return real_parts(arrays)
+
+    @cached_property
+    def _agreement(self) -> Agreement:
+        return Agreement(self.flat, self.function, self._outputs, self._types[1], self._manner.accepted)
 
     @property
     def _variables(self) -> list[str]:
@@ -171,7 +223,8 @@ class FunctionSubject(Subject):
         flat = self.flat
         if not flat.watched[0]:  # No gradient depends on anything.
             raise UnansweredError(Evidence(may_be_empty=True))
-        results = (self.backward.outputs if "reverse" in self.modes else {}) or flat.watched[0]
+        is_traced = "reverse" in self.modes and not flat.library.repeats_outputs
+        results = (self.backward.outputs if is_traced else {}) or flat.watched[0]
         return {
             name: flat.library.to_array(y).copy() for name, y in results.items() if name not in self._untraced
         }
@@ -182,22 +235,34 @@ class FunctionSubject(Subject):
 
     @cached_property
     def _called(self) -> Function:
-        function = Reference(self.flat, real_parts(self._outputs), self._types[1]).best()
+        if self.flat.reference:
+            function = of_reference(self.flat, self._outputs, max(self.precisions.values()))
+        else:
+            function = Reference(self.flat, real_parts(self._outputs), self._types[1]).best()
         if function is None:
-            raise UnansweredError(_RANDOM)
+            raise UnansweredError(RANDOM)
         return function
 
-    def _weigh(self, answer: Answer, function: Function) -> Evidence:
+    def _weigh(self, answer: Answer, function: Function, effort: Effort) -> Evidence:
         if answer.malformed:
             return Evidence(malformed=answer.malformed)
         is_here = function is self.function and not answer.groups
-        gradient = answer.measured(function, self.precisions, self.seed)
-        scatter = partial(self._scatter, answer.cotangents) if is_here else dict
-        comparison = gradient.compare(answer.claims, only=answer.only, scatter=scatter)
+        gradient = answer.measured(function, self.precisions, self.seed, self._manner.accepted)
+        beside = partial(self._beside.claims, answer.cotangents) if is_here else lambda power: ()
+        comparison = gradient.compare(answer.claims, only=answer.only, beside=beside, effort=effort)
         unclear = comparison.fault or comparison.doubt or comparison.count(State.NO_SLOPE)
         if unclear and is_random(self._called, max(self.precisions.values())):
-            raise UnansweredError(_RANDOM)
-        is_first = is_here and answer.only is None
+            raise UnansweredError(RANDOM)
+        is_sound = (
+            not (comparison.fault or comparison.doubt)
+            and comparison.judged >= comparison.count(State.NO_SLOPE) > 0
+        )
+        if self._manner.doubts_nan and is_sound and any(np.isnan(x).any() for x in answer.claims.values()):
+            raise UnansweredError(
+                Evidence(invalid="the gradient is NaN where the function has no finite value or slope")
+            )
+        is_precise = self.flat.reference or (unclear and function.inside)
+        fault = comparison.fault if is_here and answer.only is None else None
         evidence = Evidence(
             gradients=comparison,
             coarser={
@@ -205,8 +270,10 @@ class FunctionSubject(Subject):
                 for x, it in self.precisions.items()
                 if x in self.dtypes and it > precision_of(self.dtypes[x])
             },
-            may_be_empty=self._may_be_empty,
-            at_unseen_kink=bool(is_first and comparison.fault and self._is_at_kink(comparison.fault)),
+            may_be_empty=self._manner.may_be_empty,
+            outputs_against="reference" if self.flat.reference else "oracle",
+            arguments=["rtol"] if is_precise else ["rtol", "reference"],
+            at_unseen_kink=bool(fault and self._beside.shows_a_kink(fault, self.cotangents)),
         )
         unasked = real_parts(
             {x: self.flat.arrays[x] for x in (*sorted(self.flat.unmarked), *(self.backward.left_out or ()))}
@@ -222,29 +289,3 @@ class FunctionSubject(Subject):
         moved = moving(self.flat, self.flat.variables) if self._untraced else set()
         outputs = {name: self.flat.watched[0][name] for name in self._untraced if name in moved}
         return {name: self.flat.library.to_array(y).size for name, y in outputs.items()}
-
-    def _scatter(self, cotangents: Arrays) -> Arrays:
-        """How far each claim moves among points within rounding of this one."""
-        nearby = [claims for _ in range(JITTER_DRAWS) if (claims := self._beside(cotangents))]
-        return (
-            {name: np.std([it[name].astype(np.float64) for it in nearby], axis=0) for name in nearby[0]}
-            if nearby
-            else {}
-        )
-
-    def _is_at_kink(self, fault: Discrepancy) -> bool:
-        """Whether the slope has a kink here, or the backward is right just beside the point."""
-        worst = fault.mismatch
-        if fault.kink or len(fault.members) > 1:
-            return bool(fault.kink) or worst.pattern == TIE
-        beside = self._beside(self.cotangents)
-        error = abs(float(beside[worst.name][worst.index]) - worst.expected) if beside else np.inf
-        return error < np.inf and not abs(worst.actual - worst.expected) <= _BETTER_BESIDE * error
-
-    def _beside(self, cotangents: Arrays) -> Arrays | None:
-        """The backward's answer at another point within rounding of this one, if it gives one."""
-        flat, parts = self.flat, real_parts(self.flat.arrays)
-        for name, x in real_parts({name: flat.arrays[name] for name in flat.variables}).items():
-            step = KINK_RADIUS * precision_of(x.dtype).eps * np.where(x == 0, 1, np.abs(x).astype(np.float64))
-            parts[name] = np.asarray(x + step * signed_uniform(self._rng, x.shape)).astype(x.dtype)
-        return self.backward.claims_at({name: joined(name, parts) for name in flat.arrays}, cotangents)

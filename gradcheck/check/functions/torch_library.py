@@ -58,6 +58,13 @@ class Torch(Library):
             return like
         return _in_place_of(like, tensor)
 
+    def beside(self, array: Array, tensor: Any, layout: Array | None = None) -> Any:
+        made = self.make(array, layout)
+        if not torch.is_tensor(tensor) or tensor.is_cpu:
+            return made
+        memory = made.as_strided((made.untyped_storage().nbytes() // made.element_size(),), (1,), 0)
+        return memory.to(tensor.device).as_strided(made.shape, made.stride(), made.storage_offset())
+
     def borrow(self, tensor: Any) -> None:
         if torch.is_tensor(tensor):
             self.loans.borrow(tensor)
@@ -65,6 +72,8 @@ class Torch(Library):
             super().borrow(tensor)
 
     def own(self, tensors: Tensors) -> Tensors:
+        if not tensors:
+            return tensors
         borrowed = {name: x for name, x in tensors.items() if self.loans.is_borrowed(x)}
         self.loans.renew(borrowed.values())
         others = super().own({name: x for name, x in tensors.items() if name not in borrowed})
@@ -157,10 +166,10 @@ class Torch(Library):
 
         return outputs, back
 
-    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> Tensors:
+    def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> tuple[Tensors, Tensors]:
         with forward_ad.dual_level():
             duals = {name: self._dual(tensors[name], tangent) for name, tangent in tangents.items()}
-            return {name: forward_ad.unpack_dual(y).tangent for name, y in run(tensors | duals).items()}
+            return {}, {name: forward_ad.unpack_dual(y).tangent for name, y in run(tensors | duals).items()}
 
     def _start(self, tensor: Any) -> tuple[Any, Any]:
         """Where a variable's gradient is read, and what the function gets for it."""

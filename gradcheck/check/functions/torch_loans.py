@@ -15,6 +15,8 @@ class Loans:
     def __init__(self) -> None:
         self._data: dict[int, tuple[Any, Any]] = {}
         """By identity: each tensor, and the memory that it came with."""
+        self._copies: dict[int, Any] = {}
+        """By identity: the memory that a tensor got from `renew`."""
         self._held: set[int] = set()
         self._running: list[tuple[Any, Any]] = []
         self._attributes: list[tuple[Any, Any]] = []
@@ -45,9 +47,15 @@ class Loans:
     def renew(self, tensors: Iterable[Any]) -> None:
         """Give borrowed tensors new memory with their own values. Those that shared theirs still do."""
         copies: dict[int, Any] = {}
+        tensors = [*tensors]
+        stale = {self.original(x).untyped_storage()._cdata for x in tensors if not self._is_intact(x)}
+        if not stale:
+            return
         for tensor in tensors:
             data = self.original(tensor)
             storage = data.untyped_storage()
+            if storage._cdata not in stale:
+                continue
             if storage._cdata not in copies:
                 copies[storage._cdata] = storage.clone()
             fresh = data.new_empty(0).set_(
@@ -55,6 +63,12 @@ class Loans:
             )
             fresh = fresh.conj() if data.is_conj() else fresh
             tensor.data = fresh._neg_view() if data.is_neg() else fresh
+            self._copies[id(tensor)] = tensor.data
+
+    def _is_intact(self, tensor: Any) -> bool:
+        """Whether it still has the memory that it last got, with its own values in it."""
+        copy = self._copies.get(id(tensor))
+        return copy is not None and tensor.is_set_to(copy) and torch.equal(copy, self.original(tensor))
 
     def watch(self, outside: Sequence[tuple[Any, Any]], call_again: Callable[[], object]) -> None:
         """Find running statistics among the tensors that a call has met, each given with its values before.
@@ -107,7 +121,9 @@ class Loans:
 def _is_unchanged(tensor: Any, before: Any) -> bool:
     if tensor.shape != before.shape or tensor.dtype != before.dtype:
         return True  # It has become another tensor, whose values cannot be put back.
-    return bool(((tensor == before) | ((tensor != tensor) & (before != before))).all())
+    return torch.equal(tensor, before) or bool(
+        ((tensor == before) | ((tensor != tensor) & (before != before))).all()
+    )
 
 
 def state_of(module: Any) -> Tensors:
@@ -121,3 +137,14 @@ def state_of(module: Any) -> Tensors:
     state = dict(module.named_parameters()) | dict(module.named_buffers())
     known = set(map(id, state.values()))
     return state | {name: value for name, value in plain.items() if id(value) not in known}
+
+
+def call_with_state(module: Any, state: Tensors, arguments: Sequence[Any]) -> Any:
+    """Run a module with the tensors of another where their names agree, and with copies of its others."""
+    own = {
+        name: x.detach().to(torch.float64 if x.is_floating_point() else x.dtype, copy=True)
+        for name, x in state_of(module).items()
+    }
+    return torch.func.functional_call(
+        module, {name: state.get(name, x) for name, x in own.items()}, tuple(arguments)
+    )

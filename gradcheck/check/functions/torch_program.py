@@ -5,7 +5,7 @@ Beside each storage that depends on a variable stands a shadow in float64, on wh
 """
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, cached_property, partial
 from typing import Any
@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from gradcheck.check.functions.libraries import Forward, Tensors
 from gradcheck.check.functions.programs import Interim, Paths, Survey, Visit
@@ -59,18 +59,25 @@ def _dispatching_to(handle: Handler) -> AbstractContextManager[object]:
 
 def _key(tensor: Any) -> int | None:
     """What tensors that share their memory have in common."""
-    has_memory = tensor.layout == torch.strided and not (tensor.is_nested or tensor._is_zerotensor())
-    return (
-        tensor.untyped_storage()._cdata if has_memory and type(tensor).__torch_dispatch__ is _PLAIN else None
-    )
+    is_plain = type(tensor).__torch_dispatch__ is _PLAIN and not (tensor.is_nested or tensor._is_zerotensor())
+    return torch._C._storage_address(tensor) if is_plain and torch._C._has_storage(tensor) else None  # type: ignore[attr-defined, unused-ignore]
 
 
-def _tensors(tree: Any) -> list[Any]:
-    return (
-        [tree]
-        if isinstance(tree, torch.Tensor)
-        else [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
-    )
+def _leaves(arguments: Iterable[Any]) -> Iterator[Any]:
+    """An operation's arguments and results nest no deeper than one list."""
+    for argument in arguments:
+        if isinstance(argument, list | tuple):
+            yield from argument
+        else:
+            yield argument
+
+
+def _tensors(arguments: Iterable[Any]) -> list[Any]:
+    return [x for x in _leaves(arguments) if isinstance(x, torch.Tensor)]
+
+
+def _results(result: Any) -> list[Any]:
+    return _tensors(result if isinstance(result, tuple) else [result])
 
 
 @cache
@@ -84,7 +91,9 @@ def _computes(func: Any) -> bool:
 class Surveyor:
     """Follows the variables through one call."""
 
-    def __init__(self, run: Forward, tensors: Tensors, variables: Sequence[str]) -> None:
+    def __init__(
+        self, run: Forward, tensors: Tensors, variables: Sequence[str], *, constants: bool = False
+    ) -> None:
         self._paths: dict[int | None, Paths] = {}
         self._seen: dict[int | None, Any] = {}
         self._count = len(variables)
@@ -94,8 +103,9 @@ class Surveyor:
         self._types: set[Precision | None] = set()
         self.is_followed = True
         """Whether every value that depends on a variable is a plain tensor."""
+        self._notes_constants = constants
         self.constants: list[tuple[object, list[Any]]] = []
-        """For each operation that depends on a variable, its floats that do not."""
+        """If they are asked for: for each operation that depends on a variable, its floats that do not."""
         self.outside: list[tuple[Any, Any]] = []
         """The tensors that were there before the call, each with a copy of its values then."""
         for index, name in enumerate(variables):
@@ -105,30 +115,34 @@ class Surveyor:
             self.outputs = run(tensors)
         floats = {name: y for name, y in self.outputs.items() if torch.is_tensor(y)}
         self.constants.append((None, self._unfollowed([*self.outputs.values()])))
-        ends = {name: self._paths_of(y) for name, y in floats.items()}
+        ends = {name: self._paths_of(y, _key(y)) for name, y in floats.items()}
         self.survey = Survey.of(variables, ends, self._sizes, filter(None, self._types))
 
     def _handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        inputs = _tensors((args, kwargs))
-        for x in inputs:
-            if (key := _key(x)) is not None and key not in self._seen:
+        followed = []
+        for x in _tensors((*args, *kwargs.values())):
+            if (key := _key(x)) in self._paths:
+                followed.append((x, key))
+            elif key is not None and key not in self._seen:
                 self._seen[key] = x
                 self.outside.append((x, x.detach().clone()))
-        followed = [x for x in inputs if _key(x) in self._paths]
-        sources = list(map(self._paths_of, followed)) if _computes(func) else []
-        if sources:
+        sources = [self._paths_of(x, key) for x, key in followed] if _computes(func) else []
+        if sources and self._notes_constants:
             # What an operation writes into may hold anything before, and is followed from here on.
-            written = _tensors([args[:1], kwargs.get("out")]) if func._schema.is_mutable else []
-            read = [x for x in tree_leaves((args, kwargs)) if not any(x is target for target in written)]
-            self.constants.append((func, self._unfollowed(read)))
+            written = _tensors([*args[:1], kwargs.get("out")]) if func._schema.is_mutable else []
+            given = _leaves((*args, *kwargs.values()))
+            self.constants.append(
+                (func, self._unfollowed([x for x in given if not any(x is y for y in written)]))
+            )
         result = func(*args, **kwargs)
-        for y in _tensors(result):
-            self._seen.setdefault(_key(y), y)
+        for y in _results(result):
             if sources:
                 self._mark(y, sources)
                 self._sizes.append(y.numel())
             elif followed and func.is_view:
-                self._view(func, followed[0], y)
+                self._view(func, followed[0][0], y)
+            else:
+                self._seen.setdefault(_key(y), y)
         return result
 
     def _view(self, func: Any, base: Any, view: Any) -> None:
@@ -139,8 +153,8 @@ class Surveyor:
         if id(base) in self._detached or (func is torch.ops.aten.detach.default and torch.is_grad_enabled()):
             self._detached[id(view)] = view
 
-    def _paths_of(self, tensor: Any) -> Paths:
-        paths = self._paths.get(_key(tensor), Paths())
+    def _paths_of(self, tensor: Any, key: int | None) -> Paths:
+        paths = self._paths.get(key) or Paths()
         return paths.detached(self._count) if id(tensor) in self._detached else paths
 
     def _mark(self, tensor: Any, sources: Sequence[Paths]) -> None:
@@ -161,6 +175,8 @@ class Surveyor:
 class TorchProgram:
     """`at(True)` gives new tensors at the point, and `at(False)` at another."""
 
+    is_compiled = False
+
     def __init__(
         self, run: Forward, at: Callable[[bool], Tensors], variables: Sequence[str], survey: Survey
     ) -> None:
@@ -170,7 +186,10 @@ class TorchProgram:
     def is_whole(self) -> bool:
         """What leaves the dispatcher and comes back looks like a constant, but changes with the point."""
         try:
-            calls = [Surveyor(self._run, self._at(is_own), self._variables) for is_own in (True, False)]
+            calls = [
+                Surveyor(self._run, self._at(is_own), self._variables, constants=True)
+                for is_own in (True, False)
+            ]
         except Exception:
             return False
         for (func, here), (other, there) in zip(*(call.constants for call in calls), strict=False):
@@ -204,7 +223,9 @@ class _Shadows:
         self._count, self._links, self._was_by_hand = 0, 0, False
 
     def handle(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if not _computes(func) or not any(_key(x) in self._memory for x in _tensors((args, kwargs))):
+        if not _computes(func) or not any(
+            _key(x) in self._memory for x in _tensors((*args, *kwargs.values()))
+        ):
             return func(*args, **kwargs)
         writes = func._schema.is_mutable
         wide_args, wide_kwargs = tree_map(lambda x: self.wide(x, copy=writes), (args, kwargs))
@@ -217,7 +238,7 @@ class _Shadows:
         by_hand = not torch.is_grad_enabled()
         self._links += by_hand and not self._was_by_hand
         self._was_by_hand = by_hand
-        pairs = list(zip(_tensors(result), _tensors(precise), strict=True))
+        pairs = list(zip(_results(result), _results(precise), strict=True))
         decides = not any(rounded.dtype in _PRECISIONS for rounded, _ in pairs)
         for rounded, wide in pairs:
             interim = Interim(

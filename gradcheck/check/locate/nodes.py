@@ -168,7 +168,14 @@ class Nodes:
         """The innermost node of a call that fails alone, and whether the call passes."""
         try:
             piece, feeds = excerpt_of(self.model, call, call.varying)
-            problem = Problem(piece, feeds, call.varying, self.problem.seed, may_be_empty=True)
+            problem = Problem(
+                piece,
+                feeds,
+                call.varying,
+                self.problem.seed,
+                may_be_empty=True,
+                accepted=self.problem.accepted,
+            )
             evidence = self._alone(problem)
         except (InputError, UntypedError):
             return None, False
@@ -203,7 +210,14 @@ class Nodes:
         piece, feeds = excerpt(self.model, nodes, values, [name], outputs)
         pins = {f"{key}'": pin for key, pin in pins.items()}
         return Problem(
-            piece, feeds, [name], self.problem.seed, cotangents=cotangents, pins=pins, may_be_empty=True
+            piece,
+            feeds,
+            [name],
+            self.problem.seed,
+            cotangents=cotangents,
+            pins=pins,
+            may_be_empty=True,
+            accepted=self.problem.accepted,
         )
 
 

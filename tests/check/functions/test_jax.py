@@ -1,6 +1,8 @@
 """JAX's own transformations as the thing under test, with x64 off."""
 
-import inspect
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,7 +12,6 @@ from gradcheck import gradcheck
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
-check_grads = pytest.importorskip("gradcheck.jax").check_grads
 
 X = np.float32([0.5, -1.0, 2.0])
 
@@ -65,26 +66,74 @@ def test_complex_values_follow_jaxs_convention():
     assert quietly(jnp.exp, (z,), vjp=lambda g, z: g * jnp.exp(z).conj()).status == "fail"
 
 
+def test_an_argument_whose_memory_is_donated_stays_with_its_caller():
+    x = jnp.asarray(X)
+    assert gradcheck(jax.jit(jnp.sin, donate_argnums=0), (x,)) and not x.is_deleted()
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit])
+@pytest.mark.parametrize("role", ["function", "both", "reference"])
+def test_float64_leaves_no_state_behind_that_breaks_a_numpy_index(wrap, role):
+    places, weights = np.array([0, 2]), np.array([0.5, 3.0])
+
+    def plain(x):
+        return jnp.sin(x[places]) * weights
+
+    fn = wrap(plain) if role != "reference" else lambda x: jnp.sin(x[::2]) * jnp.array([0.5, 3])
+    reference = None if role == "function" else wrap(lambda x: plain(x))
+    assert gradcheck(fn, (jnp.asarray(X),), reference=reference)
+    assert jax.grad(lambda x: plain(x).sum())(X).dtype == jax.jit(lambda x: plain(x))(X).dtype == np.float32
+
+
+def test_a_loop_that_takes_no_float64_is_still_measured_in_it():
+    def fn(x, sine):
+        return jax.lax.fori_loop(0, 3, lambda _, y: sine(y + x), jnp.zeros(3, np.float32))
+
+    assert gradcheck(lambda x: fn(x, jnp.sin), (jnp.asarray(X),)).judged == 3
+    assert quietly(lambda x: fn(x, with_vjp(1.0001)), (jnp.asarray(X),)).reason == "imprecise"
+
+
+@pytest.mark.parametrize("forward_ad", [False, True])
+def test_a_rule_must_give_the_functions_own_output(forward_ad):
+    sine = jax.custom_jvp(lambda x: jnp.sin(x))
+    sine.defjvp(lambda xs, ts: (jnp.sin(xs[0]) + 0.01, jnp.cos(xs[0]) * ts[0]))
+    result = quietly(sine, (jnp.asarray(X),), forward_ad=forward_ad)
+    assert result.reason == "forward" and "another output than the function" in result.message
+
+
+def test_tensors_stay_on_their_devices():
+    program = """
+import jax, jax.numpy as jnp, numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from gradcheck import gradcheck
+from gradcheck.jax import check_grads
+
+def recording(fn):
+    def run(*arrays):
+        seen.update(frozenset(x.devices()) for x in arrays if not isinstance(x, jax.core.Tracer))
+        return fn(*arrays)
+    return run
+
+for place in jax.devices()[2], NamedSharding(Mesh(jax.devices()[1:3], "rows"), PartitionSpec("rows")):
+    x, w = (jax.device_put(np.float32(values), place) for values in ([1, 2, 3, 4], [0.5, -1, 2, 3]))
+    seen = set()
+    kernel = recording(lambda x, w: jnp.sin(x) * w * (float(x[0]) < 100))  # It cannot be traced.
+    vjp = recording(lambda g, x, w: (g * jnp.cos(x) * w, g * jnp.sin(x)))
+    jvp = lambda t, x, w: recording(lambda a, b: a * jnp.cos(x) * w + b * jnp.sin(x))(*t)
+    assert gradcheck(kernel, (x, w), vjp=vjp, jvp=jvp)
+    assert gradcheck(kernel, (x, w), vjp=vjp, reference=kernel)
+    check_grads(recording(lambda x: jnp.sin(x) * w), (x,), 2)
+    assert seen == {frozenset(x.devices())}, seen
+"""
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": "3"}
+    done = subprocess.run(
+        [sys.executable, "-W", "error::UserWarning", "-c", program], env=environment, capture_output=True
+    )
+    assert done.returncode == 0, done.stderr.decode()
+
+
 def test_draws_from_a_fixed_key_are_the_same_function():
     def dropout(x):
         return x * jax.random.bernoulli(jax.random.key(0), 0.8, x.shape)
 
     assert gradcheck(dropout, (jnp.ones(20),)).judged == 20
-
-
-def test_the_drop_in_has_jaxs_signature_and_exception():
-    from jax import test_util
-
-    ours, theirs = (inspect.signature(it).parameters.values() for it in (check_grads, test_util.check_grads))
-    assert [(it.name, it.default) for it in ours] == [(it.name, it.default) for it in theirs]
-    assert check_grads(jnp.sin, (X,), 2, modes=("fwd", "rev", "lin"), atol=0, eps=1) is None
-    assert check_grads(with_vjp(1), (0.5,), order=3, modes=["rev"]) is None
-    with pytest.raises(AssertionError, match="gradient of x"):
-        check_grads(with_vjp(1.001), (X,), 1, modes=["rev"], rtol=1)
-
-    flat = with_jvp(lambda x: jax.lax.stop_gradient(jnp.cos(x)))
-    check_grads(flat, (X,), 1)
-    with pytest.raises(AssertionError, match="second order"):
-        check_grads(flat, (X,), 2, modes=["fwd"])
-    with pytest.raises(ValueError, match="modes"):
-        check_grads(jnp.sin, (X,), 1, modes=["forward"])

@@ -205,3 +205,17 @@ def test_a_reentrant_checkpoint_is_refused_by_name():
 def test_a_gross_fault_is_not_called_imprecise_for_its_smallest_elements():
     result = gradcheck(lambda x: scaled(1.02)(x).cumsum(1), normal(30, 30).float(), raise_exception=False)
     assert result.reason == "wrong-value"
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize(("factor", "wanted"), [(1, "pass"), (1.01, "fail")])
+def test_a_singularity_that_the_function_never_leaves_excuses_nothing(factor, wanted, dtype):
+    a, b = (torch.linalg.qr(normal(4, 2, seed=seed)).Q.to(dtype) for seed in (0, 1))
+    assert status(lambda a, b: torch.linalg.pinv(scaled(factor)(a) @ b.T, rtol=1e-4), (a, b)) == wanted
+
+
+def test_a_jump_in_another_argument_excuses_nothing():
+    def loss(x, target):
+        return scaled(1.01)(x).exp() - target * x + (target > 1) / 10
+
+    assert status(loss, (torch.tensor([4.0, 3.5]), torch.tensor([0.9, 1.5]))) == "fail"

@@ -1,6 +1,5 @@
 """PyTorch's own autograd as the thing under test, through `gradcheck()` and the drop-ins."""
 
-import inspect
 from itertools import count
 
 import pytest
@@ -141,7 +140,7 @@ def test_an_argument_that_is_not_marked_may_go_without_a_gradient():
 
     x, k = torch.randn(3), torch.randn(3)
     assert quietly(Scale.apply, (x, k)).status == "fail"
-    assert gradcheck(Scale.apply, (x.requires_grad_(), k), order=2).unjudged_tensors == ("x1",)
+    assert gradcheck(Scale.apply, (x.requires_grad_(), k), order=2).unjudged_tensors == ("k",)
 
 
 def test_a_detached_result_is_a_wrong_gradient():
@@ -259,42 +258,6 @@ def test_tied_recurrent_and_frozen_parameters():
     assert gradcheck(nn.Embedding(4, 2), (torch.tensor([0, 3, 0]),), weights=True).judged == 8
 
 
-@pytest.mark.parametrize("name", ["gradcheck", "gradgradcheck"])
-def test_the_drop_ins_have_pytorchs_signatures(name):
-    ours, theirs = (
-        inspect.signature(getattr(it, name)).parameters.values() for it in (drop_in, torch.autograd)
-    )
-    assert [(it.name, it.kind, it.default) for it in ours] == [
-        (it.name, it.kind, it.default) for it in theirs
-    ]
-
-
-def test_the_drop_ins_give_pytorchs_results_and_exception():
-    x, wrong = torch.randn(4, requires_grad=True), square(lambda g, x: 2.001 * g * x).apply
-    assert drop_in.gradcheck(square().apply, x, eps=1, atol=0, check_forward_ad=True) is True
-    assert drop_in.gradcheck(torch.mul, (x, torch.randn(4)), check_batched_grad=True) is True
-    assert drop_in.gradcheck(wrong, (x,), atol=1, raise_exception=False) is False
-    with pytest.raises(torch.autograd.gradcheck.__globals__["GradcheckError"], match="gradient of x"):
-        drop_in.gradcheck(wrong, (x,))
-    assert drop_in.gradcheck(wrong, (x,), check_backward_ad=False, check_forward_ad=True)
-    assert drop_in.gradcheck(torch.sin, torch.zeros(0, requires_grad=True))
-
-    flat = square(lambda g, x: 2 * g * x.detach()).apply
-    assert drop_in.gradgradcheck(torch.sin, (x,), gen_non_contig_grad_outputs=True, check_fwd_over_rev=True)
-    assert drop_in.gradgradcheck(torch.sin, (x,), torch.randn(4, requires_grad=True))
-    assert drop_in.gradgradcheck(flat, (x,), raise_exception=False) is False
-
-
-def test_the_drop_in_refuses_by_name():
-    x = torch.randn(2, 2, requires_grad=True)
-    with pytest.raises(ValueError, match="check_batched_forward_grad"):
-        drop_in.gradcheck(torch.sin, x, check_forward_ad=True, check_batched_forward_grad=True)
-    with pytest.raises(ValueError, match="require gradient"):
-        drop_in.gradcheck(torch.sin, x.detach())
-    with pytest.raises(ValueError, match="masked"):
-        drop_in.gradcheck(torch.sparse.sum, x.detach().to_sparse().requires_grad_())
-
-
 def test_arguments_that_the_function_takes_from_its_closure_are_moved_in_place():
     layer, x = nn.Linear(3, 2).double(), torch.randn(4, 3, dtype=torch.float64)
     before, wrong = layer.weight.clone(), square(lambda g, x: g * x).apply
@@ -314,3 +277,40 @@ def test_saturated_attention_takes_fewer_calls_than_one_for_each_element(factor)
 
     assert quietly(attention, args).status == ("pass" if factor == 1 else "fail")
     assert next(calls) < args[0].numel()
+
+
+def test_messages_name_the_arguments_of_an_autograd_function_and_of_a_custom_op():
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(values, gain):
+            return values * gain
+
+        @staticmethod
+        def setup_context(ctx, inputs, output):
+            ctx.save_for_backward(*inputs)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[1], 2 * g * ctx.saved_tensors[0]
+
+    schema = "(Tensor values, Tensor gain) -> Tensor"
+    op = torch.library.custom_op("gradcheck_tests::scale", Scale.forward, mutates_args=(), schema=schema)
+    op.register_autograd(Scale.backward, setup_context=Scale.setup_context)
+    packet, arguments = torch.ops.gradcheck_tests.scale, (torch.randn(3), torch.randn(3))
+    for fn in (Scale, Scale.apply, op, packet, packet.default):
+        assert quietly(fn, arguments).tensor == "gain"
+        assert gradcheck(fn, arguments, wrt="values")
+
+
+def test_many_leaves_take_no_more_calls_than_few():
+    def calls_for(leaves):
+        calls = count()
+
+        def fn(tensors):
+            next(calls)
+            return [x.sin() for x in tensors]
+
+        assert gradcheck(fn, ([torch.rand(4, dtype=torch.float64) + 2 for _ in range(leaves)],))
+        return next(calls)
+
+    assert calls_for(100) <= calls_for(10) + 2 < 4 * 10
