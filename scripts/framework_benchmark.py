@@ -3,57 +3,80 @@
 Usage: python scripts/framework_benchmark.py torch|jax [--samples N] [--slice N] [--only NAME ...] [--seed N]
 
 Each function is checked in float64 and float32 with its right gradient, with that gradient times 1.01, and
-with its largest element 1 % off, beside the framework's own checker. OpInfo needs the package expecttest.
+with its largest element 1 % off, after the framework's own checker. OpInfo needs the package expecttest.
 """
 
 import argparse
+import gc
 import random
 import time
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from functools import partial
 from importlib import import_module
 
 from frameworks import DTYPES, TWINS, Sample
 
 from gradcheck import gradcheck
+from gradcheck.check.functions.drop_in import is_deferring
+from gradcheck.stand_in import replacing
 
 STATUSES = ("pass", "fail", "inconclusive", "other")
 # Seconds.
-SLOW = 5
+SLOW, LONG = 5, 1
 
 
 def timed(check: Callable[[], str]) -> tuple[str, float]:
-    started = time.perf_counter()
+    started = time.process_time()
     try:
         outcome = check()
     except Exception as error:
         outcome = f"raised {type(error).__name__}: {error}"
-    return outcome, time.perf_counter() - started
+    return outcome, time.process_time() - started
 
 
-def run(samples: Iterable[Sample], faults: dict[str, str], seed: int, peer: bool = True) -> int:
+def with_gradcheck(seed: int, sample: Sample, fn: Callable[..., object]) -> str:
+    return str(gradcheck(fn, sample.args, seed=seed, raise_exception=False))
+
+
+def with_drop_in(sample: Sample, fn: Callable[..., object]) -> str:
+    """The very call that the peer gets. Outside this, the replaced checkers pass each call on to theirs."""
+    token = is_deferring.set(False)
+    try:
+        return sample.peer(fn)
+    finally:
+        is_deferring.reset(token)
+
+
+def run(
+    samples: Iterable[Sample], faults: dict[str, str], check: Callable[..., str], peer: bool, twins: bool
+) -> int:
     """Print each verdict that is not as it should be, and the table. Returns the number of bad ones."""
     counts, seconds, slowest, bad, names = defaultdict(Counter), defaultdict(Counter), (0.0, ""), 0, set()
+    worst = (0.0, "none")
     for sample in samples:
         names.add(sample.name)
-        for twin in TWINS if sample.has_gradient else TWINS[:1]:
+        for twin in TWINS if sample.has_gradient and twins else TWINS[:1]:
             fn, row = sample.twin(twin), (sample.dtype, twin)
-            ours, spent = timed(lambda: str(gradcheck(fn, sample.args, seed=seed, raise_exception=False)))  # noqa: B023
+            theirs, taken = timed(partial(sample.peer, fn)) if peer else ("", 0.0)
+            ours, spent = timed(partial(check, sample, fn))
             status = next((it for it in STATUSES if ours.startswith(it)), "other")
-            counts[row][status] += 1
-            seconds[row]["ours"] += spent
+            counts[row].update({status: 1, "peer": theirs == "pass"})
+            seconds[row].update(ours=spent, peer=taken)
             slowest = max(slowest, (spent, f"{sample}, {twin}"))
-            if peer:
-                theirs, taken = timed(lambda: sample.peer(fn))  # noqa: B023
-                counts[row]["peer"] += theirs == "pass"
-                seconds[row]["peer"] += taken
+            if theirs == "pass" and twin == "right":
+                seconds[sample.dtype].update(ours=spent, peer=taken)
+                worst = max(worst, (spent / taken, str(sample))) if spent > LONG else worst
             listed = (
                 twin == "right"
                 and status == "fail"
                 and faults.get(sample.name, faults.get(f"{sample.name} {sample.dtype}"))
             )
-            is_bad = status == "other" or (status == ("fail" if twin == "right" else "pass") and not listed)
+            is_wrong = status == ("fail" if twin == "right" else "pass") and not listed
+            # A drop-in may leave a call to its peer.
+            is_bad = status == "other" or (is_wrong and not (check is with_drop_in and theirs == status))
             bad += is_bad
             if spent > SLOW:
                 print(f"slow: {sample}, {twin}: {spent:.1f} s", flush=True)
@@ -77,6 +100,10 @@ def run(samples: Iterable[Sample], faults: dict[str, str], seed: int, peer: bool
             f"{ratio:.2f}",
         ]
         print("| " + " | ".join(map(str, cells)) + " |")
+    if peer:
+        ratios = (f"{seconds[dtype]['ours'] / seconds[dtype]['peer']:.2f} in {dtype}" for dtype in DTYPES)
+        print(f"\nright gradients that the peer passes, time over its time: {', '.join(ratios)}")
+        print(f"the worst of those that take over {LONG} s: {worst[0]:.0f}, {worst[1]}")
     print(f"\nslowest check: {slowest[0]:.1f} s, {slowest[1]}\nfalse alarms, misses and exceptions: {bad}")
     return bad
 
@@ -89,14 +116,21 @@ def main() -> int:
     parser.add_argument("--only", nargs="+", metavar="NAME")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--no-peer", action="store_true")
+    parser.add_argument("--no-twins", action="store_true", help="check only the right gradients")
+    parser.add_argument("--drop-in", action="store_true", help="in place of gradcheck()")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     source = import_module(f"frameworks.{options.framework}_samples")
+    import_module(f"gradcheck.{options.framework}")
+    gc.freeze()  # Or some check would pay for a collection of all that the framework has loaded.
     names = options.only or source.names()
     if options.slice:
         names = sorted(random.Random(options.seed).sample(names, options.slice))
     samples = (sample for name in names for sample in source.samples(name, options.samples, options.seed))
-    return int(run(samples, source.FAULTS, options.seed, not options.no_peer) > 0)
+    with replacing(lambda outcome, why: None) if options.drop_in else nullcontext():
+        is_deferring.set(options.drop_in)
+        check = with_drop_in if options.drop_in else partial(with_gradcheck, options.seed)
+        return int(run(samples, source.FAULTS, check, not options.no_peer, not options.no_twins) > 0)
 
 
 if __name__ == "__main__":

@@ -78,7 +78,11 @@ def table(trials: Sequence[Trial]) -> str:
         ]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     flaws = Counter(trial.flaw for trial in trials if trial.flaw)
-    return "\n".join([*lines, "", *(f"Set apart, {flaw}: {count}" for flaw, count in flaws.most_common())])
+    notes = [f"Set apart, {flaw}: {count}" for flaw, count in flaws.most_common()]
+    notes.append(
+        f"Solvers that are `imprecise` without an rtol: {sum(trial.needed_rtol for trial in trials)}"
+    )
+    return "\n".join([*lines, "", *notes])
 
 
 def main() -> int:

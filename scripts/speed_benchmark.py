@@ -81,6 +81,29 @@ def checks() -> Iterator[Row]:
     yield check_row((512, 256, 1024), fast=True)
 
 
+def leaves() -> Iterator[Row]:
+    import torch
+
+    def check(count: int, dtype: torch.dtype, factor: float) -> Callable[[], object]:
+        tensors = {f"w{index}": torch.randn(4, 4, dtype=dtype) for index in range(count)}
+
+        def loss(weights):
+            first, *others = weights.values()
+            return sum(w.sin().sum() for w in [factor * first + (1 - factor) * first.detach(), *others])
+
+        def run() -> None:
+            assert gradcheck(loss, (tensors,), raise_exception=False).status == (
+                "pass" if factor == 1 else "fail"
+            )
+
+        return run
+
+    for dtype, factor in ((torch.float64, 1), (torch.float32, 1), (torch.float32, 1.01)):
+        many, few = timed(check(1000, dtype, factor), check(100, dtype, factor), repeats=3)
+        work = f"`gradcheck()` on 1,000 leaves, {str(dtype).removeprefix('torch.')}"
+        yield work + ", one of them wrong" * (factor != 1), many, "ten times 100 leaves", 10 * few
+
+
 def chain(length: int) -> onnx.ModelProto:
     steps = (("Tanh", 1), ("Mul", 2), ("Sin", 1), ("Add", 2))
     nodes = [
@@ -179,6 +202,7 @@ GROUPS = {
     "suite": suite,
     "plugin": plugin,
     "checks": checks,
+    "leaves": leaves,
     "differentiate": differentiation,
     "training": training,
 }

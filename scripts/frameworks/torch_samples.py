@@ -16,7 +16,7 @@ from frameworks import DTYPES, LEAST_GRADIENT, Sample
 # Faults of PyTorch, by operator or by operator and dtype. tests/scripts confirms each with PyTorch alone.
 FAULTS = {
     "as_strided_scatter": "the gradient of the input is kept where it is overwritten, and dropped elsewhere",
-    "matrix_exp": "it loses digits as its cotangent grows: 1 % in float32 under loss scaling",
+    "matrix_exp float32": "it loses digits as its cotangent grows: 1 % in float32 under loss scaling",
     "native_group_norm": "the gradients through mean and rstd are dropped unless the first output is used",
     "nn.functional.hardsigmoid float64": "its slope is float32's 1/6",
     **dict.fromkeys(

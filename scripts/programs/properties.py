@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -22,6 +23,8 @@ Judge = Callable[..., Result]
 # A program takes about three times as long in PyTorch as in the first two, and twenty times in JAX.
 _FORM_SHARES = {"onnx": 0.43, "numpy": 0.39, "torch": 0.17, "jax": 0.01}
 _VARIED_SHARE = 0.4
+# A solver's gradient is off by up to this many times its tolerance.
+SOLVER_MARGIN = 10
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,7 @@ class Trial:
     program: Program
     flaw: str | None = None
     """Why the engine's own answer is far off. The judge is then not asked."""
+    needed_rtol: bool = False
     verdicts: list[Verdict] = field(default_factory=list)
 
 
@@ -99,8 +103,17 @@ def tried(trial: Trial, judge: Judge = gradcheck) -> Trial:
     rng = np.random.default_rng([trial.seed, 1])
 
     def ask(form: Form) -> Result:
+        check = partial(
+            judge, form.subject, form.inputs, seed=trial.seed, raise_exception=False, **form.options
+        )
         try:
-            return judge(form.subject, form.inputs, seed=trial.seed, raise_exception=False, **form.options)
+            result = check()
+            # A solver that never changes its number of steps is another function than its implicit gradient
+            # is for. Its caller is told so, and states its tolerance.
+            if rtol := _advised_rtol(trial, result):
+                trial.needed_rtol = True
+                return check(rtol=rtol)
+            return result
         except Exception as error:
             return Result("error", "exception", f"gradcheck() raised {error!r}")
 
@@ -116,6 +129,12 @@ def tried(trial: Trial, judge: Judge = gradcheck) -> Trial:
     if right and rng.random() < _VARIED_SHARE:
         verdicts.append(_on_change(trial, rng, ask))
     return replace(trial, verdicts=list(filter(None, verdicts)))
+
+
+def _advised_rtol(trial: Trial, result: Result) -> float:
+    tolerances = [node.settings.get("tolerance", 0) for node in trial.program.nodes]
+    is_slight = result.reason == "imprecise" and trial.form != "onnx"
+    return SOLVER_MARGIN * max(tolerances) if is_slight else 0
 
 
 def _accuses(result: Result) -> bool:

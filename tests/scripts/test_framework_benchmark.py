@@ -51,11 +51,10 @@ def test_native_group_norm_drops_the_gradient_of_its_mean(torch):
     assert slopes(torch, mean, [1, 2]) == ([0, 0], [0.5, 0.5])
 
 
-@pytest.mark.parametrize(("dtype", "least"), [("float32", 1e-3), ("float64", 1e-12)])
-def test_matrix_exp_loses_digits_under_loss_scaling(torch, dtype, least):
-    x = torch.tensor([[0.5, 1], [0, 0.25]], dtype=getattr(torch, dtype), requires_grad=True)
+def test_matrix_exp_loses_digits_under_loss_scaling(torch):
+    x = torch.tensor([[0.5, 1], [0, 0.25]], requires_grad=True)
     plain, scaled = (torch.autograd.grad(x.matrix_exp().sum() * scale, x)[0] / scale for scale in (1, 2**16))
-    assert (scaled / plain - 1).abs().max() > least
+    assert (scaled / plain - 1).abs().max() > 1e-3
 
 
 def test_hardsigmoid_has_float32s_slope(torch):

@@ -29,6 +29,14 @@ def test_no_verdict_on_a_random_program_is_wrong(form, seeds):
     assert f"| {form} | " in done.stdout
 
 
+def test_functions_that_round_out_of_sight_are_not_accused():
+    seeds = "2197", "2391", "6219", "7831", "8034", "8865", "9382", "9432"
+    done = subprocess.run(
+        [sys.executable, SCRIPTS / "random_programs.py", "--only", *seeds], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and done.stdout.count("    right, ") == len(seeds), done.stdout + done.stderr
+
+
 def truth_of(programs, x, build, cotangent):
     program = programs.program.Program()
     program.outputs = [build(program.add, program.input(x, x.dtype))]
