@@ -133,13 +133,12 @@ class Screen(Sampler):
         ):
             self.findings.is_leaning = True
             return direction, self._confirm(direction, nearest, claimed, share, 0.0)
-        if is_sign:
+        # Terms of the size of the outputs may cancel, and leave that much.
+        terms = min(scale.identity, self.differences.projection.largest)
+        if is_sign and distance > tolerance.rounding(terms, precision):
             slight = tolerance.PASSING_SHARE * precision.resolution * share * nearest.scale[0]
             absolute = replace(self.differences.accepted, rtol=0).at_most(direction, self.findings.gradients)
-            cancelled = tolerance.rounding(
-                min(scale.identity, self.differences.projection.largest), precision
-            )
-            self.findings.is_suspected |= bool(distance > slight + cancelled + nearest.accepted[0] + absolute)
+            self.findings.is_suspected |= bool(distance > slight + nearest.accepted[0] + absolute)
             self._goes_on |= self.findings.is_suspected or not self.function.is_costly
         return None
 
