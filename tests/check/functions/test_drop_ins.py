@@ -253,3 +253,15 @@ def test_a_tolerance_may_be_given_for_an_outputs_type():
     turn.defjvp(lambda xs, ts: (turn(*xs), 1.01j * ts[0] * turn(*xs)))
     with pytest.warns(UnconfirmedWarning):
         for_jax.check_grads(turn, (X,), 1, ["fwd"], rtol={np.complex64: 0.05})
+
+
+def test_an_empty_input_and_forward_mode_alone_are_confirmed():
+    assert for_torch.gradcheck(torch.sin, torch.zeros(0, requires_grad=True))
+    assert for_torch.gradcheck(torch.sin, leaf(), eps=1, atol=0, check_forward_ad=True) is True
+    assert for_torch.gradcheck(torch.sin, leaf(), check_backward_ad=False, check_forward_ad=True)
+
+
+def test_a_sparse_input_that_is_not_masked_is_left_to_the_peer():
+    x = torch.rand(2, 2, dtype=torch.float64).to_sparse().requires_grad_()
+    with pytest.warns(UnconfirmedWarning, match="masked"):
+        assert for_torch.gradcheck(torch.sparse.sum, x)
