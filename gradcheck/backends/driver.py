@@ -11,7 +11,7 @@ import onnx
 from gradcheck.backends.builtin import Mode
 from gradcheck.backends.loading import import_module, load, offers
 from gradcheck.backends.values import Value, Values, by_name, to_value
-from gradcheck.errors import BackendCrashError, BackendError, UnsupportedError
+from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 from gradcheck.phrases import bounded
 from gradcheck.protos import copy_of, output_names
 
@@ -26,6 +26,8 @@ class Driver(Protocol):
     version: str
     modes: tuple[Mode, ...]
     """The default first."""
+    default_modes: tuple[Mode, ...]
+    """Those that the suite runs if none is stated."""
     can_prepare: bool
     can_vjp: bool
 
@@ -65,6 +67,13 @@ class LocalDriver:
             ("forward", offers(self._backend, "jvp")),
         ]
         self.modes: tuple[Mode, ...] = tuple(dict.fromkeys(mode for mode, offered in served if offered))
+        wanted = getattr(self._backend, "default_modes", self.modes[:1])
+        if not (isinstance(wanted, tuple | list) and wanted and all(mode in self.modes for mode in wanted)):
+            raise InputError(
+                f"the default_modes of backend {self.name!r} must be a tuple of some of its modes "
+                f"({', '.join(self.modes)}), not {bounded(repr(wanted))}"
+            )
+        self.default_modes: tuple[Mode, ...] = tuple(dict.fromkeys(wanted))
 
     def prepare(self, model: onnx.ModelProto) -> Runner:
         names = output_names(model)

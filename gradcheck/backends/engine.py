@@ -62,6 +62,8 @@ class Engine(AbstractContextManager["Engine"]):
         self.name = driver.name
         self.version = driver.version
         self.mode = mode
+        self.default_modes = driver.default_modes
+        """The modes that the suite runs if none is stated."""
         self.can_run = driver.can_prepare
         """Whether `run` and `prepare` are available: a backend may have only a `vjp`."""
         self.has_vjp = driver.can_vjp
@@ -156,9 +158,9 @@ def open_backend(
 ) -> Engine:
     """Open a backend: a built-in or registered name, `module[:attribute]`, a class, an object or a `Command`.
 
-    `mode` defaults to `native` if the backend has a `vjp`, else `lowered`. With `isolated`, or another
-    interpreter in `python`, it runs in a worker process, where each call may take `timeout` seconds.
-    So does a command.
+    `mode` defaults to the first of the backend's `default_modes`. Without those it is `native` if the backend
+    has a `vjp`, else `lowered`. With `isolated`, or another interpreter in `python`, it runs in a worker
+    process, where each call may take `timeout` seconds. So does a command.
     `imports` are modules to import first, in the process that runs the backend.
     """
     if mode is not None and mode not in get_args(Mode):
@@ -188,7 +190,7 @@ def open_backend(
         raise InputError(
             f"backend {driver.name!r} {lack}, so its {modes} {' and '.join(map(repr, driver.modes))}"
         )
-    return Engine(driver, mode or driver.modes[0])
+    return Engine(driver, mode or driver.default_modes[0])
 
 
 def _by_gradient_node(

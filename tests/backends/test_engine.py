@@ -237,3 +237,15 @@ def test_an_operator_or_version_that_the_reference_lacks_is_unsupported(call, pa
     model = parse(f"(float[2] x) => (float[1, 2] y) <int8[1, 2] q = {{1, 2}}> {{ y = {call} }}")
     with pytest.raises(UnsupportedError):
         open_backend("reference").run(model, X)
+
+
+def test_a_backend_may_name_the_modes_that_run_by_default():
+    def both(**more):
+        return SimpleNamespace(vjp=lambda *_: None, jvp=lambda *_: None, **more)
+
+    assert open_backend(both()).default_modes == ("native",)
+    engine = open_backend(both(default_modes=("forward", "native")))
+    assert (engine.mode, engine.default_modes) == ("forward", ("forward", "native"))
+    for wrong in ("native", (), ("lowered",)):
+        with pytest.raises(InputError, match="default_modes .* must be a tuple of some of its modes"):
+            open_backend(both(default_modes=wrong))

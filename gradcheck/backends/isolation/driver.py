@@ -39,6 +39,7 @@ class IsolatedDriver(ABC):
     name: str
     version: str
     modes: tuple[Mode, ...]
+    default_modes: tuple[Mode, ...]
     can_prepare: bool
     can_vjp: bool
     _is_worker: bool
@@ -137,7 +138,11 @@ class IsolatedDriver(ABC):
                 f'{protocol.quoted(protocol.line_of(answer))}, which needs a "name", and "modes" that '
                 f"list some of {', '.join(get_args(Mode))}"
             )
-        self.name, self.modes = bounded_line(answer["name"]), tuple(known)
+        self.name, self.modes = bounded_line(answer["name"]), tuple(dict.fromkeys(known))
+        if self._is_worker:
+            self.default_modes = tuple(answer["default_modes"])
+        else:
+            self.default_modes = self.modes if answer.get("graph") is True else self.modes[:1]
         self.version = bounded_line(str(answer.get("version") or UNKNOWN_VERSION))
 
     def _ask_for(self, request: Message, wanted: Wanted) -> list[Values]:

@@ -36,7 +36,7 @@ class _Server:
     def _start(self, request: Message) -> Message:
         # What comes off the channel is this process's own, so there is nothing to protect.
         self._driver = LocalDriver(request["backend"], request["imports"], copy=False)
-        facts = "name", "version", "modes", "can_prepare", "can_vjp"
+        facts = "name", "version", "modes", "default_modes", "can_prepare", "can_vjp"
         return {fact: getattr(self._driver, fact) for fact in facts}
 
     def _evaluate(self, request: Message) -> dict[str, Values]:
