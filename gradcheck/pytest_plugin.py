@@ -1,4 +1,4 @@
-"""The pytest plugin: each `*.gradcheck.toml` file is collected, with one item for each id.
+"""The pytest plugin: each `*.gradcheck.toml` file is collected, with one item for each id and mode.
 
 `--gradcheck-replace` puts the drop-ins in place of PyTorch's and JAX's checkers.
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,28 +50,33 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 class ConfigFile(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
         from gradcheck.errors import InputError
-        from gradcheck.suite import Suite, read_config
+        from gradcheck.suite import open_suites, read_config
 
+        stack = ExitStack()
         try:
-            self.suite: Suite = Suite(read_config(self.path))
+            suites = stack.enter_context(open_suites(read_config(self.path)))
         except InputError as error:
             raise self.CollectError(str(error)) from None
-        self.config.add_cleanup(self.suite.close)
-        self.size = self.suite.size + len(self.suite.skipped)
-        for task in self.suite.tasks:
-            for pose, name in zip(task.poses, task.ids, strict=True):
-                yield CaseItem.from_parent(self, name=name, task=task, pose=pose)
-        for skipped in self.suite.skipped:
-            item = CaseItem.from_parent(self, name=skipped.id, task=None, pose="")
-            item.add_marker(pytest.mark.skip(reason=skipped.why))
-            yield item
+        self.config.add_cleanup(stack.close)
+        self.size = sum(suite.size + len(suite.skipped) for suite in suites)
+        for suite in suites:
+            mode = f"[{suite.backend.mode}]" if len(suites) > 1 else ""
+            for task in suite.tasks:
+                for pose, name in zip(task.poses, task.ids, strict=True):
+                    yield CaseItem.from_parent(self, name=name + mode, suite=suite, task=task, pose=pose)
+            for skipped in suite.skipped:
+                item = CaseItem.from_parent(self, name=skipped.id + mode, suite=suite, task=None, pose="")
+                item.add_marker(pytest.mark.skip(reason=skipped.why))
+                yield item
 
 
 class CaseItem(pytest.Item):
-    def __init__(self, *, task: Task | None, pose: str, parent: ConfigFile, **kwargs: Any) -> None:
+    def __init__(
+        self, *, suite: Suite, task: Task | None, pose: str, parent: ConfigFile, **kwargs: Any
+    ) -> None:
         super().__init__(parent=parent, **kwargs)
-        self._suite, self._task, self._pose = parent.suite, task, pose
-        self.file_facts = {"tested": parent.suite.backend.whose_gradients, "size": parent.size}
+        self._suite, self._task, self._pose = suite, task, pose
+        self.file_facts = {"tested": suite.backend.whose_gradients, "size": parent.size}
 
     def runtest(self) -> None:
         from gradcheck.report.text import describe, printable
@@ -125,14 +131,15 @@ class _Summary:
     @pytest.hookimpl(optionalhook=True)
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         for file in self._reports:
-            terminalreporter.write_line(f"{file}: {self._facts(file)['tested']}")
+            for tested in dict.fromkeys(facts["tested"] for facts in self._facts(file)):
+                terminalreporter.write_line(f"{file}: {tested}")
             if self._nothing_passed(file):
                 terminalreporter.write_line(f"{file}: Nothing passed, which fails the run.", red=True)
 
-    def _facts(self, file: str) -> dict[str, object]:
-        return next(iter(self._reports[file].values())).gradcheck_file
+    def _facts(self, file: str) -> list[dict[str, object]]:
+        return [report.gradcheck_file for report in self._reports[file].values()]
 
     def _nothing_passed(self, file: str) -> bool:
         """Only of a whole file: someone who picks out one expected failure has not run the suite."""
         reports = self._reports[file].values()
-        return len(reports) == self._facts(file)["size"] and not any(report.passed for report in reports)
+        return len(reports) == self._facts(file)[0]["size"] and not any(report.passed for report in reports)

@@ -71,16 +71,12 @@ Command = Annotated[
         "--command", "CMD", _BACKEND, 'A program that speaks the command protocol, as in "node engine.mjs".'
     ),
 ]
-Mode = Annotated[
-    str | None,
-    _flag(
-        "--mode",
-        "M",
-        _BACKEND,
-        "lowered: our gradient graphs on the backend. native: its own gradients. "
-        "forward: its own Jacobian-vector products.",
-    ),
-]
+_MODES = (
+    "lowered: our gradient graphs on the backend. native: its own gradients. "
+    "forward: its own Jacobian-vector products."
+)
+Mode = Annotated[str | None, _flag("--mode", "M", _BACKEND, _MODES)]
+Modes = Annotated[list[str] | None, _flag("--mode", "M", _BACKEND, f"{_MODES} Repeatable.")]
 Python = Annotated[str | None, _flag("--python", "EXE", _BACKEND, "Run the backend in this interpreter.")]
 Timeout = Annotated[
     float | None, _flag("--timeout", "S", _BACKEND, "Seconds for one call to the backend. Default: 60.")
@@ -203,18 +199,41 @@ def given(context: Context) -> dict[str, Any]:
     return {key: list(it) if isinstance(it, tuple) else it for key, it in present.items()}
 
 
-def run_with_progress(suite: "Suite", jobs: int | None, reduce_seconds: float | None = None) -> "Run":
-    """Run the suite, and then reduce its unexpected failures."""
+def one_mode(context: Context, config: "Config") -> "Config":
+    """For a command that works in one mode."""
+    if len(config.modes) > 1:
+        raise InputError(
+            f"{context.info_name} works in one mode at a time: choose {' or '.join(config.modes)} with --mode"
+        )
+    return config
+
+
+def run_with_progress(
+    suites: Sequence["Suite"], jobs: int | None, reduce_seconds: float | None = None
+) -> list["Run"]:
+    """Run each mode, and then reduce the unexpected failures. The modes share the time for that."""
     from gradcheck.report.terminal import counting, progress
     from gradcheck.suite.config import DEFAULT_REDUCE_SECONDS
+    from gradcheck.suite.records import together
 
     seconds = DEFAULT_REDUCE_SECONDS if reduce_seconds is None else reduce_seconds
     if math.isnan(seconds):
         raise InputError("--reduce-seconds must be a number from 0 up, not nan")
-    with progress(suite.size, suite.backend.name) as advance:
-        run = suite.run(jobs, advance)
-    with counting(f"Reducing failures, for at most {seconds:g} s") as count:
-        return suite.reduced(run, seconds, count)
+    runs: list[Run] = []
+    for suite in suites:
+        if any(run.unfinished for run in runs):
+            runs.append(suite.not_run())
+            continue
+        label = f"{suite.backend.name} ({suite.backend.mode})" if len(suites) > 1 else suite.backend.name
+        with progress(suite.size, label) as advance:
+            runs.append(suite.run(jobs, advance))
+    failing = [index for index, run in enumerate(runs) if run.unexpected]
+    if failing and not any(run.unfinished for run in runs):
+        for index in failing:
+            share = seconds / len(failing)
+            with counting(f"Reducing failures, for at most {share:g} s") as count:
+                runs[index] = suites[index].reduced(runs[index], share, count)
+    return together(runs)
 
 
 def check_writable(*paths: Path | None, update: bool = False) -> None:

@@ -58,7 +58,7 @@ def command(
     from gradcheck.report.terminal import activity, show_result
     from gradcheck.suite import BackendInfo
 
-    config = options.configure(context)
+    config = options.one_mode(context, options.configure(context))
     modules = options.import_all(imports)
     loaded = load_model(model)
     feeds = read_feeds(inputs or (), loaded)

@@ -53,7 +53,7 @@ def command(
     """Try random cases on a backend, and save the smallest that fails in a new way."""
     if seconds is not None and not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds:g}")
-    settings = options.configure(context, config)
+    settings = options.one_mode(context, options.configure(context, config))
     if output and _is_taken(output):
         raise InputError(f"{output} exists already, and fuzzing never overwrites a file")
     options.check_writable(output or _unused(Path("failure.fuzz.toml")))

@@ -4,6 +4,7 @@ import codecs
 import os
 import re
 import shlex
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -31,7 +32,7 @@ def command(
     ] = False,
     backend: options.Backend = None,
     command: options.Command = None,
-    mode: options.Mode = None,
+    mode: options.Modes = None,
     python: options.Python = None,
     timeout: options.Timeout = None,
     jobs: options.Jobs = None,
@@ -49,7 +50,7 @@ def command(
 ) -> None:
     """Run the suite and write a config that saves these flags and expects today's results."""
     flags = options.configure(context)
-    path = (_existing if update else _new)(config, backend, command, flags.mode)
+    path = (_existing if update else _new)(config, backend, command, flags.modes)
     options.check_writable(path, update=update)
     settings = options.configure(context, path) if update else flags
     from gradcheck.catalog import EDITION
@@ -57,7 +58,7 @@ def command(
     from gradcheck.graph import write_atomically
     from gradcheck.graph.writing import is_stream
     from gradcheck.report.terminal import show_baseline
-    from gradcheck.suite import Suite
+    from gradcheck.suite import open_suites
     from gradcheck.suite.baseline import Baseline
     from gradcheck.suite.config_writer import TEMPLATE, refresh, split_config
     from gradcheck.suite.expectations import concerns
@@ -65,22 +66,30 @@ def command(
     text = read_text(path) if update else TEMPLATE
     with located(path):
         split_config(text)
-    old_mode = _mode_of(path) if update and (mode or backend or command) else None
-    with Suite(replace(settings, expect=(), suite=EDITION, unsupported="skip", path=path)) as suite:
-        if old_mode not in (None, suite.backend.mode):
+    old_modes = _modes_of(path) if update and (mode or backend or command) else ()
+    with open_suites(replace(settings, expect=(), suite=EDITION, unsupported="skip", path=path)) as suites:
+        modes = suites[0].modes
+        all_modes = list(dict.fromkeys((*old_modes, *modes)))
+        if old_modes and set(old_modes).isdisjoint(modes):
             raise InputError(
-                f"{path} holds the results of {old_mode} mode, and this run is in {suite.backend.mode} mode. "
-                "Each mode has a config of its own: leave out --update and the file's name to write one."
+                f"{path} holds the results of {' and '.join(old_modes)} mode, and this run is in "
+                f"{' and '.join(modes)} mode. To have it hold both, give --mode {','.join(all_modes)}."
             )
-        run = options.run_with_progress(suite, jobs, reduce_seconds)
-        if run.unfinished:
+        runs = options.run_with_progress(suites, jobs, reduce_seconds)
+        if any(run.unfinished for run in runs):
             print(f"Interrupted: {path} was not written.")
             raise typer.Exit(INTERRUPTED)
-        baseline = Baseline(run.records, suite.retry(run))
+        baselines = {
+            run.backend.mode: Baseline(run.records, suite.retry(run))
+            for suite, run in zip(suites, runs, strict=True)
+        }
     folder = Path() if is_stream(path) else path.parent
-    saved = {key: _saved(key, settings, folder) for key in options.given(context)}
+    saved = {key: _saved(key, settings, folder) for key in options.given(context) if key != "mode"}
+    stated_mode = all_modes if len(all_modes) > 1 else all_modes[0]
+    if update and (mode or len(all_modes) > len(modes)):
+        saved["mode"] = stated_mode
     if not update:
-        head = {"command" if command else "backend": backend, "mode": run.backend.mode, "suite": EDITION}
+        head = {"command" if command else "backend": backend, "mode": stated_mode, "suite": EDITION}
         saved = head | saved | {"unsupported": "fail"}
     elif settings.suite < EDITION:
         saved["suite"] = EDITION
@@ -88,67 +97,74 @@ def command(
         saved |= dict.fromkeys(("backend", "python") if command else ("command",))
     if update:
         text = read_text(path)  # it may have been edited while the suite ran
-    refreshed = refresh(text, saved, baseline, suite.selection.knows, lambda it: concerns(it, run.backend))
+    refreshed = refresh(
+        text,
+        saved,
+        baselines,
+        suites[0].selection.knows,
+        lambda expectation: concerns(expectation, runs[0].backend),
+        [other for other in all_modes if other not in modes],
+    )
     write_atomically(path, _as_before(refreshed.text, path) if update else refreshed.text)
     collected = "pytest, or " if path.name.endswith(SUFFIX) else ""
-    show_baseline(run, refreshed, path, f"{collected}gradcheck run {shlex.quote(str(path))}")
+    show_baseline(runs, refreshed, path, f"{collected}gradcheck run {shlex.quote(str(path))}")
     for entry in refreshed.to_reword:
         print(printable(f"{', '.join(entry.patterns)} is now {entry}. Check its `why`: {entry.why}"))
-    raise typer.Exit(0 if any(record.result for record in run.records) else 1)
+    raise typer.Exit(0 if any(run.has_pass for run in runs) else 1)
 
 
-def _default_path(backend: str | None, command: str | None, mode: str | None) -> Path:
+def _default_path(backend: str | None, command: str | None, modes: Sequence[str]) -> Path:
     """A command is known by its last word that is no option, as `node engine.mjs` is.
 
-    The mode joins the name where the plain one has gone to another mode.
+    The modes join the name where the plain one has gone to others.
     """
     words = [Path(word.strip("'\"")).stem for word in (command or "").split() if not word.startswith("-")]
     stem = re.sub(r"[^\w-]+", "-", backend or "".join(words[-1:])).strip("-") or "engine"
-    plain, with_mode = Path(stem + SUFFIX), Path(f"{stem}-{mode}{SUFFIX}")
-    if mode and (_mode_of(plain) != mode if plain.is_file() else with_mode.is_file()):
+    plain, with_mode = Path(stem + SUFFIX), Path("-".join([stem, *modes]) + SUFFIX)
+    if modes and (set(modes).isdisjoint(_modes_of(plain)) if plain.is_file() else with_mode.is_file()):
         return with_mode
     return plain
 
 
-def _new(path: Path | None, backend: str | None, command: str | None, mode: str | None) -> Path:
+def _new(path: Path | None, backend: str | None, command: str | None, modes: Sequence[str]) -> Path:
     from gradcheck.graph.writing import is_stream
 
     if not backend and not command:
         raise InputError("name the backend to test, as in: gradcheck init --backend onnxruntime")
-    path = path or _default_path(backend, command, mode)
+    path = path or _default_path(backend, command, modes)
     if os.path.lexists(path) and not is_stream(path):
         raise InputError(f"{path} exists. To refresh it and keep your comments, add --update.")
     return path
 
 
-def _existing(path: Path | None, backend: str | None, command: str | None, mode: str | None) -> Path:
+def _existing(path: Path | None, backend: str | None, command: str | None, modes: Sequence[str]) -> Path:
     from gradcheck.suite import read_config
 
     if path:
         return path
-    if (backend or command) and (default := _default_path(backend, command, mode)).is_file():
+    if (backend or command) and (default := _default_path(backend, command, modes)).is_file():
         return default
     found = sorted(Path().glob(f"*{SUFFIX}"))
     if backend:
         configs = {candidate: read_config(candidate) for candidate in found}
         found = [file for file, config in configs.items() if config.backend == backend and not config.command]
-    if mode:  # If none fits, the refusal of a lone config says why.
-        found = [candidate for candidate in found if _mode_of(candidate) == mode] or found
+    if modes:  # If none fits, the refusal of a lone config says why.
+        found = [candidate for candidate in found if set(modes) & set(_modes_of(candidate))] or found
     if len(found) != 1:
         here = f"there are {', '.join(map(str, found))}" if found else f"no *{SUFFIX} here fits"
         raise InputError(f"name the config file to update: {here}")
     return found[0]
 
 
-def _mode_of(path: Path) -> str:
-    """The mode that a config states, or else the default of its backend."""
+def _modes_of(path: Path) -> tuple[str, ...]:
+    """The modes that a config states, or else the default ones of its backend."""
     from gradcheck.suite import Suite, read_config
 
-    if (config := read_config(path)).mode:
-        return config.mode
+    if (config := read_config(path)).modes:
+        return config.modes
     try:
         with Suite(replace(config.unfiltered(), cases=None, expect=())) as suite:
-            return suite.backend.mode
+            return suite.modes
     except InputError as error:
         raise InputError(
             f'cannot tell which mode {path} is for; add a line mode = "..." to it. {error}'

@@ -29,7 +29,7 @@ def command(
     ] = DEFAULT_SECONDS,
     backend: options.Backend = None,
     command: options.Command = None,
-    mode: options.Mode = None,
+    mode: options.Modes = None,
     python: options.Python = None,
     timeout: options.Timeout = None,
     source: options.Source = None,
@@ -38,6 +38,8 @@ def command(
 ) -> None:
     """Shrink a failure to its trigger, and write it as a small case and a script for a bug report.
 
+    Of several modes, it takes the first in which the id fails.
+
     Exit status: 0 it was reduced, 1 it does not fail.
     """
     if not 0 < seconds < math.inf:
@@ -45,28 +47,31 @@ def command(
     settings = options.configure(context, config)
     from gradcheck.catalog import Case
     from gradcheck.report.reduction import save_reduction, show_no_failure, show_reduction
-    from gradcheck.suite import Suite
+    from gradcheck.suite import open_suites
     from gradcheck.suite.causes.reduction import reduce_failure
     from gradcheck.suite.causes.symptoms import Symptom
 
-    with Suite(
-        replace(settings.unfiltered(), include=(failure.strip(),), max_opset=None, expect=())
-    ) as suite:
-        if not suite.tasks:
-            raise InputError(
-                f"{failure} cannot be run: {suite.skipped[0].why if suite.skipped else 'not in this mode'}"
-            )
-        task = suite.tasks[0]
-        if suite.size > 1:
-            raise InputError(f"{failure!r} matches {suite.size} ids. Name one, such as {task.ids[0]}")
-        case, (pose,) = task.entry, task.poses
-        if not isinstance(case, Case):
-            raise InputError(
-                "a training case cannot be reduced. `gradcheck run --reproducers` writes its script"
-            )
-        record = suite.examine(task, pose)
-        if not Symptom.of(record.result):
+    narrowed = replace(settings.unfiltered(), include=(failure.strip(),), max_opset=None, expect=())
+    with open_suites(narrowed) as suites:
+        if not (able := [suite for suite in suites if suite.tasks]):
+            skipped = suites[0].skipped
+            raise InputError(f"{failure} cannot be run: {skipped[0].why if skipped else 'not in this mode'}")
+        for suite in able:
+            task = suite.tasks[0]
+            if suite.size > 1:
+                raise InputError(f"{failure!r} matches {suite.size} ids. Name one, such as {task.ids[0]}")
+            case, (pose,) = task.entry, task.poses
+            if not isinstance(case, Case):
+                raise InputError(
+                    "a training case cannot be reduced. `gradcheck run --reproducers` writes its script"
+                )
+            record = suite.examine(task, pose)
+            if len(suites) > 1:
+                print(f"In {suite.backend.mode} mode:")
+            if Symptom.of(record.result):
+                break
             show_no_failure(record, "There is nothing to reduce.")
+        else:
             raise typer.Exit(1)
         options.make_folder(output)
         reduction = reduce_failure(

@@ -29,16 +29,19 @@ def command(
     options.check_writable(json, junit, markdown, html)
     from gradcheck.report import changes, terminal
     from gradcheck.report.files import write_reports
+    from gradcheck.report.json import are_modes_of_one_run
     from gradcheck.report.merge import load_runs
     from gradcheck.report.summary import labels
 
     runs = load_runs(reports)
-    if json and len(runs) > 1:
-        raise InputError(f"--json holds one run, and these are {len(runs)}: {'; '.join(labels(runs))}")
+    if json and not are_modes_of_one_run(runs):
+        raise InputError(
+            f"--json holds one run, in any modes, and these are {len(runs)}: {'; '.join(labels(runs))}"
+        )
     comparisons = changes.comparisons(runs, load_runs(baselines or ()))
     write_reports(runs, comparisons, json=json, junit=junit, markdown=markdown, html=html)
-    if len(runs) == 1:
-        terminal.show_run(runs[0])
+    if are_modes_of_one_run(runs):
+        terminal.show_modes(runs)
     else:
         terminal.show_runs(runs)
     for comparison in comparisons:

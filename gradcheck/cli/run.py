@@ -16,7 +16,7 @@ def command(
     ] = None,
     backend: options.Backend = None,
     command: options.Command = None,
-    mode: options.Mode = None,
+    mode: options.Modes = None,
     python: options.Python = None,
     timeout: options.Timeout = None,
     jobs: options.Jobs = None,
@@ -49,23 +49,31 @@ def command(
     reports = {"json": json, "junit": junit, "markdown": markdown, "html": html}
     settings = options.configure(context, config)
     options.check_writable(*reports.values())
-    from gradcheck.report.files import write_reports
-    from gradcheck.report.terminal import show_reproducers, show_run
-    from gradcheck.suite import Suite
+    from gradcheck.report.terminal import show_modes, show_reproducers
+    from gradcheck.suite import open_suites
 
-    with Suite(settings) as suite:
+    with open_suites(settings) as suites:
         if only_list:
-            print(*(name for task in suite.tasks for name in task.ids), sep="\n")
+            ids = (name for suite in suites for task in suite.tasks for name in task.ids)
+            print(*dict.fromkeys(ids), sep="\n")
             return
         if reproducers:
             options.make_folder(reproducers)
-        run = options.run_with_progress(suite, jobs, reduce_seconds)
+        runs = options.run_with_progress(suites, jobs, reduce_seconds)
         try:
-            write_reports([run], (), **reports)
+            if any(reports.values()):
+                from gradcheck.report.files import write_reports
+
+                write_reports(runs, (), **reports)
         finally:
-            show_run(run, verbose=verbose)
+            show_modes(runs, verbose=verbose)
         if reproducers:
             from gradcheck.report.reproducer import save_reproducers
 
-            show_reproducers(*save_reproducers(suite, run, reproducers), reproducers)
-    raise typer.Exit(INTERRUPTED if run.unfinished else 0 if run.ok else 1)
+            for suite, run in zip(suites, runs, strict=True):
+                folder = reproducers / run.backend.mode if len(runs) > 1 else reproducers
+                options.make_folder(folder)
+                show_reproducers(*save_reproducers(suite, run, folder), folder)
+    if any(run.unfinished for run in runs):
+        raise typer.Exit(INTERRUPTED)
+    raise typer.Exit(0 if all(run.ok for run in runs) else 1)

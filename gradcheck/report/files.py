@@ -23,7 +23,7 @@ def write_reports(
     markdown: Path | None = None,
     html: Path | None = None,
 ) -> None:
-    """JSON holds one run. A report that cannot be written does not cost the others."""
+    """JSON holds the modes of one run. A report that cannot be written does not cost the others."""
     renderers = [
         (json, partial(as_json, *runs)),
         (junit, partial(as_junit, *runs)),

@@ -7,6 +7,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cache
+from html import escape
 from importlib.resources import files
 from string import Template
 from typing import Any
@@ -18,10 +19,13 @@ from gradcheck.report.changes import Comparison
 from gradcheck.report.summary import (
     CATEGORIES,
     HEADINGS,
+    absence,
     category,
     causes_summary,
     conclusion,
+    heading,
     labels,
+    left_out_of_tables,
     not_running,
     unexpected_causes,
     weights_advice,
@@ -55,6 +59,7 @@ def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
     script = "\n".join(scripts)
     data = json.dumps(_data(runs, comparisons), separators=(",", ":"), allow_nan=False)
     return Template(page).substitute(
+        heading=escape(heading(runs)),
         style=style,
         script=script,
         digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -95,7 +100,9 @@ def _data(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> dict[str, A
                 "details": details,
             }
         )
+    absent = left_out_of_tables(runs)
     return {
+        "absent": {"operators": list(map(printable, absent)), "line": absence(absent)},
         "categories": CATEGORIES,
         "headings": HEADINGS,
         "cases": [[printable(r.id), texts(r.op), texts(r.dtype)] for r in cases.values()],

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
@@ -14,31 +15,44 @@ from gradcheck.result import Blame, Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.result import Condition as Asking
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
 from gradcheck.suite.causes.grouping import Cause, causes_of
-from gradcheck.suite.records import Condition, Trigger
+from gradcheck.suite.records import Condition, Trigger, together
 
-FORMAT = 1
+ONE_MODE, SEVERAL_MODES = 1, 2
+"""The values of `format`."""
 
 _NUMBERS = ("expected", "allowed", "actual")
 _TENSORS = ("expected_values", "allowed_values", "actual_values")
+_LISTS = ("causes", "results", "skipped")
 
 
-def render(run: Run) -> str:
+def are_modes_of_one_run(runs: Sequence[Run]) -> bool:
+    """Whether one report can hold them."""
+    settings = {(run.backend.name, run.backend.version, run.edition, run.seed, run.shard) for run in runs}
+    return len(settings) == 1 and len({run.backend.mode for run in runs}) == len(runs)
+
+
+def render(*runs: Run) -> str:
     """Strict JSON with one result to a line, so that two reports can be compared as text."""
-    head = {
-        "format": FORMAT,
-        "backend": asdict(run.backend),
+    first = runs[0]
+    head: dict[str, Any] = {
+        "format": ONE_MODE,
+        "backend": asdict(first.backend),
         "gradcheck": __version__,
-        "suite": run.edition,
-        "seed": run.seed,
-        "shard": run.shard,
-        "unfinished": run.unfinished,
-        "seconds": run.seconds,
-        "does_not_run": sum(map(does_not_run, run.records)),
-        **({"missing_shards": run.missing_shards} if run.missing_shards else {}),
-        **({"reduce_seconds": run.reduce_seconds} if run.reduce_seconds else {}),
+        "suite": first.edition,
+        "seed": first.seed,
+        "shard": first.shard,
     }
-    causes = map(_cause_entry, causes_of(run.records))
-    lists = {"causes": causes, "results": map(_entry, run.records), "skipped": map(asdict, run.skipped)}
+    if len(runs) == 1:
+        head |= _totals(first)
+    else:
+        del head["backend"]["mode"]
+        head |= {"format": SEVERAL_MODES, "modes": {run.backend.mode: _totals(run) for run in runs}}
+    lists: dict[str, list[dict[str, Any]]] = {key: [] for key in _LISTS}
+    for run in runs:
+        mode = {"mode": run.backend.mode} if len(runs) > 1 else {}
+        lists["causes"] += [mode | _cause_entry(cause) for cause in causes_of(run.records)]
+        lists["results"] += [mode | _entry(record) for record in run.records]
+        lists["skipped"] += [mode | asdict(skipped) for skipped in run.skipped]
     parts = [f' "{key}": {json.dumps(value)}' for key, value in head.items()]
     for key, items in lists.items():
         lines = ",".join(f"\n  {json.dumps(item, allow_nan=False)}" for item in items)
@@ -46,18 +60,62 @@ def render(run: Run) -> str:
     return "{\n" + ",\n".join(parts) + "\n}\n"
 
 
-def load(path: Path | str) -> Run:
-    """Read a report. Only the keys that the format requires have to be there."""
+def load_modes(path: Path | str) -> list[Run]:
+    """Read a report: a run for each mode. Only the keys that the format requires have to be there."""
     text = read_text(Path(path))
     with located(f"{path} is not a gradcheck report"):
         try:
-            return _run(expect(json.loads(text), dict, "its top level"))
+            return together(
+                [_run(part) for part in _by_mode(expect(json.loads(text), dict, "its top level"))]
+            )
         except InputError:
             raise
         except KeyError as error:
             raise InputError(f"the key {error} is missing") from None
         except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
             raise InputError(str(error)) from None
+
+
+def load(path: Path | str) -> Run:
+    """Read a report of one mode."""
+    first, *others = load_modes(path)
+    if others:
+        raise InputError(f"{path} holds several modes, where one is needed")
+    return first
+
+
+def _totals(run: Run) -> dict[str, Any]:
+    return {
+        "unfinished": run.unfinished,
+        "seconds": run.seconds,
+        "does_not_run": sum(map(does_not_run, run.records)),
+        **({"missing_shards": run.missing_shards} if run.missing_shards else {}),
+        **({"reduce_seconds": run.reduce_seconds} if run.reduce_seconds else {}),
+    }
+
+
+def _by_mode(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each mode's part of a report, as a report of one mode."""
+    version = expect(document["format"], int, "format")
+    if version == ONE_MODE:
+        return [document]
+    if version != SEVERAL_MODES:
+        raise InputError(
+            f"it has format {version}, and this gradcheck reads formats {ONE_MODE} and {SEVERAL_MODES}"
+        )
+    backend = expect(document["backend"], dict, "backend")
+    parts: dict[str, dict[str, Any]] = {}
+    for mode, totals in expect(document["modes"], dict, "modes").items():
+        own = {"backend": backend | {"mode": mode}, "results": [], "skipped": []}
+        parts[mode] = document | expect(totals, dict, f"modes.{mode}") | own
+    if not parts:
+        raise InputError("modes is empty")
+    for key, items in (("results", document["results"]), ("skipped", document.get("skipped", []))):
+        for item in expect(items, list, key):
+            parts[choose(expect(item, dict, f"an item of {key}")["mode"], list(parts), "mode")][key].append(
+                item
+            )
+    return list(parts.values())
 
 
 def _cause_entry(cause: Cause) -> dict[str, Any]:
@@ -118,8 +176,6 @@ def _number(value: float) -> float | str:
 
 
 def _run(document: dict[str, Any]) -> Run:
-    if expect(document["format"], int, "format") != FORMAT:
-        raise InputError(f"it has format {document['format']}, and this gradcheck reads format {FORMAT}")
     backend = expect(document["backend"], dict, "backend")
     shard = document.get("shard")
     return Run(

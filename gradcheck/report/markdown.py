@@ -7,13 +7,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from gradcheck.phrases import without_middle
 from gradcheck.report.changes import Comparison
 from gradcheck.report.summary import (
+    absence,
     by_operator,
     category,
     causes_summary,
     conclusion,
     counted,
     grouped,
+    heading,
     labels,
+    left_out_of_tables,
     not_running,
     notes,
     tally,
@@ -44,7 +47,7 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)|(?<=www)\.|@", re.IGNORECASE)
 def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
     """At most `MAX_BYTES`. What does not fit is counted."""
     names = labels(runs)
-    sections = [("# gradcheck\n\n", [_overview(run) for run in runs])]
+    sections = [(f"# gradcheck: {_text(heading(runs))}\n\n", [_overview(run) for run in runs])]
     for run, name in zip(runs, names, strict=True):
         if causes := unexpected_causes(run):
             head = f"## Causes on {_text(name)}\n\n{causes_summary(run, causes)}\n\n"
@@ -97,10 +100,13 @@ def _changes(comparison: Comparison) -> tuple[str, list[str]]:
 
 def _operators(runs: Sequence[Run], names: Sequence[str]) -> tuple[str, list[str]]:
     """Only those with something to say, the unexpected first."""
-    table = by_operator(runs)
+    absent = left_out_of_tables(runs)
+    table = {op: row for op, row in by_operator(runs).items() if op not in absent}
     notable = [op for op, row in table.items() if any(category(r) != "pass" for cell in row for r in cell)]
     notable.sort(key=lambda op: all(record.expected for cell in table[op] for record in cell))
     head = f"## Operators\n\n{len(table) - len(notable)} of {len(table)} pass every case that was run.\n\n"
+    if absent:
+        head += f"Besides those, {_text(absence(absent))}\n\n"
     rows = [_row([_text(op), *map(_cell, table[op])]) for op in notable]
     return head + (_header(["Operator", *map(_text, names)]) if rows else ""), rows
 
@@ -111,10 +117,8 @@ def _cell(records: Sequence[Record]) -> str:
 
 def _cause(cause: Cause) -> str:
     example, count = cause.example, counted(len(cause.records), "failure")
-    heading = f"### {cause.kind.replace('-', ' ').capitalize()}: {_text(cause.title)}"
-    return (
-        f"{heading}\n\n{count}, such as {_text(example.id)}: {verdict(example.result)}\n\n{_block(example)}"
-    )
+    title = f"### {cause.kind.replace('-', ' ').capitalize()}: {_text(cause.title)}"
+    return f"{title}\n\n{count}, such as {_text(example.id)}: {verdict(example.result)}\n\n{_block(example)}"
 
 
 def _failure(group: Sequence[Record]) -> str:

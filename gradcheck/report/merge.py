@@ -14,13 +14,14 @@ MOST_NAMED = 20
 
 
 def load_runs(paths: Sequence[Path]) -> list[Run]:
-    """One run for each whole report, and one for the shards of each version and mode of a backend."""
+    """A run for each mode of a whole report, and for the shards of each version and mode of a backend."""
     groups: dict[object, list[tuple[Path, Run]]] = defaultdict(list)
     for path in paths:
-        run = json.load(path)
-        if not run.shard and path.resolve() in groups:
-            raise InputError(f"{path} is given twice")
-        groups[run.backend if run.shard else path.resolve()].append((path, run))
+        for run in json.load_modes(path):
+            key = run.backend if run.shard else (path.resolve(), run.backend.mode)
+            if not run.shard and key in groups:
+                raise InputError(f"{path} is given twice")
+            groups[key].append((path, run))
     return [_merge(parts) for parts in groups.values()]
 
 
@@ -39,6 +40,7 @@ def _merge(parts: list[tuple[Path, Run]]) -> Run:
         records=tuple(sorted(records, key=lambda record: record.op.casefold())),
         skipped=tuple(dict.fromkeys(item for run in runs for item in run.skipped)),
         shard=None,
+        passed_in_another_mode=any(run.passed_in_another_mode for run in runs),
         unfinished=sum(run.unfinished for run in runs),
         seconds=round(sum(run.seconds for run in runs), 2),
         reduce_seconds=round(sum(run.reduce_seconds for run in runs), 2),

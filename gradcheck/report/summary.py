@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
+from gradcheck.phrases import first_few
 from gradcheck.report.text import printable
 from gradcheck.suite import Record, Run
 from gradcheck.suite.causes.grouping import MOST_NAMED, Cause, causes_of, only_with_fed_weights
+from gradcheck.suite.records import absent_operators
 
 CATEGORIES = (
     *("pass", "fail", "error", "inconclusive", "unexpected pass", "newly unsupported"),
@@ -20,6 +22,9 @@ HEADINGS = {
     "exception": "Exceptions",
 }
 """For the kinds of cause."""
+
+_MOST_ABSENT_NAMED = 5
+"""As many operators as fit on a line beside their count."""
 
 
 def unexpected_causes(run: Run) -> list[Cause]:
@@ -103,7 +108,33 @@ def conclusion(run: Run) -> str:
         gaps.append(f"Interrupted, with {run.unfinished} not run.")
     if run.unexpected:
         gaps.append(f"{len(run.unexpected)} not as expected.")
-    return " ".join(gaps) or ("All as expected." if run.ok else "Nothing passed.")
+    if gaps:
+        return " ".join(gaps)
+    if run.has_pass:
+        return "All as expected."
+    return "Nothing passed in this mode." if run.passed_in_another_mode else "Nothing passed."
+
+
+def heading(runs: Sequence[Run]) -> str:
+    """`mlx 0.32, native and forward mode`. Several backends are counted."""
+    titles = list(dict.fromkeys(run.backend.title for run in runs))
+    modes = " and ".join(dict.fromkeys(run.backend.mode for run in runs))
+    return printable(f"{titles[0] if len(titles) == 1 else counted(len(titles), 'backend')}, {modes} mode")
+
+
+def left_out_of_tables(runs: Sequence[Run]) -> list[str]:
+    """The operators of which no id runs. One that was expected to run keeps its row."""
+    surprising = {record.op for run in runs for record in run.unexpected}
+    records = (record for run in runs for record in run.records)
+    return [op for op in absent_operators(records) if op not in surprising]
+
+
+def absence(operators: Sequence[str], *, name_all: bool = False) -> str:
+    """The one line for the operators that are `left_out_of_tables`."""
+    if not operators:
+        return ""
+    names = ", ".join(operators) if name_all else first_few(operators, _MOST_ABSENT_NAMED)
+    return printable(f"{counted(len(operators), 'operator')} unsupported in every case: {names}.")
 
 
 def labels(runs: Sequence[Run]) -> list[str]:

@@ -23,13 +23,16 @@ from gradcheck.report.changes import Comparison
 from gradcheck.report.summary import (
     CATEGORIES,
     HEADINGS,
+    absence,
     by_operator,
     category,
     causes_summary,
     conclusion,
     counted,
     grouped,
+    heading,
     labels,
+    left_out_of_tables,
     not_running,
     notes,
     uncaused,
@@ -150,12 +153,26 @@ def _show_reasons(items: Sequence[Skipped], word: str) -> None:
         _say(Text(printable(f"{count} {word}: {why}"), "dim"))
 
 
+def show_modes(runs: Sequence[Run], *, verbose: bool = False) -> None:
+    """Each mode of a run in turn. The last line speaks for them all."""
+    for run in runs:
+        show_run(run, verbose=verbose)
+        if len(runs) > 1:
+            _say("")
+    if len(runs) > 1:
+        wrong = [f"In {run.backend.mode} mode: {conclusion(run)}" for run in runs if not run.ok]
+        right = f"{heading(runs)}: All as expected."
+        _say(Text(printable(" ".join(wrong)), "bold red") if wrong else Text(right, "bold green"))
+
+
 def show_run(run: Run, *, verbose: bool = False) -> None:
-    causes = unexpected_causes(run)
+    _say(Text(heading([run]), "bold underline"))
+    causes, absent = unexpected_causes(run), left_out_of_tables([run])
+    in_table = [record for record in run.records if record.op not in absent]
     everything = verbose or len(run.records) <= FEW_RECORDS
     _show_causes(run, causes, examples=not everything)
-    if run.records and (verbose or not causes or len({r.op for r in run.records}) <= FEW_OPERATORS):
-        _show_dtypes(run.records)
+    if in_table and (verbose or not causes or len({record.op for record in in_table}) <= FEW_OPERATORS):
+        _show_dtypes(in_table)
     detailed = [r for r in run.records if not (r.expected and r.result)] if everything else uncaused(run)
     for group in grouped(detailed):
         _say(_failure(group), "")
@@ -164,6 +181,8 @@ def show_run(run: Run, *, verbose: bool = False) -> None:
             _say(Text.assemble((f"{count} {word}", _STYLES[word]), printable(f" in {op}: {note}")))
     if verbose:
         _say(*(f"skipped {item.id}: {item.why}" for item in run.skipped))
+    if absent:
+        _say(Text(absence(absent, name_all=verbose), "dim"))
     _show_reasons(run.skipped, "skipped")
     if gaps := not_running(run):
         _say(Text(gaps, "dim"))
@@ -209,7 +228,10 @@ def _example(cause: Cause) -> str:
 
 def show_runs(runs: Sequence[Run]) -> None:
     """Operators by backends, and a summary of each backend."""
-    _show_table(labels(runs), by_operator(runs))
+    absent = left_out_of_tables(runs)
+    _show_table(labels(runs), {op: row for op, row in by_operator(runs).items() if op not in absent})
+    if absent:
+        _say(Text(absence(absent), "dim"))
     for run in runs:
         _say(run.backend.whose_gradients, Text("  ") + _summary(run))
         if gaps := not_running(run):
@@ -226,11 +248,12 @@ def show_changes(comparison: Comparison) -> None:
     _say(comparison.summary)
 
 
-def show_baseline(run: Run, refreshed: "Refreshed", path: Path, how_to_run: str) -> None:
+def show_baseline(runs: Sequence[Run], refreshed: "Refreshed", path: Path, how_to_run: str) -> None:
     """What `gradcheck init` found and wrote."""
-    counts = Counter("known" if record.known else record.result.status for record in run.records)
-    found = ", ".join(f"{counts[word]} {word}" for word in _STYLES if counts[word]) or "no results"
-    _say(run.backend.whose_gradients, f"{found} in {run.seconds:.1f} s.")
+    for run in runs:
+        counts = Counter("known" if record.known else record.result.status for record in run.records)
+        found = ", ".join(f"{counts[word]} {word}" for word in _STYLES if counts[word]) or "no results"
+        _say(run.backend.whose_gradients, f"{found} in {run.seconds:.1f} s.")
     for gone in refreshed.removed:
         _say(f"No longer true, so removed: {', '.join(gone.patterns)} ({gone.why or gone})")
     changes = {
@@ -241,7 +264,7 @@ def show_baseline(run: Run, refreshed: "Refreshed", path: Path, how_to_run: str)
     }
     listed = ", ".join(f"{count} {word}" for word, count in changes.items() if count) or "none needed"
     _say(f"Wrote {path}. Expectations: {listed}.")
-    if counts["pass"]:
+    if any(run.has_pass for run in runs):
         _say(f"Run it with {how_to_run}")
     else:
         _say(Text("Nothing passed, so a run of it will fail.", "bold red"))

@@ -8,10 +8,13 @@ from gradcheck.suite.causes.grouping import causes_of, shortened
 from gradcheck.suite.causes.symptoms import headline
 from gradcheck.suite.config import Expectation
 from gradcheck.suite.patterns import IdIndex, literal
-from gradcheck.suite.records import Record
+from gradcheck.suite.records import Record, absent_operators
 
 _GARBAGE = ("wrong-value", "nan")
 """Uninitialised memory reads as either, by turns, so an expectation pins neither."""
+
+ABSENT = "The backend runs no case of these operators"
+"""The `why` of the one expectation that lists them all."""
 
 
 class Baseline:
@@ -26,6 +29,14 @@ class Baseline:
 
     def matched(self, pattern: str) -> set[str]:
         return set(self._index.find(pattern))
+
+    def named_by(self, expectation: Expectation) -> set[str]:
+        return set().union(*map(self.matched, expectation.patterns))
+
+    def bears_out(self, expectation: Expectation) -> bool:
+        """Whether it is true of all the ids that it names."""
+        ids = self.named_by(expectation)
+        return self.satisfying(expectation, ids) == ids
 
     def satisfying(self, expectation: Expectation, ids: Iterable[str]) -> set[str]:
         """The ids of which the expectation is true: in both tries if it is strict, else in either."""
@@ -47,7 +58,7 @@ class Baseline:
         """
         covering = defaultdict(list)
         for expectation in stated:
-            for name in set().union(*map(self.matched, expectation.patterns)):
+            for name in self.named_by(expectation):
                 covering[name].append(expectation)
         groups: dict[tuple[str, str | None, bool], dict[str, Result]] = defaultdict(dict)
         for name, results in self._seen.items():
@@ -60,9 +71,12 @@ class Baseline:
                     groups[result.status, title, steady].setdefault(name, result)
         found = []
         for (status, title, steady), members in groups.items():
+            absent = self._of_absent_operators(members) if status == "unsupported" and steady else set()
+            if absent:
+                found.append(Expectation(tuple(self.cover(absent)), status, why=ABSENT))
             # What has no cause, as a refusal has not, is listed by operator.
             parts = defaultdict(list)
-            for pattern in self.cover(members):
+            for pattern in self.cover(members.keys() - absent, absent):
                 parts[title or pattern.partition("/")[0]].append(pattern)
             for patterns in parts.values():
                 results = [members[name] for name in sorted(set().union(*map(self.matched, patterns)))]
@@ -72,12 +86,18 @@ class Baseline:
                 found.append(Expectation(tuple(patterns), status, reason, steady, why))
         return sorted(found, key=lambda expectation: expectation.patterns[0].casefold())
 
-    def cover(self, ids: Collection[str]) -> list[str]:
-        """Patterns that match these ids of the run and no others, each as general as it can be."""
-        wanted, missing = set(ids), set(ids)
+    def _of_absent_operators(self, ids: Iterable[str]) -> set[str]:
+        """A lone operator is not counted, so that its expectation keeps the backend's own words."""
+        absent = set(absent_operators(self._records.values()))
+        found = {name for name in ids if self._records[name].op in absent}
+        return found if len({self._records[name].op for name in found}) > 1 else set()
+
+    def cover(self, ids: Collection[str], harmless: Collection[str] = ()) -> list[str]:
+        """Patterns for these ids of the run, each as general as it can be. They may match `harmless` ones."""
+        wanted, missing = {*ids, *harmless}, set(ids)
         refused: set[str] = set()
         patterns = []
-        for name in sorted(wanted):
+        for name in sorted(ids):
             if name not in missing:
                 continue
             gains = {}

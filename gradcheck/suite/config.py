@@ -27,7 +27,7 @@ DEFAULT_TIMEOUT = 60.0
 DEFAULT_REDUCE_SECONDS = 30.0
 """For reducing a run's failures: enough for some 200 on an engine that loads a model quickly."""
 
-EXPECTATION_KEYS = ("cases", "status", "reason", "strict", "why", "versions")
+EXPECTATION_KEYS = ("cases", "status", "reason", "strict", "why", "versions", "modes")
 _KEYS = (
     *("backend", "mode", "suite", "max_opset", "dtypes", "include", "exclude", "unsupported", "expect"),
     *("ops", "poses", "quick", "seed", "source", "cases", "timeout", "python", "command"),
@@ -45,6 +45,11 @@ class Expectation:
     why: str = ""
     versions: str = ""
     """Those of the backend that it applies to, such as `<1.33`. Empty for all."""
+    modes: tuple[str, ...] = ()
+    """Those that it applies to. Empty for all."""
+
+    def is_for(self, mode: str) -> bool:
+        return not self.modes or mode in self.modes
 
     def holds(self, result: Result) -> bool:
         return result.status == self.status and self.reason in (None, result.reason)
@@ -56,7 +61,8 @@ class Expectation:
 @dataclass(frozen=True)
 class Config:
     backend: str = DEFAULT_BACKEND
-    mode: str | None = None
+    mode: str | tuple[str, ...] | None = None
+    """One or several. None for the backend's default ones."""
     suite: int = EDITION
     max_opset: int | None = None
     dtypes: tuple[str, ...] = ()
@@ -82,6 +88,11 @@ class Config:
     """In place of `backend` and `python`."""
 
     @property
+    def modes(self) -> tuple[str, ...]:
+        """Those that it states."""
+        return (self.mode,) if isinstance(self.mode, str) else self.mode or ()
+
+    @property
     def runs_elsewhere(self) -> bool:
         """Whether its command runs beside the config file, and that is not in the current directory."""
         return self.command is not None and os.path.abspath(self.command.directory) != os.getcwd()
@@ -93,11 +104,12 @@ class Config:
         )
 
     def open_engine(self, imports: Sequence[str] = ()) -> Engine:
-        """The backend, in a worker process."""
+        """The backend, in a worker process and in the first mode."""
+        mode = next(iter(self.modes), None)
         if self.command:
-            return open_backend(self.command, self.mode, python=self.python, timeout=self.timeout)
+            return open_backend(self.command, mode, python=self.python, timeout=self.timeout)
         return open_backend(
-            self.backend, self.mode, isolated=True, python=self.python, timeout=self.timeout, imports=imports
+            self.backend, mode, isolated=True, python=self.python, timeout=self.timeout, imports=imports
         )
 
     def command_line(self, dtype: str, include: str | None = None, *, with_file: bool = False) -> str:
@@ -106,7 +118,7 @@ class Config:
         flags = {
             "--backend": not self.command and self.backend,
             "--command": self.command and not self.runs_elsewhere and shlex.join(self.command.words),
-            "--mode": self.mode,
+            "--mode": ",".join(self.modes),
             "--python": self.python,
             "--source": self.source,
             "--cases": self.cases,
@@ -144,7 +156,7 @@ def read_settings(given: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     readers: dict[str, Any] = {
         "command": lambda value: Command(_command(value), os.path.abspath(folder)),
         "backend": _backend,
-        "mode": lambda value: choose(value, get_args(Mode), "mode"),
+        "mode": lambda value: one_or_several(_modes(value, "mode")),
         "suite": lambda value: _at_least(value, 1, "suite"),
         "max_opset": lambda value: _at_least(value, 1, "max_opset"),
         "dtypes": _dtypes,
@@ -168,7 +180,8 @@ def read_expectation(table: object, number: int, extra_keys: tuple[str, ...] = (
     with located(f"[[expect]] number {number}"):
         entry = expect(table, dict, "it")
         if misplaced := [key for key in entry if key in _KEYS and key not in EXPECTATION_KEYS]:
-            raise InputError(f"{misplaced[0]} belongs above the first [[expect]]")
+            hint = ". To limit this one to some modes, write modes" if misplaced[0] == "mode" else ""
+            raise InputError(f"{misplaced[0]} belongs above the first [[expect]]{hint}")
         check_keys(entry, EXPECTATION_KEYS + extra_keys)
         for key in ("cases", "status"):
             if not entry.get(key):
@@ -184,7 +197,19 @@ def read_expectation(table: object, number: int, extra_keys: tuple[str, ...] = (
             strict=expect(entry.get("strict", True), bool, "strict"),
             why=expect(entry.get("why", ""), str, "why"),
             versions=_versions(entry["versions"]) if "versions" in entry else "",
+            modes=_modes(entry["modes"], "modes") if "modes" in entry else (),
         )
+
+
+def one_or_several(modes: Sequence[str]) -> str | tuple[str, ...]:
+    """The modes as the value of `mode`."""
+    return modes[0] if len(modes) == 1 else tuple(modes)
+
+
+def _modes(value: object, what: str) -> tuple[str, ...]:
+    if value == []:
+        raise InputError(f"{what} is empty: name some of {', '.join(get_args(Mode))}")
+    return tuple(dict.fromkeys(choose(word, get_args(Mode), "mode") for word in _separated(value, what)))
 
 
 def _versions(value: object) -> str:

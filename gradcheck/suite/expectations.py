@@ -69,7 +69,8 @@ class Expectations:
 
     def __init__(self, config: Config, backend: BackendInfo, index: IdIndex) -> None:
         self._config = config
-        self._stated = _by_id((it for it in config.expect if concerns(it, backend)), index)
+        stated = [entry for entry in config.expect if entry.is_for(backend.mode) and concerns(entry, backend)]
+        self._stated = _by_id(stated, index)
         self._known = _by_id([] if config.command else known_defects(backend), index)
 
     def lists(self, case_id: str) -> bool:

@@ -1,6 +1,8 @@
 """The outcome of a run as plain data. All but the ids' times survives a trip through the JSON report."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 from gradcheck.backends import Engine
 from gradcheck.backends.loading import UNKNOWN_VERSION
@@ -95,6 +97,8 @@ class BackendInfo:
 
 @dataclass(frozen=True)
 class Run:
+    """The results of one mode."""
+
     backend: BackendInfo
     records: tuple[Record, ...]
     skipped: tuple[Skipped, ...] = ()
@@ -109,6 +113,12 @@ class Run:
     """For a run merged from shards: those, as `I/N`, that were not among them."""
     reduce_seconds: float = 0.0
     """The time, beyond `seconds`, that went into reducing failures."""
+    passed_in_another_mode: bool = False
+    """Whether it ran together with a mode in which something passed."""
+
+    @property
+    def has_pass(self) -> bool:
+        return any(record.result for record in self.records)
 
     @property
     def unexpected(self) -> tuple[Record, ...]:
@@ -118,4 +128,20 @@ class Run:
     def ok(self) -> bool:
         """Whether it finished, everything was as expected, and something passed."""
         finished = not self.unfinished and not self.missing_shards
-        return finished and not self.unexpected and any(record.result for record in self.records)
+        return finished and not self.unexpected and (self.has_pass or self.passed_in_another_mode)
+
+
+def together(runs: Sequence[Run]) -> list[Run]:
+    """The modes of one command. A selection may leave one of them nothing to pass, which fails nothing."""
+    return [
+        replace(run, passed_in_another_mode=any(other.has_pass for other in runs if other is not run))
+        for run in runs
+    ]
+
+
+def absent_operators(records: Iterable[Record]) -> list[str]:
+    """Those of which every id is `unsupported`, in alphabetical order."""
+    statuses = defaultdict(set)
+    for record in records:
+        statuses[record.op].add(record.result.status)
+    return sorted((op for op in statuses if statuses[op] == {"unsupported"}), key=str.casefold)

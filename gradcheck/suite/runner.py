@@ -3,8 +3,9 @@
 import os
 import sys
 import time
-from collections.abc import Callable, Generator
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from importlib.machinery import PathFinder
 
@@ -23,16 +24,23 @@ TASKS_PER_PROCESS = 40
 
 
 class Suite(AbstractContextManager["Suite"]):
-    """A config with its backend open and its ids selected. Close it to end the backend's process."""
+    """A config with its backend open and its ids selected, in its first mode.
 
-    def __init__(self, config: Config) -> None:
+    Close it to end the backend's process.
+    """
+
+    def __init__(self, config: Config, selection: Selection | None = None) -> None:
         self.config = config
-        self.selection = Selection(config)
+        self.selection = selection or Selection(config)
         self._needs_config = _expose_backend_beside(config) or config.runs_elsewhere
         self._open_engine = partial(config.open_engine, self.selection.imports)
         self._runner: CaseRunner | None = None
         engine = self._ready_runner().engine
         try:
+            self.modes = config.modes or engine.default_modes
+            """All that the config asks for."""
+            if len(self.modes) > 1:  # A command that reruns an id must name the mode.
+                self.config = replace(config, mode=engine.mode)
             self.backend = BackendInfo.of(engine)
             self.tasks, self.skipped = self.selection.plan(engine.mode)
             self._expectations = Expectations(config, self.backend, self.selection.index)
@@ -66,15 +74,23 @@ class Suite(AbstractContextManager["Suite"]):
             for record in stream:
                 records[record.id] = record
                 on_record(record)
+        return replace(
+            self.not_run(),
+            records=tuple(records[name] for task in self.tasks for name in task.ids if name in records),
+            unfinished=self.size - len(records),
+            seconds=round(time.monotonic() - started, 2),
+        )
+
+    def not_run(self) -> Run:
+        """The run that was interrupted before its first id."""
         return Run(
             backend=self.backend,
-            records=tuple(records[name] for task in self.tasks for name in task.ids if name in records),
+            records=(),
             skipped=tuple(self.skipped),
             seed=self.config.seed,
             edition=EDITION,
             shard=self.config.shard,
-            unfinished=self.size - len(records),
-            seconds=round(time.monotonic() - started, 2),
+            unfinished=self.size,
         )
 
     def reduced(
@@ -152,6 +168,18 @@ class Suite(AbstractContextManager["Suite"]):
                 instance = instantiate(task.entry, task.dtype, avoid_kinks=False)
                 if "symbolic" in task.poses:
                     instance.posed("symbolic")
+
+
+@contextmanager
+def open_suites(config: Config) -> Iterator[list[Suite]]:
+    """A suite for each mode. All are opened first, so that a mode that the backend lacks costs no run."""
+    with ExitStack() as stack:
+        first = stack.enter_context(Suite(config))
+        others = [
+            stack.enter_context(Suite(replace(config, mode=mode), first.selection))
+            for mode in first.modes[1:]
+        ]
+        yield [first, *others]
 
 
 def process_count(jobs: int | None, tasks: int) -> int:

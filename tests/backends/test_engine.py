@@ -247,5 +247,5 @@ def test_a_backend_may_name_the_modes_that_run_by_default():
     engine = open_backend(both(default_modes=("forward", "native")))
     assert (engine.mode, engine.default_modes) == ("forward", ("forward", "native"))
     for wrong in ("native", (), ("lowered",)):
-        with pytest.raises(InputError, match="default_modes .* must be a tuple of some of its modes"):
+        with pytest.raises(InputError, match="must be a tuple of some of its modes"):
             open_backend(both(default_modes=wrong))

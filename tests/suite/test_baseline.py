@@ -32,16 +32,26 @@ def results_with(faults):
 
 def refreshed(text, results, retries=None, **changes):
     records = [Record(name, *name.split("/")[:3:2], result) for name, result in results.items()]
-    return refresh(text, changes, Baseline(records, retries or {}), lambda p: bool(INDEX.find(p))).text
+    return refresh(
+        text, changes, {"native": Baseline(records, retries or {})}, lambda p: bool(INDEX.find(p))
+    ).text
 
 
 def entries(text):
     return tomllib.loads(text).get("expect", [])
 
 
-def unexpected(text, results):
+def refreshed_modes(text, **results_by_mode):
+    baselines = {
+        mode: Baseline([Record(name, *name.split("/")[:3:2], result) for name, result in results.items()], {})
+        for mode, results in results_by_mode.items()
+    }
+    return refresh(text, {}, baselines, lambda pattern: bool(INDEX.find(pattern))).text
+
+
+def unexpected(text, results, mode="native"):
     config = Config(unsupported="fail", expect=tuple(read_expectation(table, 0) for table in entries(text)))
-    book = Expectations(config, BackendInfo("b", "1", "native"), INDEX)
+    book = Expectations(config, BackendInfo("b", "1", mode), INDEX)
     return {name for name, result in results.items() if not book.rule(name, 1, result).expected}
 
 
@@ -69,6 +79,45 @@ def test_a_config_accepts_today_flags_every_change_and_accepts_again_once_update
     assert refreshed(text, today) == text
     assert unexpected(text, later) == {name for name in IDS if later[name] != today[name]}
     assert not unexpected(refreshed(text, later), later)
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(_RESULTS, _RESULTS, _RESULTS)
+def test_a_config_of_two_modes_is_exact_for_each_as_they_drift_apart(both, native, forward):
+    text = refreshed_modes(HEAD, native=both, forward=both)
+    assert text == refreshed(HEAD, both)
+    for results in ({"native": both, "forward": forward}, {"native": native, "forward": forward}):
+        text = refreshed_modes(text, **results)
+        assert refreshed_modes(text, **results) == text
+        for mode, today in results.items():
+            assert not unexpected(text, today, mode)
+            assert unexpected(text, results_with({}), mode) == {name for name in IDS if not today[name]}
+
+
+def test_an_expectation_that_modes_no_longer_share_is_split_with_its_words():
+    text = HEAD + '\n# Ticket 12.\n[[expect]]\ncases = "Conv/*"\nstatus = "fail"\nwhy = "mine"\n'
+    text = refreshed_modes(
+        text, native=results_with({"Conv/*": WRONG}), forward=results_with({"Conv/a/*": WRONG})
+    )
+    assert [(entry["cases"], entry["modes"], entry["why"]) for entry in entries(text)] == [
+        ("Conv/*", ["native"], "mine"),
+        ("Conv/a/*", ["forward"], "mine"),
+    ]
+
+
+def test_a_mode_that_does_not_run_a_case_keeps_no_expectation_of_it_alive():
+    forward = dict.fromkeys(INDEX.find("Gemm/*"), PASS)
+    text = refreshed_modes(HEAD, native=results_with({"Conv/*": WRONG}), forward=forward)
+    assert entries(refreshed_modes(text, forward=forward, native=results_with({}))) == []
+
+
+def test_an_operator_that_arrives_leaves_the_list_of_absent_ones():
+    text = refreshed(HEAD, results_with({"*": UNSUPPORTED}))
+    assert len(entries(text)) == 1
+    later = results_with({"Conv/*": UNSUPPORTED, "Gemm/b/*": UNSUPPORTED})
+    text = refreshed(text, later)
+    assert not unexpected(text, later)
+    assert not any("Gemm" in str(entry["cases"]) for entry in entries(text) if "no case" in entry["why"])
 
 
 def test_a_fault_that_comes_and_goes_is_not_strict_and_survives_a_good_day():

@@ -1,6 +1,6 @@
 // The summary, the matrix and the list. A run's `marks` has one character per case: its category, or "-".
 
-const { categories, headings, cases, runs, comparisons, texts } = JSON.parse(document.getElementById("data").textContent);
+const { absent, categories, headings, cases, runs, comparisons, texts } = JSON.parse(document.getElementById("data").textContent);
 const byId = (id) => document.getElementById(id);
 
 const PAGE = 50; // rows drawn at a time
@@ -50,7 +50,7 @@ function causesCard(run) {
       el("button", { class: "link", click: () => choose({ run, title, example, places }) }, title),
       el("small", {}, cases[example][0])));
   return el("details", { class: "card", ...(runs.length <= FEW_RUNS && { open: "" }) },
-    el("summary", {}, el("h2", {}, `Causes on ${run.name} `, el("small", {}, run.causesSummary))),
+    el("summary", {}, el("h2", {}, `Causes on ${run.name} ${run.variant} `, el("small", {}, run.causesSummary))),
     paged(el("div", {}), [...run.causes.entries()], ([index, cause]) => row(cause, index)));
 }
 
@@ -93,7 +93,10 @@ function applyFilters() {
     });
   });
   if (!found.has(scope.op) || (scope.run && !shown.includes(scope.run))) scope = {};
-  drawMatrix(shown, [...cells].filter(([op]) => found.has(op)));
+  // The operators of which nothing runs get a row only when someone looks for them.
+  const folded = words.length || status === "unsupported" ? [] : absent.operators;
+  byId("absent").textContent = folded.length ? absent.line : "";
+  drawMatrix(shown, [...cells].filter(([op]) => found.has(op) && !folded.includes(op)));
   drawList();
 }
 
