@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gradcheck.autodiff import jacobian as jacobian
     from gradcheck.autodiff import jvp as jvp
     from gradcheck.autodiff import lower as lower
+    from gradcheck.backends.tables import OperatorTable as OperatorTable
     from gradcheck.check import gradcheck as gradcheck
     from gradcheck.check.partition import check_partition as check_partition
     from gradcheck.errors import CutGradientWarning as CutGradientWarning
@@ -33,6 +34,7 @@ _HOMES = {
     "GradcheckError": "errors",
     "GuessedWeightsWarning": "errors",
     "InputError": "errors",
+    "OperatorTable": "backends.tables",
     "Result": "result",
     "Trainer": "training",
     "UnconfirmedWarning": "errors",

@@ -98,6 +98,8 @@ class Result:
     """If the ordinary answer was right: the other way of asking under which it was not."""
     tolerated: bool = False
     """Whether some gradient is further off than rounding, and within the caller's `rtol` and `atol`."""
+    nested: bool = False
+    """For a model: whether the second derivative was that of the engine's own vjp."""
 
     def __bool__(self) -> bool:
         return self.status == "pass"

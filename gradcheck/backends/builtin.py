@@ -16,12 +16,32 @@ class Command:
 
 
 @dataclass(frozen=True)
+class Scope:
+    """What a backend says beforehand that it can be asked. `None` stands for anything."""
+
+    operators: tuple[str, ...] | None = None
+    dtypes: tuple[str, ...] | None = None
+    nests: bool = False
+    """Whether it can differentiate its own vjp."""
+
+    def has(self, operator: str) -> bool:
+        return self.operators is None or operator in self.operators
+
+    def takes(self, dtype: str) -> bool:
+        return self.dtypes is None or dtype in self.dtypes
+
+    @staticmethod
+    def lack_of(operator: str) -> str:
+        return f"it has no row for {operator}"
+
+
+@dataclass(frozen=True)
 class Builtin:
     """A backend that ships with gradcheck."""
 
     name: str
     adapter: str
-    """`module:class` under `gradcheck.backends.adapters`."""
+    """`module:attribute` under `gradcheck.backends.adapters`."""
     distributions: tuple[str, ...]
     """The names under which the engine is published."""
     modes: tuple[Mode, ...]
@@ -79,16 +99,17 @@ BUILTINS = {
         _extra("onnxsim", "OnnxSim", ("onnxsim",), ("native",), "its graphs, run on precise"),
         _extra("onnx2torch", "Onnx2Torch", ("onnx2torch",), ("native",), "its modules, under autograd"),
         _extra("onnx2pytorch", "Onnx2PyTorch", ("onnx2pytorch",), ("native",), "its modules, under autograd"),
-        _extra("torch", "Torch", ("torch",), _BOTH_WAYS, "PyTorch's own functions"),
+        _extra("torch", "EAGER", ("torch",), _BOTH_WAYS, "PyTorch's own functions"),
         Builtin(
             "torch-compile",
-            "torch:Compiled",
+            "torch:COMPILED",
             ("torch",),
             _BOTH_WAYS,
             "the same, compiled; needs g++",
             'pip install ".[torch]"',
         ),
-        _extra("jax", "Jax", ("jax",), _BOTH_WAYS, "JAX's own functions, under jit"),
+        _extra("jax", "TABLE", ("jax",), _BOTH_WAYS, "JAX's own functions, under jit"),
+        _extra("mlx", "TABLE", ("mlx",), _BOTH_WAYS, "MLX's own functions, on the CPU"),
         Builtin(
             "ort-training",
             "ort_training:OrtTraining",

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import onnx
 
-from gradcheck.backends.builtin import Mode
+from gradcheck.backends.builtin import Mode, Scope
 from gradcheck.backends.loading import import_module, load, offers
 from gradcheck.backends.values import Value, Values, by_name, to_value
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
@@ -30,6 +30,7 @@ class Driver(Protocol):
     """Those that the suite runs if none is stated."""
     can_prepare: bool
     can_vjp: bool
+    scope: Scope
 
     def prepare(self, model: onnx.ModelProto) -> Runner: ...
 
@@ -59,6 +60,8 @@ class LocalDriver:
         self._copy = copy and getattr(self._backend, "pure", False) is not True
         self.can_prepare = offers(self._backend, "prepare")
         self.can_vjp = offers(self._backend, "vjp")
+        scope = getattr(self._backend, "scope", None)
+        self.scope = scope if isinstance(scope, Scope) else Scope()
         # Without a vjp, native mode goes through a Gradient node, which few engines have.
         served: list[tuple[Mode, bool]] = [
             ("native", self.can_vjp),
@@ -131,7 +134,8 @@ def _translated() -> Iterator[None]:
     except BaseException as error:  # a Rust panic and pytest.skip() are not Exceptions
         if _means_unsupported(error):
             raise UnsupportedError(_text(error) or type(error).__name__) from error
-        raise BackendError(f"{type(error).__name__}: {_text(error)}{_place(error)}") from error
+        lines = f"{type(error).__name__}: {_text(error)}{_place(error)}", *getattr(error, "__notes__", ())
+        raise BackendError(bounded("\n".join(map(str, lines)))) from error
 
 
 def _means_unsupported(error: BaseException) -> bool:

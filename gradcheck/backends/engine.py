@@ -62,6 +62,7 @@ class Engine(AbstractContextManager["Engine"]):
         self.name = driver.name
         self.version = driver.version
         self.mode = mode
+        self.scope = driver.scope
         self.default_modes = driver.default_modes
         """The modes that the suite runs if none is stated."""
         self.can_run = driver.can_prepare

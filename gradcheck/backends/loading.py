@@ -83,7 +83,8 @@ def _import_file(path: str) -> ModuleType:
 def _load_builtin(builtin: Builtin) -> Any:
     module, _, attribute = builtin.adapter.partition(":")
     try:
-        return getattr(importlib.import_module(f"gradcheck.backends.adapters.{module}"), attribute)()
+        found = getattr(importlib.import_module(f"gradcheck.backends.adapters.{module}"), attribute)
+        return found() if isinstance(found, type) else found
     except InputError:
         raise
     except Exception as error:

@@ -16,6 +16,7 @@ from gradcheck.autodiff import lower
 from gradcheck.autodiff.cuts import warn_of_cuts
 from gradcheck.autodiff.editable import EditableModel
 from gradcheck.backends import Engine, open_backend
+from gradcheck.backends.tables import OperatorTable
 from gradcheck.backends.weights import with_initializers
 from gradcheck.check.calls import point_nearby
 from gradcheck.check.dtypes import Types
@@ -70,7 +71,8 @@ def gradcheck(
     checks second derivatives. If one node is at fault, `save_case` is the case file to write it to.
 
     For a function or a torch module, `inputs` is the tuple of its arguments, which may be nested. With
-    torch or JAX tensors the framework's own autodiff is judged, and `forward_ad` adds its forward mode.
+    torch, JAX or MLX tensors the framework's own autodiff is judged, and `forward_ad` adds its forward mode.
+    Another engine is described by an `OperatorTable` as `backend`.
     Otherwise `vjp(cotangent, *inputs)` returns one gradient for each, or `jvp(tangent, *inputs)` the
     outputs' tangents. `weights` adds a module's parameters. With a `reference`, differences are taken on that
     function, which gets the arguments in float64.
@@ -94,9 +96,13 @@ def gradcheck(
             raise InputError("`reference` must be a function of the same arguments")
         if not all(it is None or callable(it) for it in (vjp, jvp)):
             raise InputError("`vjp` and `jvp` must be functions: pass vjp=lambda g, *inputs: gradients")
-        if mode or dims or save_case or backend != "onnxruntime":
-            raise InputError("`backend`, `mode`, `dims` and `save_case` are for ONNX models")
+        table = backend if isinstance(backend, OperatorTable) else None
+        if mode or dims or save_case or not (table or backend == "onnxruntime"):
+            raise InputError(
+                "`mode`, `dims` and `save_case` are for ONNX models, and so is a `backend` that is no table"
+            )
         options: dict[str, Any] = {
+            "table": table,
             "wrt": wrt,
             "weights": weights,
             "vjp": vjp,

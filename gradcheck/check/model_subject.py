@@ -11,6 +11,7 @@ import onnx
 
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import Engine
+from gradcheck.backends.nested import nest
 from gradcheck.check import pinning
 from gradcheck.check.answers import REFUSALS, malformed_output, open_shape, read_answer, weigh
 from gradcheck.check.calls import Calls, OtherPoint, Pair, are_equal
@@ -26,10 +27,14 @@ from gradcheck.check.verdict import accuses, objects, supports
 from gradcheck.errors import BackendError, UnsupportedError
 from gradcheck.numeric import Function, Precision
 from gradcheck.progress import announce
-from gradcheck.protos import copy_of, required_inputs
+from gradcheck.protos import GradientGraph, copy_of, required_inputs
 from gradcheck.result import Condition, Result
 
 _REDRAWN = "the backend draws other random numbers in each call, and forward mode needs several calls"
+_NOT_NESTED = (
+    "the backend's own second derivative was not tested: it differentiated gradcheck's gradient graph"
+)
+_OTHER_SUBGRADIENT = "the point is on a kink, where the backend takes another subgradient; try other inputs"
 # An engine is given copies in C order, and its forward and backward are one call.
 _CONDITIONS: tuple[Condition, ...] = (
     "integer-outputs",
@@ -144,9 +149,12 @@ class ModelSubject(Subject):
     def derivatives(self) -> Iterator[Subject]:
         problem = self.problem
         second = problem.second_order(self.wrt)
-        is_posed = self.model is not problem.model
-        model = gradient_graph(self.model, self.wrt, problem.of).model if is_posed else second.model
-        yield ModelSubject(second, self.engine, model, locate=self.locate, on_culprit=self._on_culprit)
+        graph = gradient_graph(self.model, self.wrt, problem.of)
+        if nests(self.engine, second):
+            yield NestedSubject(self, second, graph)
+        else:
+            kind = ModelSubject if self.engine.mode == "lowered" else _OurGradients
+            yield kind(second, self.engine, graph.model, locate=self.locate, on_culprit=self._on_culprit)
 
     def first(self, ask: Callable[[], Answer]) -> tuple[Answer, Evidence]:
         announce("holding the backend's gradients against finite differences")
@@ -276,3 +284,39 @@ class _Node(ModelSubject):
     """It has no nodes to search."""
 
     first = Subject.first
+
+
+def nests(engine: Engine, second: Problem) -> bool:
+    """Whether a second derivative is the engine's own. A deep network's branches would then be hidden."""
+    return engine.mode != "lowered" and engine.scope.nests and not pinning.is_deep(second)
+
+
+class NestedSubject(ModelSubject):
+    """The engine's own vjp of a subject. The problem is our gradient graph, which has the same values."""
+
+    first = Subject.first
+
+    def __init__(self, origin: ModelSubject, problem: Problem, graph: GradientGraph) -> None:
+        super().__init__(problem, origin.engine, nest(origin.model, graph), locate=False)
+        self._origin, self._gradients = origin, graph.gradients
+
+    def weigh(self, answer: Answer) -> Evidence:
+        """Where its gradients are not ours and yet right, our graph is not the function that it has."""
+        evidence, origin = super().weigh(answer), self._origin
+        if evidence.outputs and accuses(evidence):
+            gradients = {x: answer.outputs.get(name) for x, name in self._gradients.items()}
+            first = read_answer(origin.problem, dict(answer.outputs), gradients, origin.wrt)
+            if not accuses(weigh(origin.problem, first, origin.wrt)):
+                return Evidence(invalid=_OTHER_SUBGRADIENT)
+        return evidence
+
+    def blame(self, result: Result, evidence: Evidence) -> Result:
+        return replace(result, nested=True)
+
+
+class _OurGradients(ModelSubject):
+    """Our gradient graph, on an engine whose own second derivative cannot be asked for."""
+
+    def blame(self, result: Result, evidence: Evidence) -> Result:
+        result = super().blame(result, evidence)
+        return replace(result, message=f"{result.message}\n{_NOT_NESTED}".lstrip())

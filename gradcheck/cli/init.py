@@ -4,8 +4,10 @@ import codecs
 import os
 import re
 import shlex
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -30,6 +32,10 @@ def command(
     update: Annotated[
         bool, typer.Option("--update", help="Refresh an existing file, keeping your comments and words.")
     ] = False,
+    table: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Write a starting table for an engine that does not read ONNX."),
+    ] = None,
     backend: options.Backend = None,
     command: options.Command = None,
     mode: options.Modes = None,
@@ -49,6 +55,11 @@ def command(
     reduce_seconds: options.ReduceSeconds = None,
 ) -> None:
     """Run the suite and write a config that saves these flags and expects today's results."""
+    if table:
+        if config or update or options.given(context):
+            raise InputError("--table only writes the table. Then: gradcheck init --backend MODULE:backend")
+        _start_table(table)
+        return
     flags = options.configure(context)
     path = (_existing if update else _new)(config, backend, command, flags.modes)
     options.check_writable(path, update=update)
@@ -111,6 +122,25 @@ def command(
     for entry in refreshed.to_reword:
         print(printable(f"{', '.join(entry.patterns)} is now {entry}. Check its `why`: {entry.why}"))
     raise typer.Exit(0 if any(run.has_pass for run in runs) else 1)
+
+
+def _start_table(path: Path) -> None:
+    from gradcheck.graph import write_atomically
+    from gradcheck.suite.starting_table import starting_table
+
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists, and is left as it is")
+    if path.suffix != ".py" or not path.stem.isidentifier():
+        raise InputError(
+            f"a table is a Python module, so it needs a name such as my_table.py, not {path.name}"
+        )
+    if path.stem in sys.modules or find_spec(path.stem):
+        raise InputError(f"{path.name} would hide the module {path.stem}. Try {path.stem}_table.py")
+    options.check_writable(path)
+    write_atomically(path, starting_table(path.stem))
+    where = f" in {path.parent}" if path.parent != Path() else ""
+    print(printable(f"Wrote {path}. Put your engine in place of its toy one, and run{where}:"))
+    print(printable(f"  gradcheck run --backend {path.stem}:backend"))
 
 
 def _default_path(backend: str | None, command: str | None, modes: Sequence[str]) -> Path:

@@ -46,7 +46,11 @@ class OpenModel(Generic[_Builder]):
     """A model's values by name, its nodes, and a builder that adds to them."""
 
     def __init__(
-        self, source: ModelSource, builder: Callable[[Mapping[str, int], Iterable[str]], _Builder], kept: Kept
+        self,
+        source: ModelSource,
+        builder: Callable[[Mapping[str, int], Iterable[str]], _Builder],
+        kept: Kept,
+        least_opset: int = BASE_OPSET,
     ) -> None:
         self.model, light = load_annotated(source)
         self._feedable = feedable_defaults(self.model)
@@ -65,7 +69,7 @@ class OpenModel(Generic[_Builder]):
         self._light, self._expands = light, needs_expansion(light, kept)
         opsets = opsets_of(light)
         opset = opsets.get("", BASE_OPSET)
-        target = max(opset, BASE_OPSET, opset_of_definitions(light, kept) if self._expands else 0)
+        target = max(opset, least_opset, opset_of_definitions(light, kept) if self._expands else 0)
         self.builder = b = builder(opsets | {"": target}, all_names(light.graph))
         self.values: dict[str, Value] = {}
         expansion = Expansion(b, kept)
@@ -132,3 +136,16 @@ def expanded(model: ModelProto, kept: Kept) -> ModelProto:
     for (domain, name), why in opened.refusals.items():
         raise UnsupportedError(f"cannot evaluate {f'{domain}.{name}'.lstrip('.')}: {why}")
     return opened.write()
+
+
+def in_newest_form(model: ModelProto) -> ModelProto:
+    """Without local functions, and with every node spelled as the newest opset would spell it.
+
+    From opset 21 on, operators have only gained types, inputs and attributes.
+    """
+    local = {(function.domain, function.name) for function in model.functions}
+    if not local and opsets_of(model).get("", NARROW_OPSET) >= NARROW_OPSET:
+        return model
+    return OpenModel(
+        model, GraphBuilder, lambda name, domain: (domain, name) not in local, NARROW_OPSET
+    ).write()

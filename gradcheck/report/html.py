@@ -26,6 +26,7 @@ from gradcheck.report.summary import (
     heading,
     labels,
     left_out_of_tables,
+    not_nested,
     not_running,
     unexpected_causes,
     weights_advice,
@@ -90,7 +91,9 @@ def _data(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> dict[str, A
                 "conclusion": printable(conclusion(run)),
                 "ok": run.ok,
                 "skipped": [printable(f"{count:,} skipped: {why}") for why, count in skipped.items()],
-                "advice": printable(f"{not_running(run)} {weights_advice(run)}".strip()),
+                "advice": printable(
+                    " ".join(filter(None, (not_running(run), not_nested(run), weights_advice(run))))
+                ),
                 "causesSummary": causes_summary(run, causes),
                 "causes": [
                     [it.kind, printable(it.title), places[it.example.id], [places[name] for name in it.ids]]

@@ -138,6 +138,7 @@ def _entry(record: Record) -> dict[str, Any]:
         "blame": result.blame and asdict(result.blame),
         "second_run": result.second_run,
         "condition": result.condition,
+        "nested": result.nested,
         "disputed": result.disputed,
         "refusal": result.refusal,
         "why": record.why,
@@ -227,6 +228,7 @@ def _record(item: object) -> Record:
         blame=_blame(expect(entry["blame"], dict, "blame")) if entry.get("blame") else None,
         second_run=second or None,
         condition=condition or None,
+        nested=bool(entry.get("nested")),
         disputed=bool(entry.get("disputed")),
         refusal=text("refusal"),
     )

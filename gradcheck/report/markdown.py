@@ -17,6 +17,7 @@ from gradcheck.report.summary import (
     heading,
     labels,
     left_out_of_tables,
+    not_nested,
     not_running,
     notes,
     tally,
@@ -87,7 +88,7 @@ def _overview(run: Run) -> str:
     mark = "✅" if run.ok else "❌"
     shard = f"Shard {run.shard[0]}/{run.shard[1]}: " if run.shard else ""
     counts = (tally(run.records) or "no results") + (f", {len(run.skipped):,} skipped" if run.skipped else "")
-    remarks = " ".join(filter(None, (not_running(run), weights_advice(run))))
+    remarks = " ".join(filter(None, (not_running(run), not_nested(run), weights_advice(run))))
     words = f"{shard}{counts}. **{_text(conclusion(run))}** {_text(remarks)}".rstrip()
     return f"- {mark} {_text(run.backend.whose_gradients)} {words}\n"
 

@@ -84,6 +84,8 @@ def opening(config: Config, *, plain_types: bool, model: onnx.ModelProto | None 
     module, _, name = BUILTINS[spec].adapter.partition(":")
     if spec == "precise":  # this backend is gradcheck
         return f"from gradcheck.backends.adapters.{module} import {name}\n\nbackend = {name}()"
+    if name.isupper():
+        return f"from gradcheck.backends.adapters.{module} import {name} as backend"
     inliner = _Inliner(model and {node.op_type for node in all_nodes(model.graph, *model.functions)})
     inliner.need(f"gradcheck.backends.adapters.{module}", name)
     return "\n\n\n".join(["\n".join(inliner.imports), *inliner.definitions, f"backend = {name}()"])

@@ -77,6 +77,17 @@ def not_running(run: Run) -> str:
     return f"Does not run: {statuses.total():,} ({parts})."
 
 
+def not_nested(run: Run) -> str:
+    """What stood in for an engine's own second derivatives."""
+    count = sum(record.result.order > 1 and not record.result.nested for record in run.records)
+    if not count or run.backend.mode == "lowered":
+        return ""
+    return (
+        f"The backend's own second derivatives were not tested: in {counted(count, 'result')} "
+        "it differentiated gradcheck's gradient graph."
+    )
+
+
 def category(record: Record) -> str:
     """The word under which a record is counted."""
     status = record.result.status

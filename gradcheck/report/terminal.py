@@ -33,6 +33,7 @@ from gradcheck.report.summary import (
     heading,
     labels,
     left_out_of_tables,
+    not_nested,
     not_running,
     notes,
     uncaused,
@@ -184,7 +185,7 @@ def show_run(run: Run, *, verbose: bool = False) -> None:
     if absent:
         _say(Text(absence(absent, name_all=verbose), "dim"))
     _show_reasons(run.skipped, "skipped")
-    if gaps := not_running(run):
+    if gaps := f"{not_running(run)} {not_nested(run)}".strip():
         _say(Text(gaps, "dim"))
     if advice := weights_advice(run):
         _say(Text(printable(advice), "yellow"))

@@ -12,6 +12,8 @@ import onnx
 
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import Engine, gradient_node
+from gradcheck.backends.builtin import Scope
+from gradcheck.backends.tables.signatures import schema_of
 from gradcheck.catalog import Case, instantiate
 from gradcheck.catalog.case import SIZED
 from gradcheck.catalog.other_inputs import free_sizes, other_inputs
@@ -161,6 +163,8 @@ class CaseRunner:
 
     def _outcome(self, task: Task, pose: str) -> Outcome:
         """A fault on our side costs one result, and is not blamed on the backend."""
+        if _lacks_a_row(self.engine, task.entry.op):
+            return Outcome(decide(Evidence(refusal=UnsupportedError(Scope.lack_of(task.entry.op)))))
         try:
             key = task.entry.op, task.entry.name, task.dtype
             if self._last is None or self._last[0] != key:
@@ -175,6 +179,14 @@ class CaseRunner:
         except Exception:
             trace = traceback.format_exc(limit=-4).rstrip()
             return own_fault(f"gradcheck itself failed. Please report this.\n{trace}")
+
+
+def _lacks_a_row(engine: Engine, op: str) -> bool:
+    """Known before the case is built. A deprecated operator is asked for as the one that replaced it."""
+    if engine.scope.has(op):
+        return False
+    schema = schema_of(op)
+    return not schema.deprecated if schema else "." in op
 
 
 def _text(model: onnx.ModelProto) -> str:

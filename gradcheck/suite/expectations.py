@@ -17,8 +17,9 @@ from gradcheck.suite.records import BackendInfo
 
 KNOWN_DEFECTS = Path(__file__).with_name("known")
 SECOND_RUNS_ADDED = 2
-CONDITIONS_ADDED = 3
 """The first edition that runs a prepared model more than once."""
+CONDITIONS_ADDED = 3
+"""The first that asks under conditions, and for an engine's own second derivative."""
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class Expectations:
     def rule(self, case_id: str, added: int, result: Result) -> Ruling:
         ruling = self._rule(case_id, result)
         added = max(added, SECOND_RUNS_ADDED) if result.second_run else added
-        added = max(added, CONDITIONS_ADDED) if result.condition else added
+        added = max(added, CONDITIONS_ADDED) if result.condition or result.nested else added
         if not ruling.expected and added > self._config.suite:
             return Ruling(True, f"added in edition {added}, after suite = {self._config.suite}")
         return ruling

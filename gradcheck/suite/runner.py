@@ -42,7 +42,7 @@ class Suite(AbstractContextManager["Suite"]):
             if len(self.modes) > 1:  # A command that reruns an id must name the mode.
                 self.config = replace(config, mode=engine.mode)
             self.backend = BackendInfo.of(engine)
-            self.tasks, self.skipped = self.selection.plan(engine.mode)
+            self.tasks, self.skipped = self.selection.plan(engine.mode, engine.scope.dtypes)
             self._expectations = Expectations(config, self.backend, self.selection.index)
             if config.cases:
                 self._check_cases()

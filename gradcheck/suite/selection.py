@@ -63,7 +63,7 @@ class Selection:
         spelled = {part for pattern in config.include for part in pattern.split("/")}
         chosen = config.dtypes or (*DEFAULT_DTYPES, *spelled)
         self._dtypes = [dtype for dtype in FLOAT_TYPES if dtype in chosen]
-        if not any(self._tasks(entry, native=False) for entry in self.entries):
+        if not any(self._tasks(entry, self._dtypes, native=False) for entry in self.entries):
             raise InputError(f"no case is selected by {self._filters()}")
 
     @property
@@ -77,12 +77,18 @@ class Selection:
         other = "onnx" if "/onnx-" in pattern else "bundled"
         return self.config.path is not None and bool(_index_of(other).find(pattern))
 
-    def plan(self, mode: str) -> tuple[list[Task], list[Skipped]]:
-        """What to run in this mode and shard, and what is selected but cannot be run."""
+    def plan(self, mode: str, offered: Sequence[str] | None = None) -> tuple[list[Task], list[Skipped]]:
+        """What to run in this mode and shard, and what is selected but cannot be run.
+
+        Unless the config names dtypes, only those are run that the backend has `offered`.
+        """
+        dtypes = self._dtypes
+        if offered and not self.config.dtypes:
+            dtypes = [dtype for dtype in dtypes if dtype in offered] or list(offered)
         tasks, skipped = [], list(filter(self._selects, self._left_out))
         for entry in self.entries:
             why = self._obstacle(entry, mode)
-            for task in self._tasks(entry, native=mode != "lowered" and not why):
+            for task in self._tasks(entry, dtypes, native=mode != "lowered" and not why):
                 if why:
                     skipped += [Skipped(name, why) for name in task.ids]
                 else:
@@ -90,14 +96,14 @@ class Selection:
         index, count = self.config.shard or (1, 1)
         return _shard(tasks, index, count), skipped[index - 1 :: count]
 
-    def _tasks(self, entry: Entry, native: bool) -> list[Task]:
+    def _tasks(self, entry: Entry, dtypes: Sequence[str], native: bool) -> list[Task]:
         if self._ops and entry.op not in self._ops:
             return []
         if self.config.quick and isinstance(entry, Case) and SIZED in entry.tags:
             return []
         tasks, kinds = [], self.config.poses or POSE_KINDS
         poses = [pose for pose in entry.poses(native) if pose_kind(pose) in kinds]
-        for dtype in self._dtypes:
+        for dtype in dtypes:
             wanted = tuple(pose for pose in poses if self._wants(case_id(entry, dtype, pose)))
             if wanted and dtype in entry.dtypes:
                 if self.config.quick:

@@ -141,7 +141,7 @@ def test_a_failure_is_a_fault_that_the_framework_shows_by_itself(engines, backen
 @pytest.mark.parametrize(("backend", "least"), [("torch", 110), ("jax", 90)])
 def test_each_operator_passes_its_first_supported_case(engines, backend, least):
     engine = engines(backend, "native")
-    table = pytest.importorskip(f"gradcheck.backends.adapters.{backend}").OPERATORS
+    table = dict.fromkeys(engine.scope.operators)
     plain = {
         name: case
         for name, case in CASES.items()
@@ -157,7 +157,7 @@ def test_each_operator_passes_its_first_supported_case(engines, backend, least):
 
 
 @pytest.mark.parametrize(
-    ("backend", "name"), [("torch", "AveragePool/dilations"), ("jax", "Shrink/no-dead-zone")]
+    ("backend", "name"), [("torch", "AveragePool/dilations"), ("jax", "Resize/scales-linear-align_corners")]
 )
 def test_a_node_without_a_faithful_counterpart_is_unsupported(engines, backend, name):
     result = verdict(engines(backend, "native"), name, "float32")

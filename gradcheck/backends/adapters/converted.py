@@ -12,7 +12,7 @@ import torch
 from onnx import numpy_helper
 
 from gradcheck.backends.adapters.common import quietly, refusals, require_tensors
-from gradcheck.backends.adapters.torch_tensors import as_tensor, pulled_back
+from gradcheck.backends.adapters.frameworks.torch_autodiff import array, gradients, to_numpy
 from gradcheck.backends.values import Values
 from gradcheck.backends.weights import with_initializers
 from gradcheck.protos import copy_of, output_names, required_inputs
@@ -55,7 +55,7 @@ def converted_vjp(
     stored = {it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.name in wrt}
     if inner := [name for name in wrt if name not in inputs and name not in stored]:
         raise NotImplementedError(f"it differentiates only by inputs and initializers, not by {inner[0]!r}")
-    leaves = {x: as_tensor(it).requires_grad_(x in wrt) for x, it in (inputs | stored).items()}
+    leaves = {x: array(it).requires_grad_(x in wrt) for x, it in (inputs | stored).items()}
     with quietly(), refusals(), torch.enable_grad():
         module = _module(convert, model)
         weights = torch.cat([leaves[x].double().reshape(-1) for x in stored]) if stored else None
@@ -67,7 +67,12 @@ def converted_vjp(
         if len(results) != len(names):
             raise TypeError(f"its module gives {len(results)} outputs, and the model has {len(names)}")
         outputs = dict(zip(names, map(torch.as_tensor, results), strict=True))
-        return pulled_back(outputs, cotangents, wrt, [leaves[x] for x in wrt])
+        arrays = {name: to_numpy(y) for name, y in outputs.items()}
+        if any(arrays[name].shape != seed.shape for name, seed in cotangents.items()):
+            return arrays, {}  # The forward pass is wrong: show that.
+        seeds = list(map(array, cotangents.values()))
+        found = gradients([outputs[name] for name in cotangents], [leaves[x] for x in wrt], seeds)
+        return arrays, dict(zip(wrt, map(to_numpy, found), strict=True))
 
 
 def _module(convert: Convert, model: onnx.ModelProto) -> Any:

@@ -13,6 +13,8 @@ from gradcheck.backends.builtin import Command
 from gradcheck.backends.driver import Runner
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.driver import IsolatedDriver, Wanted
+from gradcheck.backends.isolation.protocol import GarbledError, Message
+from gradcheck.backends.nested import unnest
 from gradcheck.backends.values import Value, Values
 from gradcheck.backends.weights import PROTOBUF_BYTES, weight_bytes
 from gradcheck.errors import BackendError, InputError, UnsupportedError
@@ -60,6 +62,12 @@ class CommandDriver(IsolatedDriver):
         self._ask(dict(protocol.START), self._take_description, timeout)
         self.can_prepare, self.can_vjp = "lowered" in self.modes, "native" in self.modes
 
+    def _take_description(self, answer: Message) -> None:
+        super()._take_description(answer)
+        self._takes_graphs = answer.get("graph") is True
+        if self._takes_graphs and self.scope.operators is None:
+            raise GarbledError('"graph": true without "operators", the list of those that it has')
+
     def _evaluate(
         self,
         kind: str,
@@ -70,9 +78,16 @@ class CommandDriver(IsolatedDriver):
     ) -> list[Values]:
         if weight_bytes(model) >= PROTOBUF_BYTES:
             raise UnsupportedError("the command protocol cannot carry a model of over 2 GB")
+        if self._takes_graphs:
+            from gradcheck.backends.isolation.graph_request import GraphRequest
+
+            asked = GraphRequest(kind, model, parts, self.scope)
+            with self._turn(model):
+                return asked.completed(self._ask_for(asked.message, wanted))
         with self._turn(model):
+            model, inner = unnest(model)
             sent = _Sent(model.SerializeToString(), user, refused=True)
-            request = protocol.request(kind, self._model_to_send(sent), **parts)
+            request = protocol.request(kind, self._model_to_send(sent), inner, **parts)
             self._sent = sent
             tables = self._ask_for(request, wanted)
             sent.refused = False

@@ -11,7 +11,7 @@ from typing import TypeVar, get_args
 
 import onnx
 
-from gradcheck.backends.builtin import Mode
+from gradcheck.backends.builtin import Mode, Scope
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.channel import Channel, surplus
 from gradcheck.backends.isolation.process import Launch, Process, memory_limit
@@ -42,6 +42,7 @@ class IsolatedDriver(ABC):
     default_modes: tuple[Mode, ...]
     can_prepare: bool
     can_vjp: bool
+    scope: Scope
     _is_worker: bool
 
     def __init__(self, noun: str, arguments: Sequence[str], directory: str, timeout: float | None) -> None:
@@ -139,6 +140,7 @@ class IsolatedDriver(ABC):
                 f"list some of {', '.join(get_args(Mode))}"
             )
         self.name, self.modes = bounded_line(answer["name"]), tuple(dict.fromkeys(known))
+        self.scope = Scope(_words(answer, "operators"), _words(answer, "dtypes"), answer.get("nests") is True)
         if self._is_worker:
             self.default_modes = tuple(answer["default_modes"])
         else:
@@ -162,3 +164,10 @@ class IsolatedDriver(ABC):
 
     def _answer(self, request: Message) -> Message:
         return self._channel.ask(request)
+
+
+def _words(answer: Message, key: str) -> tuple[str, ...] | None:
+    words = answer.get(key)
+    if words is not None and not (isinstance(words, list) and all(isinstance(word, str) for word in words)):
+        raise GarbledError(f'{protocol.quoted(protocol.line_of(answer))}, whose "{key}" is no list of names')
+    return None if words is None else tuple(words)

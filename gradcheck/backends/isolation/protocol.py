@@ -12,11 +12,13 @@ import io
 import json
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import asdict
 from typing import Any, TypeGuard
 
 import numpy as np
 import onnx
 
+from gradcheck.backends.nested import Inner
 from gradcheck.backends.values import Value, Values, to_value
 from gradcheck.backends.weights import HUGE_ELEMENTS, split_weights, weight_count
 from gradcheck.errors import BackendError, UnsupportedError
@@ -36,9 +38,16 @@ class GarbledError(Exception):
     """What a process sent is no answer. The message completes "the worker sent ..."."""
 
 
-def request(kind: str, model: bytes | None, **parts: Values | list[str]) -> Message:
+def request(
+    kind: str, model: bytes | None, inner: Inner | None = None, **parts: Values | list[str]
+) -> Message:
     """For a command. `model` is serialized, or None where it is left out."""
-    return with_parts({"kind": kind} | ({} if model is None else {"model": _packed(model, None)}), **parts)
+    message: Message = {"kind": kind}
+    if model is not None:
+        message["model"] = _packed(model, None)
+    if inner:
+        message["inner"] = asdict(inner)
+    return with_parts(message, **parts)
 
 
 def with_parts(message: Message, **parts: Values | list[str]) -> Message:

@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from dataclasses import asdict
 from typing import NoReturn
 
 from gradcheck.backends.driver import LocalDriver, Runner
@@ -37,7 +38,7 @@ class _Server:
         # What comes off the channel is this process's own, so there is nothing to protect.
         self._driver = LocalDriver(request["backend"], request["imports"], copy=False)
         facts = "name", "version", "modes", "default_modes", "can_prepare", "can_vjp"
-        return {fact: getattr(self._driver, fact) for fact in facts}
+        return {fact: getattr(self._driver, fact) for fact in facts} | asdict(self._driver.scope)
 
     def _evaluate(self, request: Message) -> dict[str, Values]:
         kind, key = request["kind"], request["key"]

@@ -12,25 +12,6 @@ from gradcheck.check.functions.names import argument_names
 from gradcheck.check.functions.trees import Rebuild, flatten, holds_numbers
 from gradcheck.check.inputs import as_array
 from gradcheck.errors import InputError
-from gradcheck.numeric import is_float
-
-
-def is_inexact(value: Any) -> bool:
-    """Whether this is a tensor or a number that can have a gradient."""
-    if home(value) == "torch":
-        return (
-            hasattr(value, "is_complex")
-            and (value.is_floating_point() or value.is_complex())
-            and value.itemsize > 1
-        )
-    if holds_numbers(value):
-        return any(map(is_inexact, value))
-    if hasattr(value, "shape") and home(value) not in ("numpy", "jax"):
-        value = Library().to_array(value)
-    dtype = getattr(value, "dtype", None)
-    return isinstance(value, float | complex) or (
-        isinstance(dtype, np.dtype) and (is_float(dtype) or dtype.kind == "c")
-    )
 
 
 def is_torch_module(fn: object) -> bool:
@@ -85,11 +66,11 @@ class _Arguments:
             leaves |= self._from_torch(leaves, is_module)
         # Autograd follows tensors alone. With a derivative of its own, a function gets arrays for numbers.
         usable = {path: x for path, x in leaves.items() if own or not is_torch or home(x) == "torch"}
-        self.tensors = {path: x for path, x in usable.items() if is_inexact(x)}
+        self.tensors = {path: x for path, x in usable.items() if self.library.is_inexact(x)}
         arrays = (
             path
             for path, x in usable.items()
-            if hasattr(x, "shape") or (own and path in self.trees and holds_numbers(x))
+            if self.library.is_tensor(x) or (own and path in self.trees and holds_numbers(x))
         )
         self.others = {path: usable[path] for path in arrays if path not in self.tensors}
         self.numbers = {
@@ -134,8 +115,8 @@ class _Arguments:
             raise InputError("`weights` is for ONNX models and torch modules")
         if clash := state.keys() & self.tensors.keys():
             raise InputError(f"the module has a parameter or buffer named like its argument {clash.pop()!r}")
-        self.others |= {name: x for name, x in state.items() if not is_inexact(x)}
-        trained = [name for name, x in state.items() if is_traced(x) and is_inexact(x)]
+        self.others |= {name: x for name, x in state.items() if not self.library.is_inexact(x)}
+        trained = [name for name, x in state.items() if is_traced(x) and self.library.is_inexact(x)]
         marked = [path for path, x in self.tensors.items() if self.library.name == "PyTorch" and is_traced(x)]
         variables = marked or [*self.tensors] if wrt is None else self._select(wrt, trained)
         variables = list(dict.fromkeys(variables + trained * weights))
@@ -143,7 +124,7 @@ class _Arguments:
             advice = "pass weights=True" if trained else "write 1.0 rather than 1"
             raise InputError(f"there is no float argument to differentiate by; {advice}")
         unmarked = frozenset(self.tensors.keys() - set(variables) if wrt is None else ())
-        tensors = self.tensors | {name: x for name, x in state.items() if is_inexact(x)}
+        tensors = self.tensors | {name: x for name, x in state.items() if self.library.is_inexact(x)}
         # Autograd sums the gradients of a tensor that is given twice. Elsewhere each place has its own.
         if self.library.name == "PyTorch" and not (vjp or jvp):
             first: dict[int, str] = {}
@@ -185,7 +166,7 @@ class _Arguments:
         result = self.fn(*self._arguments(tensors))
         leaves, rebuild = flatten(result, "output")
         self._result = self._result or (leaves, rebuild)  # That at the point, which is called first.
-        return {path: self.library.plain(y) for path, y in leaves.items() if is_inexact(y)}
+        return {path: self.library.plain(y) for path, y in leaves.items() if self.library.is_inexact(y)}
 
     def in_place_of_it(self, other: Callable[..., Any]) -> Forward:
         """Another function of the same arguments. A module gets the tensors of the one under test."""
@@ -204,7 +185,7 @@ class _Arguments:
                 leaves.keys() == {"output"} and self._result[0]
             ):  # A kernel may return more, such as statistics.
                 leaves = {next(iter(self._result[0])): result}
-            return {path: self.library.plain(y) for path, y in leaves.items() if is_inexact(y)}
+            return {path: self.library.plain(y) for path, y in leaves.items() if self.library.is_inexact(y)}
 
         return run
 

@@ -8,6 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradcheck.backends.adapters.frameworks import jax_autodiff
+from gradcheck.backends.tables.framework import Framework
+from gradcheck.check.functions.framework_library import FrameworkLibrary
 from gradcheck.check.functions.jax_program import JaxProgram, compiled
 from gradcheck.check.functions.libraries import CALL_COST, Forward, Library, Tensors, Watched
 from gradcheck.check.functions.programs import Program, Survey
@@ -17,31 +20,26 @@ from gradcheck.numeric import Array
 _CALLS = 5
 
 
-class Jax(Library):
+class Jax(FrameworkLibrary):
+    """What JAX offers beyond a table's engine: its traces, its devices, and a backward that can run again."""
+
     name = "JAX"
     conjugates = True
-    has_strides = False
-    has_autodiff = True
-    repeats_outputs = True
 
     def __init__(self, linearize: bool = False) -> None:
-        super().__init__()
+        super().__init__(Framework.of(jax_autodiff))
         self._linearize = linearize
 
+    is_tensor, is_inexact = Library.is_tensor, Library.is_inexact
+
     def to_array(self, tensor: Any) -> Array:
-        """In the dtype that JAX gives it, which without x64 is at most 32 bits wide."""
-        array = np.asarray(tensor.todense() if hasattr(tensor, "todense") else tensor)
-        inexact = not isinstance(tensor, jax.Array) and array.dtype.kind in "fc"
-        return array.astype(jax.dtypes.canonicalize_dtype(array.dtype)) if inexact else array
+        return jax_autodiff.to_numpy(tensor)
 
     def make(self, array: Array, like: Any = None) -> Any:
         is_placed = isinstance(like, jax.Array) and not isinstance(like, jax.core.Tracer) and like.committed
         return jax.device_put(
             np.array(array), like.sharding if is_placed and like.shape == array.shape else None
         )
-
-    def beside(self, array: Array, tensor: Any, layout: Array | None = None) -> Any:
-        return self.make(array, tensor)
 
     def in_float64(self) -> AbstractContextManager[object]:
         return jax.enable_x64(True)
@@ -53,9 +51,6 @@ class Jax(Library):
     def forget_traces(self) -> None:
         jax.clear_caches()  # type: ignore[no-untyped-call, unused-ignore]
         gc.collect()
-
-    def borrow(self, tensor: Any) -> None:
-        """JAX writes into nothing."""
 
     def own(self, tensors: Tensors) -> Tensors:
         """Copies, since a jitted function may take its arguments' memory."""
@@ -108,9 +103,7 @@ class Jax(Library):
         return outputs, back
 
     def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> tuple[Tensors, Tensors]:
-        point = {name: tensors[name] for name in tangents}
-        if self._linearize:
-            outputs, linear = jax.linearize(lambda moved: run(tensors | moved), point)
-            return outputs, linear(tangents)
-        outputs, moved = jax.jvp(lambda moved: run(tensors | moved), (point,), (tangents,))
-        return outputs, moved
+        if not self._linearize:
+            return super().pushforward(run, tensors, tangents)
+        outputs, linear = jax.linearize(lambda moved: run(tensors | moved), {x: tensors[x] for x in tangents})
+        return outputs, linear(tangents)

@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from gradcheck.backends.tables.framework import Framework
 from gradcheck.backends.values import to_value
 from gradcheck.check.functions.programs import Program, Survey
+from gradcheck.check.functions.trees import holds_numbers
 from gradcheck.errors import InputError
-from gradcheck.numeric import Array
+from gradcheck.numeric import Array, is_float
 
 Tensors = dict[str, Any]
 Forward = Callable[[Tensors], Tensors]
@@ -37,6 +39,23 @@ class Library:
         """By identity: each of the caller's arrays, and a copy of its values."""
         self.has_strayed = True
         """Whether the last call may have left a function with other tensors than its caller's."""
+
+    def is_tensor(self, value: Any) -> bool:
+        return hasattr(value, "shape")
+
+    def is_inexact(self, value: Any) -> bool:
+        """Whether this is a tensor or a number that can have a gradient."""
+        if home(value) == "torch":
+            is_number = hasattr(value, "is_complex") and (value.is_floating_point() or value.is_complex())
+            return is_number and value.itemsize > 1
+        if holds_numbers(value):
+            return any(map(self.is_inexact, value))
+        if home(value) not in ("numpy", "jax") and self.is_tensor(value):
+            value = self.to_array(value)
+        dtype = getattr(value, "dtype", None)
+        return isinstance(value, float | complex) or (
+            isinstance(dtype, np.dtype) and (is_float(dtype) or dtype.kind == "c")
+        )
 
     def to_array(self, tensor: Any) -> Array:
         return np.asarray(tensor if isinstance(tensor, np.ndarray) else to_value(tensor, copy=False))
@@ -165,7 +184,7 @@ def home(value: Any) -> str:
 def _home_of(kind: type) -> str:
     packages = [it.__module__.partition(".")[0] for it in kind.__mro__]
     return next(
-        (it for it in packages if it in ("torch", "jax", "jaxlib", "numpy")), packages[0]
+        (it for it in packages if it in ("torch", "jax", "jaxlib", "mlx", "numpy")), packages[0]
     ).removesuffix("lib")
 
 
@@ -185,6 +204,11 @@ def library_of(values: Iterable[Any]) -> Library:
         from gradcheck.check.functions.jax_library import Jax
 
         return Jax()
+    if "mlx" in homes:
+        from gradcheck.backends.adapters.frameworks import mlx_autodiff
+        from gradcheck.check.functions.framework_library import FrameworkLibrary
+
+        return FrameworkLibrary(Framework.of(mlx_autodiff))
     return Library()
 
 

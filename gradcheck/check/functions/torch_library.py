@@ -5,22 +5,22 @@ from contextlib import contextmanager, nullcontext
 from traceback import walk_tb
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import torch
 from torch.autograd import forward_ad
 from torch.autograd.graph import get_gradient_edge
 
+from gradcheck.backends.adapters.frameworks import torch_autodiff
 from gradcheck.check.functions.libraries import Forward, Library, Tensors, Watched
 from gradcheck.check.functions.programs import Survey
 from gradcheck.check.functions.torch_loans import Loans
 from gradcheck.check.functions.torch_program import Surveyor, TorchProgram
 from gradcheck.numeric import Array
 
-_BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-
 
 class Torch(Library):
+    """Autograd is asked about the caller's own tensors, with their hooks, strides and history."""
+
     name = "PyTorch"
     has_autodiff = True
 
@@ -29,21 +29,10 @@ class Torch(Library):
         self.loans = Loans()
 
     def to_array(self, tensor: Any) -> Array:
-        if not torch.is_tensor(tensor):
-            return super().to_array(tensor)
-        if tensor.layout != torch.strided:
-            tensor = tensor.detach().to_dense()
-        if tensor._is_zerotensor():
-            tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.float().numpy(force=True).astype(_BFLOAT16))
-        return np.asarray(tensor.numpy(force=True))
+        return torch_autodiff.to_numpy(tensor) if torch.is_tensor(tensor) else super().to_array(tensor)
 
     def make(self, array: Array, like: Any = None) -> Any:
-        if array.dtype == _BFLOAT16:
-            tensor = torch.from_numpy(array.astype(np.float32)).bfloat16()
-        else:
-            tensor = torch.from_numpy(np.array(array, order="C"))
+        tensor = torch_autodiff.array(array)
         if isinstance(like, np.ndarray) and not like.flags.c_contiguous:
             steps = [stride // like.itemsize for stride in like.strides]
             if not like.size or min(steps, default=0) < 0:

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax, nn
 from jax import numpy as jnp
 
-from gradcheck.backends.adapters.frameworks.conventions import (
+from gradcheck.backends.tables.conventions import (
     Windows,
     as_heads,
     causal_bias,
@@ -20,7 +20,7 @@ from gradcheck.backends.adapters.frameworks.conventions import (
     sliding,
     spreading,
 )
-from gradcheck.backends.adapters.frameworks.interpreter import Ints, Row, Table, Tensor, require
+from gradcheck.backends.tables.rows import Ints, Row, Table, Tensor, require
 
 
 def _by_channel(values: Tensor, x: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ def _by_channel(values: Tensor, x: Tensor) -> Tensor:
 
 
 def _conv(x: Tensor, w: Tensor, bias: Tensor = None, *, group: int, **geometry: Any) -> Tensor:
-    it = sliding(x, **geometry | {"kernel_shape": w.shape[2:]})
+    it = sliding(x, **geometry)
     y = lax.conv_general_dilated(x, w, it.strides, it.reach, None, it.dilations, feature_group_count=group)
     return y if bias is None else y + _by_channel(bias, y)
 
@@ -110,13 +110,12 @@ def _layer_norm(
 def _group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float, num_groups: int = 0, stash_type: int = 1
 ) -> Tensor:
-    """Without groups it is InstanceNormalization. In opset 18 the scale and the bias are for groups."""
+    """Without groups it is InstanceNormalization."""
     groups = num_groups or x.shape[1]
     y = _standardized(x.reshape(len(x), groups, math.prod(x.shape[1:]) // groups), 2, epsilon).reshape(
         x.shape
     )
-    scale, bias = (_by_channel(jnp.repeat(it, x.shape[1] // len(it)), x) for it in (scale, bias))
-    return y * scale + bias
+    return y * _by_channel(scale, x) + _by_channel(bias, x)
 
 
 def _attention(

@@ -1,7 +1,6 @@
 """JAX's functions for elementwise operators, reductions and linear algebra."""
 
 from functools import reduce
-from typing import Any
 
 import jax
 import numpy as np
@@ -9,8 +8,8 @@ from jax import lax, nn
 from jax import numpy as jnp
 from onnx import helper
 
-from gradcheck.backends.adapters.frameworks.conventions import along_axis, over_planes, reduction
-from gradcheck.backends.adapters.frameworks.interpreter import Row, Table, Tensor, binary, require, unary
+from gradcheck.backends.tables.conventions import over_planes, reduction
+from gradcheck.backends.tables.rows import Row, Table, Tensor, binary, require, unary
 
 
 def _swish(x: Tensor, *, alpha: float) -> Tensor:
@@ -27,8 +26,7 @@ def _norm(p: float) -> Row:
 
 
 def _cumulative(function: Row) -> Row:
-    def row(x: Tensor, axis: Any, *, exclusive: int, reverse: int) -> Tensor:
-        axis = np.ravel(axis).item()
+    def row(x: Tensor, axis: int, *, exclusive: int, reverse: int) -> Tensor:
         y = function(jnp.flip(x, axis) if reverse else x, axis=axis, include_initial=bool(exclusive))
         y = lax.slice_in_dim(y, 0, x.shape[axis], axis=axis)
         return jnp.flip(y, axis) if reverse else y
@@ -99,7 +97,7 @@ JAX_MATH: Table = {
     "Log": unary(jnp.log),
     "Log1p": unary(jnp.log1p),
     "LogCumSumExp": lambda x, *, axis: lax.cumlogsumexp(x, axis % x.ndim),
-    "LogSoftmax": along_axis(nn.log_softmax),
+    "LogSoftmax": lambda x, *, axis: nn.log_softmax(x, axis),
     "MatMul": binary(jnp.matmul),
     "Max": lambda *xs: reduce(jnp.maximum, xs),
     "Mean": lambda *xs: jnp.stack(jnp.broadcast_arrays(*xs)).mean(0),
@@ -131,7 +129,7 @@ JAX_MATH: Table = {
     "Sign": unary(jnp.sign),
     "Sin": unary(jnp.sin),
     "Sinh": unary(jnp.sinh),
-    "Softmax": along_axis(nn.softmax),
+    "Softmax": lambda x, *, axis: nn.softmax(x, axis),
     "Softplus": unary(nn.softplus),
     "Softsign": unary(nn.soft_sign),
     "Sqrt": unary(jnp.sqrt),

@@ -1,13 +1,12 @@
 """JAX's functions for the operators that move, pick and place elements."""
 
-from typing import Any
-
 import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from gradcheck.backends.adapters.frameworks.conventions import (
+from gradcheck.backends.tables.conventions import (
     batch_indices,
+    element_indices,
     flattened,
     pad_widths,
     reshaped,
@@ -15,7 +14,7 @@ from gradcheck.backends.adapters.frameworks.conventions import (
     split_sizes,
     squeezed_axes,
 )
-from gradcheck.backends.adapters.frameworks.interpreter import Ints, Table, Tensor, require, unary
+from gradcheck.backends.tables.rows import Ints, Table, Tensor, require, unary
 
 _UPDATES = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
 
@@ -34,13 +33,6 @@ def _slice(
     return x[tuple(slice(it.start, None if it.stop < 0 else it.stop, it.step) for it in ranges)]
 
 
-def _element_indices(indices: Tensor, axis: int) -> tuple[Tensor, ...]:
-    """The other axes may be shorter than the data's, which take_along_axis does not allow."""
-    grid = list(np.indices(indices.shape, sparse=True))
-    grid[axis] = indices
-    return tuple(grid)
-
-
 def _gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     kept = [slice(None) if it == axis % x.ndim else slice(size) for it, size in enumerate(indices.shape)]
     return jnp.take_along_axis(x[tuple(kept)], indices, axis)
@@ -52,20 +44,20 @@ def _updated(x: Tensor, at: tuple[Tensor, ...], updates: Tensor, reduction: str)
 
 
 def _scatter(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str = "none") -> Tensor:
-    return _updated(x, _element_indices(indices, axis), updates, reduction)
+    return _updated(x, element_indices(indices, axis), updates, reduction)
 
 
 def _scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
     return _updated(x, batch_indices(indices, 0), updates, reduction)
 
 
-def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> Tensor:
-    values, indices = lax.top_k(jnp.moveaxis(x if largest else -x, axis, -1), np.ravel(k).item())
+def _top_k(x: Tensor, k: int, *, axis: int, largest: int = 1, sorted: int = 1) -> Tensor:
+    values, indices = lax.top_k(jnp.moveaxis(x if largest else -x, axis, -1), k)
     return [jnp.moveaxis(it, -1, axis) for it in (values if largest else -values, indices.astype(np.int64))]
 
 
-def _split(x: Tensor, split: Ints | None = None, *, axis: int, num_outputs: int = 0, outputs: int) -> Tensor:
-    return lax.split(x, split_sizes(x.shape[axis], split, num_outputs, outputs), axis % x.ndim)
+def _split(x: Tensor, split: Ints | None = None, *, axis: int, num_outputs: int | None) -> Tensor:
+    return lax.split(x, split_sizes(x.shape[axis], split, num_outputs), axis % x.ndim)
 
 
 JAX_SHAPES: Table = {
@@ -79,7 +71,6 @@ JAX_SHAPES: Table = {
     "Identity": unary(jnp.copy),
     "Pad": _pad,
     "Reshape": reshaped,
-    "Scatter": _scatter,
     "ScatterElements": _scatter,
     "ScatterND": _scatter_nd,
     "Slice": _slice,
@@ -87,8 +78,8 @@ JAX_SHAPES: Table = {
     "Squeeze": lambda x, axes=None: jnp.squeeze(x, squeezed_axes(x, axes)),
     "Tile": lambda x, repeats: jnp.tile(x, repeats),
     "TopK": _top_k,
-    "Transpose": lambda x, *, perm=None: jnp.transpose(x, perm),
-    "Trilu": lambda x, k=0, *, upper: (jnp.triu if upper else jnp.tril)(x, np.ravel(k).item()),
+    "Transpose": lambda x, *, perm: jnp.transpose(x, perm),
+    "Trilu": lambda x, k=None, *, upper: (jnp.triu if upper else jnp.tril)(x, k or 0),
     "Unsqueeze": lambda x, axes: jnp.expand_dims(x, axes),
     "Where": lambda condition, a, b: jnp.where(condition, a, b),
 }

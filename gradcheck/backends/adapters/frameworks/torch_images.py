@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from gradcheck.backends.adapters.frameworks.conventions import (
+from gradcheck.backends.adapters.frameworks.torch_shapes import padded
+from gradcheck.backends.tables.conventions import (
     Windows,
     require_exact_nearest,
     resize_scales,
@@ -15,8 +16,7 @@ from gradcheck.backends.adapters.frameworks.conventions import (
     sliding,
     spreading,
 )
-from gradcheck.backends.adapters.frameworks.interpreter import Ints, Row, Table, Tensor, require
-from gradcheck.backends.adapters.frameworks.torch_shapes import padded
+from gradcheck.backends.tables.rows import Ints, Row, Table, Tensor, require
 
 # By ONNX's placing of the samples and its rounding: the mode, and where in a pixel it samples.
 _NEAREST_MODES = {
@@ -31,7 +31,7 @@ def _of_rank(name: str, x: Tensor) -> Row:
 
 
 def _conv(x: Tensor, w: Tensor, bias: Tensor = None, *, group: int, **geometry: Any) -> Tensor:
-    it = sliding(x, **geometry | {"kernel_shape": w.shape[2:]})
+    it = sliding(x, **geometry)
     x, pads = (x, it.before) if it.before == it.after else (padded(x, it.reach), 0)
     return _of_rank("conv", x)(x, w, bias, it.strides, pads, it.dilations, group)
 

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from gradcheck.backends.adapters.frameworks.conventions import as_heads, causal_bias, heads_like
-from gradcheck.backends.adapters.frameworks.interpreter import Ints, Row, Table, Tensor, require
+from gradcheck.backends.tables.conventions import as_heads, causal_bias, heads_like
+from gradcheck.backends.tables.rows import Ints, Row, Table, Tensor, require
 
 # PyTorch always ignores some class. No tensor has this many.
 _NO_CLASS = 2**62
@@ -47,9 +47,7 @@ def _trailing_norm(function: Row) -> Row:
 def _group_norm(
     x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float, num_groups: int, stash_type: int = 1
 ) -> Tensor:
-    """In opset 18 the scale and the bias are for groups."""
-    affine = (it.repeat_interleave(x.shape[1] // len(it)) for it in (scale, bias))
-    return functional.group_norm(x, num_groups, *affine, epsilon)
+    return functional.group_norm(x, num_groups, scale, bias, epsilon)
 
 
 def _lrn(x: Tensor, *, alpha: float, beta: float, bias: float, size: int) -> Tensor:
@@ -61,12 +59,13 @@ def _loss(function: Row, *, with_log_prob: bool = False) -> Row:
     def row(
         x: Tensor,
         target: Tensor,
-        class_weights: Sequence[float] | None = None,
+        weights: Tensor = None,
         *,
         reduction: str,
         ignore_index: int = _NO_CLASS,
+        varies: list[bool],
     ) -> Tensor:
-        weights = class_weights and x.new_tensor(class_weights)
+        require(not any(varies[2:]), "a derivative by the weights of the classes")
         loss = function(x, target.long(), weights, ignore_index=ignore_index, reduction=reduction)
         return (loss, torch.log_softmax(x, 1)) if with_log_prob else loss
 

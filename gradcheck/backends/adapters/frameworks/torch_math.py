@@ -8,8 +8,8 @@ import torch
 from onnx import helper
 from torch.nn import functional
 
-from gradcheck.backends.adapters.frameworks.conventions import along_axis, over_planes, reduction
-from gradcheck.backends.adapters.frameworks.interpreter import (
+from gradcheck.backends.tables.conventions import over_planes, reduction
+from gradcheck.backends.tables.rows import (
     Ints,
     Row,
     Table,
@@ -63,8 +63,7 @@ def _norm(p: float) -> Row:
 
 
 def _cumulative(function: Row, neutral: int) -> Row:
-    def row(x: Tensor, axis: Any, *, exclusive: int, reverse: int) -> Tensor:
-        axis = np.ravel(axis).item()
+    def row(x: Tensor, axis: int, *, exclusive: int, reverse: int) -> Tensor:
         x = x.flip(axis) if reverse else x
         if exclusive:
             x = functional.pad(x.movedim(axis, -1), (1, 0), value=neutral)[..., :-1].movedim(-1, axis)
@@ -145,7 +144,7 @@ TORCH_MATH: Table = {
     "Log": unary(torch.log),
     "Log1p": unary(torch.log1p),
     "LogCumSumExp": lambda x, *, axis: torch.logcumsumexp(x, axis),
-    "LogSoftmax": along_axis(torch.log_softmax),
+    "LogSoftmax": lambda x, *, axis: torch.log_softmax(x, axis),
     "MatMul": binary(torch.matmul),
     "Max": lambda *xs: reduce(torch.maximum, xs),
     "Mean": lambda *xs: torch.stack(torch.broadcast_tensors(*xs)).mean(0),
@@ -179,7 +178,7 @@ TORCH_MATH: Table = {
     "Sign": unary(torch.sign),
     "Sin": unary(torch.sin),
     "Sinh": unary(torch.sinh),
-    "Softmax": along_axis(torch.softmax),
+    "Softmax": lambda x, *, axis: torch.softmax(x, axis),
     "Softplus": lambda x: functional.softplus(x, threshold=_SOFTPLUS_THRESHOLD),
     "Softsign": unary(functional.softsign),
     "Sqrt": unary(torch.sqrt),

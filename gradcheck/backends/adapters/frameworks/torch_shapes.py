@@ -1,12 +1,10 @@
 """PyTorch's functions for the operators that move, pick and place elements."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch.nn import functional
 
-from gradcheck.backends.adapters.frameworks.conventions import (
+from gradcheck.backends.tables.conventions import (
     batch_indices,
     flattened,
     pad_widths,
@@ -15,7 +13,7 @@ from gradcheck.backends.adapters.frameworks.conventions import (
     split_sizes,
     squeezed_axes,
 )
-from gradcheck.backends.adapters.frameworks.interpreter import Ints, Table, Tensor, unary
+from gradcheck.backends.tables.rows import Ints, Table, Tensor, require, unary
 
 _PAD_MODES = {"reflect": "reflect", "edge": "replicate", "wrap": "circular"}
 _SCATTER_REDUCTIONS = {"mul": "prod", "max": "amax", "min": "amin", "mean": "mean"}
@@ -27,11 +25,12 @@ def padded(x: Tensor, widths: list[tuple[int, int]], value: float = 0) -> Tensor
 
 
 def _pad(
-    x: Tensor, pads: Ints, fill: Any = None, axes: Ints | None = None, *, mode: str, value: float = 0
+    x: Tensor, pads: Ints, fill: Tensor = None, axes: Ints | None = None, *, mode: str, varies: list[bool]
 ) -> Tensor:
+    require(not any(varies[1:]), "a derivative by the value that fills")
     x, widths = pad_widths(x, pads, axes)
     if mode == "constant":
-        return padded(x, widths, value if fill is None else np.ravel(fill).item())
+        return padded(x, widths, 0 if fill is None else fill.item())
     # It pads up to three axes behind a batch and channels.
     first = next((axis for axis, pair in enumerate(widths) if any(pair)), x.ndim - 1)
     sizes = [size for pair in reversed(widths[first:]) for size in pair]
@@ -49,7 +48,7 @@ def _slice(
 
 
 def _unsqueeze(x: Tensor, axes: Ints) -> Tensor:
-    for axis in sorted(axis % (x.ndim + np.size(axes)) for axis in np.ravel(axes).tolist()):
+    for axis in sorted(axis % (x.ndim + len(axes)) for axis in axes):
         x = x.unsqueeze(axis)
     return x
 
@@ -106,16 +105,16 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
     return _regrouped(y, x.shape[1]) if mode == "DCR" else y
 
 
-def _top_k(x: Tensor, k: Any, *, axis: int, largest: int = 1, sorted: int = 1) -> Tensor:
-    return tuple(torch.topk(x, np.ravel(k).item(), axis, bool(largest)))
+def _top_k(x: Tensor, k: int, *, axis: int, largest: int = 1, sorted: int = 1) -> Tensor:
+    return tuple(torch.topk(x, k, axis, bool(largest)))
 
 
-def _trilu(x: Tensor, k: Any = 0, *, upper: int) -> Tensor:
-    return (torch.triu if upper else torch.tril)(x, np.ravel(k).item())
+def _trilu(x: Tensor, k: int = 0, *, upper: int) -> Tensor:
+    return (torch.triu if upper else torch.tril)(x, k)
 
 
-def _split(x: Tensor, split: Ints | None = None, *, axis: int, num_outputs: int = 0, outputs: int) -> Tensor:
-    return torch.split(x, split_sizes(x.shape[axis], split, num_outputs, outputs), axis)
+def _split(x: Tensor, split: Ints | None = None, *, axis: int, num_outputs: int | None) -> Tensor:
+    return torch.split(x, split_sizes(x.shape[axis], split, num_outputs), axis)
 
 
 TORCH_SHAPES: Table = {
@@ -130,7 +129,6 @@ TORCH_SHAPES: Table = {
     "Identity": unary(torch.clone),
     "Pad": _pad,
     "Reshape": reshaped,
-    "Scatter": _scatter,
     "ScatterElements": _scatter,
     "ScatterND": _scatter_nd,
     "Slice": _slice,
@@ -139,7 +137,7 @@ TORCH_SHAPES: Table = {
     "Squeeze": lambda x, axes=None: torch.squeeze(x, squeezed_axes(x, axes)),
     "Tile": lambda x, repeats: torch.tile(x, repeats),
     "TopK": _top_k,
-    "Transpose": lambda x, *, perm=None: x.permute(perm or list(reversed(range(x.ndim)))),
+    "Transpose": lambda x, *, perm: x.permute(perm),
     "Trilu": _trilu,
     "Unsqueeze": _unsqueeze,
     "Where": lambda condition, a, b: torch.where(condition, a, b),

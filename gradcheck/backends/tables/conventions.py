@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from gradcheck.backends.adapters.frameworks.interpreter import Ints, Row, Tensor, require
+from gradcheck.backends.tables.rows import Ints, Row, Tensor, require
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,7 @@ def sliding(
     dilations: Ints = (),
     ceil_mode: int = 0,
 ) -> Windows:
+    """Of a Conv or a pool, from its attributes. `auto_pad` and `ceil_mode` are turned into pads."""
     rank = len(kernel_shape)
     found = Windows(list(kernel_shape), [*(strides or [1] * rank)], [*(dilations or [1] * rank)], [], [], [])
     for axis, size in enumerate(x.shape[2:]):
@@ -102,20 +103,12 @@ def over_planes(function: Row, x: Tensor) -> Tensor:
     return reduction(function)(x, range(2, x.ndim), keepdims=1, noop_with_empty_axes=1)
 
 
-def along_axis(function: Row) -> Row:
-    """The row for a Softmax, which before opset 13 takes all axes from `axis` on together."""
-
-    def row(x: Tensor, *, axis: int, opset: int) -> Tensor:
-        return function(x, axis) if opset >= 13 else function(flattened(x, axis=axis), 1).reshape(x.shape)
-
-    return row
-
-
 def flattened(x: Tensor, *, axis: int) -> Tensor:
     return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
 
 
 def reshaped(x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor:
+    """The row for Reshape, in which a 0 keeps the old size."""
     return x.reshape([size if size or allowzero else x.shape[axis] for axis, size in enumerate(shape)])
 
 
@@ -123,10 +116,12 @@ def squeezed_axes(x: Tensor, axes: Ints | None) -> tuple[int, ...]:
     return tuple([axis for axis, size in enumerate(x.shape) if size == 1] if axes is None else axes)
 
 
-def split_sizes(total: int, split: Ints | None, num_outputs: int, outputs: int) -> list[int]:
-    require(num_outputs in (0, outputs), "outputs that are left out")
-    size = math.ceil(total / outputs)
-    return list(split or [min(size, max(0, total - size * index)) for index in range(outputs)])
+def split_sizes(total: int, split: Ints | None, num_outputs: int | None) -> list[int]:
+    """The length of each part of an axis that has `total` elements."""
+    if split or not num_outputs:
+        return list(split or [total])
+    size = math.ceil(total / num_outputs)
+    return [min(size, max(0, total - size * index)) for index in range(num_outputs)]
 
 
 def slice_ranges(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None, steps: Ints | None) -> list[range]:
@@ -166,6 +161,7 @@ def resize_scales(
 
 
 def resized_shape(x: Tensor, scales: Sequence[Fraction]) -> list[int]:
+    """For an engine that takes sizes. A scale that gives no whole length is unsupported."""
     exact = [size * scale for size, scale in zip(x.shape, scales, strict=True)]
     require(all(it == int(it) for it in exact), "a scale other than the ratio of the lengths")
     return list(map(int, exact))
@@ -197,3 +193,10 @@ def batch_indices(indices: Tensor, batch_dims: int) -> tuple[Tensor, ...]:
     require(indices.shape[-1], "an index of no axes")
     leading = np.indices(indices.shape[:-1], sparse=True)[:batch_dims]
     return *leading, *(indices[..., axis] for axis in range(indices.shape[-1]))
+
+
+def element_indices(indices: Tensor, axis: int) -> tuple[Tensor, ...]:
+    """The same for a GatherElements or a ScatterElements, whose other axes may be shorter than the data's."""
+    grid = list(np.indices(indices.shape, sparse=True))
+    grid[axis] = indices
+    return tuple(grid)

@@ -1,0 +1,30 @@
+"""JAX's arrays and their derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+Function = Callable[..., Sequence[Any]]
+
+
+def array(values: np.ndarray) -> Any:
+    return jax.device_put(np.array(values))
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    """In the dtype that JAX gives it, which without x64 is at most 32 bits wide."""
+    values = np.asarray(tensor.todense() if hasattr(tensor, "todense") else tensor)
+    is_plain = not isinstance(tensor, jax.Array) and values.dtype.kind in "fc"
+    return values.astype(jax.dtypes.canonicalize_dtype(values.dtype)) if is_plain else values
+
+
+def vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    outputs, pull = jax.vjp(f, *inputs)
+    return outputs, pull(cotangents)
+
+
+def jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    outputs, moved = jax.jvp(f, inputs, tangents)
+    return outputs, moved

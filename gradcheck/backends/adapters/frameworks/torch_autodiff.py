@@ -1,0 +1,52 @@
+"""PyTorch's tensors and their derivatives."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import torch
+
+Function = Callable[..., Sequence[Any]]
+
+
+def array(values: np.ndarray) -> Any:
+    if values.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(values.astype(np.float32)).bfloat16()
+    if values.dtype.type.__module__ != "numpy" or values.dtype.kind not in "biufc":
+        raise NotImplementedError(f"it cannot be given an array of {values.dtype}")
+    return torch.from_numpy(np.array(values, order="C"))
+
+
+def to_numpy(tensor: Any) -> np.ndarray:
+    if tensor.layout != torch.strided:
+        tensor = tensor.detach().to_dense()
+    if tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.float().numpy(force=True).astype(ml_dtypes.bfloat16))
+    return np.asarray(tensor.numpy(force=True))
+
+
+def vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    if any(torch.func.debug_unwrap(x) is not x for x in (*inputs, *cotangents)):  # It is inside `jvp`.
+        outputs, pull = torch.func.vjp(f, *inputs)
+        return outputs, pull(cotangents)
+    is_nested = any(x.requires_grad for x in (*inputs, *cotangents))
+    outputs = f(*(x.requires_grad_() for x in inputs))
+    return outputs, gradients(outputs, inputs, cotangents, create_graph=is_nested)
+
+
+def jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+    return torch.func.jvp(f, tuple(inputs), tuple(tangents))
+
+
+def gradients(
+    outputs: Sequence[Any], inputs: Sequence[Any], cotangents: Sequence[Any], *, create_graph: bool = False
+) -> Sequence[Any]:
+    """By autograd. An input that it does not reach gets zeros."""
+    traced = [(y, seed) for y, seed in zip(outputs, cotangents, strict=True) if y.requires_grad]
+    if not traced:
+        return [torch.zeros_like(x) for x in inputs]
+    ends, seeds = zip(*traced, strict=True)
+    return torch.autograd.grad(ends, inputs, seeds, create_graph=create_graph, materialize_grads=True)
