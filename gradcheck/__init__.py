@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from gradcheck.autodiff import jvp as jvp
     from gradcheck.autodiff import lower as lower
     from gradcheck.backends.tables import OperatorTable as OperatorTable
-    from gradcheck.check import gradcheck as gradcheck
+    from gradcheck.check.api import gradcheck as gradcheck
     from gradcheck.check.partition import check_partition as check_partition
     from gradcheck.errors import CutGradientWarning as CutGradientWarning
     from gradcheck.errors import GradcheckError as GradcheckError
@@ -41,7 +41,7 @@ _HOMES = {
     "check_partition": "check.partition",
     "differentiate": "autodiff",
     "forward": "oracle",
-    "gradcheck": "check",
+    "gradcheck": "check.api",
     "hessian": "autodiff",
     "jacobian": "autodiff",
     "jvp": "autodiff",

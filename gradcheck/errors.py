@@ -53,3 +53,7 @@ class BackendCrashError(BackendError):
 
 class BackendTimeoutError(BackendError):
     """A backend did not answer in time."""
+
+
+class GarbledError(Exception):
+    """What a process sent is no answer. The message completes "the worker sent ..."."""

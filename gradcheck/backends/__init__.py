@@ -4,10 +4,17 @@ A worker in another interpreter imports this package with only numpy and onnx at
 here imports anything else, ours included (`errors`, `phrases` and `protos` apart), until it is needed.
 """
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
 from gradcheck.backends.builtin import BUILTINS, Builtin, Command, Mode
-from gradcheck.backends.engine import Engine, Session, open_backend
 from gradcheck.backends.loading import import_module
-from gradcheck.backends.values import Value
+
+if TYPE_CHECKING:
+    from gradcheck.backends.engine import Engine, Session, open_backend
+    from gradcheck.backends.values import Value
+
+_HOMES = {"Engine": "engine", "Session": "engine", "open_backend": "engine", "Value": "values"}
 
 __all__ = [
     "BUILTINS",
@@ -20,3 +27,10 @@ __all__ = [
     "import_module",
     "open_backend",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """These load onnx, and a worker is started before that."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(_import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -14,6 +14,7 @@ from typer import Argument, Context, Option
 
 from gradcheck import ledger
 from gradcheck.errors import InputError
+from gradcheck.garbage import collecting_rarely
 from gradcheck.phrases import first_few
 
 if TYPE_CHECKING:
@@ -133,11 +134,28 @@ Reproducers = Annotated[
 ]
 
 
-def configure(context: Context, path: Path | None = None) -> "Config":
-    """The config file's settings, if there is one, with the flags that were given in their place."""
-    # The graphs are tiny, so threads only fight the other jobs. This must precede the import of numpy.
+def get_ahead(context: Context) -> None:
+    """For a command that runs the suite, before it loads onnx: its worker loads that meanwhile."""
+    from gradcheck.backends.isolation import launcher
+    from gradcheck.backends.isolation.process import Launch, started_ahead
+    from gradcheck.backends.loading import switch_off_telemetry
+
+    _use_one_thread()
+    switch_off_telemetry()
+    if given(context).keys().isdisjoint(("command", "python")):
+        context.with_resource(started_ahead(Launch.now("worker", launcher.arguments(), os.getcwd())))
+    context.with_resource(collecting_rarely())
+
+
+def _use_one_thread() -> None:
+    """The graphs are tiny, so threads only fight the other jobs. This must precede the import of numpy."""
     for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
         os.environ.setdefault(variable, "1")
+
+
+def configure(context: Context, path: Path | None = None) -> "Config":
+    """The config file's settings, if there is one, with the flags that were given in their place."""
+    _use_one_thread()
     from gradcheck.suite.config import Config, read_config, read_settings
 
     config = read_config(path) if path else Config()

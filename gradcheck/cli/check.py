@@ -53,7 +53,7 @@ def command(
     dims = dict(map(_dimension, dim or ()))
     options.check_writable(save_case)
     from gradcheck.catalog.feeds import read_feeds
-    from gradcheck.check import gradcheck
+    from gradcheck.check.api import gradcheck
     from gradcheck.graph import load_model
     from gradcheck.report.terminal import activity, show_result
     from gradcheck.suite import BackendInfo

@@ -47,6 +47,7 @@ def command(
 ) -> None:
     """Run the suite on a backend."""
     reports = {"json": json, "junit": junit, "markdown": markdown, "html": html}
+    options.get_ahead(context)
     settings = options.configure(context, config)
     options.check_writable(*reports.values())
     from gradcheck.report.terminal import show_modes, show_reproducers

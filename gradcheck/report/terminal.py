@@ -6,7 +6,7 @@ import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -127,10 +126,15 @@ def activity(label: str) -> Iterator[None]:
 
 @contextmanager
 def _bar(label: str, total: int | None, numbered: bool = True) -> Iterator[Callable[..., None]]:
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), *[MofNCompleteColumn()] * numbered
     console = Console(stderr=True)
+    if not console.is_terminal:
+        yield lambda **progress: None
+        return
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), *[MofNCompleteColumn()] * numbered
     bar = Progress(*columns, TimeElapsedColumn(), console=console, transient=True, refresh_per_second=4)
-    with bar if console.is_terminal else nullcontext():
+    with bar:
         yield partial(bar.update, bar.add_task(printable(label), total=total))
 
 

@@ -21,7 +21,6 @@ from gradcheck.catalog.training import TrainingCase
 from gradcheck.check import Expected, ModelSubject, Problem, examine
 from gradcheck.check.calls import OtherPoint, other_point
 from gradcheck.check.evidence import Evidence
-from gradcheck.check.training import TrainingCheck
 from gradcheck.check.trial import Trial
 from gradcheck.check.verdict import decide
 from gradcheck.errors import InputError, UnsupportedError
@@ -70,6 +69,8 @@ def check_for(entry: object, dtype: str, seed: int) -> Check:
 
 @check_for.register
 def _for_training(case: TrainingCase, dtype: str, seed: int) -> Check:
+    from gradcheck.check.training import TrainingCheck  # It loads all of `training`.
+
     return TrainingCheck(*case.instantiate(dtype, seed), seed)
 
 

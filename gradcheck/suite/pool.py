@@ -17,13 +17,12 @@ from typing import cast
 
 from gradcheck.backends import Engine
 from gradcheck.errors import InputError
+from gradcheck.garbage import collecting_rarely
 from gradcheck.suite.checks import CaseRunner, Outcome, own_fault
 from gradcheck.suite.selection import Task
 
 STOP_SECONDS = 5.0
 """How long a process gets to close its engine before it is killed. Closing takes milliseconds."""
-_YOUNG_OBJECTS = 20_000
-"""Allocations between garbage collections. At Python's 700, collecting takes a twentieth of a run."""
 
 
 def run_in_pool(
@@ -103,8 +102,7 @@ def _serve(connection: Connection, open_engine: Callable[[], Engine], seed: int)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     threading.Thread(target=_follow_parent, daemon=True).start()
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
-    with suppress(EOFError, OSError):
+    with collecting_rarely(), suppress(EOFError, OSError):
         try:
             engine = open_engine()
         except InputError as error:

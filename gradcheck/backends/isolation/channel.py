@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.process import Process
-from gradcheck.backends.isolation.protocol import GarbledError, Message
+from gradcheck.backends.isolation.protocol import Message
+from gradcheck.errors import GarbledError
 
 # So much of a line is read before it has to look like an answer.
 _GLANCE_BYTES = 2**16

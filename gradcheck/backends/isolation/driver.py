@@ -1,6 +1,5 @@
 """Calling a backend in a process of its own, which is reused, and replaced when it dies."""
 
-import os
 import threading
 import weakref
 from abc import ABC, abstractmethod
@@ -14,12 +13,12 @@ import onnx
 from gradcheck.backends.builtin import Mode, Scope
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.channel import Channel, surplus
-from gradcheck.backends.isolation.process import Launch, Process, memory_limit
-from gradcheck.backends.isolation.protocol import GarbledError, Message
+from gradcheck.backends.isolation.process import Launch, Process, memory_limit, start
+from gradcheck.backends.isolation.protocol import Message
 from gradcheck.backends.loading import UNKNOWN_VERSION
 from gradcheck.backends.values import Values
 from gradcheck.backends.weights import weight_bytes
-from gradcheck.errors import BackendCrashError, BackendError, InputError
+from gradcheck.errors import BackendCrashError, BackendError, GarbledError, InputError
 from gradcheck.phrases import bounded_line
 from gradcheck.protos import output_names
 
@@ -46,7 +45,7 @@ class IsolatedDriver(ABC):
     _is_worker: bool
 
     def __init__(self, noun: str, arguments: Sequence[str], directory: str, timeout: float | None) -> None:
-        self._launch = Launch(noun, tuple(arguments), directory, dict(os.environ), memory_limit())
+        self._launch = Launch.now(noun, arguments, directory)
         self._timeout = timeout
         self._lock = threading.RLock()
         self._closed = False
@@ -122,7 +121,7 @@ class IsolatedDriver(ABC):
             yield
 
     def _start(self) -> None:
-        self._process: Process = Process(self._launch)
+        self._process: Process = start(self._launch)
         self._cleanup: weakref.finalize[[], IsolatedDriver] = weakref.finalize(self, self._process.kill)
         try:
             self._channel = Channel(self._process, self._launch.memory, self._is_worker)

@@ -12,6 +12,12 @@ READY = b"gradcheck's worker\n"
 _OLDEST_PYTHON = (3, 10)
 
 
+def arguments(interpreter: "str | None" = None) -> "tuple[str, ...]":
+    """What starts a worker. In the caller's own interpreter, it gets the caller's path."""
+    path = [os.path.abspath(entry) for entry in sys.path] if interpreter is None else None
+    return interpreter or sys.executable, "-u", __file__, json.dumps(path)
+
+
 def main() -> None:
     if sys.version_info < _OLDEST_PYTHON:
         sys.exit(f"gradcheck's worker needs Python 3.10 or later, not {sys.version.split()[0]}")

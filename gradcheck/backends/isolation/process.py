@@ -17,14 +17,13 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
 
 from gradcheck.backends.isolation import supervisor
-from gradcheck.backends.isolation.protocol import GarbledError
-from gradcheck.errors import BackendCrashError, BackendTimeoutError, InputError
+from gradcheck.errors import BackendCrashError, BackendTimeoutError, GarbledError, InputError
 from gradcheck.phrases import bounded, bounded_line
 
 MEMORY_VARIABLE = "GRADCHECK_WORKER_MEMORY_MB"
@@ -65,6 +64,11 @@ class Launch:
     directory: str
     environment: dict[str, str]
     memory: int
+
+    @classmethod
+    def now(cls, noun: str, arguments: Sequence[str], directory: str) -> "Launch":
+        """With the present environment and memory limit."""
+        return cls(noun, tuple(arguments), directory, dict(os.environ), memory_limit())
 
 
 class Process:
@@ -212,6 +216,31 @@ class Process:
             return f"exited with status {code if code <= _LARGEST_STATUS else hex(code)}"
         name = signal.Signals(-code).name if -code in list(signal.Signals) else f"signal {-code}"
         return f"died of {name} ({signal.strsignal(-code)})"
+
+
+_ahead: list[tuple[Launch, Process]] = []
+
+
+@contextlib.contextmanager
+def started_ahead(launch: Launch) -> Iterator[None]:
+    """Start a process now, for the next `start` in this block. It ends with the block if that takes none."""
+    with contextlib.suppress(BackendCrashError):  # `start` will say why.
+        _ahead.append((launch, Process(launch)))
+    try:
+        yield
+    finally:
+        while _ahead:
+            _ahead.pop()[1].kill()
+
+
+def start(launch: Launch) -> Process:
+    """A new process, or the one that was started ahead in just this way."""
+    if _ahead:
+        its_launch, process = _ahead.pop()
+        if its_launch == launch:
+            return process
+        process.kill()
+    return Process(launch)
 
 
 def memory_limit(model_bytes: int = 0) -> int:

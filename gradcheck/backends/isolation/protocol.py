@@ -21,7 +21,7 @@ import onnx
 from gradcheck.backends.nested import Inner
 from gradcheck.backends.values import Value, Values, to_value
 from gradcheck.backends.weights import HUGE_ELEMENTS, split_weights, weight_count
-from gradcheck.errors import BackendError, UnsupportedError
+from gradcheck.errors import BackendError, GarbledError, UnsupportedError
 from gradcheck.phrases import bounded, bounded_line
 
 Message = dict[str, Any]
@@ -32,10 +32,6 @@ START = {"kind": "start", "protocol": VERSION}
 _TENSOR = '{"dtype": ..., "shape": [...], "data": ...}'
 # Up to this size, copying the parts into one buffer is cheaper than a system call for each.
 _JOIN_BYTES = 2**16
-
-
-class GarbledError(Exception):
-    """What a process sent is no answer. The message completes "the worker sent ..."."""
 
 
 def request(

@@ -5,10 +5,8 @@ key. A `run` gives that key in place of the model, until some request lists it u
 """
 
 import itertools
-import json
 import os
 import shutil
-import sys
 import weakref
 from collections.abc import Sequence
 
@@ -29,17 +27,15 @@ class RemoteDriver(IsolatedDriver):
     def __init__(
         self, spec: str, python: str | os.PathLike[str] | None, timeout: float | None, imports: Sequence[str]
     ) -> None:
-        interpreter = sys.executable if python is None else _interpreter(os.fspath(python))
-        path = [os.path.abspath(entry) for entry in sys.path] if python is None else None
+        arguments = launcher.arguments(None if python is None else _interpreter(os.fspath(python)))
         self._opening = protocol.START | {"backend": spec, "imports": list(imports)}
         self._keys = itertools.count()
         self._prepared: set[int] = set()
         self._released: list[int] = []
-        arguments = interpreter, "-u", launcher.__file__, json.dumps(path)
         try:
             super().__init__("worker", arguments, os.getcwd(), timeout)
         except BackendError as error:
-            raise InputError(f"backend {spec!r} does not start in {interpreter}: {error}") from error
+            raise InputError(f"backend {spec!r} does not start in {arguments[0]}: {error}") from error
 
     def prepare(self, model: onnx.ModelProto) -> Runner:
         key, names, wanted = next(self._keys), required_inputs(model), {"outputs": output_names(model)}
