@@ -1,6 +1,8 @@
 """The gradient graph of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from onnx import ModelProto
 
@@ -11,6 +13,10 @@ from gradcheck.errors import InputError
 from gradcheck.graph import ModelSource, Value
 from gradcheck.protos import GradientGraph
 from gradcheck.rules import Builder
+
+_Built = dict[tuple[object, ...], tuple[ModelSource, GradientGraph]]
+"""Each graph is kept with its model, so that no other model gets the `id` in its key."""
+_BUILT: ContextVar[_Built | None] = ContextVar("built graphs", default=None)
 
 
 def differentiate(
@@ -43,8 +49,25 @@ def differentiate(
 
 def gradient_graph(model: ModelSource, wrt: Names, of: Names, suffix: str = "_grad") -> GradientGraph:
     """What `differentiate` builds, under other names where the usual ones are taken."""
+    wrt, of = ((names,) if isinstance(names, str) else tuple(names) for names in (wrt, of))
+    built, key = _BUILT.get(), (id(model), wrt, of, suffix)
+    if built and key in built:
+        return built[key][1]
     editable = EditableModel(model)
-    return _build(editable, editable.find(wrt, "`wrt`"), editable.outputs(of), suffix)
+    graph = _build(editable, editable.find(wrt, "`wrt`"), editable.outputs(of), suffix)
+    if built is not None:
+        built[key] = model, graph
+    return graph
+
+
+@contextmanager
+def reusing_graphs() -> Iterator[None]:
+    """For a block that modifies no model and no rule: `gradient_graph` builds each graph once."""
+    token = _BUILT.set({})
+    try:
+        yield
+    finally:
+        _BUILT.reset(token)
 
 
 def default_wrt(model: ModelSource, inputs: bool = True, weights: bool = False) -> list[str]:

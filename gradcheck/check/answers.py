@@ -1,8 +1,9 @@
 """Holding an engine's answer against the oracle."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import replace
 from itertools import combinations
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -24,6 +25,9 @@ _RANDOM_SHAPE = (
 _SURE_SHARE = 0.5
 # Each combination of readings takes an evaluation. A node meets two or three disputes at most.
 _MOST_DISPUTES = 4
+# Elements of a model whose answers are remembered. That copies each, and only small cases have poses.
+_MOST_REMEMBERED = 2**16
+_WEIGHED: WeakKeyDictionary[Problem, dict[Hashable, Evidence]] = WeakKeyDictionary()
 
 
 def read_answer(
@@ -46,7 +50,26 @@ def read_answer(
 
 
 def weigh(problem: Problem, answer: Answer, wrt: Sequence[str]) -> Evidence:
-    """Compare the outputs, and unless one is plainly wrong, the gradients."""
+    """Compare the outputs, and unless one is plainly wrong, the gradients.
+
+    The poses of a case mostly give one answer to the bit, which is then weighed once.
+    """
+    is_ordinary = answer.cotangents is problem.flat_cotangents and answer.only is None
+    if not is_ordinary or answer.groups or answer.malformed or problem.function.cost > _MOST_REMEMBERED:
+        return _weigh(problem, answer, wrt)
+    key = tuple(wrt), _bits(answer.gradients), _bits({name: answer.outputs.get(name) for name in problem.of})
+    weighed = _WEIGHED.setdefault(problem, {})
+    if key not in weighed:
+        weighed[key] = _weigh(problem, answer, wrt)
+    return weighed[key]
+
+
+def _bits(values: Mapping[str, Value]) -> Hashable:
+    arrays = {name: np.asarray(tensor) for name, tensor in leaves(values).items()}
+    return tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in arrays.items())
+
+
+def _weigh(problem: Problem, answer: Answer, wrt: Sequence[str]) -> Evidence:
     outputs = answer.outputs
     evidence = weigh_outputs(problem, outputs, wrt)
     if any(it.is_disputed for it in evidence.outputs) and _follows_no_reading(problem, outputs):

@@ -46,25 +46,25 @@ def tried(
             yield replace(found, condition=None if found.second_run else condition)
 
 
-def cotangents_under(condition: Condition, subject: Subject) -> tuple[Arrays, float]:
-    """The cotangents that a condition takes, and the factor by which they are scaled."""
+def cotangents_by_condition(subject: Subject) -> dict[Condition, tuple[Arrays, float]]:
+    """For each condition that has cotangents of its own: those, and the factor by which they are scaled."""
     types = _types(subject)
     # A narrow range keeps half of its exponents for the gradient itself.
     huge = min(_HUGE, *(2.0 ** (np.log2(precision.largest) // 2) for precision in types))
     tiny = _TINY if max(precision.smallest for precision in types) < _TINY**2 else 1.0
-    parts = {}
+    ones, some, rest = {}, {}, {}
     for name, seed in subject.cotangents.items():
-        ones, places = (seed != 0).astype(seed.dtype), np.arange(seed.size).reshape(seed.shape)
-        some = np.where((2 * places >= seed.size) & (places % 2 == 1), seed, np.zeros_like(seed))
-        chosen = {
-            "one-sign": ones,
-            "broadcast": ones,
-            "huge": ones,
-            "partly-zero": some,
-            "tiny": seed - ones - some,
-        }
-        parts[name] = np.asarray(chosen.get(condition, seed))
-    return parts, {"huge": huge, "tiny": tiny}.get(condition, 1.0)
+        ones[name], some[name] = np.asarray(seed != 0, seed.dtype), np.zeros(seed.shape, seed.dtype)
+        odd_places_of_second_half = slice((seed.size + 1) // 2 | 1, None, 2)
+        some[name].reshape(-1)[odd_places_of_second_half] = seed.reshape(-1)[odd_places_of_second_half]
+        rest[name] = np.asarray(seed - ones[name] - some[name])
+    return {
+        "one-sign": (ones, 1.0),
+        "broadcast": (ones, 1.0),
+        "huge": (ones, huge),
+        "partly-zero": (some, 1.0),
+        "tiny": (rest, tiny),
+    }
 
 
 def _types(subject: Subject) -> set[Precision]:
@@ -81,6 +81,10 @@ class _Inquiry:
     def __init__(self, subject: Subject, mode: Mode, first: Answer) -> None:
         self.subject, self.mode, self.first = subject, mode, first
         self._answers: dict[Condition, Answer] = {}
+
+    @cached_property
+    def _cotangents(self) -> Mapping[Condition, tuple[Arrays, float]]:
+        return cotangents_by_condition(self.subject)
 
     def other_outputs(self, _: Condition) -> Evidence | None:
         return self.subject.weigh_other_outputs(self.first)
@@ -121,7 +125,7 @@ class _Inquiry:
     @cached_property
     def stands_all_at_once(self) -> bool:
         """Whether a few calls under many conditions each add up, so that none need be tried alone."""
-        parts = {condition: cotangents_under(condition, self.subject) for condition in _PARTS}
+        parts = {condition: self._cotangents[condition] for condition in _PARTS}
         answers = self.subject.vjps_at_once({condition: _scaled(*part) for condition, part in parts.items()})
         if answers is None:
             return False
@@ -161,7 +165,7 @@ class _Inquiry:
 
     def _ask(self, condition: Condition) -> Answer:
         if condition not in self._answers:
-            cotangents, scale = cotangents_under(condition, self.subject)
+            cotangents, scale = self._cotangents[condition]
             answer = self.subject.vjp(_scaled(cotangents, scale), condition)
             self._answers[condition] = replace(_scaled_back(answer, scale), cotangents=cotangents)
         return self._answers[condition]

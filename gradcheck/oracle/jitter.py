@@ -3,6 +3,7 @@
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from gradcheck.oracle.values import FLOAT64, Array
 _LARGEST_INSIDE = 1e-5
 # A kernel with an absolute error is good to this many eps.
 _FEW = 4
+# Elements up to which seeding a generator costs more than the draw. 1,024 such draws take 8 MB at most.
+_MOST_KEPT = 1024
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Jitter:
 
     def ripple(self, x: Array, use: str) -> Array:
         """An absolute error for a kernel's output, with a value and a slope of a few `size`."""
-        phase = self._rng(use).uniform(0, 2 * np.pi, (1, *x.shape[1:]))
+        phase = _rng(self.seed, use).uniform(0, 2 * np.pi, (1, *x.shape[1:]))
         size = self.size * (_FEW if abs(self.size) < _LARGEST_INSIDE else 1)
         return size * np.sin(np.where(np.isfinite(x), x, 0.0) + phase)
 
@@ -41,13 +44,22 @@ class Jitter:
         """A position or a mean that a kernel has computed, as rounding might leave it."""
         return self.apply(x, use, float(np.clip(self.size, -_LARGEST_INSIDE, _LARGEST_INSIDE)))
 
-    def _rng(self, use: str) -> np.random.Generator:
-        return np.random.default_rng((self.seed % 2**64, zlib.crc32(use.encode())))
-
     def apply(self, x: Array, use: str, size: float | None = None) -> Array:
         if x.dtype != FLOAT64:
             return x
-        u = signed_uniform(self._rng(use), (1, *x.shape[1:]))
-        u *= self.size if size is None else size
+        shape = (1, *x.shape[1:])
+        draw = _kept_draw if x.size <= _MOST_KEPT else _draw
+        u = draw(self.seed, use, shape) * (self.size if size is None else size)
         u += 1.0
         return x * u
+
+
+def _rng(seed: int, use: str) -> np.random.Generator:
+    return np.random.default_rng((seed % 2**64, zlib.crc32(use.encode())))
+
+
+def _draw(seed: int, use: str, shape: tuple[int, ...]) -> Array:
+    return signed_uniform(_rng(seed, use), shape)
+
+
+_kept_draw = lru_cache(1024)(_draw)

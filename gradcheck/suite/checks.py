@@ -11,6 +11,7 @@ from typing import Protocol
 import onnx
 
 from gradcheck.autodiff import gradient_graph
+from gradcheck.autodiff.gradients import reusing_graphs
 from gradcheck.backends import Engine, gradient_node
 from gradcheck.backends.builtin import Scope
 from gradcheck.backends.tables.signatures import schema_of
@@ -160,7 +161,8 @@ class CaseRunner:
 
     def examine(self, task: Task, pose: str) -> Outcome:
         started = time.monotonic()
-        return replace(self._outcome(task, pose), seconds=time.monotonic() - started)
+        with reusing_graphs():
+            return replace(self._outcome(task, pose), seconds=time.monotonic() - started)
 
     def _outcome(self, task: Task, pose: str) -> Outcome:
         """A fault on our side costs one result, and is not blamed on the backend."""

@@ -1,7 +1,7 @@
 """In lowered mode, finding the operator of the gradient graph that a backend lacks or gets wrong."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,6 +14,7 @@ from gradcheck.check.leaves import leaves
 from gradcheck.check.pieces import UntypedError, blamed, excerpt_of, exposing, inside
 from gradcheck.check.problem import Problem, Values
 from gradcheck.errors import InputError, UnsupportedError
+from gradcheck.graph import value_types
 from gradcheck.graph.editing import replace_nodes
 from gradcheck.numeric import is_float
 from gradcheck.oracle import Call, Evaluator
@@ -108,10 +109,11 @@ class _Search:
         if lacked := _lacked(self.model, self.result):
             return lacked
         low, high = 0, len(self.nodes) - 1
+        types = value_types(self.model) if low < high else {}
         while low < high:
             middle = (low + high) // 2
             try:
-                prefix = _prefix(self.model, self.nodes[: middle + 1])
+                prefix = _prefix(self.model, self.nodes[: middle + 1], types)
                 self.engine.run(prefix, {name: self.feeds[name] for name in required_inputs(prefix)})
                 low = middle + 1
             except REFUSALS as error:
@@ -168,12 +170,15 @@ class _Search:
         )
 
 
-def _prefix(model: onnx.ModelProto, nodes: list[onnx.NodeProto]) -> onnx.ModelProto:
+def _prefix(
+    model: onnx.ModelProto, nodes: list[onnx.NodeProto], types: Mapping[str, onnx.TypeProto]
+) -> onnx.ModelProto:
     """The model of some nodes and their constants, with the values that none of them reads as its outputs."""
     read = {name for node in nodes for name in used_names(node)}
     ends = [y for node in nodes for y in node.output if y and y not in read]
-    prefix = copy_of(exposing(model, ends))
+    prefix, present = copy_of(model), set(output_names(model))
     graph = prefix.graph
+    graph.output.extend(onnx.ValueInfoProto(name=y, type=types.get(y)) for y in ends if y not in present)
     constants = [node for node in graph.node if not used_names(node) and not read.isdisjoint(node.output)]
     replace_nodes(graph, constants + nodes)
     for infos, wanted in ((graph.output, set(ends)), (graph.input, read), (graph.initializer, read)):
