@@ -1,8 +1,9 @@
 """Speed, each row beside its peer in the same run. Run it on an idle machine.
 
-Usage: python scripts/speed_benchmark.py [checks|differentiate|training|suite|plugin]...
+Usage: python scripts/speed_benchmark.py [checks|differentiate|training|suite|start|plugin]...
 The peers need torch, onnx-ad and huggingface_hub. Every repetition starts from the model: nothing that
-gradcheck computed is reused. A figure is the median wall time.
+gradcheck computed is reused. A figure is the median wall time, or for `start` the least.
+GRADCHECK_RELEASE_PYTHON names an interpreter that has the last release, which is the peer of `gradcheck run`.
 """
 
 import os
@@ -13,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -27,15 +29,15 @@ switch_off_telemetry()
 Row = tuple[str, float, str, float | None]
 
 
-def timed(*calls: Callable[[], object], repeats: int) -> list[float]:
-    """The median seconds of each call. The calls take turns, so that a drifting machine favours none."""
+def timed(*calls: Callable[[], object], repeats: int, pick: Callable = statistics.median) -> list[float]:
+    """The seconds of each call. The calls take turns, so that a drifting machine favours none."""
     samples = [[] for _ in calls]
     for _ in range(repeats):
         for call, seconds in zip(calls, samples, strict=True):
             start = time.perf_counter()
             call()
             seconds.append(time.perf_counter() - start)
-    return [statistics.median(seconds) for seconds in samples]
+    return [pick(seconds) for seconds in samples]
 
 
 def dense(rows: int, columns: int, depth: int) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
@@ -175,15 +177,34 @@ def training() -> Iterator[Row]:
     yield from training_rows("ResNet-18, batch 8", resnet18(), feeds, lambda: step(network, image))
 
 
-def python(*arguments: str, **options: object) -> None:
-    subprocess.run([sys.executable, *arguments], check=True, capture_output=True, **options)
+def python(*arguments: str, interpreter: str = sys.executable, **options: object) -> None:
+    subprocess.run([interpreter, *arguments], check=True, capture_output=True, **options)
 
 
 def suite() -> Iterator[Row]:
-    for flags in ("", " --quick"):
-        (seconds,) = timed(lambda flags=flags: python("-m", "gradcheck", "run", *flags.split()), repeats=1)
+    release = os.environ.get("GRADCHECK_RELEASE_PYTHON")
+    with tempfile.TemporaryDirectory() as folder:  # In a clone, either interpreter would import the clone.
+        run = partial(python, "-m", "gradcheck", "run", cwd=folder)
+        (ours,) = timed(run, repeats=1)
         peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 2**10
-        yield f"`gradcheck run{flags}`", seconds, "" if flags else f"largest process: {peak:.0f} MB", None
+        peer = timed(partial(run, interpreter=release), repeats=1)[0] if release else None
+        yield (
+            f"`gradcheck run`, largest process {peak:.0f} MB",
+            ours,
+            "the last release" if peer else "",
+            peer,
+        )
+        yield "`gradcheck run --quick`", timed(partial(run, "--quick"), repeats=1)[0], "", None
+
+
+def start_up() -> Iterator[Row]:
+    ours, peer = timed(
+        lambda: python("-m", "gradcheck", "run", "--op", "Relu"),
+        lambda: python("-c", "import onnx, onnxruntime"),
+        repeats=7,
+        pick=min,
+    )
+    yield "`gradcheck run --op Relu`", ours, "`import onnx, onnxruntime`", peer
 
 
 def plugin() -> Iterator[Row]:
@@ -200,6 +221,7 @@ def plugin() -> Iterator[Row]:
 # The suite goes first: a child process starts out with its parent's peak memory.
 GROUPS = {
     "suite": suite,
+    "start": start_up,
     "plugin": plugin,
     "checks": checks,
     "leaves": leaves,

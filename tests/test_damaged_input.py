@@ -22,6 +22,7 @@ from gradcheck.backends.isolation import protocol
 from gradcheck.catalog import instantiate, read_cases
 from gradcheck.catalog.feeds import read_feeds
 from gradcheck.check.inputs import complete_inputs, take_inputs
+from gradcheck.errors import GarbledError
 from gradcheck.graph import load_model
 from gradcheck.report import html, junit, markdown
 from gradcheck.report import json as report
@@ -206,6 +207,6 @@ def test_a_damaged_message_from_a_worker_is_read_or_refused():
             message = protocol.message_of(stream.readline())
             protocol.read_attached(message, stream, 2**20)
             protocol.values_in(message, "outputs")
-        except (protocol.GarbledError, EOFError):
+        except (GarbledError, EOFError):
             refused += 1
     assert refused > ROUNDS

@@ -60,6 +60,7 @@ def command(
             raise InputError("--table only writes the table. Then: gradcheck init --backend MODULE:backend")
         _start_table(table)
         return
+    options.get_ahead(context)
     flags = options.configure(context)
     path = (_existing if update else _new)(config, backend, command, flags.modes)
     options.check_writable(path, update=update)

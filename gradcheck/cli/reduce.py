@@ -44,6 +44,7 @@ def command(
     """
     if not 0 < seconds < math.inf:
         raise InputError(f"--seconds must be a positive number, not {seconds:g}")
+    options.get_ahead(context)
     settings = options.configure(context, config)
     from gradcheck.catalog import Case
     from gradcheck.report.reduction import save_reduction, show_no_failure, show_reduction

@@ -12,6 +12,9 @@ import onnx
 import pytest
 
 from gradcheck.backends import open_backend
+from gradcheck.backends.isolation import launcher, process
+from gradcheck.backends.isolation.process import Launch, started_ahead
+from gradcheck.backends.loading import switch_off_telemetry
 from gradcheck.errors import (
     BackendCrashError,
     BackendError,
@@ -325,3 +328,19 @@ def test_an_unfit_interpreter_is_bad_input(tmp_path):
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path], check=True)
     with pytest.raises(InputError, match="needs numpy and onnx"):
         open_backend("reference", python=tmp_path / "bin" / "python")
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_worker_that_was_started_ahead_serves_only_if_it_is_the_one_wanted(monkeypatch, changed):
+    switch_off_telemetry()
+    launch = Launch.now("worker", launcher.arguments(), os.getcwd())
+    with started_ahead(launch):
+        ((_, early),) = process._ahead
+        if changed:
+            monkeypatch.setenv("GRADCHECK_SOMETHING_NEW", "1")
+        with open_backend("reference", isolated=True) as engine:
+            assert_works(engine)
+            assert early.alive != changed
+    with started_ahead(launch):
+        ((_, unused),) = process._ahead
+    assert not unused.alive

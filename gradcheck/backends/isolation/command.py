@@ -13,11 +13,11 @@ from gradcheck.backends.builtin import Command
 from gradcheck.backends.driver import Runner
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.driver import IsolatedDriver, Wanted
-from gradcheck.backends.isolation.protocol import GarbledError, Message
+from gradcheck.backends.isolation.protocol import Message
 from gradcheck.backends.nested import unnest
 from gradcheck.backends.values import Value, Values
 from gradcheck.backends.weights import PROTOBUF_BYTES, weight_bytes
-from gradcheck.errors import BackendError, InputError, UnsupportedError
+from gradcheck.errors import BackendError, GarbledError, InputError, UnsupportedError
 from gradcheck.protos import output_names, required_inputs
 
 
