@@ -27,7 +27,7 @@ def name(page):
 @pytest.mark.parametrize("page", RUNNABLE, ids=name)
 def test_the_python_examples_run(page, tmp_path):
     code = "\n".join(blocks(page, "python"))
-    for framework in re.findall(r"^import (torch|jax)$", code, re.MULTILINE):
+    for framework in re.findall(r"^import (torch|jax|mlx)\b", code, re.MULTILINE):
         pytest.importorskip(framework)
     (tmp_path / "example.py").write_text(code, "utf-8")
     done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)

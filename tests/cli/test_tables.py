@@ -1,0 +1,51 @@
+"""Tables from the command line: the starting file, and TensorFlow.js behind the protocol."""
+
+import shlex
+from pathlib import Path
+
+import pytest
+
+TFJS = Path(__file__).parents[2] / "examples" / "tfjs"
+
+
+def test_the_starting_table_runs_and_its_report_is_short(cli, project):
+    assert cli("init", "--table", "my_table.py").status == 0
+    run = cli("run", "--backend", "my_table:backend", "--quick", "--jobs", "1")
+    assert run.status == 0 and len(run.out.splitlines()) < 20
+    assert (
+        "operators unsupported in every case" in run.out and "second derivatives were not tested" in run.out
+    )
+
+
+def test_every_commented_row_of_the_starting_table_is_valid(cli, project):
+    cli("init", "--table", "my_table.py")
+    scope = {}
+    exec((project / "my_table.py").read_text().replace('    # "', '    "'), scope)
+    assert len(scope["backend"].rows) > 130
+
+
+@pytest.mark.parametrize(
+    ("name", "words"), [("toy.py", "exists"), ("numpy.py", "would hide"), ("a-b.py", "module")]
+)
+def test_a_starting_table_replaces_and_hides_nothing(cli, name, words):
+    refused = cli("init", "--table", name)
+    assert refused.status == 2 and words in refused.err
+
+
+@pytest.mark.skipif(not (TFJS / "node_modules").exists(), reason=f"run npm install in {TFJS.name}")
+def test_the_tfjs_example_finds_its_faults(cli, results):
+    command = shlex.join(["node", str(TFJS / "engine.mjs")])
+    cli("run", "--command", command, "--quick", "--jobs", "1", "--reduce-seconds", "0", "--json", "run.json")
+    found = {result["id"].removesuffix("/float32"): result for result in results("run.json")}
+    wrong = (
+        "CumSum/square-axis0",
+        "ReduceMax/ties",
+        "Pow/constant-zero",
+        "Div/large-divisor",
+        "Exp/second-order",
+    )
+    raising = "Max/broadcast", "MatMul/batch-matrix", "ReduceProd/dropped-axes"
+    assert [found[name]["status"] for name in (*wrong, *raising)] == 5 * ["fail"] + 3 * ["error"]
+    assert found["Sin/second-order"]["status"] == "pass" and found["Sin/second-order"]["nested"]
+    assert not [name for name, result in found.items() if result["reason"] == "forward"]
+    assert len({result["op"] for result in found.values() if result["status"] == "pass"}) >= 45
