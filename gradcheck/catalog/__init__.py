@@ -1,6 +1,7 @@
 """The case format: reading it, writing it, and expanding cases over dtypes and poses."""
 
 from gradcheck.catalog.case import EDITION, FLOAT_TYPES, STATIC, Case, Entry, Tensor, case_id
+from gradcheck.catalog.derived import derived_cases
 from gradcheck.catalog.instance import Instance, instantiate
 from gradcheck.catalog.reader import bundled_cases, read_cases
 from gradcheck.catalog.reading import parse_dtype
@@ -19,6 +20,7 @@ __all__ = [
     "bundled_cases",
     "case_from_model",
     "case_id",
+    "derived_cases",
     "installed_opset",
     "instantiate",
     "parse_dtype",

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from gradcheck.protos import FLOAT_CODES
 
@@ -17,10 +17,16 @@ FLOAT_TYPES = tuple(FLOAT_CODES)
 """The dtypes under test, in the order in which `--quick` prefers them."""
 
 INTEGER_TYPES = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
-SIZED = "sized"
-TAGS = ("kink", "edge", "zero", "second-order", "beyond-spec", SIZED)
-POSE_KINDS = ("static", "symbolic", "weights", "only")
-STATIC = "static"
+SIZED, DERIVED = "sized", "derived"
+TAGS = ("kink", "edge", "zero", "second-order", "beyond-spec", SIZED, DERIVED)
+STATIC, BEYOND = "static", "beyond"
+POSE_KINDS = (STATIC, "symbolic", "weights", "only", BEYOND)
+
+BEYOND_ADDED = 3
+"""The edition that first asked an engine for its own gradients of `beyond-spec` inputs."""
+
+Wiring = Literal["shared", "summed", "twice"]
+"""What `wiring.py` puts around the graph of a derived case."""
 
 
 class Entry(Protocol):
@@ -123,6 +129,7 @@ class Case:
     """The first release of onnx that accepts the graph, where its opset does not tell."""
     imports: tuple[str, ...] = ()
     """Modules that register the case's own operators: names, or paths of files beside the case file."""
+    wiring: Wiring | None = None
     path: Path | None = field(default=None, compare=False)
 
     @property
@@ -134,17 +141,37 @@ class Case:
         """The inputs that the `weights` pose turns into initializers: unless named, all but the first."""
         return self.stored or tuple(self.inputs)[1:]
 
+    @property
+    def beyond_spec(self) -> tuple[str, ...]:
+        """The values in `wrt` whose gradients ONNX does not ask of an engine."""
+        if "beyond-spec" in self.tags:
+            return self.wrt
+        return tuple(name for name in self.wrt if name in self.inputs and self.inputs[name].beyond_spec)
+
+    @property
+    def shared(self) -> tuple[str, ...]:
+        """The inputs that its wiring gives other readers: those that ONNX asks about, if there are any."""
+        return (self.scored(native=True) or self.wrt) if self.wiring == "shared" else ()
+
     def edition(self, pose: str) -> int:
-        return max(self.added, self.weights_added) if pose == "weights" else self.added
+        return max(self.added, {"weights": self.weights_added, BEYOND: BEYOND_ADDED}.get(pose_kind(pose), 1))
+
+    def order_in(self, pose: str) -> int:
+        """The highest derivative that a pose asks for."""
+        return 1 if pose_kind(pose) == BEYOND else self.order
+
+    def optional(self, pose: str) -> tuple[str, ...]:
+        """The values whose gradients this pose asks for, and an engine need not have."""
+        asked = self.scored(pose) if pose_kind(pose) == BEYOND else ()
+        return tuple(name for name in asked if name in self.beyond_spec)
 
     def scored(self, pose: str = STATIC, native: bool = False) -> tuple[str, ...]:
         """The values whose gradients are judged in this pose."""
-        names = (pose.removeprefix("only-"),) if pose.startswith("only-") else self.wrt
-        if not native:
+        kind, _, alone = pose.partition("-")
+        names = (alone,) if alone else self.wrt
+        if not native or kind == BEYOND:
             return names
-        if "beyond-spec" in self.tags:
-            return ()
-        return tuple(name for name in names if not (name in self.inputs and self.inputs[name].beyond_spec))
+        return tuple(name for name in names if name not in self.beyond_spec)
 
     def poses(self, native: bool = False) -> tuple[str, ...]:
         """The poses to run, without any that would repeat the static one."""
@@ -159,3 +186,11 @@ class Case:
         if "only" in self.pose_kinds and len(scored) > 1:
             poses.extend(f"only-{name}" for name in scored)
         return tuple(poses)
+
+    def beyond_poses(self) -> tuple[str, ...]:
+        """The further poses of native and forward mode: every gradient at once, then each optional one."""
+        names = self.beyond_spec
+        # Beside another reader's gradient, one that is absent would look wrong.
+        if not names or not set(names).isdisjoint(self.shared):
+            return ()
+        return (BEYOND, *(f"{BEYOND}-{name}" for name in names)) if len(self.wrt) > 1 else (BEYOND,)

@@ -13,6 +13,7 @@ from gradcheck.catalog.case import Case
 from gradcheck.catalog.reading import suggestion
 from gradcheck.catalog.schemas import ONNX_TYPE_NAMES, standard_operators
 from gradcheck.catalog.values import Array, numpy_type
+from gradcheck.catalog.wiring import wire
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import load_model
 from gradcheck.graph.convert import INVENTED
@@ -59,6 +60,7 @@ def build_model(case: Case, dtype: str, values: Mapping[str, Array]) -> onnx.Mod
         _infer_outputs(model)
         if not all(_is_complete(info.type) for info in graph.output):
             _observe_outputs(model, {name: values[name] for name in case.inputs}, dtype)
+        wire(case, graph)
         onnx.checker.check_model(as_checked(model))
     except _INVALID as error:
         raise InputError(f"the graph is not valid in {dtype}: {' '.join(str(error).split())}") from None

@@ -1,7 +1,8 @@
 """Calling an engine about one model, as often as an examination needs."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import onnx
@@ -69,9 +70,18 @@ class Calls:
     """One model on one engine. If the engine prepares it, every call runs that same prepared model.
 
     The model has further outputs that show the engine's draws and branches, unless the engine refuses those.
+    A derivative that is absent, and is by `optional` variables alone, reads as zeros.
     """
 
-    def __init__(self, problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[str]) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        engine: Engine,
+        model: onnx.ModelProto,
+        wrt: Sequence[str],
+        optional: Collection[str] = (),
+    ) -> None:
+        self._optional = optional
         self._problem, self._engine, self._model, self._wrt = problem, engine, model, wrt
         posed, self.shown = pinning.showing_choices(problem, model)
         self._asked = exposing(posed, [*self.shown.values(), *pinning.deciding_values(problem)])
@@ -90,12 +100,26 @@ class Calls:
                 self._prepared = self._engine.prepare_vjp(self._asked, self._problem.cotangents, self._wrt)
             return self._prepared(feeds, cotangents)
 
-        return self._patiently(call, inputs)
+        outputs, gradients = self._patiently(call, inputs)
+        variables = {name: inputs.get(name, self._problem.variables[name]) for name in self._optional}
+        return outputs, self._zeros_like(variables) | gradients
 
     def jvp(self, tangents: Values) -> Pair:
-        return self._patiently(
-            lambda feeds: self._engine.jvp(self._asked, feeds, tangents), self._problem.inputs
+        problem = self._problem
+        outputs, moved = self._patiently(
+            lambda feeds: self._engine.jvp(self._asked, feeds, tangents), problem.inputs
         )
+        if not self._optional:
+            return outputs, moved
+        required = set(self._wrt).difference(self._optional)
+        excused = [name for name, event in problem.trace.outputs.items() if required.isdisjoint(event.paths)]
+        return outputs, self._zeros_like({name: problem.cotangents[name] for name in excused}) | moved
+
+    def _zeros_like(self, values: Values) -> Values:
+        types = self._problem.types
+        return {
+            name: each(partial(np.zeros_like, dtype=types[name]), value) for name, value in values.items()
+        }
 
     def _patiently(self, call: Callable[[Values], Pair], inputs: Values) -> Pair:
         feeds = {name: inputs[name] for name in required_inputs(self._model)}

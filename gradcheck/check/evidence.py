@@ -95,6 +95,8 @@ class Evidence:
     """What the outputs that came with the answer were held against."""
     overwritten: str | None = None
     """The words for the cotangent or the argument that the backward wrote into."""
+    withheld: tuple[str, ...] = ()
+    """The optional gradients that are wrongly absent or all zeros. The rest is about the others."""
 
     def leaving_out(self, sizes: Mapping[str, int], state: State) -> "Evidence":
         """With further variables of these sizes, all of whose elements are in one state."""

@@ -21,6 +21,7 @@ from gradcheck.check.integers import weigh_integers
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.locate.emitted import blame_operator
 from gradcheck.check.locate.nodes import Nodes, blame_node, needs_nodes
+from gradcheck.check.optional import weigh_without, withheld_in
 from gradcheck.check.problem import Problem, Values
 from gradcheck.check.subject import Answer, Arrays, Subject, UnansweredError
 from gradcheck.check.verdict import accuses, objects, supports
@@ -51,7 +52,7 @@ class ModelSubject(Subject):
     """`model` is a pose of the problem's model with the same value names, and `wrt` some of its variables.
 
     With `locate`, a failure is followed to the node at fault, which `on_culprit` receives. The model also
-    runs at the `other` point, and must not remember that.
+    runs at the `other` point, and must not remember that. The engine need not have the `optional` gradients.
     """
 
     def __init__(
@@ -64,8 +65,10 @@ class ModelSubject(Subject):
         locate: bool = True,
         on_culprit: Callable[[Culprit], None] = lambda culprit: None,
         other: OtherPoint | None = None,
+        optional: Collection[str] = (),
     ) -> None:
-        self._on_culprit = on_culprit
+        self._on_culprit, self.optional = on_culprit, optional
+        self._may_withhold = optional
         self.problem, self.engine, self.locate, self.other = problem, engine, locate, other
         self.model, self.wrt = problem.model if model is None else model, problem.wrt if wrt is None else wrt
         self.seed, self.modes = problem.seed, ["forward" if engine.mode == "forward" else "reverse"]
@@ -143,7 +146,8 @@ class ModelSubject(Subject):
         if malformed_output(self.problem, answer.outputs) and (unfit := open_shape(self.problem)):
             return unfit
         self._compared = pinning.following(self.problem, answer.outputs, self._calls.shown)
-        evidence = weigh(self._compared, answer, self.wrt)
+        withheld = withheld_in(self._compared, answer, self._may_withhold)
+        evidence = weigh_without(withheld, self._compared, answer, self.wrt)
         return evidence if self.problem.accepted is None else replace(evidence, arguments=["rtol"])
 
     def derivatives(self) -> Iterator[Subject]:
@@ -162,8 +166,13 @@ class ModelSubject(Subject):
             answer, evidence = self._after_the_other_point(self.other, ask)
         else:
             answer, evidence = super().first(ask)
+        self._may_withhold = evidence.withheld  # A gradient that it has given, it must give again.
         deep = pinning.is_deep(self.problem)
-        if not evidence.second_run and needs_nodes(evidence, deep) and (self.locate or deep):
+        if (
+            not (evidence.second_run or evidence.withheld)
+            and needs_nodes(evidence, deep)
+            and (self.locate or deep)
+        ):
             if accuses(evidence):
                 self.confirm()
             announce("watching the nodes")
@@ -183,7 +192,7 @@ class ModelSubject(Subject):
         """An engine with a vjp gets the model under another name, first at the other point."""
         renamed = copy_of(self.model)
         renamed.graph.name += "_again"
-        calls = Calls(self.problem, self.engine, renamed, self.wrt)
+        calls = Calls(self.problem, self.engine, renamed, self.wrt, self.optional)
         with suppress(*REFUSALS):  # It may lack what other values need.
             calls.vjp(other.inputs, other.cotangents)
         with self._refusals():
@@ -233,7 +242,7 @@ class ModelSubject(Subject):
 
     @cached_property
     def _calls(self) -> Calls:
-        return Calls(self.problem, self.engine, self.model, self.wrt)
+        return Calls(self.problem, self.engine, self.model, self.wrt, self.optional)
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:

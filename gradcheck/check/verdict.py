@@ -69,6 +69,14 @@ def _supporting(evidence: Evidence) -> Comparison:
 
 
 def _decide(evidence: Evidence) -> tuple[Status, Reason | None, Ground]:
+    """A gradient that an engine need not have excuses no fault in another."""
+    verdict = _decide_on_answers(evidence)
+    if evidence.withheld and verdict[0] in ("pass", "inconclusive"):
+        return "unsupported", None, None
+    return verdict
+
+
+def _decide_on_answers(evidence: Evidence) -> tuple[Status, Reason | None, Ground]:
     if evidence.invalid is not None or evidence.disputed_shape:
         return "inconclusive", None, None
     if isinstance(error := evidence.refusal, UnsupportedError):

@@ -67,6 +67,8 @@ def message(
     evidence: Evidence, gradients: Comparison, status: Status, ground: Discrepancy | Malformed | None
 ) -> str:
     """What to say of a verdict, given the part of the evidence that decided it."""
+    if evidence.withheld and status == "unsupported":
+        return f"no gradient, or only zeros, for {', '.join(evidence.withheld)}, which ONNX does not ask for"
     if evidence.invalid is not None or evidence.refusal is not None:
         lines = [evidence.invalid or str(evidence.refusal)]
     elif evidence.disputed_shape:

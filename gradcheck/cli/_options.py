@@ -112,7 +112,7 @@ Dtypes = Annotated[
 ]
 Poses = Annotated[
     list[str] | None,
-    _flag("--pose", "P", _SELECTION, "static, symbolic, weights or only. Repeatable. Default: all."),
+    _flag("--pose", "P", _SELECTION, "static, symbolic, weights, only or beyond. Repeatable. Default: all."),
 ]
 Quick = Annotated[bool, _flag("--quick", None, _SELECTION, "One dtype and one pose per case.")]
 Source = Annotated[

@@ -85,7 +85,10 @@ class CaseCheck:
     def examine(self, pose: str, engine: Engine) -> Result:
         wrt = list(self.case.scored(pose, native=engine.mode != "lowered"))
         model, other = self.model(pose), self.other_point(pose, engine)
-        return examine(ModelSubject(self.problem, engine, model, wrt, other=other), self.case.order)
+        subject = ModelSubject(
+            self.problem, engine, model, wrt, other=other, optional=self.case.optional(pose)
+        )
+        return examine(subject, self.case.order_in(pose))
 
     def other_point(self, pose: str, engine: Engine) -> OtherPoint | None:
         """What the model runs on besides the case's inputs."""

@@ -117,7 +117,7 @@ def _build(task: Task, seed: int, mode: str) -> list[_Test | Skipped]:
     check = check_for(task.entry, task.dtype, seed)
     built: list[_Test | Skipped] = []
     for pose, name in zip(task.poses, task.ids, strict=True):
-        for order in range(1, 1 + (task.entry.order if isinstance(task.entry, Case) else 1)):
+        for order in range(1, 1 + (task.entry.order_in(pose) if isinstance(task.entry, Case) else 1)):
             try:
                 facts = {"format": export_folder.FORMAT, "id": name, "mode": mode, "order": order}
                 built.append(_Test(name, order, _files(check, pose, order, mode, facts)))
@@ -177,6 +177,8 @@ def _files(check: Check, pose: str, order: int, mode: str, facts: dict[str, obje
         facts["wrt"] = list(gradients)
     else:
         facts["gradients"] = gradients
+    if isinstance(check, CaseCheck) and (optional := check.case.optional(pose)):
+        facts["optional"] = list(optional)
     files = {
         "model.onnx": model.SerializeToString(),
         "data.json": _json(facts),

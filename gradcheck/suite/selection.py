@@ -14,11 +14,12 @@ from gradcheck.catalog import (
     Entry,
     bundled_cases,
     case_id,
+    derived_cases,
     installed_opset,
     read_cases,
     sized_cases,
 )
-from gradcheck.catalog.case import POSE_KINDS, SIZED, pose_kind
+from gradcheck.catalog.case import BEYOND, DERIVED, POSE_KINDS, SIZED, pose_kind
 from gradcheck.catalog.reading import choose
 from gradcheck.catalog.schemas import standard_operators
 from gradcheck.catalog.training import training_cases
@@ -29,6 +30,9 @@ from gradcheck.suite.records import Skipped
 
 LOWERED_OPSET = 18
 """The rules are written for this opset and later, so an older case's gradient graph is at this one."""
+
+BEYOND_SPEC = f"ONNX does not ask an engine for this gradient, so only the pose {BEYOND} does"
+NOT_LOWERED = f"the pose {BEYOND} is for native and forward mode"
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Task:
 
 def bundled_entries() -> list[Entry]:
     """Everything that a default run draws on. Another kind of case joins the suite here."""
-    return [*bundled_cases(), *sized_cases(), *training_cases()]
+    return [*bundled_cases(), *sized_cases(), *derived_cases(), *training_cases()]
 
 
 class Selection:
@@ -63,7 +67,7 @@ class Selection:
         spelled = {part for pattern in config.include for part in pattern.split("/")}
         chosen = config.dtypes or (*DEFAULT_DTYPES, *spelled)
         self._dtypes = [dtype for dtype in FLOAT_TYPES if dtype in chosen]
-        if not any(self._tasks(entry, self._dtypes, native=False) for entry in self.entries):
+        if not any(self._tasks(entry, self._dtypes, _all_poses(entry)) for entry in self.entries):
             raise InputError(f"no case is selected by {self._filters()}")
 
     @property
@@ -85,32 +89,41 @@ class Selection:
         dtypes = self._dtypes
         if offered and not self.config.dtypes:
             dtypes = [dtype for dtype in dtypes if dtype in offered] or list(offered)
-        tasks, skipped = [], list(filter(self._selects, self._left_out))
-        for entry in self.entries:
-            why = self._obstacle(entry, mode)
-            for task in self._tasks(entry, dtypes, native=mode != "lowered" and not why):
-                if why:
-                    skipped += [Skipped(name, why) for name in task.ids]
-                else:
-                    tasks.append(task)
+
+        def skipping(entry: Entry, poses: Sequence[str], why: str) -> list[Skipped]:
+            return [Skipped(name, why) for task in self._tasks(entry, dtypes, poses) for name in task.ids]
+
+        tasks: list[Task] = []
+        skipped, is_native = list(filter(self._selects, self._left_out)), mode != "lowered"
+        for entry in filter(self._is_chosen, self.entries):
+            poses, beyond = entry.poses(is_native), _beyond_poses(entry) if is_native else ()
+            if why := self._obstacle(entry, mode):
+                skipped += skipping(entry, (*entry.poses(), *beyond), why)
+                continue
+            tasks += self._tasks(entry, dtypes, (*poses, *beyond))
+            if not poses:
+                skipped += skipping(entry, entry.poses(), BEYOND_SPEC)
+        if not (tasks or skipped or is_native):
+            for entry in self.entries:
+                skipped += skipping(entry, _beyond_poses(entry), NOT_LOWERED)
         index, count = self.config.shard or (1, 1)
         return _shard(tasks, index, count), skipped[index - 1 :: count]
 
-    def _tasks(self, entry: Entry, dtypes: Sequence[str], native: bool) -> list[Task]:
-        if self._ops and entry.op not in self._ops:
+    def _is_chosen(self, entry: Entry) -> bool:
+        return not self._ops or entry.op in self._ops
+
+    def _tasks(self, entry: Entry, dtypes: Sequence[str], poses: Sequence[str]) -> list[Task]:
+        if not self._is_chosen(entry):
             return []
-        if self.config.quick and isinstance(entry, Case) and SIZED in entry.tags:
+        if self.config.quick and isinstance(entry, Case) and entry.tags & {SIZED, DERIVED}:
             return []
         tasks, kinds = [], self.config.poses or POSE_KINDS
-        poses = [pose for pose in entry.poses(native) if pose_kind(pose) in kinds]
+        poses = [pose for pose in poses if pose_kind(pose) in kinds]
         for dtype in dtypes:
             wanted = tuple(pose for pose in poses if self._wants(case_id(entry, dtype, pose)))
             if wanted and dtype in entry.dtypes:
-                if self.config.quick:
-                    # The oldest, so that a new pose never displaces the id that a pinned config relies on.
-                    return [Task(entry, dtype, (min(wanted, key=entry.edition),))]
                 tasks.append(Task(entry, dtype, wanted))
-        return tasks
+        return [_quickest(tasks)] if self.config.quick and tasks else tasks
 
     def _wants(self, name: str) -> bool:
         return (self._included is None or name in self._included) and name not in self._excluded
@@ -127,8 +140,6 @@ class Selection:
             return f"lowered gradient graphs need opset {LOWERED_OPSET}, above max_opset = {limit}"
         if mode == "forward" and not isinstance(entry, Case):
             return "a training step needs reverse mode"
-        if mode != "lowered" and not entry.poses(native=True):
-            return "ONNX does not ask an engine for this gradient"
         return None
 
     def _selects(self, left_out: Skipped) -> bool:
@@ -173,7 +184,22 @@ class Selection:
             "pose": config.poses,
         }
         words = [f"{key} {', '.join(values)}" for key, values in filters.items() if values]
-        return " with ".join(words + ["quick, which leaves out the sized cases"] * config.quick)
+        return " with ".join(words + ["quick, which leaves out the sized and derived cases"] * config.quick)
+
+
+def _beyond_poses(entry: Entry) -> tuple[str, ...]:
+    return entry.beyond_poses() if isinstance(entry, Case) else ()
+
+
+def _all_poses(entry: Entry) -> tuple[str, ...]:
+    """Those of any mode."""
+    return (*entry.poses(), *_beyond_poses(entry))
+
+
+def _quickest(tasks: Sequence[Task]) -> Task:
+    """One id of a case. A new pose never displaces the id that a pinned config relies on."""
+    task = min(tasks, key=lambda task: pose_kind(task.poses[0]) == BEYOND)
+    return Task(task.entry, task.dtype, (min(task.poses, key=task.entry.edition),))
 
 
 def _shard(tasks: list[Task], index: int, count: int) -> list[Task]:
@@ -208,5 +234,5 @@ def _index_of(source: str) -> IdIndex:
 
 def _all_ids(entries: Sequence[Entry]) -> Iterator[str]:
     for entry in entries:
-        poses = entry.poses()
+        poses = _all_poses(entry)
         yield from (case_id(entry, dtype, pose) for dtype in entry.dtypes for pose in poses)

@@ -70,7 +70,16 @@ def test_an_export_passes_onnx_s_runner_on_onnxruntime(cli):
 
 
 def test_a_fault_of_one_per_cent_fails_every_test_in_every_pose(cli):
-    cli("export", "out", "--include", "Gemm/transB/*", "--include", "Softmax/*/float32")
+    cli(
+        "export",
+        "out",
+        "--include",
+        "Gemm/transB/*",
+        "--include",
+        "Softmax/*/float32",
+        "--exclude",
+        "*/derived-*",
+    )
     assert len(FolderRunner(Backend(1.01), "out").outcome().failures) >= len(manifest()["tests"]) - 2 > 10
 
 

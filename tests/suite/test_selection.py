@@ -4,6 +4,7 @@ import pytest
 
 from gradcheck.errors import InputError
 from gradcheck.suite import Config, Expectation, Selection
+from gradcheck.suite.selection import BEYOND_SPEC
 
 CASES = """
 [[case]]
@@ -71,7 +72,7 @@ def test_what_cannot_run_is_skipped_and_counted(plan):
     ids, skipped = plan("native", quick=True, max_opset=17)
     assert ids == ["Mul/plain-opset13/float32"]
     assert sorted(skipped.values()) == [1, 2]
-    assert plan("native", quick=True)[1]["ONNX does not ask an engine for this gradient"] == 1
+    assert plan("native", quick=True)[1][BEYOND_SPEC] == 1
     assert plan("lowered", max_opset=17)[0] == []
 
 

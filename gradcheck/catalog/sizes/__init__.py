@@ -17,8 +17,14 @@ _CURRENT_OPSET = 13
 @cache
 def sized_cases() -> tuple[Case, ...]:
     """The cases that are derived from `bundled_cases()`."""
+    return tuple(sized for case, growth in sources() for sized in grow(case, growth))
+
+
+@cache
+def sources() -> tuple[tuple[Case, Growth], ...]:
+    """The bundled cases that others are derived from, each with its axes."""
     by_op = groupby(bundled_cases(), lambda case: case.op)
-    return tuple(it for op, cases in by_op for source in _sources(op, list(cases)) for it in grow(*source))
+    return tuple(source for op, cases in by_op for source in _sources(op, list(cases)))
 
 
 def _sources(op: str, cases: Sequence[Case]) -> Iterator[tuple[Case, Growth]]:

@@ -4,10 +4,12 @@ Ids and values follow from this table, so a released entry never changes. The fi
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from gradcheck.catalog.case import Tensor
-from gradcheck.catalog.sizes.growth import LENGTHS, OUTPUT, Changes, Growth
+from gradcheck.catalog.sizes.growth import GRAPH, LENGTHS, OUTPUT, Changes, Growth
 
 _SHORT, _MIDDLE, _LONG = LENGTHS
 _STRIDE = 7919
@@ -36,6 +38,11 @@ def _weights(terms: int, *shape: int) -> Tensor:
 def _variant(source: str, label: str, growth: Growth) -> Growth:
     """The same axes on another of an operator's kernels, which gets one length and the large case."""
     return replace(growth, source=source, label=label, lengths=(_SHORT,), extra=())
+
+
+def _small(source: str, changes: Callable[..., Changes], label: str = "") -> Growth:
+    """Axes that shrink to 1 in the derived cases, and give no sized ones."""
+    return Growth(source, changes, label, lengths=(), large=False)
 
 
 def _flat(*names: str) -> Growth:
@@ -70,6 +77,11 @@ def _channelwise(source: str, *names: str) -> Growth:
             "x": (batch, channels, 2, width),
             **dict.fromkeys(names, (channels,)),
         },
+        # Two elements normalise to -1 and 1, whatever they are.
+        shrinks=lambda batch=2, channels=3, height=5, width=4: {
+            "x": (batch, channels, height, width),
+            **dict.fromkeys(names, (channels,)),
+        },
     )
 
 
@@ -77,6 +89,23 @@ def _convolution(
     batch: int = 1, channels: int = 2, filters: int = 3, height: int = 4, width: int = 5
 ) -> Changes:
     return {"x": (batch, channels, height, width), "w": (filters, channels, 3, 2), "b": (filters,)}
+
+
+def _last_axis(op: str, *vectors: str) -> Callable[..., Changes]:
+    """At a lone element, the default epsilon would multiply the backward's rounding by 316."""
+    return lambda rows=3, width=4: {
+        GRAPH: f"y = {op}<epsilon = 0.3>(x, {', '.join(vectors)})",
+        "x": (rows, width),
+        **dict.fromkeys(vectors, (width,)),
+    }
+
+
+def _groups(batch: int = 2, groups: int = 2, channels: int = 3, width: int = 2) -> Changes:
+    return {
+        "num_groups": groups,
+        "x": (batch, groups * channels, width),
+        **dict.fromkeys(("scale", "bias"), (groups * channels,)),
+    }
 
 
 def _attention(batch: int = 1, heads: int = 2, queries: int = 3, keys: int = 4, depth: int = 3) -> Changes:
@@ -87,7 +116,10 @@ def _attention(batch: int = 1, heads: int = 2, queries: int = 3, keys: int = 4, 
 _ALIGNED = ({"channels": 32, "filters": 48, "width": 19},)
 """Whole blocks of 8 and 16 channels, for which engines have kernels of their own."""
 
-_CONV = Growth("Conv/bias", _convolution, extra=_ALIGNED)
+_WINDOW = {"height": 3, "width": 2}
+"""The kernel of the convolutions and pools here, which leaves an output of length 1."""
+
+_CONV = Growth("Conv/bias", _convolution, shortest=_WINDOW, extra=_ALIGNED)
 _ATTENTION = Growth("Attention/plain", _attention)
 _BATCH_NORM = _channelwise("BatchNormalization/inference", "scale", "bias", "mean", "var")
 _RESIZE = Growth(
@@ -141,24 +173,23 @@ _REDUCTIONS = (
         "TopK/pick-axis-2-largest1",
         lambda rows=2, length=4, columns=3: {"x": (rows, length, columns), "k": [length // 2 + 1]},
     ),
-    Growth("MeanVarianceNormalization/axes-middle"),
+    # Its epsilon is outside the root, whose slope is infinite at a lone element.
+    Growth("MeanVarianceNormalization/axes-middle", shortest={"axis1": 3}),
     Growth(
         "LayerNormalization/last-axis",
         lambda rows=3, width=4: {"x": (rows, width), "scale": (width,), "bias": (width,)},
+        shrinks=_last_axis("LayerNormalization", "scale", "bias"),
         extra=({"rows": 65_537},),  # CUDA's grids end at 65,535 blocks along all axes but the first.
     ),
-    Growth("RMSNormalization/last-axis", lambda rows=3, width=4: {"x": (rows, width), "scale": (width,)}),
+    Growth(
+        "RMSNormalization/last-axis",
+        lambda rows=3, width=4: {"x": (rows, width), "scale": (width,)},
+        shrinks=_last_axis("RMSNormalization", "scale"),
+    ),
     _BATCH_NORM,
     _variant("BatchNormalization/training", "training", _BATCH_NORM),
     _channelwise("InstanceNormalization/image", "scale", "bias"),
-    Growth(
-        "GroupNormalization/groups",
-        lambda batch=2, groups=2, channels=3, width=2: {
-            "num_groups": groups,
-            "x": (batch, groups * channels, width),
-            **dict.fromkeys(("scale", "bias"), (groups * channels,)),
-        },
-    ),
+    Growth("GroupNormalization/groups", _groups, shrinks=partial(_groups, channels=5, width=4)),
     Growth("LRN/window-size3"),
     Growth(
         "NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss/weights-mean",
@@ -255,6 +286,7 @@ _WINDOWS = (
             "w": (channels, 1, 2, 2),
         },
         label="depthwise",
+        shortest={"width": 2},
         lengths=(_SHORT,),
         extra=({"channels": 32, "width": 19},),
     ),
@@ -285,6 +317,7 @@ _WINDOWS = (
             "w": (filters, channels, 2, 2),
             "offset": _within(0.1, 0.9, batch, 8, height - 1, width - 1),
         },
+        shortest={"height": 2, "width": 2},
     ),
     Growth(
         "CausalConvWithState/plain",
@@ -300,10 +333,12 @@ _WINDOWS = (
             "x": (1, 6 * channels, (height - 1) * (width - 2)),
             "image": [height, width],
         },
+        shortest={"height": 2, "width": 3},
     ),
     Growth(
         "AveragePool LpPool MaxPool/overlap",
         lambda batch=1, channels=2, height=4, width=3: {"x": (batch, channels, height, width)},
+        shortest=_WINDOW,
         extra=({"channels": 32, "width": 19},),
     ),
     Growth(
@@ -421,6 +456,7 @@ _INDEXING = (
     Growth(
         "Compress/axis-axis0",
         lambda rows=4, width=3: {"x": (rows, width), "condition": Tensor((rows,), "bool")},
+        shrinks=lambda rows=4, width=3: {"x": (rows, width), "condition": [row != 1 for row in range(rows)]},
     ),
     Growth(
         "OneHot/values-axis-1",
@@ -480,8 +516,12 @@ _SHAPES = (
         "Slice/leading-axes*",
         lambda rows=3, length=3, width=2: {"x": (rows + 2, length + 2, width), "ends": [rows + 1, length]},
     ),
-    Growth("CenterCropPad/odd", lambda rows=5, width=2: {"x": (rows, width), "shape": [rows - 3, width + 3]}),
-    Growth("Pad/asymmetric-reflect", label="reflect", lengths=(_SHORT,)),
+    Growth(
+        "CenterCropPad/odd",
+        lambda rows=5, width=2: {"x": (rows, width), "shape": [rows - 3, width + 3]},
+        shortest={"rows": 4},
+    ),
+    Growth("Pad/asymmetric-reflect", label="reflect", lengths=(_SHORT,), shortest={"axis0": 3, "axis1": 4}),
     Growth("Reshape/copied-and-inferred*", lambda rows=2, length=3: {"x": (rows, length, 2)}),
     Growth(
         "DepthToSpace/mode-DCR", lambda channels=2, height=2, width=3: {"x": (1, 4 * channels, height, width)}
@@ -520,10 +560,94 @@ _CONTROL = (
         "SequenceMap/additional-inputs",
         lambda items=3, width=2: {"x": (items, width), "v": (items, width), "w": (width,)},
         longest={"items": _MIDDLE},
+        shortest={"items": 2},
     ),
     Growth(
         "SplitToSequence/rejoined", lambda rows=3, items=3: {"x": (rows, items)}, longest={"items": _MIDDLE}
     ),
 )
 
-GROWTHS = (*_REDUCTIONS, *_PRODUCTS, *_WINDOWS, *_INDEXING, *_SHAPES, *_CONTROL, *_ELEMENTWISE)
+
+def _fused_normalization(source: str, *vectors: str) -> Growth:
+    return _small(
+        source,
+        lambda batch=2, tokens=3, width=4: {
+            **dict.fromkeys(("x", "skip"), (batch, tokens, width)),
+            **dict.fromkeys(vectors, (width,)),
+        },
+    )
+
+
+_SMALL = (
+    _small(
+        "Einsum/square",
+        lambda batch=2, rows=3, columns=4, inner=5: {"a": (batch, rows, inner), "b": (batch, columns, inner)},
+        label="batched",
+    ),
+    _small("ai.onnx.ml.ArrayFeatureExtractor ai.onnx.ml.Normalizer/*", lambda rows=2: {"x": (rows, 4)}),
+    _small(
+        "ai.onnx.ml.Imputer ai.onnx.ml.LinearRegressor ai.onnx.ml.Scaler/*", lambda rows=2: {"x": (rows, 3)}
+    ),
+    _small(
+        "ai.onnx.ml.LinearClassifier ai.onnx.ml.SVMClassifier ai.onnx.ml.SVMRegressor/*",
+        lambda rows=2: {"x": (rows, 2)},
+    ),
+    _small(
+        "com.microsoft.FastGelu com.microsoft.Gelu com.microsoft.QuickGelu/*",
+        lambda length=8: {"x": (length,)},
+    ),
+    _small("com.microsoft.BiasGelu/plain", lambda rows=2, width=4: {"x": (rows, width), "bias": (width,)}),
+    _small(
+        "com.microsoft.FusedConv/residual",
+        lambda channels=2, filters=3, height=3, width=3: {
+            "x": (1, channels, height, width + 1),
+            "w": (filters, channels, 3, 2),
+            "b": (filters,),
+            "z": (1, filters, height, width),
+        },
+    ),
+    _small(
+        "com.microsoft.FusedGemm/leaky",
+        lambda rows=3, inner=4, columns=2: {"x": (rows, inner), "w": (columns, inner), "c": (columns,)},
+    ),
+    _small(
+        "com.microsoft.FusedMatMul/transposed",
+        lambda batch=2, rows=3, inner=4, columns=5: {"a": (batch, inner, rows), "b": (columns, inner)},
+    ),
+    _small("com.microsoft.MatMulNBits/short-block", lambda batch=2, rows=2: {"x": (batch, rows, 20)}),
+    _small(
+        "com.microsoft.Attention/mask-lengths",
+        lambda batch=2, tokens=3: {"x": (batch, tokens, 4), "mask": [tokens] * batch},
+    ),
+    _small(
+        "com.microsoft.MultiHeadAttention/cross",
+        lambda batch=2, queries=2, keys=3: {
+            "q": (batch, queries, 4),
+            "k": (batch, keys, 4),
+            "v": (batch, keys, 6),
+            "mask": [keys] * batch,
+        },
+    ),
+    _small(
+        "com.microsoft.GroupQueryAttention/prompt",
+        lambda batch=2, tokens=3: {
+            "q": (batch, tokens, 16),
+            **dict.fromkeys("kv", (batch, tokens, 8)),
+            "last": [tokens - 1] * batch,
+            "total": tokens,
+        },
+    ),
+    _small("com.microsoft.RotaryEmbedding/offset", lambda batch=2, tokens=3: {"x": (batch, tokens, 8)}),
+    _small(
+        "com.microsoft.EmbedLayerNormalization/bert",
+        lambda batch=2, tokens=3: dict.fromkeys(("ids", "kinds", "mask"), (batch, tokens)),
+    ),
+    _small(
+        "com.microsoft.SimplifiedLayerNormalization/last*",
+        _last_axis("SimplifiedLayerNormalization", "scale"),
+    ),
+    _fused_normalization("com.microsoft.SkipLayerNormalization/sum", "gamma", "beta", "bias"),
+    _fused_normalization("com.microsoft.SkipSimplifiedLayerNormalization/sum", "gamma", "bias"),
+)
+
+GROWTHS = (*_SMALL, *_REDUCTIONS, *_PRODUCTS, *_WINDOWS, *_INDEXING, *_SHAPES, *_CONTROL, *_ELEMENTWISE)

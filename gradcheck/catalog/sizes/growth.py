@@ -25,6 +25,9 @@ LARGE = 32_768
 OUTPUT = "output"
 """The key of a shape that changes nothing, but counts towards the size of a case."""
 
+GRAPH = "graph"
+"""The key of another text for the graph."""
+
 Changes = Mapping[str, Any]
 """By a tensor's name: a new shape as a tuple, new values, or a `Tensor`. By an attribute's: its value."""
 
@@ -42,6 +45,10 @@ class Growth:
     lengths: tuple[int, ...] = LENGTHS
     longest: Mapping[str, int] = field(default_factory=dict)
     """Axes that stop short of some of the lengths."""
+    shortest: Mapping[str, int] = field(default_factory=dict)
+    """Axes that cannot be 1, as one that must hold a window cannot."""
+    shrinks: Callable[..., Changes] | None = None
+    """What the derived cases take in place of `changes`, if that leaves nothing to measure at length 1."""
     large: bool = True
     """Whether all axes also grow together, until a tensor is past `LARGE`."""
     extra: tuple[Mapping[str, int], ...] = ()
@@ -50,7 +57,7 @@ class Growth:
 
 def grow(case: Case, growth: Growth) -> Iterator[Case]:
     """A case for each axis and length, and one in which all axes grow."""
-    usual, changes = _named_axes(growth.changes) if growth.changes else _broadcast_axes(case)
+    usual, changes = axes_of(case, growth.changes)
     longest = {axis: growth.longest.get(axis, math.inf) for axis in usual}
     stem = "-".join(filter(None, (SIZED, growth.label)))
     alone = [{axis: length} for axis in usual for length in growth.lengths if length <= longest[axis]]
@@ -68,8 +75,14 @@ def grow(case: Case, growth: Growth) -> Iterator[Case]:
         yield _changed(case, changes(**lengths), f"{stem}-large", why, stored=True)
 
 
-def _named_axes(changes: Callable[..., Changes]) -> tuple[dict[str, int], Callable[..., Changes]]:
-    return {name: it.default for name, it in inspect.signature(changes).parameters.items()}, changes
+def axes_of(
+    case: Case, changes: Callable[..., Changes] | None
+) -> tuple[dict[str, int], Callable[..., Changes]]:
+    """The usual length of each axis, and what other lengths change."""
+    if not changes:
+        return _broadcast_axes(case)
+    parameters = inspect.signature(changes).parameters
+    return {axis: parameter.default for axis, parameter in parameters.items()}, changes
 
 
 def _broadcast_axes(case: Case) -> tuple[dict[str, int], Callable[..., Changes]]:
@@ -103,21 +116,25 @@ def _large(longest: Mapping[str, float], changes: Callable[..., Changes]) -> dic
     return lengths(bisect.bisect_right(range(high), LARGE, lo=high // 2, key=size))
 
 
-def _changed(case: Case, changes: Changes, name: str, why: str, stored: bool) -> Case:
+def resized(case: Case, changes: Changes) -> Case:
+    """The case with other tensors and attributes, and all else as it was."""
     inputs, constants, graph = dict(case.inputs), dict(case.constants), case.graph
     for key, change in changes.items():
         if tensors := next((it for it in (inputs, constants) if key in it), None):
             tensors[key] = _tensor(tensors[key], change)
+        elif key == GRAPH:
+            graph = change
         elif key != OUTPUT:
             graph, found = re.subn(rf"\b{key} = (\[.*?\]|[-\d.]+)", f"{key} = {change}", graph or "")
             assert found, f"{case.op}/{case.name} has no tensor or attribute {key}"
+    return replace(case, inputs=inputs, constants=constants, graph=graph)
+
+
+def _changed(case: Case, changes: Changes, name: str, why: str, stored: bool) -> Case:
     return replace(
-        case,
+        resized(case, changes),
         name=name,
         why=f"The case {why}",
-        inputs=inputs,
-        constants=constants,
-        graph=graph,
         dtypes=case.dtypes[:1],
         pose_kinds=(STATIC, "weights") if stored and case.stored else (STATIC,),
         stored=case.stored if stored else (),

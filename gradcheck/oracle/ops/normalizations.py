@@ -1,6 +1,7 @@
 """Normalisations. Every stage is computed in float64, whatever `stash_type` says."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -26,6 +27,15 @@ def _moments(x: Array, axes: tuple[int, ...], inexact: Inexact) -> tuple[Array, 
     mean = inexact(_mean(x, axes))
     centred = x - mean
     return mean, _mean(centred * centred, axes), centred
+
+
+def _lone_mean(inexact: Inexact, mean: Array) -> Array:
+    """A lone element is its own mean in any type, so `X - Mean` as ONNX spells it out is exactly zero.
+
+    A backend that scales first is allowed what that leaves of a value up to 1, however large the element.
+    """
+    ordinary = np.clip(mean, -1, 1)
+    return mean + (inexact(ordinary) - ordinary)
 
 
 def _standardized(x: Array, first_axis: int, epsilon: float, inexact: Inexact) -> Array:
@@ -106,7 +116,9 @@ def layer_normalization(
     node: NodeInfo,
     inexact: Inexact,
 ) -> tuple[Array, Array, Array]:
-    mean, variance, centred = _moments(x, tuple(range(axis_of(x, axis), x.ndim)), inexact)
+    first = axis_of(x, axis)
+    rounded = partial(_lone_mean, inexact) if math.prod(x.shape[first:]) == 1 else inexact
+    mean, variance, centred = _moments(x, tuple(range(first, x.ndim)), rounded)
     inverse = 1 / np.sqrt(variance + epsilon)
     y = centred * inverse * onto(scale, x)
     stash = node.dtype(stash_type)

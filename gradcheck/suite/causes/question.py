@@ -10,6 +10,7 @@ from onnx import helper, numpy_helper
 
 from gradcheck.backends import Engine
 from gradcheck.catalog import STATIC, Case, Tensor, case_id, instantiate
+from gradcheck.catalog.case import BEYOND
 from gradcheck.catalog.values import Array
 from gradcheck.check import Expected, ModelSubject, Problem, examine
 from gradcheck.check.answers import REFUSALS, open_shape, weigh_outputs
@@ -54,6 +55,8 @@ class Question:
     """The outputs that are no floats, and are cast to be compared."""
     redrawn: bool = False
     """Whether inputs are drawn where the origin draws them, as a second run needs."""
+    optional: frozenset[str] = frozenset()
+    """The inputs whose gradients an engine need not have."""
 
     @classmethod
     def of(cls, case: Case, dtype: str, pose: str, seed: int, *, native: bool) -> "Question":
@@ -68,6 +71,7 @@ class Question:
             symbolic=pose == "symbolic",
             hidden={name: tensor.symbolic for name, tensor in case.inputs.items()},
             stored=frozenset(case.weights if pose == "weights" else ()),
+            optional=frozenset(case.optional(pose)),
         ).about(instance.model, instance.inputs, case.scored(pose, native))
 
     def about(self, model: onnx.ModelProto, feeds: Mapping[str, Array], wrt: tuple[str, ...]) -> "Question":
@@ -117,7 +121,9 @@ class Question:
 
     @property
     def pose(self) -> str:
-        return "symbolic" if self.symbolic else "weights" if self.stored else STATIC
+        if self.symbolic or self.stored:
+            return "symbolic" if self.symbolic else "weights"
+        return BEYOND if self.optional.intersection(self.wrt, self.values) else STATIC
 
     @property
     def id(self) -> str:
@@ -176,7 +182,8 @@ class Question:
         assert check is not None
         if in_full or isinstance(check, ForwardCheck):
             return check.examine(self.pose, engine)
-        return examine(ModelSubject(check.problem, engine, check.model(self.pose), locate=False))
+        model, optional = check.model(self.pose), self.case.optional(self.pose)
+        return examine(ModelSubject(check.problem, engine, model, locate=False, optional=optional))
 
     def _tensor(self, name: str) -> Tensor:
         value, hidden = self.values[name], self.hidden.get(name)
@@ -185,7 +192,12 @@ class Question:
         tensor = self.origin.inputs.get(name)
         if not (self.redrawn and tensor and tensor.is_drawn):
             tensor = Tensor(type=kind, values=value)
-        return replace(tensor, shape=value.shape, symbolic=hidden if fits and self.symbolic else None)
+        return replace(
+            tensor,
+            shape=value.shape,
+            symbolic=hidden if fits and self.symbolic else None,
+            beyond_spec=self.pose == BEYOND and name in self.optional,
+        )
 
 
 def edited(question: Question) -> tuple[Question, onnx.NodeProto]:
