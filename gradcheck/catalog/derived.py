@@ -59,9 +59,9 @@ _CENTRING = frozenset(
 
 
 @cache
-def derived_cases() -> tuple[Case, ...]:
-    """The small cases that are derived from `bundled_cases()`."""
-    return tuple(derived for case, growth in sources() for derived in _derive(case, growth))
+def derived_cases(op: str | None = None) -> tuple[Case, ...]:
+    """The small cases that are derived from `bundled_cases(op)`."""
+    return tuple(derived for case, growth in sources(op) for derived in _derive(case, growth))
 
 
 def _derive(case: Case, growth: Growth) -> Iterator[Case]:

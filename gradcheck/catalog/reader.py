@@ -35,14 +35,30 @@ _CASE_KEYS = (
     *("opset", "dtypes", "poses", "tags", "added", "min_onnx", "each"),
 )
 _NAME = re.compile(r"\w[\w.+-]*")
+_STATED_OP = re.compile(r'^op = "(.*)"$', re.MULTILINE)
 _HEADER_OPSET = re.compile(r'opset_import\s*:\s*\[[^\]]*?"(?:ai\.onnx)?"\s*:\s*(\d+)')
 
 
 @cache
-def bundled_cases() -> tuple[Case, ...]:
-    """The catalogue that ships with gradcheck."""
-    folder = Path(str(resources.files("gradcheck.cases")))
-    return _distinct(case for path in _case_files(folder) for case in read_case_file(path, trusted=True))
+def bundled_cases(op: str | None = None) -> tuple[Case, ...]:
+    """The catalogue that ships with gradcheck, or its cases for one of the `bundled_operators()`."""
+    if op is None:
+        return tuple(case for name in bundled_operators() for case in bundled_cases(name))
+    return _distinct(case for path in _bundled_files()[op] for case in read_case_file(path, trusted=True))
+
+
+def bundled_operators() -> list[str]:
+    """Those that have bundled cases, found without parsing any."""
+    return sorted(_bundled_files())
+
+
+@cache
+def _bundled_files() -> dict[str, list[Path]]:
+    files: dict[str, list[Path]] = {}
+    for path in _case_files(Path(str(resources.files("gradcheck.cases")))):
+        stated = _STATED_OP.search(path.read_text("utf-8"))
+        files.setdefault(stated[1] if stated else path.stem, []).append(path)
+    return files
 
 
 def read_cases(path: Path | str) -> tuple[Case, ...]:

@@ -20,6 +20,7 @@ from gradcheck.catalog import (
     sized_cases,
 )
 from gradcheck.catalog.case import BEYOND, DERIVED, POSE_KINDS, SIZED, pose_kind
+from gradcheck.catalog.reader import bundled_operators
 from gradcheck.catalog.reading import choose
 from gradcheck.catalog.schemas import standard_operators
 from gradcheck.catalog.training import training_cases
@@ -33,6 +34,8 @@ LOWERED_OPSET = 18
 
 BEYOND_SPEC = f"ONNX does not ask an engine for this gradient, so only the pose {BEYOND} does"
 NOT_LOWERED = f"the pose {BEYOND} is for native and forward mode"
+
+_KINDS_OF_CASE = (bundled_cases, sized_cases, derived_cases)
 
 
 @dataclass(frozen=True)
@@ -50,15 +53,19 @@ class Task:
 
 def bundled_entries() -> list[Entry]:
     """Everything that a default run draws on. Another kind of case joins the suite here."""
-    return [*bundled_cases(), *sized_cases(), *derived_cases(), *training_cases()]
+    return [*(case for kind in _KINDS_OF_CASE for case in kind()), *training_cases()]
 
 
 class Selection:
-    """The cases that a config draws on. Its names and patterns are checked against all of them."""
+    """The cases that a config draws on. Its names and patterns are checked against all of them.
+
+    If it names its operators, the others' cases are read only where such a check needs them.
+    """
 
     def __init__(self, config: Config) -> None:
         self.config = config
-        self.entries, self._left_out = _load(config)
+        self._named = _named_operators(config)
+        self.entries, self._left_out = _load(config, self._named)
         self.index = IdIndex(_all_ids(self.entries))
         self._ops = {self._operator(word) for word in config.ops}
         self._check_patterns()
@@ -74,9 +81,13 @@ class Selection:
     def imports(self) -> list[str]:
         return list(dict.fromkeys(module for entry in self.entries for module in entry.imports))
 
+    @property
+    def _whole_index(self) -> IdIndex:
+        return _index_of("bundled") if self._named else self.index
+
     def knows(self, pattern: str) -> bool:
         """Whether the pattern matches any id. A config file serves every source, so it may name any's."""
-        if self.index.find(pattern):
+        if self.index.find(pattern) or self._whole_index.find(pattern):
             return True
         other = "onnx" if "/onnx-" in pattern else "bundled"
         return self.config.path is not None and bool(_index_of(other).find(pattern))
@@ -171,7 +182,7 @@ class Selection:
             if not self.knows(pattern):
                 where = f"{config.path}: " if config.path and key == "[[expect]]" else ""
                 raise InputError(
-                    f"{where}the {key} pattern {pattern!r} matches no case.{self.index.hint(pattern)}"
+                    f"{where}the {key} pattern {pattern!r} matches no case.{self._whole_index.hint(pattern)}"
                 )
 
     def _filters(self) -> str:
@@ -209,7 +220,16 @@ def _shard(tasks: list[Task], index: int, count: int) -> list[Task]:
     return [task for hand in hands[index - 1 :: count] for task in hand]
 
 
-def _load(config: Config) -> tuple[list[Entry], list[Skipped]]:
+def _named_operators(config: Config) -> list[str]:
+    """The bundled operators to which `ops` or `include` limits a run. Empty if it may need others."""
+    if config.cases or config.source == "onnx":
+        return []
+    words = {word.lower() for word in config.ops or [pattern.partition("/")[0] for pattern in config.include]}
+    named = [op for op in bundled_operators() if op.lower() in words]
+    return named if {op.lower() for op in named} == words else []
+
+
+def _load(config: Config, operators: Sequence[str] = ()) -> tuple[list[Entry], list[Skipped]]:
     entries: list[Entry] = []
     left_out = []
     if config.source == "onnx":
@@ -218,6 +238,8 @@ def _load(config: Config) -> tuple[list[Entry], list[Skipped]]:
         cases, reasons = node_test_cases()
         entries += cases
         left_out = [Skipped(name, why) for name, why in reasons.items()]
+    elif operators:
+        entries += [case for op in operators for kind in _KINDS_OF_CASE for case in kind(op)]
     elif config.source or not config.cases:
         entries += bundled_entries()
     if config.cases:

@@ -2,6 +2,7 @@ from collections import Counter
 
 import pytest
 
+from gradcheck.catalog.reader import bundled_operators
 from gradcheck.errors import InputError
 from gradcheck.suite import Config, Expectation, Selection
 from gradcheck.suite.selection import BEYOND_SPEC
@@ -102,3 +103,17 @@ def test_a_case_that_needs_a_newer_onnx_is_skipped_and_counted(plan, tmp_path):
     ids, skipped = plan(quick=True)
     assert ids == ["Mul/plain-opset13/float32", "Mul/plain-opset20/float32"]
     assert skipped["needs onnx 99.0 or later"] == 1
+
+
+def test_naming_operators_reads_only_their_cases_and_selects_the_same_ids():
+    whole = Selection(Config()).plan("lowered")[0]
+    assert sorted({task.entry.op for task in whole} - {"Training"}) == bundled_operators()
+    wanted = [task.ids for task in whole if task.entry.op in ("Gelu", "com.microsoft.Gelu")]
+    for config in (
+        Config(ops=("gelu", "com.microsoft.Gelu")),
+        Config(include=("Gelu/*", "com.microsoft.Gelu/*")),
+    ):
+        selection = Selection(config)
+        assert [task.ids for task in selection.plan("lowered")[0]] == wanted
+        assert len({entry.op for entry in selection.entries}) == 2
+        assert selection.knows("Conv/*") and not selection.knows("Conv/no-such-case/*")

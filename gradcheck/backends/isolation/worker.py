@@ -1,5 +1,6 @@
 """The process in which the backend runs: one answer to each request, until the channel closes."""
 
+import gc
 import io
 import os
 import sys
@@ -71,6 +72,7 @@ def serve(requests: io.BufferedReader, replies: io.BufferedWriter) -> None:
         answer["peak_memory"] = _peak_memory()
         protocol.send(answer, replies.write)
         replies.flush()
+    gc.freeze()  # The caller is waiting for the exit, most of which would go into collecting the modules.
 
 
 def _end_forked_child(error: str | None) -> NoReturn:

@@ -15,16 +15,16 @@ _CURRENT_OPSET = 13
 
 
 @cache
-def sized_cases() -> tuple[Case, ...]:
-    """The cases that are derived from `bundled_cases()`."""
-    return tuple(sized for case, growth in sources() for sized in grow(case, growth))
+def sized_cases(op: str | None = None) -> tuple[Case, ...]:
+    """The cases that are derived from `bundled_cases(op)`."""
+    return tuple(sized for case, growth in sources(op) for sized in grow(case, growth))
 
 
 @cache
-def sources() -> tuple[tuple[Case, Growth], ...]:
+def sources(op: str | None = None) -> tuple[tuple[Case, Growth], ...]:
     """The bundled cases that others are derived from, each with its axes."""
-    by_op = groupby(bundled_cases(), lambda case: case.op)
-    return tuple(source for op, cases in by_op for source in _sources(op, list(cases)))
+    by_op = groupby(bundled_cases(op), lambda case: case.op)
+    return tuple(source for name, cases in by_op for source in _sources(name, list(cases)))
 
 
 def _sources(op: str, cases: Sequence[Case]) -> Iterator[tuple[Case, Growth]]:
