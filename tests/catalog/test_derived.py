@@ -9,7 +9,8 @@ import pytest
 from gradcheck.backends import open_backend
 from gradcheck.catalog import bundled_cases, derived_cases
 from gradcheck.protos import copy_of
-from gradcheck.suite import Config, Selection
+from gradcheck.suite import Config, Selection, Suite
+from gradcheck.suite.causes.grouping import causes_of
 from gradcheck.suite.checks import CaseRunner
 
 PRECISE = open_backend("precise")
@@ -141,6 +142,16 @@ def test_the_one_case_with_its_trigger_catches_a_fault(fault, cases, caught_by):
 
     assert not_passed(Planted(fault)) == {caught_by: "fail"}
     assert not_passed(Planted(lambda *_: None)) == {}
+
+
+def test_a_fault_of_the_wiring_is_one_cause_in_all_operators(monkeypatch):
+    backend = Planted(drops_the_second_cotangent_of_an_array)
+    monkeypatch.setattr(Config, "open_engine", lambda *_: open_backend(backend))
+    with Suite(Config(ops=("Sin", "Tanh"), include=("*/derived-summed/*", "*/derived-twice/*"))) as suite:
+        run = suite.run()
+        for records in (run.records, suite.reduced(run).records):
+            (cause,) = causes_of(records)
+            assert cause.title.startswith("Sin and Tanh with one value returned twice")
 
 
 def test_every_operator_has_a_short_axis_and_each_wiring():

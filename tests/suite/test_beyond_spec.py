@@ -9,6 +9,7 @@ import pytest
 from gradcheck.backends import open_backend
 from gradcheck.catalog import read_cases, write_cases
 from gradcheck.suite import Config, Selection, Suite, check_for
+from gradcheck.suite.causes.grouping import only_with_fed_weights
 from gradcheck.suite.causes.reduction import as_case, reduce_failure
 from gradcheck.suite.checks import CaseRunner
 from gradcheck.suite.export import export
@@ -119,7 +120,9 @@ def test_a_pinned_config_gets_no_new_failure(monkeypatch):
     monkeypatch.setattr(Config, "open_engine", lambda *_: open_backend(FlipsTheGrid()))
     config = Config(include=("GridSample/batch/float32*",))
     with Suite(replace(config, suite=2)) as pinned, Suite(config) as unpinned:
-        assert pinned.run().ok
+        run = pinned.run()
+        assert run.ok
+        assert only_with_fed_weights(run.records) == []
         assert [record.id.rpartition("/")[2] for record in unpinned.run().unexpected] == [
             "beyond",
             "beyond-grid",

@@ -15,6 +15,12 @@ POSES = {
     "weights": Condition("stored weights"),
     "only": Condition("only some gradients asked for"),
 }
+WIRINGS = {
+    "derived-shared": Condition("an input that other nodes read too"),
+    "derived-summed": Condition("an output that is summed"),
+    "derived-twice": Condition("one value returned twice"),
+}
+"""By the name of the case."""
 SECOND_RUNS = {
     "values": Condition("a second run on other values"),
     "sizes": Condition("a second run on other sizes"),

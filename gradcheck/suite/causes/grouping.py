@@ -3,10 +3,10 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from gradcheck.catalog import STATIC
-from gradcheck.catalog.case import pose_kind
+from gradcheck.catalog.case import BEYOND, pose_kind
 from gradcheck.phrases import without_middle
 from gradcheck.suite.causes import conditions as named
 from gradcheck.suite.causes.symptoms import KINDS, Kind, Symptom, headline, kind_of, reason_of
@@ -63,7 +63,8 @@ def causes_of(records: Sequence[Record]) -> list[Cause]:
     groups: dict[Hashable, list[_Failure]] = defaultdict(list)
     for record in records:
         if symptom := Symptom.of(record.result):
-            failure = _Failure(record, record.trigger or _by_contrast(record, passed))
+            trigger = record.trigger or _by_contrast(record, passed)
+            failure = _Failure(record, _by_wiring(record, trigger, passed) or trigger)
             groups[record.expected, _key(failure, symptom)].append(failure)
     order = {record.id: place for place, record in enumerate(records)}
     causes = [_cause(sorted(it, key=lambda f: order[f.record.id])) for it in _joined(groups.values())]
@@ -78,7 +79,7 @@ def only_with_fed_weights(records: Sequence[Record]) -> list[Record]:
         for record in records
         if record.result.status in ("fail", "error", "unsupported")
         and (
-            f"{_parts(record)[0]}/{record.dtype}/weights" in passed
+            _passes_with_stored_weights(record, passed)
             or (record.trigger and named.FED in record.trigger.conditions)
         )
     ]
@@ -114,6 +115,21 @@ def _parts(record: Record) -> tuple[str, str]:
     return "/".join(parts[:2]), parts[3] if len(parts) > 3 else STATIC
 
 
+def _passes_with_stored_weights(record: Record, passed: set[str]) -> bool:
+    """That pose does not ask for the gradients beyond the specification, so it says nothing of those."""
+    case, pose = _parts(record)
+    return pose_kind(pose) != BEYOND and f"{case}/{record.dtype}/weights" in passed
+
+
+def _by_wiring(record: Record, trigger: Trigger, passed: set[str]) -> Trigger | None:
+    """If the operator passes between other nodes, those around it are the cause, in every such operator."""
+    name = record.id.split("/")[1]
+    others = (record.id.replace(f"/{name}/", f"/{other}/", 1) for other in named.WIRINGS)
+    if name in named.WIRINGS and record.op in trigger.operators and not passed.isdisjoint(others):
+        return replace(trigger, operators=(record.op,), conditions=(named.WIRINGS[name],))
+    return None
+
+
 def _by_contrast(record: Record, passed: set[str]) -> Trigger:
     result, (case, pose) = record.result, _parts(record)
     found = []
@@ -122,7 +138,7 @@ def _by_contrast(record: Record, passed: set[str]) -> Trigger:
     else:
         if pose != STATIC and f"{case}/{record.dtype}" in passed and pose_kind(pose) in named.POSES:
             found.append(named.POSES[pose_kind(pose)])
-        elif f"{case}/{record.dtype}/weights" in passed:
+        elif _passes_with_stored_weights(record, passed):
             found.append(named.FED)
         if record.id.replace(f"{case}/{record.dtype}", f"{case}/{named.PLAIN_DTYPE}", 1) in passed:
             found.append(Condition(named.IN_DTYPE, record.dtype))

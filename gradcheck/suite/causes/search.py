@@ -60,7 +60,8 @@ def _by_urgency(failures: Sequence[Record]) -> list[Record]:
     rank = {}
     for record in sorted(failures, key=lambda it: (plainness(it), it.result.judged + it.result.unjudged)):
         kind, symptom = kind_of(record.result), Symptom.of(record.result)
-        key = symptom if kind == "exception" else (symptom, record.op)
+        subject = named.WIRINGS.get(record.id.split("/")[1], record.op)
+        key = symptom if kind == "exception" else (symptom, subject)
         rank[record.id] = kind == "exception" and turns[key] > 0, turns[key], KINDS.index(kind)
         turns[key] += 1
     return sorted(failures, key=lambda record: rank[record.id])
