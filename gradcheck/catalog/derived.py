@@ -77,6 +77,8 @@ def _derive(case: Case, growth: Growth) -> Iterator[Case]:
         yield _named(shifted, f"{stem}-offset", f"a common offset of {offset:,.0f}")
     if case.op in _CENTRING and (lone := _shifted(resized(case, changes(**shortest)), LONE_OFFSET)):
         yield _named(lone, f"{stem}-lone-offset", f"a lone element near {LONE_OFFSET:,.0f}")
+    if transposed := _transposed(case):
+        yield _named(transposed, f"{stem}-transposed", "inputs that come through Transpose, as strided views")
     if not growth.label:
         for wiring, words in _WIRINGS.items():
             yield _named(replace(case, wiring=wiring), f"{stem}-{wiring}", words)
@@ -93,6 +95,24 @@ def _named(case: Case, name: str, difference: str) -> Case:
         tags=case.tags - {"second-order"} | {DERIVED},
         added=max(ADDED, case.added),
     )
+
+
+def _transposed(case: Case) -> Case | None:
+    """Its variables are fed with the channels last, or a matrix by columns. None if all are vectors."""
+    inputs, nodes, fed = {}, [], {}
+    for name, tensor in case.inputs.items():
+        shape = tensor.shape or ()
+        if name not in case.scored(native=True) or not tensor.is_drawn or len(shape) < 2:
+            inputs[name] = tensor
+            continue
+        order = [1, 0] if len(shape) == 2 else [0, *range(2, len(shape)), 1]
+        fed[name] = f"{name}_transposed"
+        inputs[fed[name]] = replace(tensor, shape=tuple(shape[axis] for axis in order), symbolic=None)
+        nodes.append(f"{name} = Transpose<perm = {np.argsort(order).tolist()}>({fed[name]})")
+    if not (nodes and case.graph):
+        return None
+    wrt = tuple(fed.get(name, name) for name in case.wrt)
+    return replace(case, graph="\n".join([*nodes, case.graph]), inputs=inputs, wrt=wrt)
 
 
 def _shifted(case: Case, offset: float) -> Case | None:

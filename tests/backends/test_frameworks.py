@@ -57,6 +57,11 @@ def half_precision_acosh(torch):
     return grad(torch, torch.acosh, 800.0, torch.float16) == 0
 
 
+def large_asinh_and_acosh(torch):
+    """Both slopes are 1e-22, which float32 holds, but not the square of 1e22."""
+    return grad(torch, torch.asinh, 1e22) == grad(torch, torch.acosh, 1e22) == 0
+
+
 def widened_tangent(torch):
     """The product is float32."""
     return push(torch, lambda x: 0.2 * x, 1.0).dtype == torch.float64
@@ -112,6 +117,8 @@ FAULTS = [
     ("torch", "native", "Pow/narrow-exponent/float64", narrow_exponent),
     ("torch", "native", "Shrink/no-dead-zone/float64", shrink_by_nothing),
     ("torch", "native", "Acosh/edges/float16", half_precision_acosh),
+    ("torch", "native", "Asinh/large/float32", large_asinh_and_acosh),
+    ("torch", "native", "Acosh/large/float32", large_asinh_and_acosh),
     ("torch", "forward", "HardSigmoid/degenerate/float32", widened_tangent),
     ("torch", "forward", "LogCumSumExp/large/float32", small_log_cum_sum_exp),
     ("torch", "forward", "ScatterElements/repeated-mul/float32", tangent_of_a_scattered_product),

@@ -54,8 +54,8 @@ def squeezes_a_batch_of_one(model, inputs, cotangents, gradients):
 
 def scales_before_it_centres(model, inputs, cotangents, gradients):
     """x * rstd - mean * rstd with a fused multiply-add, in which only the second product is rounded."""
-    (node,), x = nodes(model, "LayerNormalization"), inputs["x"].astype("f8")
-    if "y" in cotangents:
+    if "x" in inputs and "y" in cotangents:
+        (node,), x = nodes(model, "LayerNormalization"), inputs["x"].astype("f8")
         epsilon = node.attribute[0].f if node.attribute else 1e-5
         rstd = (1 / np.sqrt(x.var(-1, keepdims=True) + epsilon)).astype("f4")
         mean = x.mean(-1, keepdims=True).astype("f4")
@@ -101,6 +101,17 @@ def drops_the_second_cotangent_of_an_array(model, inputs, cotangents, gradients)
     return without(again, model, inputs, cotangents, gradients)
 
 
+def forgets_the_pads_of_a_channels_last_image(model, inputs, cotangents, gradients):
+    (pool,) = nodes(model, "AveragePool")
+    is_view = any(node.output[0] in pool.input for node in nodes(model, "Transpose"))
+    if is_view and any(attribute.name == "pads" for attribute in pool.attribute):
+        return {name: np.roll(gradient, (1, 1), (1, 2)) for name, gradient in gradients.items()}
+
+
+def counts_columns_in_16_bits(model, inputs, cotangents, gradients):
+    return {"b": np.where(np.arange(inputs["b"].shape[1]) < 2**16, gradients["b"], 0)}
+
+
 @pytest.mark.parametrize(
     ("fault", "cases", "caught_by"),
     [
@@ -128,6 +139,12 @@ def drops_the_second_cotangent_of_an_array(model, inputs, cotangents, gradients)
         ),
         (takes_a_broadcast_cotangent_for_a_dense_one, "MatMul/derived-*", "MatMul/derived-summed/float32"),
         (drops_the_second_cotangent_of_an_array, "Tanh/derived-*", "Tanh/derived-twice/float32"),
+        (
+            forgets_the_pads_of_a_channels_last_image,
+            "AveragePool/derived-*",
+            "AveragePool/derived-padded-transposed/float32",
+        ),
+        (counts_columns_in_16_bits, "MatMul/sized-columns-*/float32", "MatMul/sized-columns-65537/float32"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

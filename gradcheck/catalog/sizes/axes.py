@@ -37,7 +37,7 @@ def _weights(terms: int, *shape: int) -> Tensor:
 
 def _variant(source: str, label: str, growth: Growth) -> Growth:
     """The same axes on another of an operator's kernels, which gets one length and the large case."""
-    return replace(growth, source=source, label=label, lengths=(_SHORT,), extra=())
+    return replace(growth, source=source, label=label, lengths=(_SHORT,), extra=(), vast=())
 
 
 def _small(source: str, changes: Callable[..., Changes], label: str = "") -> Growth:
@@ -198,11 +198,16 @@ _REDUCTIONS = (
             "labels": _indices(classes, batch, width),
             "weights": (classes,),
         },
+        vast=("classes",),
     ),
 )
 
 _PRODUCTS = (
-    Growth("MatMul/matrices", lambda rows=5, inner=4, columns=3: {"a": (rows, inner), "b": (inner, columns)}),
+    Growth(
+        "MatMul/matrices",
+        lambda rows=5, inner=4, columns=3: {"a": (rows, inner), "b": (inner, columns)},
+        vast=("rows", "inner", "columns"),
+    ),
     Growth(
         "MatMul/batch-matrix",
         lambda batch=2: {"a": (batch, 5, 7), "b": (7, 3)},
@@ -217,6 +222,7 @@ _PRODUCTS = (
     Growth(
         "Gemm/square-transA0-transB1",
         lambda rows=5, inner=4, columns=3: {"x": (rows, inner), "w": (columns, inner), "c": (columns,)},
+        vast=("columns",),
     ),
     Growth(
         "GroupedMatMul/plain",
@@ -583,6 +589,11 @@ _SMALL = (
         "Einsum/square",
         lambda batch=2, rows=3, columns=4, inner=5: {"a": (batch, rows, inner), "b": (batch, columns, inner)},
         label="batched",
+    ),
+    _small(
+        "AveragePool LpPool MaxPool/equal-pads",
+        lambda height=4, width=5: {"x": (2, 3, height, width)},
+        label="padded",
     ),
     _small("ai.onnx.ml.ArrayFeatureExtractor ai.onnx.ml.Normalizer/*", lambda rows=2: {"x": (rows, 4)}),
     _small(

@@ -22,6 +22,12 @@ LENGTHS = (67, 131, 1025)
 LARGE = 32_768
 """Elements. PyTorch's grain size, from which it splits work over threads; also the end of an int16 index."""
 
+VAST = 65_537
+"""Past a 16-bit index and a CUDA grid's 65,535 blocks, as a vocabulary is."""
+
+VAST_ADDED = 3
+"""The edition that first had axes of that length."""
+
 OUTPUT = "output"
 """The key of a shape that changes nothing, but counts towards the size of a case."""
 
@@ -53,6 +59,8 @@ class Growth:
     """Whether all axes also grow together, until a tensor is past `LARGE`."""
     extra: tuple[Mapping[str, int], ...] = ()
     """More lengths of some axes, each of which gives a case."""
+    vast: tuple[str, ...] = ()
+    """Axes that also get the length `VAST`."""
 
 
 def grow(case: Case, growth: Growth) -> Iterator[Case]:
@@ -67,6 +75,10 @@ def grow(case: Case, growth: Growth) -> Iterator[Case]:
         # Engines repack stored weights in blocks, which the shortest length already fills.
         stored = lengths in growth.extra or max(lengths.values()) == growth.lengths[0]
         yield _changed(case, changes(**usual | dict(lengths)), name, why, stored)
+    for axis in growth.vast:
+        why = f"{case.name} with {_words({axis: VAST})}, which no 16-bit index reaches."
+        vast = _changed(case, changes(**usual | {axis: VAST}), f"{stem}-{axis}-{VAST}", why, stored=False)
+        yield replace(vast, added=max(VAST_ADDED, case.added))
     if growth.large:
         lengths = _large(longest, changes)
         why = (

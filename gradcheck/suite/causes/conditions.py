@@ -18,6 +18,7 @@ POSES = {
 WIRINGS = {
     "derived-shared": Condition("an input that other nodes read too"),
     "derived-summed": Condition("an output that is summed"),
+    "derived-transposed": Condition("an input that comes through Transpose"),
     "derived-twice": Condition("one value returned twice"),
 }
 """By the name of the case."""
