@@ -1,7 +1,7 @@
 """Questions about ONNX protos, and small edits to them.
 
-Workers in other interpreters import this module, and reproducers copy from it. So it needs only what a
-worker has: Python 3.10, onnx 1.15 and `gradcheck.errors`.
+Workers in other interpreters import this module. So it needs only what a worker has:
+Python 3.10, onnx 1.15 and `gradcheck.errors`.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence

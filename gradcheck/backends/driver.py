@@ -3,12 +3,15 @@
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Protocol
 
 import onnx
+import onnx.parser
 
 from gradcheck.backends.builtin import Mode, Scope
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.loading import import_module, load, offers
 from gradcheck.backends.values import Value, Values, by_name, to_value
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
@@ -42,6 +45,9 @@ class Driver(Protocol):
     ) -> tuple[Values, Values]: ...
 
     def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]: ...
+
+    def excerpt(self, call: Call) -> Excerpt | None:
+        """`None` if the backend writes none. `UnsupportedError` says why it cannot for this call."""
 
     def close(self) -> None: ...
 
@@ -108,6 +114,17 @@ class LocalDriver:
         with _translated():
             pair = self._backend.jvp(copy_of(model) if self._copy else model, inputs, tangents)
             return self._read(pair, names, "jvp", "tangents", names)
+
+    def excerpt(self, call: Call, draft: Draft = lambda excerpt: None) -> Excerpt | None:
+        if not offers(self._backend, "excerpt"):
+            return None
+        with _translated():
+            excerpt = self._backend.excerpt(replace(call, model=copy_of(call.model)), draft)
+        if excerpt.model is not None:
+            with suppress(Exception):  # An old onnx cannot read all that it prints.
+                onnx.parser.parse_model(text := onnx.printer.to_text(excerpt.model))
+                return replace(excerpt, model_text=text)
+        return excerpt
 
     def close(self) -> None:
         """Nothing to release: the backend object may be the caller's."""

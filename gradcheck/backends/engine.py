@@ -13,6 +13,7 @@ from onnx import numpy_helper
 from gradcheck.backends import gradient_node
 from gradcheck.backends.builtin import Command, Mode
 from gradcheck.backends.driver import Driver, LocalDriver, Runner
+from gradcheck.backends.excerpt import Call, Excerpt
 from gradcheck.backends.loading import switch_off_telemetry
 from gradcheck.backends.values import Value, Values, to_value
 from gradcheck.backends.weights import as_inputs, with_initializers
@@ -116,6 +117,10 @@ class Engine(AbstractContextManager["Engine"]):
         """If `prepares_gradients`: `vjp` from one prepared model, for any values like these."""
         graph = self._gradient_graph(model, to_value(cotangents, copy=False), wrt)
         return partial(_run_vjp, self.prepare(graph.model).run, model, graph)
+
+    def excerpt(self, call: Call) -> Excerpt | None:
+        """The call in the engine's own API, if the backend writes that. See `Driver.excerpt`."""
+        return self._driver.excerpt(call)
 
     def confirm(self) -> None:
         """Before a fault is reported: raise `BackendError` if answers may have met the wrong questions."""

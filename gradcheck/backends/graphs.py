@@ -9,6 +9,20 @@ from gradcheck.backends.values import Values
 from gradcheck.errors import UnsupportedError
 from gradcheck.oracle import Evaluator
 
+EVALUATE_SCRIPT = """\
+def evaluate(graph, feeds):
+    onnx.checker.check_model(graph, full_check=True)
+    try:
+        results = onnxruntime.InferenceSession(graph.SerializeToString()).run(None, feeds)
+    except Exception:  # It lacks some operators and types.
+        results = ReferenceEvaluator(graph).run(None, feeds)
+    return dict(zip([y.name for y in graph.graph.output], results))
+
+
+"""
+"""What runs an engine's graph in a reproducer."""
+EVALUATE_IMPORTS = "import onnxruntime\nfrom onnx.reference import ReferenceEvaluator\n"
+
 
 def run_on_precise(graph: onnx.ModelProto, feeds: Values, *, source: onnx.ModelProto | None = None) -> Values:
     """The outputs of an engine's graph by name, so that no runtime's gap or fault counts against the engine.

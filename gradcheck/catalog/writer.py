@@ -122,14 +122,17 @@ def _model(case: Case, stem: Path, sides: _SideFiles) -> Any:
     return file.name
 
 
-def faithful_text(model: onnx.ModelProto) -> str | None:
-    """The model as text, unless reading that back would lose digits or trip over a name."""
+def faithful_text(model: onnx.ModelProto, text: str = "") -> str | None:
+    """The model as text, unless reading that back would lose digits or trip over a name.
+
+    `text` is what another version of onnx has printed.
+    """
     try:
-        text = onnx.printer.to_text(model)
-        again = onnx.parser.parse_model(text)
+        own = onnx.printer.to_text(model)
+        again = onnx.parser.parse_model(text or own)
     except (onnx.parser.ParseError, ValueError, TypeError, RuntimeError):
         return None
-    return text if onnx.printer.to_text(again) == text and _numbers(again) == _numbers(model) else None
+    return text or own if onnx.printer.to_text(again) == own and _numbers(again) == _numbers(model) else None
 
 
 def _numbers(message: Any) -> list[Any]:

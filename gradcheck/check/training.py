@@ -97,9 +97,8 @@ class TrainingCheck:
             lower(self._model) if mode == "lowered" else self._model, {}, self.step.gradients
         )
         precision = coarsest(it.dtype for it in state.values())
-        return Trial(
-            graph, self._feeds(state, self._batches[1]), self._expected(state, self._batches[1]), precision
-        )
+        batch = self._batches[1]
+        return Trial(graph, self._feeds(state, batch), lambda: self._expected(state, batch), precision)
 
     def _feeds(self, state: Arrays, batch: Arrays) -> Arrays:
         return {name: (state | batch)[name] for name in required_inputs(self._model)}

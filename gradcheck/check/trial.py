@@ -1,10 +1,12 @@
-"""A problem with the oracle's answers worked out beforehand, for use where gradcheck is not."""
+"""A problem with the oracle's answers in full: the form in which an export and a reproducer take it along."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from gradcheck.check.problem import Expected, Values
 from gradcheck.numeric import Precision
-from gradcheck.protos import GradientGraph
+from gradcheck.protos import GradientGraph, required_inputs
 
 
 @dataclass(frozen=True)
@@ -13,8 +15,18 @@ class Trial:
 
     graph: GradientGraph
     inputs: Values
-    answers: Expected
+    work_out: Callable[[], Expected]
     precision: Precision
+
+    @cached_property
+    def answers(self) -> Expected:
+        """They take each element in turn."""
+        return self.work_out()
+
+    def feeds(self, inputs: Values, cotangents: Values) -> Values:
+        """The model's inputs at another point, or with other cotangents."""
+        values = inputs | {name: cotangents[y] for y, name in self.graph.cotangents.items()}
+        return {name: values[name] for name in required_inputs(self.graph.model)}
 
     @property
     def expected(self) -> Values:

@@ -10,7 +10,7 @@ from gradcheck.numeric.findings import Finding, Findings, State
 from gradcheck.numeric.function import Array, Excuse
 from gradcheck.numeric.patterns import find_pattern, is_partial_sum
 from gradcheck.numeric.precision import Precision
-from gradcheck.numeric.probes import Elements
+from gradcheck.numeric.probes import Direction, Elements
 from gradcheck.numeric.second_look import explained, with_cancellation, without_ladder
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.result import Mismatch
@@ -43,6 +43,9 @@ class Discrepancy:
     """How many elements of the tensor differ, among how many that were measured."""
     lost: Array | None = None
     """The elements of an output that are wrong on any backend, if that is the cause."""
+
+    direction: Direction = ()
+    """Of a gradient: the line along which the slopes differ."""
 
     @property
     def is_imprecise(self) -> bool:
@@ -94,6 +97,7 @@ def of_finding(differences: Differences, finding: Finding) -> Discrepancy:
         at=float(function.point[name][index]),
         moved=tuple((part.name, len(part.weights)) for part in finding.direction),
         members=tuple(members[:MOST_LISTED]),
+        direction=finding.direction,
     )
 
 

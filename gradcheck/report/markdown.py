@@ -48,21 +48,21 @@ _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)|(?<=www)\.|@", re.IGNORECASE)
 def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
     """At most `MAX_BYTES`. What does not fit is counted."""
     names = labels(runs)
-    sections = [(f"# gradcheck: {_text(heading(runs))}\n\n", [_overview(run) for run in runs])]
+    sections = [(f"# gradcheck: {inline(heading(runs))}\n\n", [_overview(run) for run in runs])]
     for run, name in zip(runs, names, strict=True):
         if causes := unexpected_causes(run):
-            head = f"## Causes on {_text(name)}\n\n{causes_summary(run, causes)}\n\n"
+            head = f"## Causes on {inline(name)}\n\n{causes_summary(run, causes)}\n\n"
             sections.append((head, list(map(_cause, causes))))
     sections += map(_changes, comparisons)
     sections.append(_operators(runs, names))
     for run, name in zip(runs, names, strict=True):
         if groups := grouped(uncaused(run)):
             sections.append(
-                (f"## Otherwise not as expected on {_text(name)}\n\n", list(map(_failure, groups)))
+                (f"## Otherwise not as expected on {inline(name)}\n\n", list(map(_failure, groups)))
             )
     for run, name in zip(runs, names, strict=True):
         if lines := list(_notes(run)):
-            sections.append((f"## Known, expected and skipped on {_text(name)}\n\n", lines))
+            sections.append((f"## Known, expected and skipped on {inline(name)}\n\n", lines))
     # Short sections take what they need, and the long ones share the rest evenly.
     room, fitted = MAX_BYTES, {}
     by_size = sorted(range(len(sections)), key=lambda index: sum(map(_size, sections[index][1])))
@@ -89,13 +89,13 @@ def _overview(run: Run) -> str:
     shard = f"Shard {run.shard[0]}/{run.shard[1]}: " if run.shard else ""
     counts = (tally(run.records) or "no results") + (f", {len(run.skipped):,} skipped" if run.skipped else "")
     remarks = " ".join(filter(None, (not_running(run), not_nested(run), weights_advice(run))))
-    words = f"{shard}{counts}. **{_text(conclusion(run))}** {_text(remarks)}".rstrip()
-    return f"- {mark} {_text(run.backend.whose_gradients)} {words}\n"
+    words = f"{shard}{counts}. **{inline(conclusion(run))}** {inline(remarks)}".rstrip()
+    return f"- {mark} {inline(run.backend.whose_gradients)} {words}\n"
 
 
 def _changes(comparison: Comparison) -> tuple[str, list[str]]:
-    head = f"## {_text(comparison.title)}\n\n{comparison.summary}\n\n"
-    rows = [_row([c.kind, _text(c.id), c.before, c.after]) for c in comparison.changes]
+    head = f"## {inline(comparison.title)}\n\n{comparison.summary}\n\n"
+    rows = [_row([c.kind, inline(c.id), c.before, c.after]) for c in comparison.changes]
     return head + (_header(["Change", "Case", "Before", "After"]) if rows else ""), rows
 
 
@@ -107,9 +107,9 @@ def _operators(runs: Sequence[Run], names: Sequence[str]) -> tuple[str, list[str
     notable.sort(key=lambda op: all(record.expected for cell in table[op] for record in cell))
     head = f"## Operators\n\n{len(table) - len(notable)} of {len(table)} pass every case that was run.\n\n"
     if absent:
-        head += f"Besides those, {_text(absence(absent))}\n\n"
-    rows = [_row([_text(op), *map(_cell, table[op])]) for op in notable]
-    return head + (_header(["Operator", *map(_text, names)]) if rows else ""), rows
+        head += f"Besides those, {inline(absence(absent))}\n\n"
+    rows = [_row([inline(op), *map(_cell, table[op])]) for op in notable]
+    return head + (_header(["Operator", *map(inline, names)]) if rows else ""), rows
 
 
 def _cell(records: Sequence[Record]) -> str:
@@ -118,14 +118,14 @@ def _cell(records: Sequence[Record]) -> str:
 
 def _cause(cause: Cause) -> str:
     example, count = cause.example, counted(len(cause.records), "failure")
-    title = f"### {cause.kind.replace('-', ' ').capitalize()}: {_text(cause.title)}"
-    return f"{title}\n\n{count}, such as {_text(example.id)}: {verdict(example.result)}\n\n{_block(example)}"
+    title = f"### {cause.kind.replace('-', ' ').capitalize()}: {inline(cause.title)}"
+    return f"{title}\n\n{count}, such as {inline(example.id)}: {verdict(example.result)}\n\n{_block(example)}"
 
 
 def _failure(group: Sequence[Record]) -> str:
     first, *others = group
     also = f", and {len(others)} more of its dtypes and poses" if others else ""
-    return f"### {_text(first.id)}: {verdict(first.result)}{also}\n\n{_block(first)}"
+    return f"### {inline(first.id)}: {verdict(first.result)}{also}\n\n{_block(first)}"
 
 
 def _block(record: Record) -> str:
@@ -135,16 +135,21 @@ def _block(record: Record) -> str:
         without_middle(record.result.message, MAX_MESSAGE),
         record.rerun and f"Rerun: {without_middle(record.rerun, MAX_MESSAGE)}",
     )
-    body = printable("\n".join(filter(None, lines)))
-    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", body))])
-    return f"{fence}text\n{body}\n{fence}\n\n" if body else ""
+    body = "\n".join(filter(None, lines))
+    return f"{fenced(body)}\n\n" if body else ""
+
+
+def fenced(text: str, language: str = "text") -> str:
+    """Text from outside, as a block that it cannot end."""
+    fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
+    return f"{fence}{language}\n{printable(text)}\n{fence}"
 
 
 def _notes(run: Run) -> Iterator[str]:
     for (word, op, note), count in notes(run).items():
-        yield f"- {count:,} {word} in {_text(f'{op}: {note}' if note else op)}\n"
+        yield f"- {count:,} {word} in {inline(f'{op}: {note}' if note else op)}\n"
     for why, count in Counter(item.why for item in run.skipped).most_common():
-        yield f"- {count:,} skipped: {_text(why)}\n"
+        yield f"- {count:,} skipped: {inline(why)}\n"
 
 
 def _header(cells: Sequence[str]) -> str:
@@ -155,7 +160,7 @@ def _row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(cells)} |\n"
 
 
-def _text(text: str) -> str:
+def inline(text: str) -> str:
     """Text from outside, to go inside a line."""
     line = without_middle(" ".join(printable(text).split()), MAX_PHRASE)
     entities = {"<": "&lt;", ">": "&gt;", "&": "&amp;"}

@@ -43,16 +43,15 @@ def save_reduction(suite: Suite, record: Record, reduction: Reduction, folder: P
     write_cases(path, [replace(runnable.case, why=f"{trigger}. Reduced from {record.id}.")])
     rerun = replace(suite.config, cases=path, source=None).command_line(runnable.dtype, literal(runnable.id))
     assert question.check is not None
-    small = Record(record.id, record.op, question.dtype, reduction.result)
+    small = Record(record.id, record.op, question.dtype, reduction.result, why=record.why)
     try:
-        found = reproduction(suite, question.check, question.pose, small, f"Reduced to {trigger}.")
+        found = reproduction(suite, question.check, question.pose, small, trigger)
     except (InputError, UnsupportedError, BackendError) as error:
         return Saved(path, rerun, None, str(error))
-    return Saved(path, rerun, save_reproducer(found, suite.config, reduction.result, folder / stem))
+    return Saved(path, rerun, save_reproducer(found, suite, folder / stem))
 
 
 def show_reduction(record: Record, reduction: Reduction, saved: Saved) -> None:
-    script = f"Wrote {saved.script}, for a bug report. It needs no gradcheck."
     lines = [
         f"{record.id}: {verdict(record.result)}",
         *filter(None, [purpose(record)]),
@@ -64,7 +63,9 @@ def show_reduction(record: Record, reduction: Reduction, saved: Saved) -> None:
         textwrap.indent(f"{question_text(reduction.question)}\n{reduction.result}", "  "),
         "",
         f"Wrote {saved.case}. Run it with: {saved.rerun}",
-        script if saved.script else f"There is no script: {saved.why_no_script}.",
+        f"Wrote {saved.script}, with a bug report in Markdown."
+        if saved.script
+        else f"There is no script: {saved.why_no_script}.",
     ]
     print(printable("\n".join(lines)))
 

@@ -1,141 +1,154 @@
 """What it takes to show a failure without gradcheck: one call, and what it should give."""
 
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, replace
 
 import numpy as np
-import onnx
 
-from gradcheck.backends.values import Value
+from gradcheck.backends.excerpt import Call, Role, Tensor
 from gradcheck.check import ModelSubject
-from gradcheck.check.forward import Tangents
+from gradcheck.check.calls import OtherPoint
 from gradcheck.check.leaves import leaves, rebuild
-from gradcheck.check.problem import Problem, Values
+from gradcheck.check.problem import Values
 from gradcheck.check.trial import Trial
 from gradcheck.errors import BackendError, InputError
-from gradcheck.protos import output_names
-from gradcheck.report.text import purpose, verdict
-from gradcheck.result import Result
+from gradcheck.numeric import Array
+from gradcheck.protos import required_inputs
+from gradcheck.report.assertions import Assertion, Close, Form, Sum
+from gradcheck.report.witness import Witness, find_witness, tensor_of
 from gradcheck.suite import CaseCheck, Check, Record, Suite
-
-SLOPE = "sum of cotangents times tangents"
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """The right answer for one tensor."""
-
-    value: Value
-    """NaN where no single one is right."""
-    allowed: Value
-    dtype: str | None = None
-    refused: Value = None
-    """At a kink: the answer that was found invalid."""
 
 
 @dataclass(frozen=True)
 class Reproduction:
-    heading: str
-    call: Literal["run", "vjp", "jvp"]
-    model: onnx.ModelProto
-    inputs: Values
-    wanted: dict[str, Wanted]
-    """By output, `gradient of x`, `tangent of y` or `SLOPE`. Empty where any answer would do."""
-    cotangents: Values = field(default_factory=dict)
-    wrt: list[str] = field(default_factory=list)
-    tangents: Values = field(default_factory=dict)
-    other: Values | None = None
-    """Inputs on which the prepared model runs before and after."""
+    record: Record
+    call: Call
+    assertions: list[Assertion]
+    """None where any answer would do."""
+    other: Call | None = None
+    """The call that comes first, on other inputs. A prepared model also gets it afterwards."""
+    trigger: str = ""
+    """Of a reduced failure."""
 
 
-def reproduction(suite: Suite, check: Check, pose: str, record: Record, remark: str = "") -> Reproduction:
-    """It raises `InputError` if no single call can show the fault."""
+def reproduction(suite: Suite, check: Check, pose: str, record: Record, trigger: str = "") -> Reproduction:
+    """It raises `InputError` if no script can show the fault."""
+    if isinstance(check, CaseCheck):
+        call, assertions, other = _of_case(suite, check, pose, record)
+    else:
+        (call, assertions), other = _of_one_run(suite, check, pose, record), None
+    call = replace(
+        call,
+        wanted=list(dict.fromkeys(tensor for assertion in assertions for tensor in assertion.tensors)),
+        is_about_dtypes=any(isinstance(assertion, Form) and assertion.dtype for assertion in assertions),
+        is_fatal=record.result.reason in ("crash", "timeout"),
+    )
+    return Reproduction(record, call, assertions, other, trigger)
+
+
+def _of_case(
+    suite: Suite, check: CaseCheck, pose: str, record: Record
+) -> tuple[Call, list[Assertion], Call | None]:
     result, engine = record.result, suite.engine
-    if result.condition:
-        raise InputError(f"a script makes one ordinary call, and the fault needs another: {result.condition}")
     mode = engine.mode if engine.prepares_gradients else "vjp"
-    problem = check.posed(pose, result.order, mode)[0] if isinstance(check, CaseCheck) else None
-    if problem and problem.open_steps and result.status == "fail":
+    wrt, optional = check.posed(pose, 1, mode)[2], check.case.optional(pose)
+    subject = ModelSubject(check.problem, engine, check.model(pose), wrt, locate=False, optional=optional)
+    if result.order == 2:
+        second = next(subject.derivatives())
+        assert isinstance(second, ModelSubject)
+        subject = second
+    problem, trial = subject.problem, check.trial(pose, result.order, mode)
+    if problem.open_steps and result.status == "fail":
         raise InputError("its right answer depends on the random numbers or the order of the backend")
-    if mode == "vjp" and not problem:
-        raise InputError("a training step through a backend's vjp needs gradcheck's own trainer")
-    trial = check.trial(pose, result.order, mode)
-    if not problem and not _fails_at_once(suite, trial):
-        raise InputError("a script runs one plain training step, and that does not show the fault")
 
-    about = "\n".join(filter(None, (remark, purpose(record), suite.backend.whose_gradients)))
-    heading = f"{record.id}: {verdict(result)}\n{about}\n\n{record.message}\n"
-    found = Reproduction(heading, "run", trial.graph.model, trial.inputs, {})
-    if problem and engine.mode == "forward":
-        found = _pushed(
-            found, ModelSubject(problem, engine, found.model, list(trial.graph.gradients)), result
-        )
-    elif problem and mode == "vjp":
-        found = replace(found, call="vjp", cotangents=problem.cotangents, wrt=list(trial.graph.gradients))
-    elif isinstance(check, CaseCheck) and result.second_run and (other := check.other_point(pose, engine)):
-        feeds = other.inputs | {name: other.cotangents[y] for y, name in trial.graph.cotangents.items()}
-        found = replace(found, other={name: feeds[name] for name in trial.inputs})
-    if result.status != "fail" or found.wanted:
-        return found
-    wanted = _wanted(trial, result, problem)
-    if found.call == "jvp":  # It gives no gradients.
-        wanted = {name: it for name, it in wanted.items() if name in trial.answers.outputs}
-    return replace(found, wanted=wanted)
+    def call_at(inputs: Values, seeds: Values) -> Call:
+        if engine.prepares_gradients:
+            return Call("run", trial.graph.model, trial.feeds(inputs, seeds))
+        feeds = {name: inputs[name] for name in required_inputs(subject.model)}
+        return Call("jvp" if engine.mode == "forward" else "vjp", subject.model, feeds, seeds, subject.wrt)
 
-
-def _pushed(found: Reproduction, subject: ModelSubject, result: Result) -> Reproduction:
-    mismatch, wanted, cotangents = None if result.in_output else result.mismatch, {}, {}
-    pushed, problem = Tangents(subject), subject.problem
-    tangents, size = pushed.behind(mismatch.name, mismatch.index) if mismatch else pushed.behind()
-    if mismatch:
-        if np.isnan(mismatch.expected) or abs(mismatch.actual - mismatch.expected) <= mismatch.allowed:
-            raise InputError(
-                "the fault is in how the elements of a tie share a slope, which takes several calls"
-            )
-        cotangents = {y: rebuild(y, like, pushed.cotangents) for y, like in problem.cotangents.items()}
-        wanted[SLOPE] = Wanted(np.array(size * mismatch.expected), np.array(abs(size) * mismatch.allowed))
-    elif result.status == "fail" and not result.in_output:
-        for y, like in problem.cotangents.items():
-            if result.tensor in leaves({y: like}) and isinstance(like, np.ndarray):
-                wanted[f"tangent of {y}"] = Wanted(np.full(like.shape, np.nan), np.zeros(()), like.dtype.name)
-    return replace(found, call="jvp", tangents=subject.nested(tangents), cotangents=cotangents, wanted=wanted)
-
-
-def _fails_at_once(suite: Suite, trial: Trial) -> bool:
-    """A training case takes several steps, of which a script has the first."""
-    try:
-        results = suite.engine.run(trial.graph.model, trial.inputs)
-    except BackendError:
-        return True
-    return not all(
-        name in results
-        and np.shape(results[name]) == np.shape(trial.expected[name])
-        and np.all(np.abs(results[name] - trial.expected[name]) <= trial.allowed[name])
-        for name in output_names(trial.graph.model)
+    other: OtherPoint | None = None
+    if result.second_run or result.condition == "other-inputs":
+        other = check.other_point(pose, engine)
+    witness = None if other else find_witness(subject, result)
+    if witness:
+        assertions = [_as_given(witness.assertion, trial)] if witness.assertion else []
+    elif engine.mode == "forward":
+        raise InputError("no single call with one set of tangents shows the fault")
+    elif other or result.status == "error":
+        witness = Witness(subject.cotangents, None)
+        assertions = _tables(trial, result.tensor, result.in_output) if result.status == "fail" else []
+    else:
+        raise InputError("no single call for the whole model shows the fault")
+    if engine.mode == "forward":
+        seeds = subject.nested(witness.seeds)
+    else:
+        seeds = {name: rebuild(name, like, witness.seeds) for name, like in problem.cotangents.items()}
+    return (
+        call_at(problem.inputs, seeds),
+        assertions,
+        call_at(other.inputs, other.cotangents) if other else None,
     )
 
 
-def _wanted(trial: Trial, result: Result, problem: Problem | None) -> dict[str, Wanted]:
-    """For the tensor at fault, or for all of them if there is none."""
-    mismatch, largest = result.mismatch, trial.precision.largest
-    dtypes = {name: problem.types[x] for x, name in trial.graph.gradients.items()} if problem else {}
-    outputs = {y: y for y in trial.answers.outputs} if result.in_output else trial.graph.gradients
-    tensor = result.tensor or ""
-    blamed = [outputs[name] for name in (tensor, tensor.rpartition("#")[0]) if name in outputs][:1]
-    found = {}
-    for name in blamed or trial.expected:
-        value, allowed, refused = trial.expected[name], trial.allowed[name], None
-        if not isinstance(value, list | None):
-            value = np.where(np.abs(value) <= largest, value, np.nan)
-            allowed = np.array(np.broadcast_to(allowed, value.shape), np.float64)
-            if mismatch and blamed and value.shape == mismatch.shape:
-                at = mismatch.index
-                if np.isnan(value[at]) and not mismatch.actual_values:
-                    raise InputError("the fault is at a kink of a tensor too large to have been kept")
-                if np.isnan(value[at]):
-                    refused = np.reshape(mismatch.actual_values, mismatch.shape)
-                elif abs(mismatch.actual - value[at]) <= allowed[at]:
-                    allowed[at] = mismatch.allowed  # the judge's second look is finer than the table
-        dtype = dtypes.get(name)
-        found[name] = Wanted(value, allowed, None if dtype is None else dtype.name, refused)
-    return found
+def _of_one_run(suite: Suite, check: Check, pose: str, record: Record) -> tuple[Call, list[Assertion]]:
+    """For a training step, or for a model of which only the outputs are in question."""
+    result, engine = record.result, suite.engine
+    trial = check.trial(pose, result.order, engine.mode)
+    if trial.graph.gradients and not engine.prepares_gradients:
+        raise InputError("a training step through a backend's vjp needs gradcheck's own trainer")
+    call = Call("run", trial.graph.model, trial.inputs)
+    if result.reason == "timeout":
+        return call, []
+    try:
+        results = engine.run(call.model, call.inputs)
+    except BackendError:
+        return call, []
+    given, allowed = leaves(results), leaves(trial.allowed)
+    for name, value in leaves(trial.expected).items():
+        tensor, expected = tensor_of("output", name, trial.expected), _within_range(value, trial)
+        if name not in given or given[name].shape != expected.shape:
+            actual = str(given[name].shape) if name in given else "missing"
+            return call, [Form(Tensor("output", tensor.name), trial.expected[tensor.name], None, actual)]
+        whole = Close(
+            tensor, expected, np.broadcast_to(allowed[name], expected.shape), trial.precision, given[name]
+        )
+        if (whole.wrong & np.isfinite(expected)).any():
+            return call, [whole]
+    raise InputError("a script makes one plain run of the model, and that does not show the fault")
+
+
+def _within_range(expected: Array, trial: Trial) -> Array:
+    return np.where(np.abs(expected) <= trial.precision.largest, expected, np.nan)
+
+
+def _tables(trial: Trial, leaf: str | None, in_output: bool) -> list[Assertion]:
+    """For a fault that was not seen again: the tensor at fault, or all of them if there is none."""
+    answers = trial.answers
+    sides: dict[Role, tuple[Values, Values]] = {
+        "output": (answers.outputs, answers.output_allowed),
+        "gradient": ({x: answers.gradients[x] for x in trial.graph.gradients}, answers.allowed),
+    }
+    tables, blamed = [], []
+    for role, (values, allowed) in sides.items():
+        for name, value in leaves(values).items():
+            expected = _within_range(value, trial)
+            bound = np.broadcast_to(leaves(allowed)[name], expected.shape)
+            tables.append(Close(tensor_of(role, name, values), expected, bound, trial.precision))
+            if name == leaf and in_output == (role == "output"):
+                blamed.append(tables[-1])
+    return [_as_given(table, trial) for table in blamed or tables]
+
+
+def _as_given(assertion: Assertion, trial: Trial) -> Assertion:
+    """A model that computes the gradients has them as outputs."""
+
+    def output(tensor: Tensor) -> Tensor:
+        if tensor.role != "gradient" or not trial.graph.cotangents:
+            return tensor
+        return Tensor("output", trial.graph.gradients[tensor.name], tensor.item)
+
+    if isinstance(assertion, Sum):
+        return replace(
+            assertion, weights={output(tensor): part for tensor, part in assertion.weights.items()}
+        )
+    return replace(assertion, tensor=output(assertion.tensor))

@@ -3,68 +3,49 @@
 import json
 import shlex
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 from onnx import numpy_helper
 
-from gradcheck.backends import Command
 from gradcheck.backends.isolation import protocol
-from gradcheck.backends.values import Value
+from gradcheck.backends.nested import unnest
 from gradcheck.check.leaves import leaves
 from gradcheck.errors import InputError
 from gradcheck.graph.writing import write_together
+from gradcheck.report.bug_report import bug_report
+from gradcheck.report.markdown import fenced
 from gradcheck.report.reproduction import Reproduction
-from gradcheck.report.text import printable
+from gradcheck.report.text import describe, printable
+from gradcheck.suite import Suite
 
-_README = """\
-{heading}
-To see it again, where the command runs:
-
-    {command} < {requests}
-
-model.onnx and the .pb files hold the same model and tensors as those lines.
-"""
+_FILES = "model.onnx and the .pb files hold the same model and tensors as those lines."
 _EXPECTED = """\
 expected.json has the right values, from a float64 evaluation and its finite differences, and their allowed
-errors. A null stands where no single value is right.
-"""
-_AGAIN = "Its values are for the second of the three runs. The first and the third must agree.\n"
+errors. A null stands where no single value is right. A "sum" is that of its tensors times their weights."""
+_AGAIN = "Its values are for the second request. A third must give what the first did."
 
 
-def save_requests(found: Reproduction, command: Command, folder: Path) -> None:
-    model, requests = found.model.SerializeToString(), folder / "requests.jsonl"
-    more = {
-        "run": {},
-        "vjp": {"cotangents": found.cotangents, "wrt": found.wrt},
-        "jvp": {"tangents": found.tangents},
-    }
-    runs = [found.inputs] if found.other is None else [found.other, found.inputs, found.other]
-    messages = [
-        protocol.request(found.call, None if index else model, inputs=inputs, **more[found.call])  # type: ignore[arg-type]
-        for index, inputs in enumerate(runs)
-    ]
-    files = {"model.onnx": model, requests.name: b"".join(map(protocol.line_of, [protocol.START, *messages]))}
+def save_requests(found: Reproduction, suite: Suite, folder: Path) -> None:
+    assert suite.config.command
+    call, requests = found.call, folder / "requests.jsonl"
+    files = {"model.onnx": unnest(call.model)[0].SerializeToString(), requests.name: _lines(found, suite)}
     for side, values in (
-        ("input", found.inputs),
-        ("cotangent", found.cotangents),
-        ("tangent", found.tangents),
+        ("input", call.inputs),
+        ("tangent" if call.kind == "jvp" else "cotangent", call.seeds),
     ):
         for index, (name, value) in enumerate(leaves(values).items()):
             files[f"{side}_{index}.pb"] = numpy_helper.from_array(value, name).SerializeToString()
-    words = _README.format(
-        heading=found.heading,
-        command=shlex.join(command.words),
-        requests=shlex.quote(str(requests.absolute())),
-    )
-    if found.wanted:
-        words += _EXPECTED + _AGAIN * (found.other is not None)
-        table = {
-            name: {"value": _plain(it.value), "allowed": _plain(it.allowed)}
-            for name, it in found.wanted.items()
-        }
+    notes = [_FILES]
+    if found.assertions:
+        notes += [_EXPECTED, _AGAIN] if found.other else [_EXPECTED]
+        table = {name: entry for assertion in found.assertions for name, entry in assertion.table().items()}
         files["expected.json"] = json.dumps(table).encode() + b"\n"
-    files["README.txt"] = printable(words).encode()
+    command = shlex.join(suite.config.command.words)
+    rerun = (
+        f"To see it again, where the command runs:\n\n    {command} < {shlex.quote(str(requests.absolute()))}"
+    )
+    files["README.txt"] = printable("\n\n".join([describe(found.record), rerun, *notes]) + "\n").encode()
+    steps = "\n\n".join([fenced(f"{command} < {requests.name}", "sh"), *notes])
+    files["report.md"] = bug_report(found, suite, steps).encode()
     try:
         folder.mkdir(exist_ok=True)
     except OSError as error:
@@ -72,8 +53,15 @@ def save_requests(found: Reproduction, command: Command, folder: Path) -> None:
     write_together({folder / name: content for name, content in files.items()})
 
 
-def _plain(value: Value) -> Any:
-    if value is None or isinstance(value, list):
-        return value and [_plain(item) for item in value]
-    numbers = np.asarray(value, np.float64)
-    return np.where(np.isfinite(numbers), numbers.astype(object), np.array(None)).tolist()
+def _lines(found: Reproduction, suite: Suite) -> bytes:
+    """A request without a model is about the last one."""
+    calls = [found.other, found.call, found.other] if found.other else [found.call]
+    messages = [protocol.START]
+    for call in calls:
+        excerpt = suite.engine.excerpt(call)
+        assert excerpt
+        message = json.loads(excerpt.source)
+        if len(messages) > 1:
+            message.pop("model", None)
+        messages.append(message)
+    return b"".join(map(protocol.line_of, messages))

@@ -26,7 +26,7 @@ from gradcheck.check.trial import Trial
 from gradcheck.check.verdict import decide
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import without_weights
-from gradcheck.protos import GradientGraph, required_inputs
+from gradcheck.protos import GradientGraph
 from gradcheck.result import Result
 from gradcheck.suite.selection import Task
 
@@ -143,9 +143,8 @@ class CaseCheck:
             graph = gradient_node.wrap(model, seeds, wrt)
         else:
             graph = GradientGraph(model, {}, {x: f"gradient of {x}" for x in wrt})
-        feeds = problem.inputs | {name: seeds[y] for y, name in graph.cotangents.items()}
-        inputs = {name: feeds[name] for name in required_inputs(graph.model)}
-        return Trial(graph, inputs, self.answers(problem), problem.precision)
+        trial = Trial(graph, {}, lambda: self.answers(problem), problem.precision)
+        return replace(trial, inputs=trial.feeds(problem.inputs, seeds))
 
 
 check_for.register(Case, CaseCheck)

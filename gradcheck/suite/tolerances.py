@@ -9,6 +9,10 @@ from gradcheck.numeric import Array, Precision, tolerance
 
 _CANDIDATES = 24
 """Values of rtol tried. From float64's epsilon to 1 %, they are a factor of four apart."""
+_SHORTENING = 0.1
+"""The share of its allowance that a value's last written digit is worth at most."""
+_ALL_PLACES = 340
+"""Decimal places that lose nothing of any float64."""
 
 
 def fit(tensors: Sequence[tuple[Array, Array]], precision: Precision) -> tuple[float, float] | None:
@@ -43,6 +47,21 @@ def _scale(size: Array, allowed: Array) -> Array:
         return np.ones_like(size)
     largest = size.max()
     return np.maximum(size, largest * np.sqrt(np.mean((size / largest) ** 2)))
+
+
+def shortened(expected: Array, allowed: Array) -> tuple[Array, Array]:
+    """The values without the digits that their allowance makes meaningless, and the allowance from there."""
+    with np.errstate(all="ignore"):
+        places = np.ceil(-np.log10(np.broadcast_to(allowed, expected.shape) * _SHORTENING))
+    pairs = zip(expected.ravel().tolist(), np.nan_to_num(places, posinf=_ALL_PLACES).ravel(), strict=True)
+    short = np.reshape([round(value, int(count)) + 0.0 for value, count in pairs], expected.shape)
+    return short, np.asarray(allowed + np.nan_to_num(np.abs(short - expected)))
+
+
+def rounded_up(allowed: Array) -> Array:
+    """To three digits, and above zero."""
+    least = np.maximum(allowed, np.finfo(np.float64).tiny)
+    return np.reshape([_rounded_up(value) for value in least.ravel().tolist()], least.shape)
 
 
 def _rounded_up(value: float) -> float:

@@ -107,7 +107,9 @@ def _reproduces(script: Path, python: str | None, reduction: Reduction) -> bool:
         except subprocess.TimeoutExpired:
             return False
     return (
-        status < 0 if kind_of(reduction.result) == "crash" else status == 1 and b"\nWRONG" in log.read_bytes()
+        status < 0
+        if kind_of(reduction.result) == "crash"
+        else status == 1 and b"\nAssertionError" in log.read_bytes()
     )
 
 

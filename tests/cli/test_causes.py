@@ -109,7 +109,7 @@ def test_reduce_leaves_the_trigger_and_writes_a_case_and_a_script_that_fail(cli)
     rerun = reduced.out.partition("Run it with: gradcheck")[2].splitlines()[0]
     assert cli(*shlex.split(rerun)).status == 1
     (script,) = Path("out").glob("*.py")
-    assert "WRONG" in subprocess.run([sys.executable, script], capture_output=True, text=True).stdout
+    assert b"AssertionError" in subprocess.run([sys.executable, script], capture_output=True).stderr
 
 
 @pytest.mark.parametrize(

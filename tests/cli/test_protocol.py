@@ -127,16 +127,16 @@ def test_check_and_fuzz_take_a_command(cli):
 def test_a_reproducer_is_lines_and_tensors_with_no_python(cli, mode):
     cli("run", *command("sign"), "--mode", mode, *SMALL, "--reproducers", "out")
     folder = Path("out/Sin_c_float32")
-    assert {"model.onnx", "input_0.pb", "cotangent_0.pb", "README.txt"} < {it.name for it in folder.iterdir()}
+    assert {"model.onnx", "input_0.pb", "README.txt", "report.md"} < {it.name for it in folder.iterdir()}
     assert not list(folder.glob("*.py"))
     (expected,) = json.loads((folder / "expected.json").read_text()).values()
-    cotangent = onnx.numpy_helper.to_array(onnx.load_tensor(folder / "cotangent_0.pb"))
+    seed = onnx.load_tensor(folder / f"{'cotangent' if mode == 'native' else 'tangent'}_0.pb")
+    assert (onnx.numpy_helper.to_array(seed) == 1).all()
     for fault, is_right in (("sign", False), ("", True)):
         lines = (folder / "requests.jsonl").read_bytes()
         done = subprocess.run([sys.executable, "program.py", fault], input=lines, capture_output=True)
         answer = json.loads(done.stdout.splitlines()[1])
         (got,) = protocol.values_in(answer, "gradients" if mode == "native" else "tangents").values()
-        got = got if mode == "native" else got @ cotangent
         assert np.all(np.abs(got - expected["value"]) <= expected["allowed"]) == is_right
 
 

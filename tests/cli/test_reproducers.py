@@ -1,22 +1,40 @@
 """Each script is really run, in a process that cannot import gradcheck."""
 
 import ast
-import builtins
+import json
+import os
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from gradcheck.backends import BUILTINS
+import gradcheck
+from gradcheck.backends.excerpt import Tensor
+from gradcheck.numeric.precision import FLOAT32
+from gradcheck.report.assertions import Close
 from gradcheck.report.reproducer import save_reproducer
 from gradcheck.report.reproduction import reproduction
-from gradcheck.report.standalone import opening
 from gradcheck.result import Result
 from gradcheck.suite import Config, Record, Suite, check_for
 
-WITHOUT_GRADCHECK = "import runpy, sys; sys.modules['gradcheck'] = None; runpy.run_path(sys.argv[1])"
+# One process runs several scripts, since loading an engine takes longer than they do.
+RUNNER = """
+import json, runpy, sys
+sys.modules.update(dict.fromkeys(sys.argv[1].split()))
+ends = []
+for script in sys.argv[2:]:
+    try:
+        runpy.run_path(script)
+        ends.append("")
+    except Exception as error:
+        ends.append(f"{type(error).__name__}: {error}")
+print(json.dumps(ends))
+"""
 
 ENGINES = """
 import os
@@ -46,7 +64,22 @@ class Remembers(Runtime):
 
 class Native:
     def vjp(self, model, inputs, cotangents, wrt):
-        return [np.sin(inputs["x"])], {"x": np.cos(inputs["x"]) * cotangents["y"] * FACTOR}
+        return [np.sin(inputs["x"])], {"x": self.gradient(np.cos(inputs["x"]), cotangents["y"])}
+
+    def gradient(self, slope, cotangent):
+        return slope * cotangent * FACTOR
+
+class Clips(Native):
+    def gradient(self, slope, cotangent):
+        return slope * (cotangent if FACTOR == 1 else np.clip(cotangent, -100, 100))
+
+class Flushes(Native):
+    def gradient(self, slope, cotangent):
+        return slope * cotangent * ((FACTOR == 1) | (abs(cotangent) > 1e-6))
+
+class Widens(Native):
+    def gradient(self, slope, cotangent):
+        return (slope * cotangent).astype(slope.dtype if FACTOR == 1 else float)
 
 class Kinked:
     def vjp(self, model, inputs, cotangents, wrt):
@@ -55,24 +88,87 @@ class Kinked:
 
 class Raises(Native):
     def vjp(self, *arguments):
-        assert FACTOR == 1, "first line\\n'''\\rexit()"
+        if FACTOR != 1:
+            raise ValueError("first line\\n'''\\rexit()\\n```\\n# coding: rot13")
         return super().vjp(*arguments)
 """
 
+# An engine with a tape, whose Sin has the fault that a file names.
+TAPE = """
+import os, signal
+import numpy as np
 
-def run(script):
-    command = [sys.executable, "-c", WITHOUT_GRADCHECK, str(Path(script).resolve())]
-    return subprocess.run(command, capture_output=True, text=True, cwd=Path.cwd().parent)
+FAULT = open(os.path.join(os.path.dirname(__file__), "fault")).read()
+
+class Array:
+    def __init__(self, values, back=None):
+        self.values, self.back, self.shape = values, back, values.shape
+        self.grad = np.zeros_like(values)
+
+    def __neg__(self):
+        return Array(-self.values, lambda seed: self.backward(-seed))
+
+    def backward(self, seed):
+        self.grad = self.grad + seed
+        if self.back:
+            self.back(seed)
+
+def sin(x):
+    def back(seed):
+        if FAULT == "crash":
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if FAULT == "exception":
+            raise ValueError("no way back")
+        x.backward(seed * np.cos(x.values) * (2 if FAULT == "value" else 1))
+
+    if FAULT == "forward crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    return Array(np.sin(x.values), back)
+"""
+TABLE = """
+import tape
+from gradcheck import OperatorTable
+
+def vjp(f, inputs, cotangents):
+    outputs = f(*inputs)
+    for y, seed in zip(outputs, cotangents):
+        y.backward(seed.values)
+    return outputs, [tape.Array(x.grad) for x in inputs]
+
+class Sin:
+    def __call__(self, x):
+        return tape.sin(x)
+
+def table(row):
+    return OperatorTable({"Sin": row}, array=tape.Array, to_numpy=lambda x: x.values, vjp=vjp, nests=False)
+
+plain, opaque = table(lambda x: -tape.sin(-x)), table(Sin())
+"""
+
+
+def ends(*scripts, hidden="gradcheck", python=sys.executable):
+    """For each script, the exception that it raises, or "". If the process dies, its status."""
+    command = [python, "-c", RUNNER, hidden, *(str(Path(script).resolve()) for script in scripts)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path.cwd().parent)
+    return done.returncode or json.loads(done.stdout.splitlines()[-1])
+
+
+def reproduce(cli, backend, op, *more):
+    cli("run", "--backend", backend, "--cases", "cases", "--op", op, "--quick", "--reproducers", "out", *more)
+    return Path(f"out/{op}_c_float32.py")
 
 
 @pytest.mark.parametrize(
     ("backend", "op", "words"),
     [
-        ("Runtime", "Sin", "x_grad[0]: expected"),
-        ("Remembers", "Sin", "y[0]: expected"),
-        ("Native", "Sin", "gradient of x[0]: expected"),
-        ("Kinked", "Abs", "no valid subgradient"),
-        ("Raises", "Sin", "AssertionError: first line"),
+        ("Runtime", "Sin", "AssertionError: \nNot equal to tolerance"),
+        ("Remembers", "Sin", "AssertionError: \nNot equal to tolerance"),
+        ("Native", "Sin", "AssertionError: \nNot equal to tolerance"),
+        ("Clips", "Sin", "AssertionError"),
+        ("Flushes", "Sin", "AssertionError"),
+        ("Widens", "Sin", "AssertionError: \nItems are not equal"),
+        ("Kinked", "Abs", "AssertionError: 2.0"),
+        ("Raises", "Sin", "ValueError: first line"),
     ],
 )
 def test_a_script_fails_until_the_backend_is_mended(cli, backend, op, words):
@@ -80,23 +176,70 @@ def test_a_script_fails_until_the_backend_is_mended(cli, backend, op, words):
     Path("cases/Abs.toml").write_text(
         '[[case]]\nname = "c"\ngraph = "y = Abs(x)"\ninputs.x = {values = [0.0, 1.0]}'
     )
-    cli(
-        "run",
-        "--backend",
-        f"engines:{backend}",
-        "--cases",
-        "cases",
-        "--op",
-        op,
-        "--quick",
-        "--reproducers",
-        "out",
-    )
-    failing = run(f"out/{op}_c_float32.py")
-    assert failing.returncode == 1
-    assert words in failing.stdout + failing.stderr
+    script = reproduce(cli, f"engines:{backend}", op)
+    assert ends(script)[0].startswith(words)
     Path("mended").touch()
-    assert run(f"out/{op}_c_float32.py").stdout == "right\n"
+    assert ends(script) == [""]
+    report = script.with_suffix(".md").read_text()
+    assert script.read_text() in report and "\r" not in report
+    assert ("````text\nValueError: first line" in report) == (backend == "Raises")
+
+
+@pytest.mark.parametrize(
+    ("fault", "end"),
+    [("value", "AssertionError"), ("exception", "ValueError"), ("crash", None), ("forward crash", None)],
+)
+def test_a_tables_script_has_only_the_engines_calls(cli, fault, end):
+    for name, text in {"tape.py": TAPE, "table.py": TABLE, "fault": fault}.items():
+        Path(name).write_text(text)
+    script = reproduce(cli, "table:plain", "Sin", "--reduce-seconds", "0")
+    assert "tape.sin(-x)" in script.read_text()
+    script = script.replace(script.name)
+    command = [sys.executable, "-c", f"import sys; sys.path.append({os.getcwd()!r})\n{RUNNER}"]
+
+    def run():
+        return subprocess.run([*command, "gradcheck onnx table", script], capture_output=True, text=True)
+
+    failing = run()
+    assert failing.stdout.startswith(f'["{end}') if end else failing.returncode == -signal.SIGSEGV
+    Path("fault").write_text("")
+    assert run().stdout == '[""]\n'
+
+
+def test_a_row_that_cannot_be_recorded_gets_a_script_that_imports_the_table_and_says_so(cli):
+    for name, text in {"tape.py": TAPE, "table.py": TABLE, "fault": "value"}.items():
+        Path(name).write_text(text)
+    script = reproduce(cli, "table:opaque", "Sin", "--reduce-seconds", "0")
+    assert "This imports the backend" in script.read_text()
+    assert ends(script, hidden="")[0].startswith("AssertionError")
+    Path("fault").write_text("")
+    assert ends(script, hidden="") == [""]
+
+
+@pytest.mark.parametrize(
+    ("backend", "version", "mode", "names"),
+    [
+        ("mlx", "0.32.", "native", "Celu/large PRelu/kink ScatterND/ties-max Tanh/overflow-second-order"),
+        ("mlx", "0.32.", "forward", "Div/large-divisor Elu/large Gemm/required-bias PRelu/kink"),
+        ("torch", "2.13.", "native", "Det/singular"),
+        ("torch", "2.13.", "forward", "Det/singular"),
+        ("jax", "0.10.", "native", "Div/large-divisor"),
+    ],
+)
+def test_a_frameworks_fault_fits_in_thirty_lines_of_its_own_api(project, backend, version, mode, names):
+    pytest.importorskip(backend)
+    ids = tuple(f"{name}/float32" for name in names.split())
+    with Suite(Config(backend, mode, include=ids)) as suite:
+        if not suite.engine.version.startswith(version):
+            pytest.skip(f"the faults are known in {backend} {version}")
+        scripts = []
+        for task in suite.tasks:
+            check, record = check_for(task.entry, task.dtype, 0), suite.examine(task, "static")
+            found = reproduction(suite, check, "static", record)
+            scripts.append(save_reproducer(found, suite, Path(f"script{len(scripts)}")))
+    assert max(len(script.read_text().splitlines()) for script in scripts) <= 30
+    found = ends(*scripts, hidden="gradcheck onnx")
+    assert [end.partition(":")[0] for end in found] == ["AssertionError"] * len(ids), found
 
 
 @pytest.mark.parametrize(
@@ -105,55 +248,47 @@ def test_a_script_fails_until_the_backend_is_mended(cli, backend, op, words):
         ("onnxruntime", "lowered", "onnxruntime"),
         ("reference", "lowered", "onnx"),
         ("tract", "lowered", "tract"),
+        ("opencv", "lowered", "cv2"),
+        ("openvino", "lowered", "openvino"),
+        ("iree", "lowered", "iree"),
+        ("tvm", "lowered", "tvm"),
+        ("tvm", "native", "tvm"),
         ("onnx-ad", "native", "onnx_ad"),
+        ("onnx-ad", "forward", "onnx_ad"),
+        ("onnxsim", "native", "onnxsim"),
+        ("tinygrad", "lowered", "tinygrad"),
         ("tinygrad", "native", "tinygrad"),
-        ("torch", "native", "torch"),
-        ("torch", "forward", "torch"),
-        ("jax", "forward", "jax"),
         ("onnx2torch", "native", "onnx2torch"),
+        ("onnx2pytorch", "native", "onnx2pytorch"),
+        ("ort-training", "native", None),
+        ("mxnet", "native", None),
+        ("singa", "native", None),
     ],
 )
-def test_a_script_carries_a_built_in_adapter(project, backend, mode, module):
-    if not find_spec(module):
-        pytest.skip(f"{module} is not installed")
-    with Suite(Config(backend, mode, cases=Path("cases"), ops=("Exp",), quick=True)) as suite:
-        record = Record("Exp/c/float32", "Exp", "float32", Result("fail", "wrong-value"))
-        found = reproduction(suite, check_for(suite.tasks[0].entry, "float32", 0), "static", record)
-        save_reproducer(found, suite.config, record.result, Path("script"))
-    done = run("script.py")
-    assert done.stdout == "right\n", done.stderr
+def test_a_built_in_engines_calls_give_its_derivative(project, backend, mode, module):
+    python = None if module else os.environ.get(f"GRADCHECK_{backend.upper().replace('-', '_')}_PYTHON")
+    if not (find_spec(module) if module else python):
+        pytest.skip(f"{backend} is not installed")
+    Path("cases/Tanh.toml").write_text('[[case]]\nname = "c"\ngraph = "y = Tanh(x)"\ninputs.x = [3]')
+    config = Config(backend, mode, python=python, cases=Path("cases"), ops=("Tanh",), quick=True)
+    with Suite(config) as suite:
+        check = check_for(suite.tasks[0].entry, "float32", 0)
+        record = Record("Tanh/c/float32", "Tanh", "float32", Result("error", "timeout"))
+        found = reproduction(suite, check, "static", record)
+        seed = found.call.seeds.get("x", check.problem.cotangents["y"])
+        slope = seed / np.cosh(check.problem.variables["x"]) ** 2
+        tensor = {"lowered": ("output", "x_grad"), "native": ("gradient", "x"), "forward": ("tangent", "y")}
+        call = replace(found.call, wanted=[Tensor(*tensor[mode])], is_fatal=False)
+        scripts = []
+        for expected in (slope, slope * 1.01):
+            assertions = [Close(call.wanted[0], expected, np.full(3, 1e-4), FLOAT32)]
+            posed = replace(found, call=call, assertions=assertions)
+            scripts.append(save_reproducer(posed, suite, Path(f"script{len(scripts)}")))
+    right, wrong = ends(*scripts, python=python or sys.executable)
+    assert right == "" and wrong.startswith("AssertionError")
 
 
-@pytest.mark.parametrize("mode", ["native", "forward"])
-def test_a_frameworks_script_shows_its_fault_with_one_row_of_the_table(cli, mode):
-    if not pytest.importorskip("torch").__version__.startswith("2.13."):
-        pytest.skip("the fault is known in torch 2.13")
-    cli(
-        "run",
-        "--backend",
-        "torch",
-        "--mode",
-        mode,
-        "--include",
-        "Det/singular/float32",
-        "--reproducers",
-        "out",
-    )
-    done = run("out/Det_singular_float32.py")
-    assert done.returncode == 1 and ", got 0" in done.stdout, done.stdout + done.stderr
-    assert "torch.sin" not in Path("out/Det_singular_float32.py").read_text()
-
-
-@pytest.mark.parametrize("backend", sorted(BUILTINS.keys() - {"precise", "reference"}))
-def test_an_inlined_adapter_defines_each_name_that_it_uses_and_only_one_way(backend):
-    tree = ast.parse(opening(Config(backend), plain_types=False))
-    defined = [node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    assert len(defined) == len(set(defined))
-    assert not set(defined) & {"model", "inputs", "cotangents", "wrt", "named", "expected", "results"}
-    known, used = set(dir(builtins)), set()
-    for node in ast.walk(tree):
-        assert not (isinstance(node, ast.ImportFrom) and node.module.startswith("gradcheck"))
-        if isinstance(node, ast.Name):
-            (used if isinstance(node.ctx, ast.Load) else known).add(node.id)
-        known |= {(getattr(node, key, None) or "").partition(".")[0] for key in ("name", "asname", "arg")}
-    assert used <= known
+def test_the_calls_of_an_engine_that_may_be_absent_are_python():
+    tree = ast.parse((Path(gradcheck.__file__).parent / "backends/adapters/singa.py").read_text())
+    parts = [node.value.value for node in tree.body if "_SCRIPT = " in ast.unparse(node)]
+    assert len(parts) == 2 and ast.parse("".join(parts))

@@ -1,9 +1,14 @@
 """Tables from the command line: the starting file, and TensorFlow.js behind the protocol."""
 
+import json
 import shlex
+import subprocess
 from pathlib import Path
 
+import numpy as np
 import pytest
+
+from gradcheck.backends.isolation import protocol
 
 TFJS = Path(__file__).parents[2] / "examples" / "tfjs"
 
@@ -49,3 +54,17 @@ def test_the_tfjs_example_finds_its_faults(cli, results):
     assert found["Sin/second-order"]["status"] == "pass" and found["Sin/second-order"]["nested"]
     assert not [name for name, result in found.items() if result["reason"] == "forward"]
     assert len({result["op"] for result in found.values() if result["status"] == "pass"}) >= 45
+
+
+@pytest.mark.skipif(not (TFJS / "node_modules").exists(), reason=f"run npm install in {TFJS.name}")
+@pytest.mark.parametrize("name", ["CumSum/square-axis0", "Exp/second-order"])
+def test_the_requests_of_a_reproducer_show_the_fault_of_a_program_that_takes_graphs(cli, name):
+    words = ["node", str(TFJS / "engine.mjs")]
+    selection = "--mode", "native", "--include", f"{name}/float32", "--reduce-seconds", "0"
+    cli("run", "--command", shlex.join(words), *selection, "--reproducers", "out")
+    (folder,) = Path("out").iterdir()
+    done = subprocess.run(words, input=(folder / "requests.jsonl").read_bytes(), capture_output=True)
+    gradients = protocol.values_in(json.loads(done.stdout.splitlines()[1]), "gradients")
+    ((tensor, expected),) = json.loads((folder / "expected.json").read_text()).items()
+    error = np.abs(gradients[tensor.removeprefix("gradient of ")] - expected["value"])
+    assert (error > expected["allowed"]).any()

@@ -31,7 +31,7 @@ def test_a_wrong_gradient_is_shown_and_a_false_one_and_an_exception_are_not(scor
         false, true = sorted(scoring("faults").measure(suite, run, tmp_path), key=lambda it: it.example)
     assert false.ids == [ids[0]] and "second time" in false.doubt
     assert (true.kind, true.operators, true.needs, true.doubt) == ("wrong-gradient", ("Det",), [], "")
-    assert "got 0" in true.finding and "WRONG" in (tmp_path / "Det_size_n3_float32.log").read_text()
+    assert "got 0" in true.finding and "AssertionError" in (tmp_path / "Det_size_n3_float32.log").read_text()
 
     columns = scoring("columns")
     page = scoring("pages").faults([columns.Score(columns.Column("onnx-ad", "native"), run, [false, true])])

@@ -13,12 +13,37 @@ from onnx import numpy_helper
 
 from gradcheck.backends.adapters.common import quietly, refusals, require_tensors
 from gradcheck.backends.adapters.frameworks.torch_autodiff import array, gradients, to_numpy
+from gradcheck.backends.excerpt import Call, Excerpt
 from gradcheck.backends.values import Values
 from gradcheck.backends.weights import with_initializers
 from gradcheck.protos import copy_of, output_names, required_inputs
 
 Convert = Callable[[onnx.ModelProto], Any]
 _VISION = ("torchvision", "torchvision.io", "torchvision.ops")
+
+_WITHOUT_VISION_SCRIPT = """\
+import sys
+import torch
+from unittest import mock
+
+# It imports torchvision, which does not load beside this torch and is not needed here.
+sys.modules.update(dict.fromkeys({vision}, mock.MagicMock()))
+import {package}
+
+"""
+_FORWARD_SCRIPT = """\
+leaves = {{name: torch.tensor(x, requires_grad=name in wrt) for name, x in inputs.items()}}
+results = {module}(*(x.clone() for x in leaves.values()))
+results = results if isinstance(results, (list, tuple)) else [results]
+results = {{value.name: torch.as_tensor(y) for value, y in zip(model.graph.output, results)}}
+outputs = {{name: y.numpy(force=True) for name, y in results.items()}}
+"""
+_BACKWARD_SCRIPT = """\
+for name, seed in cotangents.items():
+    if results[name].requires_grad:
+        results[name].backward(torch.tensor(seed), retain_graph=True)
+gradients = {x: np.zeros_like(inputs[x]) if leaves[x].grad is None else leaves[x].grad.numpy() for x in wrt}
+"""
 
 
 class _Absent(ModuleType):
@@ -73,6 +98,19 @@ def converted_vjp(
         seeds = list(map(array, cotangents.values()))
         found = gradients([outputs[name] for name in cotangents], [leaves[x] for x in wrt], seeds)
         return arrays, dict(zip(wrt, map(to_numpy, found), strict=True))
+
+
+def converted_excerpt(call: Call, package: str, module: str) -> Excerpt:
+    """`module` is the source that converts the model."""
+    if not call.inputs.keys() >= set(call.wrt):
+        raise NotImplementedError("its modules do not keep the names of stored weights")
+    if any(x.dtype.type.__module__ != "numpy" for x in call.inputs.values()):
+        raise NotImplementedError("its inputs have a type that PyTorch does not take from NumPy")
+    opening = f"import {package}\nimport torch\n\n"
+    if "torchvision" not in sys.modules:
+        opening = _WITHOUT_VISION_SCRIPT.format(vision=_VISION, package=package)
+    backward = "" if call.is_about_outputs else _BACKWARD_SCRIPT
+    return Excerpt(opening + _FORWARD_SCRIPT.format(module=module) + backward, call.model, call.inputs)
 
 
 def _module(convert: Convert, model: onnx.ModelProto) -> Any:

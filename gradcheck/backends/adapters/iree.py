@@ -9,12 +9,38 @@ from iree import compiler, runtime
 from iree.compiler import ir
 from iree.compiler.extras import onnx_importer
 
-from gradcheck.backends.adapters.common import Prepared, per_shape, refusals, require_numpy_tensors
+from gradcheck.backends.adapters.common import (
+    Prepared,
+    per_shape,
+    refusals,
+    require_numpy_tensors,
+    with_static_shapes,
+)
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Value
 from gradcheck.protos import copy_of
 
 _FLAGS = ("--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false")
 _MISSING = ("failed to legalize operation 'torch.operator'",)  # an ONNX node for which it has no pattern
+
+_SCRIPT = """\
+from iree import compiler, runtime
+from iree.compiler import ir
+from iree.compiler.extras import onnx_importer
+
+info = onnx_importer.ModelInfo(onnx.shape_inference.infer_shapes(model, data_prop=True))
+module = info.create_module(context=ir.Context()).operation
+onnx_importer.NodeImporter.define_function(info.main_graph, module).import_all()
+flags = {flags}
+text = module.get_asm()
+code = compiler.compile_str(text, target_backends=["llvm-cpu"], input_type="onnx", extra_args=flags)
+loaded = runtime.load_vm_flatbuffer(code, driver="local-sync")
+
+
+def run(inputs):
+    results = loaded["main"](*inputs.values())
+    return [np.array(y.to_host()) for y in (results if isinstance(results, tuple) else [results])]
+"""
 
 
 class Iree:
@@ -23,6 +49,11 @@ class Iree:
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         require_numpy_tensors(model)
         return per_shape(model, _build)
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        model = with_static_shapes(call.model, call.inputs)
+        model.graph.name = "main"
+        return Excerpt(_SCRIPT.format(flags=list(_FLAGS)), model, call.inputs)
 
 
 def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -25,6 +26,10 @@ def _jitted(transform: Any, f: autodiff.Function) -> Any:
     return jax.jit(partial(transform, f))
 
 
+def _x64() -> Any:
+    return jax.enable_x64(True)
+
+
 TABLE = OperatorTable(
     JAX_MATH | JAX_SHAPES | JAX_LAYERS,
     array=autodiff.array,
@@ -35,3 +40,8 @@ TABLE = OperatorTable(
     context=_with_64_bits,
 )
 TABLE.default_modes = ("native",)
+TABLE.idioms = [
+    autodiff.IDIOM,
+    replace(autodiff.IDIOM, context=_x64),
+    replace(autodiff.IDIOM, context=_x64, vjp=TABLE.framework.vjp, jvp=TABLE.framework.jvp),
+]

@@ -32,3 +32,4 @@ TABLE = OperatorTable(
     refuses=Exception,
     context=_uncompiled,
 )
+TABLE.idioms = [autodiff.IDIOM]

@@ -22,12 +22,45 @@ from gradcheck.backends.adapters.legacy import (
     unused_gradients,
     with_rank,
 )
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Values
 from gradcheck.protos import output_names
 
 # The newest opset that its importer distinguishes.
 _OPSET = 12
 _MISSING = ("didn't register FGradient", "is not differentiable")
+
+_FORWARD_SCRIPT = """\
+import os
+import tempfile
+from onnx import numpy_helper
+
+os.environ.setdefault("MXNET_ENGINE_TYPE", "NaiveEngine")
+import mxnet as mx
+
+
+def array(x):
+    return mx.nd.array(np.atleast_1d(x), dtype=x.dtype)  # It has no rank 0.
+
+
+with tempfile.TemporaryDirectory() as folder:
+    onnx.save(model, f"{{folder}}/model.onnx")
+    symbol, _, _ = mx.contrib.onnx.import_model(f"{{folder}}/model.onnx")
+values = {{tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}} | inputs
+arrays = {{name: array(values[name]) for name in symbol.list_inputs()}}
+for name in arrays.keys() & set(wrt):
+    arrays[name].attach_grad()
+with mx.autograd.record(train_mode={training}):
+    results = mx.nd.CachedOp(symbol)(*arrays.values())
+results = dict(zip([y.name for y in model.graph.output], results if isinstance(results, list) else [results]))
+outputs = {{name: y.asnumpy() for name, y in results.items()}}
+"""
+_BACKWARD_SCRIPT = """\
+seeds = [array(seed) for seed in cotangents.values()]
+mx.autograd.backward([results[name] for name in cotangents], seeds, train_mode={training})
+gradients = {{x: arrays[x].grad.asnumpy() for x in wrt if x in arrays}}
+gradients = {{x: gradient if inputs[x].ndim else gradient.squeeze() for x, gradient in gradients.items()}}
+"""
 
 
 class MxNet:
@@ -46,17 +79,8 @@ class MxNet:
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
         mx = self._mx
-        require_numpy_tensors(model)
-        model, inputs = with_variables(model, inputs, wrt)
-        if any(value.size == 0 for value in (*inputs.values(), *cotangents.values())):
-            raise NotImplementedError("it has no empty tensors: a size of 0 means unknown there")
-        # The importer looks up every operand but the first among the initializers. They stay variables.
-        frozen = inputs.keys() - {node.input[0] for node in model.graph.node if node.input}
-        batch_norms = plain_batch_norms(model)
-        model = respelled(model, inputs, _OPSET, frozen, self._operators)
+        model, inputs, training = self._posed(model, inputs, cotangents, wrt)
         values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | inputs
-        _require_one_output(model)
-        training = _choose_mode(model, batch_norms)
         with quietly(), refusals(*_MISSING):
             with model_file(model) as path:
                 symbol, _, _ = mx.contrib.onnx.import_model(path)
@@ -81,8 +105,29 @@ class MxNet:
             gradients |= {x: with_rank(arrays[x].grad.asnumpy(), inputs[x].ndim == 0) for x in variables}
             return outputs, gradients
 
+    def _posed(
+        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+    ) -> tuple[onnx.ModelProto, Values, bool]:
+        """The model as its importer wants it, its inputs, and whether it runs in training mode."""
+        require_numpy_tensors(model)
+        model, inputs = with_variables(model, inputs, wrt)
+        if any(value.size == 0 for value in (*inputs.values(), *cotangents.values())):
+            raise NotImplementedError("it has no empty tensors: a size of 0 means unknown there")
+        # The importer looks up every operand but the first among the initializers. They stay variables.
+        frozen = inputs.keys() - {node.input[0] for node in model.graph.node if node.input}
+        batch_norms = plain_batch_norms(model)
+        model = respelled(model, inputs, _OPSET, frozen, self._operators)
+        _require_one_output(model)
+        training = _choose_mode(model, batch_norms)
+        return model, inputs, training
+
     def _array(self, value: np.ndarray) -> Any:
         return self._mx.nd.array(np.atleast_1d(value), dtype=value.dtype)
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        model, inputs, training = self._posed(call.model, call.inputs, call.seeds, call.wrt)
+        source = _FORWARD_SCRIPT + ("" if call.is_about_outputs else _BACKWARD_SCRIPT)
+        return Excerpt(source.format(training=training), model, inputs)
 
 
 def _require_one_output(model: onnx.ModelProto) -> None:

@@ -5,7 +5,8 @@ from importlib.metadata import version
 
 import onnx
 
-from gradcheck.backends.adapters.converted import converted_vjp, import_converter
+from gradcheck.backends.adapters.converted import converted_excerpt, converted_vjp, import_converter
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Values
 
 
@@ -25,3 +26,7 @@ class Onnx2PyTorch:
             cotangents,
             wrt,
         )
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        module = "onnx2pytorch.ConvertModel(model, experimental=True).eval()"
+        return converted_excerpt(call, "onnx2pytorch", module)

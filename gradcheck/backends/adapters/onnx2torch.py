@@ -5,7 +5,8 @@ from importlib.metadata import version
 
 import onnx
 
-from gradcheck.backends.adapters.converted import converted_vjp, import_converter
+from gradcheck.backends.adapters.converted import converted_excerpt, converted_vjp, import_converter
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Values
 
 
@@ -19,3 +20,6 @@ class Onnx2Torch:
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
         return converted_vjp(lambda it: self._package.convert(it).eval(), model, inputs, cotangents, wrt)
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        return converted_excerpt(call, "onnx2torch", "onnx2torch.convert(model).eval()")

@@ -7,9 +7,21 @@ import onnx
 import onnx_ad
 
 from gradcheck.backends.adapters.common import Latest, quietly, with_variables
-from gradcheck.backends.graphs import prepare_on_precise
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
+from gradcheck.backends.graphs import EVALUATE_IMPORTS, EVALUATE_SCRIPT, prepare_on_precise
 from gradcheck.backends.values import Values
 from gradcheck.protos import is_float, output_names, required_inputs
+
+_SCRIPT = """\
+xs, ys = {xs}, {ys}
+graph = onnx_ad.{transform}(model, xs, ys, layout="onnx")
+# It appends its inputs and outputs, with a last axis that counts the seeds.
+seeds = [{seeds}[name][..., np.newaxis] for name in {seeded}]
+slots = [x.name for x in graph.graph.input][-len(seeds) :]
+outputs = evaluate(graph, inputs | dict(zip(slots, seeds)))
+found = [outputs[y.name] for y in graph.graph.output[len(model.graph.output) :]]
+{results} = {{name: y[..., 0] if y.shape[-1:] == (1,) else y for name, y in zip({derived}, found)}}
+"""
 
 
 class OnnxAd:
@@ -29,6 +41,17 @@ class OnnxAd:
             model, inputs, tangents, lambda: _derived(onnx_ad.forward, model, inputs, list(tangents), of)
         )
         return run(tangents)
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        model, feeds = with_variables(call.model, call.inputs, call.wrt)
+        floats = [y.name for y in model.graph.output if is_float(y.type.tensor_type.elem_type)]
+        ys = floats if call.kind == "jvp" else [y for y in output_names(model) if y in call.seeds]
+        words = {"transform": "reverse", "seeds": "cotangents", "seeded": "ys", "derived": "xs"}
+        if call.kind == "jvp":
+            words = {"transform": "forward", "seeds": "tangents", "seeded": "xs", "derived": "ys"}
+        words["results"] = "output_tangents" if call.kind == "jvp" else "gradients"
+        calls = _SCRIPT.format(xs=ascii([x for x in feeds if x in call.wrt]), ys=ascii(ys), **words)
+        return Excerpt(f"import onnx_ad\n{EVALUATE_IMPORTS}\n{EVALUATE_SCRIPT}{calls}", model, feeds)
 
 
 def _derived(

@@ -12,6 +12,7 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from gradcheck.backends.adapters.common import refusals
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Value
 from gradcheck.backends.weights import (
     HUGE_ELEMENTS,
@@ -35,6 +36,40 @@ MISSING = (
     "official support for",
 )
 
+_SCRIPT = """\
+import onnxruntime as ort
+
+options = ort.SessionOptions()
+options.graph_optimization_level = ort.GraphOptimizationLevel.{level}
+session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+"""
+_RUN_SCRIPT = """\
+
+
+def run(inputs):
+    return session.run(None, inputs)
+"""
+_EXOTIC_RUN_SCRIPT = """\
+
+
+def to_ort(x):
+    if x.dtype.type.__module__ == "numpy":
+        return ort.OrtValue.ortvalue_from_numpy(x)
+    elem_type = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+    return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(x.view(f"u{x.itemsize}"), elem_type)
+
+
+def from_ort(y):
+    array = np.empty(y.shape(), onnx.helper.tensor_dtype_to_np_dtype(y.element_type()))
+    ctypes.memmove(array.ctypes.data, y.data_ptr(), array.nbytes)
+    return array
+
+
+def run(inputs):
+    feeds = {name: to_ort(x) for name, x in inputs.items()}
+    return [from_ort(y) for y in session.run_with_ort_values(None, feeds)]
+"""
+
 
 class OnnxRuntime:
     version = ort.__version__
@@ -50,6 +85,13 @@ class OnnxRuntime:
                 raise
             Session(model, optimize=False)  # raises if the gap is in the model as it was given
             raise RuntimeError(f"the optimiser made a graph that the runtime cannot run: {error}") from error
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        source = _SCRIPT.format(level="ORT_ENABLE_ALL" if self.optimize else "ORT_DISABLE_ALL")
+        values = (*call.model.graph.input, *call.model.graph.output)
+        if any(value.type.tensor_type.elem_type >= _FIRST_EXOTIC_TYPE for value in values):
+            return Excerpt(f"import ctypes\n{source}{_EXOTIC_RUN_SCRIPT}", call.model, call.inputs)
+        return Excerpt(source + _RUN_SCRIPT, call.model, call.inputs)
 
 
 class Unoptimized(OnnxRuntime):

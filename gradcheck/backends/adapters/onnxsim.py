@@ -9,13 +9,38 @@ from onnx import helper
 from onnxsim import graph_grad, qat_graph
 
 from gradcheck.backends.adapters.common import with_variables
-from gradcheck.backends.graphs import run_on_precise
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
+from gradcheck.backends.graphs import EVALUATE_IMPORTS, EVALUATE_SCRIPT, run_on_precise
 from gradcheck.backends.values import Values
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import copy_of, declaration, namer, output_names, upstream, used_names
 
 # Its nodes are of this opset whatever the model's, so they make a model of their own.
 _EMITTED_OPSET, _EMITTED_IR = 17, 8
+
+_SCRIPT = """\
+outputs = ReferenceEvaluator(model).run(None, inputs, intermediate=True)
+shapes = {{name: np.shape(value) for name, value in outputs.items() if name}}
+nodes = [model.graph.node[index] for index in {nodes}]  # those between the variables and the outputs
+seeds, builder = {{y: f"{{y}}/cotangent" for y in cotangents}}, qat_graph.GraphBuilder("backward/")
+found = graph_grad.build_backward(builder, nodes, shapes, seeds, {variables})
+
+values = outputs | {{seeds[y]: seed for y, seed in cotangents.items()}}
+read = {{*found.values(), *(name for node in builder.nodes for name in node.input)}}
+feeds = {{name: np.asarray(value) for name, value in values.items() if name and name in read}}
+declared = [
+    helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+    for name, x in feeds.items()
+]
+graph = helper.make_graph(builder.nodes, "backward", declared, [], builder.initializer)
+domains = {{"": {opset}}} | {{function.domain: 1 for function in builder.functions}}
+opsets = [helper.make_opsetid(*entry) for entry in domains.items()]
+backward = helper.make_model(graph, opset_imports=opsets, ir_version={ir}, functions=builder.functions)
+inferred = onnx.shape_inference.infer_shapes(backward, strict_mode=True).graph
+backward.graph.output.extend(y for y in (*inferred.input, *inferred.value_info) if y.name in found.values())
+results = evaluate(backward, feeds)
+gradients = {{x: results[found[x]] if x in found else np.zeros_like(inputs[x]) for x in wrt}}
+"""
 
 
 class OnnxSim:
@@ -33,21 +58,34 @@ class OnnxSim:
             {y: fresh(f"{y}_grad") for y in cotangents},
             qat_graph.GraphBuilder(fresh("backward/")),
         )
-        # It wants the nodes between the variables and the outputs, and no others.
-        needed, varying, nodes = upstream(model.graph.node, cotangents), set(wrt), []
-        for node in model.graph.node:
-            if not varying.isdisjoint(used_names(node)) and not needed.isdisjoint(node.output):
-                varying.update(node.output)
-                nodes.append(node)
+        places, variables = _between(model, wrt, cotangents)
+        nodes = [model.graph.node[place] for place in places]
         shapes = {name: it.shape for name, it in values.items() if isinstance(it, np.ndarray)}
         try:
-            found = graph_grad.build_backward(builder, nodes, shapes, seeds, [x for x in wrt if x in needed])
+            found = graph_grad.build_backward(builder, nodes, shapes, seeds, variables)
         except graph_grad.UnsupportedOpError as error:
             raise NotImplementedError(str(error)) from error
         values |= {seeds[y]: it for y, it in cotangents.items()}
         results = _run_backward(builder, values, list(dict.fromkeys(found.values())))
         gradients = {x: results[found[x]] if x in found else np.zeros_like(values[x]) for x in wrt}
         return {y: values[y] for y in output_names(model)}, gradients
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        model, feeds = with_variables(call.model, call.inputs, call.wrt)
+        nodes, variables = _between(model, call.wrt, call.seeds)
+        calls = _SCRIPT.format(nodes=nodes, variables=ascii(variables), opset=_EMITTED_OPSET, ir=_EMITTED_IR)
+        imports = f"from onnx import helper\nfrom onnxsim import graph_grad, qat_graph\n{EVALUATE_IMPORTS}"
+        return Excerpt(f"{imports}\n{EVALUATE_SCRIPT}{calls}", model, feeds)
+
+
+def _between(model: onnx.ModelProto, wrt: Sequence[str], cotangents: Values) -> tuple[list[int], list[str]]:
+    """The places of the nodes between variables and outputs, which are all it wants, and their variables."""
+    needed, varying, places = upstream(model.graph.node, cotangents), set(wrt), []
+    for place, node in enumerate(model.graph.node):
+        if not varying.isdisjoint(used_names(node)) and not needed.isdisjoint(node.output):
+            varying.update(node.output)
+            places.append(place)
+    return places, [x for x in wrt if x in needed]
 
 
 def _every_value(model: onnx.ModelProto, feeds: Values) -> Values:

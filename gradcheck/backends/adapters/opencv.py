@@ -7,8 +7,21 @@ import numpy as np
 import onnx
 
 from gradcheck.backends.adapters.common import Prepared, refusals, require_numpy_tensors
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Value
 from gradcheck.protos import output_names, required_inputs
+
+_SCRIPT = """\
+import cv2
+
+net = cv2.dnn.readNetFromONNX(np.frombuffer(model.SerializeToString(), np.uint8), cv2.dnn.ENGINE_OPENCV)
+
+
+def run(inputs):
+    for name, x in inputs.items():
+        net.setInput(cv2.Mat(x, wrap_channels=False), name)
+    return net.forward([y.name for y in model.graph.output])
+"""
 
 
 class OpenCv:
@@ -31,3 +44,6 @@ class OpenCv:
                 return net.forward(outputs)
 
         return Prepared(run)
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        return Excerpt(_SCRIPT, call.model, call.inputs)

@@ -9,12 +9,31 @@ import onnx
 import openvino as ov
 
 from gradcheck.backends.adapters.common import Prepared, refusals, require_tensors
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Value
 from gradcheck.protos import required_inputs
 
 # Left alone, it computes float32 models in bfloat16 or float16 on processors that have them.
 _SETTINGS = {"INFERENCE_PRECISION_HINT": "f32", "EXECUTION_MODE_HINT": "ACCURACY"}
 _MISSING = ("No conversion rule",)
+
+_SCRIPT = """\
+import openvino as ov
+
+core = ov.Core()
+settings = {settings}
+compiled = core.compile_model(core.read_model(model.SerializeToString()), "CPU", settings)
+request = compiled.create_infer_request()
+
+
+def run(inputs):
+    for index, port in enumerate(compiled.inputs):
+        x = inputs[min(port.get_names() & inputs.keys(), default=list(inputs)[index])]
+        request.set_input_tensor(index, {tensor})
+    request.start_async()
+    request.wait()
+    return [{array} for y in request.output_tensors]
+"""
 
 
 class OpenVino:
@@ -44,6 +63,17 @@ class OpenVino:
                 return [_from_tensor(tensor) for tensor in request.output_tensors]
 
         return Prepared(run)
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        tensor, array = "ov.Tensor(x)", "y.data"
+        values = (*call.model.graph.input, *call.model.graph.output)
+        if any(value.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for value in values):
+            bits = "ov.Tensor(x.view(np.float16), ov.Shape(x.shape), ov.Type.bf16)"
+            tensor = f"{bits} if x.dtype == ml_dtypes.bfloat16 else {tensor}"
+            array = f"y.data.view(ml_dtypes.bfloat16) if y.element_type == ov.Type.bf16 else {array}"
+        return Excerpt(
+            _SCRIPT.format(settings=_SETTINGS, tensor=tensor, array=array), call.model, call.inputs
+        )
 
 
 def _to_tensor(array: np.ndarray) -> Any:

@@ -8,6 +8,7 @@ from onnxruntime.capi._pybind_state import GradientGraphBuilder, get_optimized_m
 
 from gradcheck.backends.adapters.common import refusals, with_variables
 from gradcheck.backends.adapters.onnxruntime import FATAL, MISSING, OnnxRuntime
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Values
 from gradcheck.protos import (
     all_names,
@@ -23,6 +24,43 @@ _NO_GRADIENT = ("gradient builder has not been registered", "Cannot compute the 
 # Its rules address these operators' optional inputs and outputs by position, whether they are there or not.
 _INPUTS = {"GRU": 6, "LSTM": 8}
 _OUTPUTS = {"Dropout": 2, "LayerNormalization": 3, "SoftmaxCrossEntropyLoss": 2}
+
+_BUILD_SCRIPT = """\
+options = ort.SessionOptions()
+optimized = get_optimized_model(model.SerializeToString(), set(wrt), options)
+builder = GradientGraphBuilder(optimized, set(cotangents), set(wrt), "", options)
+builder.build()
+built = onnx.load_from_string(builder.get_model())
+seeds = {y: f"{y}_grad" for y in cotangents}
+"""
+_SUM_SCRIPT = """\
+for y in cotangents:  # Of an output that other nodes read, it leaves the sum of the shares to its caller.
+    for node in [node for node in built.graph.node if seeds[y] in node.output]:
+        node.output[list(node.output).index(seeds[y])] = f"{y}_inner"
+        built.graph.node.append(onnx.helper.make_node("Add", [f"{y}_inner", f"{y}_outer"], [seeds[y]]))
+        seeds[y] = f"{y}_outer"
+"""
+_RUN_SCRIPT = """\
+for y in model.graph.output:
+    if y.name in seeds and seeds[y.name] not in [x.name for x in built.graph.input]:
+        built.graph.input.append(onnx.helper.make_value_info(seeds[y.name], y.type))
+session = ort.InferenceSession(built.SerializeToString(), options, ["CPUExecutionProvider"])
+feeds = inputs | {seeds[y]: seed for y, seed in cotangents.items()}
+results = session.run(None, {x.name: feeds[x.name] for x in session.get_inputs()})
+outputs = dict(zip([y.name for y in session.get_outputs()], results))
+gradients = {x: outputs.get(f"{x}_grad") for x in wrt}
+"""
+_RENAMED_SCRIPT = """\
+renamed = {renamed}  # It takes the names that end in _grad for its own.
+wrt, cotangents = [renamed.get(x, x) for x in wrt], {{renamed.get(y, y): g for y, g in cotangents.items()}}
+{calls}for table in (outputs, gradients):
+    table.update({{old: table[new] for old, new in renamed.items() if new in table}})
+"""
+_IMPORTS_SCRIPT = """\
+import onnxruntime as ort
+from onnxruntime.capi._pybind_state import GradientGraphBuilder, get_optimized_model
+
+"""
 
 
 class OrtTraining:
@@ -61,6 +99,16 @@ class OrtTraining:
             {name: named[new] for name, new in renamed.items() if new in named},
             {name: named.get(f"{renamed[name]}_grad") for name in wrt},
         )
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        model, feeds = with_variables(call.model, call.inputs, call.wrt)
+        is_read = any(name in call.seeds for node in model.graph.node for name in node.input)
+        _spell_out(model.graph)
+        renamed = _rename(model.graph)
+        calls = _BUILD_SCRIPT + (_SUM_SCRIPT if is_read else "") + _RUN_SCRIPT
+        if changed := {name: renamed[name] for name in (*call.wrt, *call.seeds) if renamed[name] != name}:
+            calls = _RENAMED_SCRIPT.format(renamed=ascii(changed), calls=calls)
+        return Excerpt(_IMPORTS_SCRIPT + calls, model, {renamed[name]: x for name, x in feeds.items()})
 
 
 def _require_trainable(graph: onnx.GraphProto) -> None:

@@ -8,8 +8,19 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import RuntimeImplementationError
 
 from gradcheck.backends.adapters.common import Prepared, quietly, refusals
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Value
 from gradcheck.protos import required_inputs
+
+_SCRIPT = """\
+from onnx.reference import ReferenceEvaluator
+
+evaluator = ReferenceEvaluator(model)
+
+
+def run(inputs):
+    return evaluator.run(None, inputs)
+"""
 
 
 class Reference:
@@ -25,6 +36,9 @@ class Reference:
                 return list(evaluator.run(None, dict(zip(names, inputs, strict=True))))
 
         return Prepared(run)
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        return Excerpt(_SCRIPT, call.model, call.inputs)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from gradcheck.backends.adapters.legacy import (
     unused_gradients,
     with_rank,
 )
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Values
 from gradcheck.protos import FLOAT_CODES, output_names, required_inputs
 
@@ -34,6 +35,57 @@ with quietly():
     from singa import autograd, singa_wrap, sonnx, tensor
 
 _OTHER_FLOATS = {*FLOAT_CODES.values()} - {onnx.TensorProto.FLOAT}
+
+_FORWARD_SCRIPT = """\
+import collections.abc
+import onnx.utils
+import sys
+import types
+
+# It uses three names that Python and onnx have since removed.
+collections.Iterable, onnx.utils.polish_model = collections.abc.Iterable, lambda model: model
+onnx.optimizer = sys.modules["onnx.optimizer"] = types.ModuleType("onnx.optimizer")
+from singa import autograd, sonnx, tensor
+
+prepared = sonnx.prepare(model, device="CPU")
+prepared.is_graph = autograd.training = True
+for node, _ in prepared.layers:  # Its bindings may not take NumPy's numbers.
+    for name, role in node.attr_inputs.items():
+        if role in ("pads", "repeats", "constant") and isinstance(x := prepared.states.get(name), np.ndarray):
+            prepared.states[name] = x.item() if role == "constant" else x.tolist()
+stored = {weight.name for weight in model.graph.initializer}
+fed = [x.name for x in model.graph.input if x.name not in stored]
+leaves = {name: tensor.from_numpy(np.atleast_1d(inputs[name]).copy()) for name in fed}
+for name, x in leaves.items():
+    x.requires_grad = x.stores_grad = name in wrt
+names = [y.name for y in model.graph.output] + [y for node in model.graph.node for y in node.output]
+names = list(dict.fromkeys(names))  # Its tape knows tensors by id(), so all are kept alive.
+values = leaves | dict(zip(names, prepared.run(list(leaves.values()), aux_output=names)))
+outputs = {y.name: tensor.to_numpy(values[y.name]) for y in model.graph.output if values[y.name] is not None}
+"""
+_BACKWARD_SCRIPT = """\
+
+
+class Seed(autograd.Operator):
+    def forward(self, *ys):
+        return tensor.from_numpy(np.zeros(1, np.float32)).data
+
+    def backward(self, _):
+        return tuple(seed.data for seed in seeds)
+
+
+seeds = [tensor.from_numpy(np.atleast_1d(seed).copy()) for seed in cotangents.values()]
+owners = {id(x): name for name, x in leaves.items()}
+for node, layer in prepared.layers:  # A layer copies its weights into tensors of its own.
+    for name, role in (node.weight_inputs | node.attr_inputs).items():
+        if isinstance(getattr(layer, role, None), tensor.Tensor):
+            owners[id(getattr(layer, role))] = name
+gradients = {}
+for x, share in autograd.backward(Seed()(*(values[y] for y in cotangents))[0]):
+    if (name := owners.get(id(x))) in wrt:
+        share = tensor.to_numpy(share)
+        gradients[name] = gradients.get(name, 0) + (share if inputs[name].ndim else share.squeeze())
+"""
 
 
 class _Seed(autograd.Operator):  # type: ignore[misc]
@@ -57,15 +109,7 @@ class Singa:
     def vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
     ) -> tuple[Values, Values]:
-        model, inputs = with_variables(model, inputs, wrt)
-        _require_float32(model, [*inputs.values(), *cotangents.values()])
-        _require_training(model)
-        frozen = [name for name, value in inputs.items() if value.dtype != np.float32]
-        frozen += [
-            x for node in model.graph.node if node.op_type == "Pad" for x in node.input[2:] if x not in wrt
-        ]
-        importer = sonnx.SingaBackend
-        model = respelled(model, inputs, importer._opset_version, frozen, importer._rename_operators)
+        model, inputs = _posed(model, inputs, cotangents, wrt)
         with quietly(), refusals("no gradient for backward"):
             prepared = sonnx.prepare(model, device="CPU")
             prepared.is_graph = True  # take and give tensors, not arrays
@@ -98,6 +142,26 @@ class Singa:
                     share = with_rank(tensor.to_numpy(gradient), inputs[name].ndim == 0)
                     gradients[name] = gradients[name] + share if name in gradients else share
         return outputs, gradients
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        model, inputs = _posed(call.model, call.inputs, call.seeds, call.wrt)
+        return Excerpt(_FORWARD_SCRIPT + ("" if call.is_about_outputs else _BACKWARD_SCRIPT), model, inputs)
+
+
+def _posed(
+    model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+) -> tuple[onnx.ModelProto, Values]:
+    """The model as its importer wants it, and its inputs."""
+    model, inputs = with_variables(model, inputs, wrt)
+    _require_float32(model, [*inputs.values(), *cotangents.values()])
+    _require_training(model)
+    frozen = [name for name, value in inputs.items() if value.dtype != np.float32]
+    frozen += [
+        x for node in model.graph.node if node.op_type == "Pad" for x in node.input[2:] if x not in wrt
+    ]
+    importer = sonnx.SingaBackend
+    model = respelled(model, inputs, importer._opset_version, frozen, importer._rename_operators)
+    return model, inputs
 
 
 def _plain_numbers(prepared: Any) -> None:

@@ -14,7 +14,15 @@ import onnx
 from tinygrad import Context, Tensor, dtypes
 from tinygrad.nn.onnx import OnnxRunner
 
-from gradcheck.backends.adapters.common import Prepared, quietly, refusals, with_static_shapes, with_variables
+from gradcheck.backends.adapters.common import (
+    Prepared,
+    quietly,
+    refusals,
+    require_tensors,
+    with_static_shapes,
+    with_variables,
+)
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Value, Values
 from gradcheck.errors import InputError
 from gradcheck.protos import output_names, required_inputs
@@ -24,6 +32,49 @@ _MISSING = (
     "is not a valid (?:Domain|OnnxDataType|AttributeType)",
     r"get_onnx_ops\S+ got an unexpected keyword argument",  # an attribute that it does not know
 )
+
+_SCRIPT = """\
+from tinygrad import Context, Tensor, dtypes
+from tinygrad.nn.onnx import OnnxRunner
+
+Context(DEV={device!a}).__enter__()
+
+
+def leaf(x):
+    x = np.atleast_1d(x)  # A scalar would become a constant.
+    if x.dtype.name == "bfloat16":
+        return Tensor(x.astype(np.float32)).cast(dtypes.bfloat16).contiguous().realize()
+    return Tensor(x).realize()
+
+
+def forward(leaves, inputs):
+    runner = OnnxRunner(Tensor(model.SerializeToString(), device="PYTHON"))
+    results = runner({{name: leaves[name].reshape(x.shape) for name, x in inputs.items()}})
+    return {{y.name: results[y.name] for y in model.graph.output}}
+
+
+"""
+_RUN_SCRIPT = """\
+def run(inputs):
+    results = list(forward({name: leaf(x) for name, x in inputs.items()}, inputs).values())
+    Tensor.realize(*results)
+    return [y.numpy() for y in results]
+"""
+_FORWARD_SCRIPT = """\
+leaves = {name: leaf(x) for name, x in inputs.items()}
+results = forward(leaves, inputs)
+"""
+_BACKWARD_SCRIPT = """\
+shares = [
+    results[name].gradient(*(leaves[x] for x in wrt), gradient=leaf(seed).reshape(seed.shape))
+    for name, seed in cotangents.items()
+]
+sums = [sum(terms[1:], terms[0]) for terms in zip(*shares)]
+gradients = {x: gradient.reshape(inputs[x].shape).numpy() for x, gradient in zip(wrt, sums)}
+"""
+_OUTPUTS_SCRIPT = """\
+outputs = {name: y.numpy() for name, y in results.items()}
+"""
 
 
 class Tinygrad:
@@ -75,6 +126,14 @@ class Tinygrad:
                 {name: _from_tensor(output) for name, output in outputs.items()},
                 {name: _from_tensor(gradient) for name, gradient in gradients.items()},
             )
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        model, source = with_static_shapes(call.model, call.inputs), _SCRIPT.format(device=self._device)
+        if call.kind == "run":
+            require_tensors(model)
+            return Excerpt(source + _RUN_SCRIPT, model, call.inputs)
+        source += _FORWARD_SCRIPT + (_OUTPUTS_SCRIPT if call.is_about_outputs else _BACKWARD_SCRIPT)
+        return Excerpt(source, *with_variables(model, call.inputs, call.wrt))
 
 
 def _forward(model: onnx.ModelProto, feeds: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -54,6 +55,15 @@ def _compiled_jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> Any:
     return _compiled["jvp", f](*inputs, *tangents)
 
 
+def _plain_compiled_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> Any:
+    return autodiff.plain_vjp(torch.compile(f, fullgraph=True, dynamic=False), inputs, cotangents)
+
+
+def _plain_compiled_jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> Any:
+    pushed = torch.compile(lambda xs, ts: autodiff.jvp(f, xs, ts), fullgraph=True, dynamic=False)
+    return pushed(inputs, tangents)
+
+
 _ROWS = TORCH_MATH | TORCH_SHAPES | TORCH_IMAGES | TORCH_LAYERS
 _table = partial(
     OperatorTable, array=autodiff.array, to_numpy=autodiff.to_numpy, refuses=Exception, context=_seeded
@@ -63,3 +73,8 @@ EAGER = _table(_ROWS, vjp=autodiff.vjp, jvp=autodiff.jvp)
 # A compiled function has no second derivative, and does not show Dropout's mask.
 COMPILED = _table(_ROWS, vjp=_compiled_vjp, jvp=_compiled_jvp, nests=False)
 EAGER.default_modes = COMPILED.default_modes = ("native",)
+EAGER.idioms = [autodiff.IDIOM]
+COMPILED.idioms = [
+    autodiff.IDIOM,
+    replace(autodiff.IDIOM, vjp=_plain_compiled_vjp, jvp=_plain_compiled_jvp, unapplied=[torch.compile]),
+]

@@ -14,7 +14,9 @@ from gradcheck.backends.adapters.common import (
     per_shape,
     refusals,
     require_numpy_tensors,
+    with_static_shapes,
 )
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.values import Value
 from gradcheck.protos import SHORTCUT, copy_of, required_inputs
 
@@ -27,6 +29,31 @@ _MISSING = (
     "Wrong number of outputs",
 )
 
+_SCRIPT = """\
+import tempfile
+import tract
+
+with tempfile.TemporaryDirectory() as folder:
+    onnx.save(model, f"{folder}/model.onnx")
+    loaded = tract.onnx().load(f"{folder}/model.onnx")
+order = [loaded.input_name(index) for index in range(loaded.input_count())]
+runnable = loaded.into_model().into_runnable()
+
+
+def to_numpy(y):
+    try:
+        datum_type, shape, _ = y._parts()
+    except tract.TractError:  # its own type for sizes
+        return y.convert_to(tract.DatumType.I64).to_numpy()
+    if 0 in shape:
+        return np.empty(shape, np.float16 if datum_type.name == "F16" else datum_type.ctype())
+    return y.to_numpy()
+
+
+def run(inputs):
+    return [to_numpy(y) for y in runnable.run([inputs[name] for name in order])]
+"""
+
 
 class Tract:
     version = tract.version()
@@ -37,6 +64,9 @@ class Tract:
     def prepare(self, model: onnx.ModelProto) -> Prepared:
         require_numpy_tensors(model)
         return per_shape(_without_shortcuts(model), _build)
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        return Excerpt(_SCRIPT, with_static_shapes(_without_shortcuts(call.model), call.inputs), call.inputs)
 
 
 def _without_shortcuts(model: onnx.ModelProto) -> onnx.ModelProto:

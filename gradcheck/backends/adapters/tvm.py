@@ -20,6 +20,7 @@ from gradcheck.backends.adapters.common import (
     with_static_shapes,
     with_variables,
 )
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.gradient_node import Wrapper, with_loss
 from gradcheck.backends.values import Value, Values
 from gradcheck.protos import all_nodes, required_inputs, uses_batch_statistics
@@ -35,6 +36,42 @@ _MISSING = (
     "Missing outputs during conversion",
     "CodeGenVM cannot emit this Relax operator",
 )
+
+_SCRIPT = """\
+import tvm
+from tvm import relax
+from tvm.relax.frontend.onnx import from_onnx
+
+module = relax.transform.DecomposeOpsFor{phase}()(from_onnx(model))
+"""
+_RUN_SCRIPT = """\
+machine = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())
+
+
+def run(inputs):
+    results = machine["main"](*map(tvm.runtime.tensor, inputs.values()))
+    results = [results] if len(model.graph.output) == 1 else results
+    return [y.numpy() if hasattr(y, "numpy") else np.array(y) for y in results]
+"""
+_VJP_SCRIPT = """\
+# The last output is the loss. Gradient wants a tuple of variables, and not a variable that holds a tuple.
+*bindings, last = (binding for block in module["main"].body.blocks for binding in block.bindings)
+builder = relax.BlockBuilder()
+with builder.function("main", list(module["main"].params)):
+    with builder.dataflow():
+        for binding in bindings:
+            builder.emit_normalized(binding)
+        results = [builder.emit_output(field) for field in last.value.fields]
+    builder.emit_func_output(results)
+module = builder.get()
+variables = [module["main"].params[list(inputs).index(name)] for name in wrt]
+module = relax.transform.Gradient("main", variables, len(results) - 1)(module)
+del module["main"]
+machine = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())
+results, found = machine["main_adjoint"](*map(tvm.runtime.tensor, inputs.values()))
+outputs = {value.name: y.numpy() for value, y in zip(model.graph.output, results) if hasattr(y, "numpy")}
+gradients = {name: gradient.numpy() for name, gradient in zip(wrt, found)}
+"""
 
 
 class Tvm:
@@ -54,6 +91,14 @@ class Tvm:
         self._wrapper.prove(model, cotangents)
         return _through_loss(model, feeds, cotangents, wrt)
 
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        is_run = call.kind == "run"
+        source = _SCRIPT.format(phase="Training" if _trains(call.model, not is_run) else "Inference")
+        if is_run:
+            return Excerpt(source + _RUN_SCRIPT, with_static_shapes(call.model, call.inputs), call.inputs)
+        model, feeds = with_variables(call.model, call.inputs, call.wrt)
+        return Excerpt(source + _VJP_SCRIPT, *_ending_in_loss(model, feeds, call.seeds))
+
 
 def _of_bare_loss(model: onnx.ModelProto, feeds: Values, cotangents: Values, wrt: Sequence[str]) -> Values:
     """The importer returns a tuple only if the loss is not the only output."""
@@ -61,13 +106,21 @@ def _of_bare_loss(model: onnx.ModelProto, feeds: Values, cotangents: Values, wrt
     return _through_loss(model, feeds, cotangents, wrt)[1]
 
 
-def _through_loss(
-    model: onnx.ModelProto, feeds: Values, cotangents: Values, wrt: Sequence[str]
-) -> tuple[Any, Values]:
+def _ending_in_loss(
+    model: onnx.ModelProto, feeds: Values, cotangents: Values
+) -> tuple[onnx.ModelProto, Values]:
+    """And its inputs in order."""
     model, seeds, loss = with_loss(with_static_shapes(model, feeds), cotangents)
     feeds = feeds | {seeds[name]: value for name, value in cotangents.items()}
     model.graph.output.extend(value for value in model.graph.value_info if value.name == loss)
-    names = required_inputs(model)
+    return model, {name: feeds[name] for name in required_inputs(model)}
+
+
+def _through_loss(
+    model: onnx.ModelProto, feeds: Values, cotangents: Values, wrt: Sequence[str]
+) -> tuple[Any, Values]:
+    model, feeds = _ending_in_loss(model, feeds, cotangents)
+    names = list(feeds)
     with _calling():
         module = _returning_each(_import(model, for_gradient=True)["main"])
         variables = [module["main"].params[names.index(name)] for name in wrt]
@@ -90,17 +143,22 @@ def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
 
 
 def _import(model: onnx.ModelProto, *, for_gradient: bool = False) -> Any:
-    """Import and decompose. The choice of pass, not the node, decides which statistics a batch norm uses."""
+    """Import and decompose."""
     if any(node.op_type == "Attention" and not node.domain for node in all_nodes(model.graph)):
         raise NotImplementedError("the Attention that it imports is com.microsoft's, not the standard's")
+    if _trains(model, for_gradient):
+        return relax.transform.DecomposeOpsForTraining()(from_onnx(model))
+    return relax.transform.DecomposeOpsForInference()(from_onnx(model))
+
+
+def _trains(model: onnx.ModelProto, for_gradient: bool) -> bool:
+    """The choice of pass, not the node, decides which statistics a batch norm uses."""
     modes = {
         uses_batch_statistics(node) for node in all_nodes(model.graph) if node.op_type == "BatchNormalization"
     }
     if len(modes) > 1:
         raise NotImplementedError("it cannot mix training and inference BatchNormalization in one model")
-    if modes.pop() if modes else for_gradient:
-        return relax.transform.DecomposeOpsForTraining()(from_onnx(model))
-    return relax.transform.DecomposeOpsForInference()(from_onnx(model))
+    return modes.pop() if modes else for_gradient
 
 
 def _returning_each(function: Any) -> Any:

@@ -1,6 +1,7 @@
 """A program in any language that speaks the command protocol."""
 
 import itertools
+import json
 import os
 import shlex
 import shutil
@@ -11,6 +12,7 @@ import onnx
 
 from gradcheck.backends.builtin import Command
 from gradcheck.backends.driver import Runner
+from gradcheck.backends.excerpt import Call, Excerpt
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.driver import IsolatedDriver, Wanted
 from gradcheck.backends.isolation.protocol import Message
@@ -56,6 +58,20 @@ class CommandDriver(IsolatedDriver):
             return self._evaluate("run", model, wanted, user, inputs=dict(zip(names, inputs, strict=True)))[0]
 
         return run
+
+    def excerpt(self, call: Call) -> Excerpt:
+        """The line of the request."""
+        parts: dict[str, Values | list[str]] = {"inputs": call.inputs}
+        if call.kind == "vjp":
+            parts |= {"cotangents": call.seeds, "wrt": list(call.wrt)}
+        elif call.kind == "jvp":
+            parts["tangents"] = call.seeds
+        if self._takes_graphs:
+            from gradcheck.backends.isolation.graph_request import GraphRequest
+
+            return Excerpt(json.dumps(GraphRequest(call.kind, call.model, parts, self.scope).message))
+        model, inner = unnest(call.model)
+        return Excerpt(json.dumps(protocol.request(call.kind, model.SerializeToString(), inner, **parts)))
 
     def _greet(self, timeout: float | None) -> None:
         self._sent: _Sent | None = None

@@ -11,6 +11,7 @@ from typing import TypeVar, get_args
 import onnx
 
 from gradcheck.backends.builtin import Mode, Scope
+from gradcheck.backends.excerpt import Call, Excerpt
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.channel import Channel, surplus
 from gradcheck.backends.isolation.process import Launch, Process, memory_limit, start
@@ -79,6 +80,9 @@ class IsolatedDriver(ABC):
         wanted = dict.fromkeys(("outputs", "tangents"), output_names(model))
         found = self._evaluate("jvp", model, wanted, inputs=inputs, tangents=tangents)
         return found[0], found[1]
+
+    def excerpt(self, call: Call) -> Excerpt | None:
+        return None
 
     def confirm(self) -> None:
         """Unless it repeats the ids, only the end of its output shows that no line of it was one too many."""

@@ -7,17 +7,20 @@ key. A `run` gives that key in place of the model, until some request lists it u
 import itertools
 import os
 import shutil
+import tempfile
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 
 import onnx
 
 from gradcheck.backends.driver import Runner
-from gradcheck.backends.isolation import launcher, protocol
+from gradcheck.backends.excerpt import Call, Excerpt
+from gradcheck.backends.isolation import excerpts, launcher, protocol
 from gradcheck.backends.isolation.driver import IsolatedDriver, Wanted
 from gradcheck.backends.isolation.protocol import Message
 from gradcheck.backends.values import Value, Values
-from gradcheck.errors import BackendError, InputError
+from gradcheck.errors import BackendCrashError, BackendError, BackendTimeoutError, InputError
 from gradcheck.protos import output_names, required_inputs
 
 
@@ -55,6 +58,21 @@ class RemoteDriver(IsolatedDriver):
             load()
         weakref.finalize(run, self._released.append, key)
         return run
+
+    def excerpt(self, call: Call) -> Excerpt | None:
+        """If it ends the worker, the last draft has the lines that did."""
+
+        def read(answer: Message) -> Excerpt | None:
+            return excerpts.excerpt_in(answer) if "source" in answer else None
+
+        with tempfile.TemporaryDirectory() as folder, self._turn(call.model):
+            draft = Path(folder, "draft")
+            try:
+                return self._ask(excerpts.request_for(call, draft), read, self._timeout)
+            except (BackendCrashError, BackendTimeoutError):
+                if not (call.is_fatal and draft.exists()):
+                    raise
+                return excerpts.read_draft(draft)
 
     def _greet(self, timeout: float | None) -> None:
         def take(answer: Message) -> None:

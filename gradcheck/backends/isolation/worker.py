@@ -5,10 +5,11 @@ import io
 import os
 import sys
 from dataclasses import asdict
+from functools import partial
 from typing import NoReturn
 
 from gradcheck.backends.driver import LocalDriver, Runner
-from gradcheck.backends.isolation import protocol
+from gradcheck.backends.isolation import excerpts, protocol
 from gradcheck.backends.isolation.protocol import Message
 from gradcheck.backends.values import Values
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
@@ -24,6 +25,10 @@ class _Server:
         try:
             if request["kind"] == "start":
                 return self._start(request)
+            if request["kind"] == "excerpt":
+                draft = partial(excerpts.write_draft, request["draft"])
+                excerpt = self._driver.excerpt(excerpts.call_in(request), draft)
+                return excerpts.answer_with(excerpt) if excerpt else {}
             return protocol.with_parts({"attached": []}, **self._evaluate(request))
         except BackendCrashError as error:
             # The backend called exit() and may have torn itself down: let it have its way.

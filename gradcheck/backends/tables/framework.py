@@ -47,3 +47,12 @@ class Framework:
         if len(found) != len(wanted := inputs if kind == "vjp" else outputs):
             raise TypeError(f"the table's {kind} gave {len(found)} derivatives for {len(wanted)} values")
         return outputs, found
+
+
+@dataclass(frozen=True)
+class Idiom(Framework):
+    """The same calls as an engine's users write them, for a reproducer. It need not serve every case."""
+
+    vjp_within_jvp: Transform | None = None
+    unapplied: Sequence[object] = ()
+    """Transforms that cannot be run on a recording, such as a compiler of Python."""

@@ -12,8 +12,9 @@ import onnx
 
 from gradcheck.backends.adapters.common import quietly, refusals
 from gradcheck.backends.builtin import Mode, Scope
+from gradcheck.backends.excerpt import Call, Draft, Excerpt
 from gradcheck.backends.loading import UNKNOWN_VERSION
-from gradcheck.backends.tables.framework import Framework, Transform
+from gradcheck.backends.tables.framework import Framework, Idiom, Transform
 from gradcheck.backends.tables.graph import Graph, normalised
 from gradcheck.backends.tables.program import Program
 from gradcheck.backends.tables.rows import Row, check_rows
@@ -65,6 +66,8 @@ class OperatorTable:
         self.default_modes = tuple(mode for mode, transform in modes.items() if transform)
         self.vjp = self._vjp if vjp else None
         self.jvp = self._jvp if jvp else None
+        self.idioms: Sequence[Idiom] = ()
+        """A reproducer takes the first that gives the table's answer, and otherwise the table's own calls."""
         self._refuses, self._version = refuses, version
         self._graphs: dict[object, Graph] = {}
         self._programs: dict[object, Program] = {}
@@ -98,6 +101,11 @@ class OperatorTable:
         return graph, _kept(
             self._programs, same, lambda: Program(graph, self.rows, self.framework, wrt, outputs)
         )
+
+    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+        from gradcheck.backends.tables.recording.script import recorded
+
+        return recorded(self, call, draft)
 
     def _vjp(
         self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]

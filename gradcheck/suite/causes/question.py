@@ -238,4 +238,4 @@ class ForwardCheck:
         inputs = {name: problem.inputs[name] for name in required_inputs(model)}
         answers = Expected(problem.outputs, problem.output_allowed(), {}, {})
         precision = max(map(problem.output_precision, problem.of))
-        return Trial(GradientGraph(model, {}, {}), inputs, answers, precision)
+        return Trial(GradientGraph(model, {}, {}), inputs, lambda: answers, precision)

@@ -5,6 +5,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import numpy as jnp
+
+from gradcheck.backends.literals import is_short, numbers
+from gradcheck.backends.tables.framework import Idiom
 
 Function = Callable[..., Sequence[Any]]
 
@@ -28,3 +32,13 @@ def vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence
 def jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     outputs, moved = jax.jvp(f, inputs, tangents)
     return outputs, moved
+
+
+def _plain_array(values: np.ndarray) -> Any:
+    dtype = getattr(jnp, values.dtype.name)
+    if (values == 1).all():
+        return jnp.ones(values.shape, dtype)
+    return jnp.array(numbers(values) if is_short(values) else values, dtype)
+
+
+IDIOM = Idiom(_plain_array, np.asarray, vjp, jvp)

@@ -7,6 +7,9 @@ import ml_dtypes
 import numpy as np
 import torch
 
+from gradcheck.backends.literals import is_short, numbers
+from gradcheck.backends.tables.framework import Idiom
+
 Function = Callable[..., Sequence[Any]]
 
 
@@ -29,9 +32,8 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 
 def vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
-    if any(torch.func.debug_unwrap(x) is not x for x in (*inputs, *cotangents)):  # It is inside `jvp`.
-        outputs, pull = torch.func.vjp(f, *inputs)
-        return outputs, pull(cotangents)
+    if any(torch.func.debug_unwrap(x) is not x for x in (*inputs, *cotangents)):
+        return _vjp_within_jvp(f, inputs, cotangents)
     is_nested = any(x.requires_grad for x in (*inputs, *cotangents))
     outputs = f(*(x.requires_grad_() for x in inputs))
     return outputs, gradients(outputs, inputs, cotangents, create_graph=is_nested)
@@ -50,3 +52,35 @@ def gradients(
         return [torch.zeros_like(x) for x in inputs]
     ends, seeds = zip(*traced, strict=True)
     return torch.autograd.grad(ends, inputs, seeds, create_graph=create_graph, materialize_grads=True)
+
+
+def _vjp_within_jvp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+    outputs, pull = torch.func.vjp(f, *inputs)
+    return outputs, pull(cotangents)
+
+
+def _plain_array(values: np.ndarray) -> Any:
+    dtype = getattr(torch, values.dtype.name)
+    if (values == 1).all():
+        return torch.ones(values.shape, dtype=dtype)
+    return torch.tensor(numbers(values), dtype=dtype) if is_short(values) else array(values)
+
+
+def _plain_numpy(tensor: Any) -> Any:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
+def plain_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+    options = {"create_graph": True} if any(x.requires_grad for x in inputs) else {}
+    inputs = [x if x.requires_grad else x.requires_grad_() for x in inputs]
+    outputs = f(*inputs)
+    if len(inputs) > 1:
+        options["materialize_grads"] = True
+    if len(outputs) == 1:
+        return outputs, torch.autograd.grad(outputs[0], inputs, cotangents[0], **options)
+    traced = [index for index, y in enumerate(outputs) if y.requires_grad]
+    ends, seeds = ([tensors[index] for index in traced] for tensors in (outputs, cotangents))
+    return outputs, torch.autograd.grad(ends, inputs, seeds, **options)
+
+
+IDIOM = Idiom(_plain_array, _plain_numpy, plain_vjp, jvp, vjp_within_jvp=_vjp_within_jvp)
