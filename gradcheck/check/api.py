@@ -16,6 +16,7 @@ from gradcheck.autodiff import lower
 from gradcheck.autodiff.cuts import warn_of_cuts
 from gradcheck.autodiff.editable import EditableModel
 from gradcheck.backends import Engine, open_backend
+from gradcheck.backends.loading import load
 from gradcheck.backends.tables import OperatorTable
 from gradcheck.backends.weights import with_initializers
 from gradcheck.check.calls import point_nearby
@@ -96,7 +97,8 @@ def gradcheck(
             raise InputError("`reference` must be a function of the same arguments")
         if not all(it is None or callable(it) for it in (vjp, jvp)):
             raise InputError("`vjp` and `jvp` must be functions: pass vjp=lambda g, *inputs: gradients")
-        table = backend if isinstance(backend, OperatorTable) else None
+        named = load(backend)[0] if isinstance(backend, str) and backend != "onnxruntime" else backend
+        table = named if isinstance(named, OperatorTable) else None
         if mode or dims or save_case or not (table or backend == "onnxruntime"):
             raise InputError(
                 "`mode`, `dims` and `save_case` are for ONNX models, and so is a `backend` that is no table"

@@ -14,8 +14,9 @@ from gradcheck.check.subject import Answer, Arrays, Subject
 from gradcheck.numeric import Array, State, signed_uniform, tolerance
 from gradcheck.numeric.groups import Group
 from gradcheck.numeric.precision import FLOAT32, FLOAT64
-from gradcheck.numeric.probes import step_scales
+from gradcheck.numeric.probes import Part, step_scales
 from gradcheck.numeric.projection import root_sum_square
+from gradcheck.numeric.reach import feeds
 
 # Each tangent takes a call. A tensor up to this size gets one for each element, and a larger one so many.
 MOST_SINGLE, GROUPS = 128, 8
@@ -50,15 +51,40 @@ class Tangents:
     def cotangents(self) -> Arrays:
         """Behind an infinite slope even a tangent of zero gives NaN. Such outputs get no weight."""
         subject = self._subject
-        moved = subject.jvp(self._zeros)[1]
-        if isinstance(moved, Malformed) or all(np.isfinite(tangent).all() for tangent in moved.values()):
-            return subject.cotangents
-        if not subject.is_singular:
-            return subject.cotangents
-        return {
-            name: np.where(np.isfinite(moved[name]), cotangent, 0).astype(cotangent.dtype)
-            for name, cotangent in subject.cotangents.items()
+        return (
+            _without(subject.cotangents, self._spoilt)
+            if self._spoilt and subject.is_singular
+            else subject.cotangents
+        )
+
+    @cached_property
+    def _spoilt(self) -> Arrays:
+        """The outputs' elements that have no finite tangent although nothing moves, if there are any."""
+        moved = self._subject.jvp(self._zeros)[1]
+        masks = {} if isinstance(moved, Malformed) else {name: ~np.isfinite(y) for name, y in moved.items()}
+        return masks if any(mask.any() for mask in masks.values()) else {}
+
+    @cached_property
+    def _culprits(self) -> Arrays:
+        """The elements on which those outputs depend. If none shows, all are."""
+        function = self._subject.function
+        lost = {name: mask for name, mask in self._spoilt.items() if name in function.outputs}
+        found = {
+            name: np.array(
+                [
+                    bool(feeds(function, lost, [Part(name, np.array([at]), np.ones(1))]))
+                    for at in range(weights.size)
+                ]
+            )
+            for name, weights in self._weights.items()
+            if weights.size <= MOST_SINGLE
         }
+        return found if any(mask.any() for mask in found.values()) else {}
+
+    def _reached(self, name: str, number: int) -> Arrays:
+        """The cotangents for one element's slope. A spoilt output counts only for those that it reads."""
+        is_innocent = self._spoilt and name in self._culprits and not self._culprits[name][number]
+        return _without(self.cotangents, self._spoilt) if is_innocent else self.cotangents
 
     def answer(self) -> Answer:
         """The slopes that the tangents claim, as a gradient would."""
@@ -69,7 +95,7 @@ class Tangents:
                 outputs, moved = self._subject.jvp(self._moving(name, number))
                 if isinstance(moved, Malformed):
                     return Answer(cotangents, outputs=outputs, malformed=moved)
-                slopes.append(weighed(moved, cotangents))
+                slopes.append(weighed(moved, self._reached(name, number)))
             with np.errstate(all="ignore"):
                 if is_large:
                     claims[_steps_of(name)] = np.array(slopes).astype(weights.dtype)
@@ -157,6 +183,10 @@ class Tangents:
         places = group.numbers(name) if group else np.arange(weights.size)
         tangent = np.where(places == number, weights, 0).astype(weights.dtype)
         return self._zeros | {name: tangent.reshape(self._zeros[name].shape)}
+
+
+def _without(cotangents: Arrays, masks: Arrays) -> Arrays:
+    return {name: np.where(masks[name], 0, seed).astype(seed.dtype) for name, seed in cotangents.items()}
 
 
 def weighed(moved: Arrays, cotangents: Arrays) -> float:

@@ -62,6 +62,9 @@ class TrainingCheck:
     def model(self, pose: str) -> onnx.ModelProto:
         return self._model
 
+    def first_loss(self) -> Problem:
+        return loss_problem(self.step, self._forward, self._start | self._batches[0], self._seed + 1)
+
     def examine(self, pose: str, engine: Engine) -> Result:
         """The verdict on all steps. Nothing that the backend does raises."""
         state, found = self._start, []

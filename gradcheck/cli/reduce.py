@@ -46,7 +46,6 @@ def command(
         raise InputError(f"--seconds must be a positive number, not {seconds:g}")
     options.get_ahead(context)
     settings = options.configure(context, config)
-    from gradcheck.catalog import Case
     from gradcheck.report.reduction import save_reduction, show_no_failure, show_reduction
     from gradcheck.suite import open_suites
     from gradcheck.suite.causes.reduction import reduce_failure
@@ -62,10 +61,6 @@ def command(
             if suite.size > 1:
                 raise InputError(f"{failure!r} matches {suite.size} ids. Name one, such as {task.ids[0]}")
             case, (pose,) = task.entry, task.poses
-            if not isinstance(case, Case):
-                raise InputError(
-                    "a training case cannot be reduced. `gradcheck run --reproducers` writes its script"
-                )
             record = suite.examine(task, pose)
             if len(suites) > 1:
                 print(f"In {suite.backend.mode} mode:")

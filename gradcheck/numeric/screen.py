@@ -143,9 +143,13 @@ class Screen(Sampler):
         return None
 
     def _measurements(self, probe: Probes, *, is_zero: bool) -> Iterator[Slopes]:
-        """Ever dearer ones. A gradient that vanishes as a whole may show over the ladder's long steps."""
+        """Ever dearer ones. Some zeros need the ladder's long steps.
+
+        A gradient may vanish as a whole, and a rounding out of sight may flatten short steps.
+        """
         is_all_zero = is_zero and not any(claims.any() for claims in self.findings.gradients.values())
-        if not (is_all_zero and self._effort is Effort.FULL and not self.function.is_costly):
+        is_blind = is_zero and self.function.interior is None and self._goes_on
+        if not (is_blind or (is_all_zero and self._effort is Effort.FULL and not self.function.is_costly)):
             yield from self.differences.glimpses(probe, finest=self._effort > Effort.LEAST)
         if self._goes_on:
             yield self.differences.climb(probe)[0]

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradcheck.numeric.function import Array, typical
-from gradcheck.numeric.precision import FLOAT32, Precision
+from gradcheck.numeric.precision import FLOAT32, FLOAT64, Precision
 from gradcheck.numeric.probes import Direction, Probes
 from gradcheck.numeric.projection import LARGEST_COTANGENT, Projection, root_sum_square
 from gradcheck.numeric.slopes import Slopes
@@ -166,9 +166,12 @@ def constant_outputs(size: Sizes, eps: float) -> Sizes:
     return ROUNDINGS * eps * size
 
 
-def own_stairs(projection: Projection) -> Array:
-    """How high the stairs may be that a function's own type leaves where terms of the size of 1 cancel."""
-    return ROUNDINGS * projection.function.eps * np.maximum(projection.sizes, 1)
+def own_stairs(projection: Projection, precision: Precision = FLOAT64) -> Array:
+    """How high the stairs may be that a function's own type leaves where terms of the size of 1 cancel.
+
+    It may round to the `precision` of its caller's arguments, whatever it is given.
+    """
+    return ROUNDINGS * max(projection.function.eps, precision.eps) * np.maximum(projection.sizes, 1)
 
 
 def beside_a_tie(width: float, precision: Precision) -> float:

@@ -16,7 +16,7 @@ from gradcheck.numeric.function import Array, Excuse
 from gradcheck.numeric.jumps import Jumps, steepest_rise
 from gradcheck.numeric.ladder import climb
 from gradcheck.numeric.noise import LARGEST_STEP
-from gradcheck.numeric.precision import FLOAT64
+from gradcheck.numeric.precision import FLOAT32, FLOAT64
 from gradcheck.numeric.probes import LOCAL_STEP, Probes, probe_along
 from gradcheck.numeric.projection import Projection, root_sum_square
 
@@ -48,7 +48,8 @@ def witnessed(differences: Differences, jumps: Jumps, finding: Finding) -> Findi
         if is_rounded and not _short_steps_refute(projection, probe, against, heights):
             return replace(finding, cause=Excuse("stairs"))
     if finding.claimed == 0 or has_jumps:
-        between = climb(projection, probe, tolerance.own_stairs(projection), stairs=False)[0]
+        own = min(precision, FLOAT32) if finding.claimed == 0 else FLOAT64
+        between = climb(projection, probe, tolerance.own_stairs(projection, own), stairs=False)[0]
         allowed = tolerance.first_look(between, precision)[0]
         if between.excess(claimed)[0] <= allowed < abs(finding.claimed - finding.expected) / 2:
             return replace(finding, cause=Excuse("stairs"))

@@ -14,8 +14,9 @@ from gradcheck.report.summary import does_not_run
 from gradcheck.result import Blame, Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.result import Condition as Asking
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
+from gradcheck.suite.causes.conditions import Condition, Kind, Trigger
 from gradcheck.suite.causes.grouping import Cause, causes_of
-from gradcheck.suite.records import Condition, Trigger, together
+from gradcheck.suite.records import together
 
 ONE_MODE, SEVERAL_MODES = 1, 2
 """The values of `format`."""
@@ -143,7 +144,7 @@ def _entry(record: Record) -> dict[str, Any]:
         "refusal": result.refusal,
         "why": record.why,
         "stated_cause": record.stated_cause,
-        "trigger": record.trigger and asdict(record.trigger),
+        "trigger": record.trigger and _trigger_entry(record.trigger),
         "rerun": record.rerun,
         "graph": record.graph,
         "mismatch": result.mismatch and _mismatch_entry(result.mismatch),
@@ -158,6 +159,18 @@ def _entry(record: Record) -> dict[str, Any]:
         "expected": record.expected,
         **{key: value for key, value in optional.items() if value},
     }
+
+
+def _trigger_entry(trigger: Trigger) -> dict[str, Any]:
+    conditions = {
+        key: list(map(_condition_entry, getattr(trigger, key))) for key in ("conditions", "untested")
+    }
+    return asdict(trigger) | conditions
+
+
+def _condition_entry(condition: Condition) -> dict[str, Any]:
+    kind = condition.kind.name.lower().replace("_", "-")
+    return asdict(condition) | {"kind": kind, "words": str(condition), "minor": condition.minor}
 
 
 def _mismatch_entry(mismatch: Mismatch) -> dict[str, Any]:
@@ -249,17 +262,24 @@ def _record(item: object) -> Record:
 
 
 def _trigger(entry: dict[str, Any]) -> Trigger:
-    conditions = [expect(it, dict, "a condition") for it in expect(entry["conditions"], list, "conditions")]
     return Trigger(
         tuple(expect(name, str, "an operator") for name in expect(entry["operators"], list, "operators")),
-        tuple(
-            Condition(
-                expect(it["words"], str, "words"), expect(it["value"], str, "value"), bool(it.get("minor"))
-            )
-            for it in conditions
-        ),
+        tuple(map(_condition, expect(entry["conditions"], list, "conditions"))),
         expect(entry["reason"], str, "reason"),
         bool(entry.get("emitted")),
+        tuple(map(_condition, expect(entry.get("untested", []), list, "untested"))),
+    )
+
+
+def _condition(item: object) -> Condition:
+    """One of a kind that this release does not know keeps its words, in which `{}` stands for its value."""
+    entry = expect(item, dict, "a condition")
+    words, value = (expect(entry[key], str, key) for key in ("words", "value"))
+    kind = Kind.__members__.get(str(entry.get("kind")).upper().replace("-", "_"))
+    if kind is None:
+        return Condition(Kind.MINOR_WORDS if entry.get("minor") else Kind.WORDS, words, value)
+    return Condition(
+        kind, expect(entry["subject"], str, "subject"), value, expect(entry["bound"], int, "bound")
     )
 
 

@@ -17,9 +17,9 @@ from gradcheck.report.reproduction import reproduction
 from gradcheck.report.summary import counted
 from gradcheck.report.text import printable, purpose, verdict
 from gradcheck.suite import Record, Suite
-from gradcheck.suite.causes.grouping import describe
 from gradcheck.suite.causes.question import Question
 from gradcheck.suite.causes.reduction import Reduction, as_case
+from gradcheck.suite.causes.titles import describe
 from gradcheck.suite.export_folder import file_names
 from gradcheck.suite.patterns import literal
 

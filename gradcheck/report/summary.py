@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from gradcheck.phrases import first_few
 from gradcheck.report.text import printable
 from gradcheck.suite import Record, Run
-from gradcheck.suite.causes.grouping import MOST_NAMED, Cause, causes_of, only_with_fed_weights
+from gradcheck.suite.causes.grouping import Cause, causes_of, only_with_fed_weights
+from gradcheck.suite.causes.titles import MOST_NAMED
 from gradcheck.suite.records import absent_operators
 
 CATEGORIES = (

@@ -42,7 +42,8 @@ from gradcheck.report.summary import (
 from gradcheck.report.text import details, printable, purpose, verdict
 from gradcheck.result import Result
 from gradcheck.suite import Record, Run, Skipped
-from gradcheck.suite.causes.grouping import Cause, shortened
+from gradcheck.suite.causes.grouping import Cause
+from gradcheck.suite.causes.titles import shortened
 
 if TYPE_CHECKING:
     from gradcheck.suite.config_writer import Refreshed

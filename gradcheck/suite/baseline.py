@@ -4,8 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from gradcheck.result import Result
-from gradcheck.suite.causes.grouping import causes_of, shortened
+from gradcheck.suite.causes.grouping import causes_of
 from gradcheck.suite.causes.symptoms import headline
+from gradcheck.suite.causes.titles import shortened
 from gradcheck.suite.config import Expectation
 from gradcheck.suite.patterns import IdIndex, literal
 from gradcheck.suite.records import Record, absent_operators

@@ -19,7 +19,8 @@ from gradcheck.catalog.strategies import cases, families
 from gradcheck.catalog.values import derive_seed
 from gradcheck.errors import InputError
 from gradcheck.result import Result
-from gradcheck.suite.causes.accepted import Accepted, Fault, measured
+from gradcheck.suite.causes.accepted import Accepted, measured
+from gradcheck.suite.causes.faults import Fault
 from gradcheck.suite.causes.reduction import Reduction, as_case, reduce_failure
 from gradcheck.suite.checks import CaseRunner
 from gradcheck.suite.config import DEFAULT_DTYPES, Config

@@ -7,29 +7,7 @@ from dataclasses import dataclass, field, replace
 from gradcheck.backends import Engine
 from gradcheck.backends.loading import UNKNOWN_VERSION
 from gradcheck.result import Result
-
-
-@dataclass(frozen=True)
-class Condition:
-    """Something about a case without which a failure goes away."""
-
-    words: str
-    """Such as `strides above 1` or `mode = {}`, where `{}` stands for the value."""
-    value: str = ""
-    minor: bool = False
-    """True of so many cases that it is named only where nothing else is, and never sets causes apart."""
-
-
-@dataclass(frozen=True)
-class Trigger:
-    """What is left of a failure when all that it does not need has been taken away."""
-
-    operators: tuple[str, ...]
-    conditions: tuple[Condition, ...]
-    reason: str
-    """How what is left fails."""
-    emitted: bool = False
-    """Whether the node is one of the gradient graph that the rules wrote."""
+from gradcheck.suite.causes.conditions import Trigger
 
 
 @dataclass(frozen=True)

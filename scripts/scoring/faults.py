@@ -12,9 +12,11 @@ from gradcheck.backends import Engine, open_backend
 from gradcheck.catalog import Case
 from gradcheck.report.reduction import question_text, save_reduction
 from gradcheck.suite import Record, Run, Suite
-from gradcheck.suite.causes.grouping import Cause, causes_of, filled
+from gradcheck.suite.causes.conditions import shared_conditions
+from gradcheck.suite.causes.grouping import Cause, causes_of
 from gradcheck.suite.causes.reduction import Reduction, reduce_failure
 from gradcheck.suite.causes.symptoms import is_slight, kind_of
+from gradcheck.suite.causes.titles import in_words
 
 WITNESSES = ("onnxruntime-noopt", "reference")
 """Engines that we did not write. One of them must get the reduced case right."""
@@ -87,7 +89,7 @@ def _shown(suite: Suite, cause: Cause, witnesses: list[Engine], folder: Path) ->
     if not script or not _reproduces(script, suite.config.python, reduction):
         return replace(unproved, doubt="No script shows it without gradcheck")
     trigger = reduction.trigger
-    needs = [filled(it.words, [it.value]) for it in trigger.conditions if reduction.finished]
+    needs = [in_words(forms) for forms in shared_conditions([trigger]) if reduction.finished]
     kind, case = kind_of(reduction.result), question_text(reduction.question)
     return Fault(kind, cause.ids, record.id, "", trigger.operators, needs, case, _finding(reduction))
 

@@ -7,8 +7,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from gradcheck.report.text import printable
-from gradcheck.suite.causes.grouping import shortened
 from gradcheck.suite.causes.symptoms import headline, signature
+from gradcheck.suite.causes.titles import shortened
 from scoring.columns import HEADINGS, OUTCOMES, TIMEOUT, Score, outcome_of
 from scoring.faults import Fault
 

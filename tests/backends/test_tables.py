@@ -164,3 +164,48 @@ def test_a_table_describes_its_engine_for_functions_too():
     x, backend = np.float32([0.5, 1.5]), table({"Sin": mx.sin})
     assert gradcheck(mx.exp, (x,), backend=backend, order=2)
     assert gradcheck(flat_sin, (x,), backend=backend, order=2, raise_exception=False).status == "fail"
+
+
+def test_a_row_may_change_the_lists_that_it_gets():
+    def row(x, axes, *, keepdims):
+        return mx.sum(x, axes.pop(), keepdims=bool(keepdims))
+
+    text = model("a = Constant<value = int64[1] {1}>() y = ReduceSum(x, a)")
+    assert check(table({"ReduceSum": row}), text, mode="forward")
+
+
+def test_a_row_that_returns_nothing_is_an_error():
+    assert check(table({"Sin": lambda x: None}), model("y = Sin(x)")).status == "error"
+
+
+def test_a_nan_tangent_is_laid_to_the_element_that_causes_it():
+    def elu(x):
+        return mx.where(x > 0, x, mx.exp(x) - 1) + 0 * mx.minimum(mx.exp(x), 1)
+
+    result = check(
+        table({"Elu": elu}),
+        model("y = Elu(x)"),
+        {"x": np.float32([[-8, 1, 2], [3, 100, -1]])},
+        mode="forward",
+    )
+    assert result.reason == "nan" and result.mismatch.index == (1, 1) and "1 of 6" in result.message
+
+
+def test_an_mlx_function_is_used_as_its_caller_uses_it():
+    from mlx import nn
+
+    def in_place(x, settings, factor):
+        x += 1
+        return mx.fast.rms_norm(x, None, settings["eps"]) * float(factor)
+
+    x, norm = mx.array([[1.0, 2], [3, 5], [0, -1.5]]), nn.BatchNorm(2)
+    assert gradcheck(in_place, (x, {"eps": 0.1}, 0.5))
+    assert gradcheck(lambda x: norm(x), (x,))
+    assert norm.running_mean.dtype == mx.float32 and not norm.running_mean.any()
+
+
+def test_the_chain_rule_is_not_accused_at_a_kink_out_of_sight():
+    def identity(x):
+        return mx.maximum(x, 0) - mx.maximum(-x, 0)
+
+    assert gradcheck(identity, (mx.array([0.0, 1]),), raise_exception=False).status == "inconclusive"

@@ -168,7 +168,7 @@ def test_a_fault_of_the_wiring_is_one_cause_in_all_operators(monkeypatch):
         run = suite.run()
         for records in (run.records, suite.reduced(run).records):
             (cause,) = causes_of(records)
-            assert cause.title.startswith("Sin and Tanh with one value returned twice")
+            assert "with one value as two outputs" in cause.title
 
 
 def test_every_operator_has_a_short_axis_and_each_wiring():

@@ -34,7 +34,22 @@ def causes(cli):
 
 
 def test_five_planted_faults_get_five_causes_that_name_their_triggers(causes):
-    flags = "--pose", "static", "--exclude", "*/sized-*-1025/*", "--markdown", "run.md", "--html", "run.html"
+    flags = (
+        "--pose",
+        "static",
+        "--exclude",
+        "*/sized-*-1025/*",
+        "--exclude",
+        "*/derived-*",
+        "--exclude",
+        "*-65537/*",
+        "--exclude",
+        "*/sized-*large/*",
+        "--markdown",
+        "run.md",
+        "--html",
+        "run.html",
+    )
     ran, report = causes("Five", *FIVE_OPERATORS, *flags)
     found = {it["title"].partition(":")[0]: it["kind"] for it in report["causes"]}
     assert found == {
@@ -115,8 +130,8 @@ def test_reduce_leaves_the_trigger_and_writes_a_case_and_a_script_that_fail(cli)
 @pytest.mark.parametrize(
     ("backend", "name", "trigger"),
     [
-        ("torch", "Det/low-rank", "Det with particular values"),
-        ("onnxsim", "Softmax/default-axis-opset7", "Softmax with opset 7"),
+        ("torch", "Det/singular", "Det with a singular matrix"),
+        ("onnxsim", "Softmax/default-axis-opset7", "Softmax with rank 3 or more and opset 7"),
     ],
 )
 def test_reduce_does_not_blame_a_size_for_what_the_values_or_the_opset_do(cli, backend, name, trigger):

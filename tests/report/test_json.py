@@ -8,6 +8,8 @@ from gradcheck.report import json as report
 from gradcheck.report.terminal import show_run
 from gradcheck.result import Mismatch, Result
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
+from gradcheck.suite.causes.conditions import Condition, Kind, Trigger
+from gradcheck.suite.causes.grouping import causes_of
 
 MISMATCH = Mismatch(
     "w", (1,), 2.0, 1e-6, math.inf, "a flipped sign", (2,), (math.nan, 2.0), (0, 1e-6), (1, math.inf)
@@ -85,3 +87,25 @@ def test_the_terminal_shows_a_backends_text_as_text(capsys):
     assert "1 skipped: needs a newer opset" in output
     assert "the gradients that engine 1.0 computes itself" in output
     assert "1 pass, 1 fail, 1 known, 1 skipped in 1.5 s. 1 not as expected." in output
+
+
+def with_trigger():
+    conditions = Condition(Kind.SETTING, "mode", "edge"), Condition(Kind.RANK_FROM, bound=3)
+    trigger = Trigger(("Pad",), conditions, "wrong-value", untested=(Condition(Kind.NO_INPUT, "axes"),))
+    result = Result("fail", "wrong-value", order=2, nested=True, condition="huge")
+    record = Record("Pad/a/float32", "Pad", "float32", result, False, trigger=trigger)
+    return Run(BackendInfo("engine", "1", "native"), (record,))
+
+
+def test_a_trigger_and_the_way_of_asking_survive_the_report(tmp_path):
+    (tmp_path / "run.json").write_text(report.render(with_trigger()))
+    assert report.load(tmp_path / "run.json") == with_trigger()
+
+
+def test_a_condition_that_was_stored_as_words_keeps_them(tmp_path):
+    document = json.loads(report.render(with_trigger()))
+    stored = {"words": "mode = {}", "value": "edge", "minor": False}
+    document["results"][0]["trigger"] = {"operators": ["Pad"], "conditions": [stored], "reason": "nan"}
+    (tmp_path / "run.json").write_text(json.dumps(document))
+    (cause,) = causes_of(report.load(tmp_path / "run.json").records)
+    assert cause.title.startswith("Pad with mode = edge:")

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from typing import Any
 
 from gradcheck.backends.tables.graph import Node
@@ -67,7 +68,8 @@ def _check_keywords(op: str, row: Row, attributes: Sequence[str]) -> None:
 
 def call_row(row: Row, node: Node, inputs: Sequence[Any], varies: Sequence[bool]) -> Sequence[Tensor]:
     """The results. A node with an input or a changed attribute that the row does not take is unsupported."""
-    parameters = _parameters(row)
+    parameters, node = _parameters(row), deepcopy(node)  # A row may change the lists that it gets.
+    inputs = [x if setting is None else setting for x, setting in zip(inputs, node.settings, strict=True)]
     if parameters is None:
         _refuse(node.changed)
         try:
@@ -79,6 +81,8 @@ def call_row(row: Row, node: Node, inputs: Sequence[Any], varies: Sequence[bool]
     else:
         arguments, keywords = _fitted(parameters, node, inputs)
         results = row(*arguments, **keywords, **({VARIES: list(varies)} if VARIES in parameters else {}))
+    if results is None:
+        raise TypeError(f"the row for {node.op} returns None")
     return results if isinstance(results, tuple | list) else [results]
 
 

@@ -28,6 +28,8 @@ def check_function(
     **options: Any,
 ) -> Result:
     """The verdict on a function's own derivatives, or on the `vjp` and `jvp` among the options."""
+    if table and order > 1 and not table.scope.nests:
+        raise InputError("`order=2` needs a table whose `vjp` nests")
     library = FrameworkLibrary(table.framework) if table else None
     flat = flat_function(fn, inputs, library=library, **options)
     with ExitStack() as stack:

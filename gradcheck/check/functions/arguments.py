@@ -58,6 +58,7 @@ class _Arguments:
         leaves = {path: x for own_leaves, _ in self.trees.values() for path, x in own_leaves.items()}
         self.library = library or library_of([*leaves.values(), *[fn] * is_module])
         self.fn = fn
+        self.library.borrow_function(fn)
         self.converters: dict[str, Callable[[Any], Any]] = {}
         self.state: Tensors | None = None
         """A module's tensors."""
@@ -66,6 +67,10 @@ class _Arguments:
             leaves |= self._from_torch(leaves, is_module)
         # Autograd follows tensors alone. With a derivative of its own, a function gets arrays for numbers.
         usable = {path: x for path, x in leaves.items() if own or not is_torch or home(x) == "torch"}
+        if self.library.has_autodiff and not (own or self.library.shows_operations):
+            # Beside arrays, a Python number is a setting, as it is for PyTorch.
+            numbers = {path for path, x in usable.items() if type(x) in (float, complex)}
+            usable = {path: x for path, x in usable.items() if path not in numbers} or usable
         self.tensors = {path: x for path, x in usable.items() if self.library.is_inexact(x)}
         arrays = (
             path

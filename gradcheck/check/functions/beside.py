@@ -33,9 +33,15 @@ class Beside:
         worst = fault.mismatch
         if fault.kink or len(fault.members) > 1:
             return bool(fault.kink) or worst.pattern == TIE
-        for claims in self.claims(cotangents, WITHIN_ROUNDING, 1):
-            error = abs(claims[worst.name].reshape(worst.shape)[worst.index] - worst.expected)
-            return bool(error < np.inf and not abs(worst.actual - worst.expected) <= _BETTER_BESIDE * error)
+        # In forward mode the fault may be none of the backward's.
+        here = self._backward.claims_at(self._flat.arrays, cotangents)
+        for beside in self.claims(cotangents, WITHIN_ROUNDING, 1) if here else ():
+            assert here is not None
+            at_it, error = (
+                abs(float(claims[worst.name].reshape(worst.shape)[worst.index]) - worst.expected)
+                for claims in (here, beside)
+            )
+            return bool(error < np.inf and not at_it <= _BETTER_BESIDE * error)
         return False
 
     def _point(self, power: float) -> Arrays:

@@ -1,7 +1,8 @@
 """An engine that is known only by its arrays, its `vjp` and its `jvp`, as a table knows it."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from gradcheck.numeric import Array
 
 
 class FrameworkLibrary(Library):
+    name = "the engine"
     has_strides = False
     has_autodiff = True
     repeats_outputs = True
@@ -25,7 +27,22 @@ class FrameworkLibrary(Library):
 
     def is_inexact(self, value: Any) -> bool:
         """Under its autodiff, an array's values may be out of reach."""
-        return "float" in str(getattr(value, "dtype", "")) or super().is_inexact(value)
+        dtype = str(getattr(value, "dtype", ""))
+        return "float" in dtype or "complex" in dtype or super().is_inexact(value)
+
+    @cached_property
+    def conjugates(self) -> bool:  # type: ignore[override]
+        """Engines differ in this. The gradient of i z tells."""
+        one = [self.make(np.ones(1, np.complex64))]
+        with suppress(Exception):  # It has no complex numbers.
+            return bool(
+                self.to_array(self.framework.derive("vjp", lambda z: [z * 1j], one, one)[1][0]).imag > 0
+            )
+        return False
+
+    def apart(self, tensors: Tensors) -> Tensors:
+        """Arrays that a function may write into, which autodiff still follows."""
+        return {name: x * 1 if hasattr(x, "__mul__") else x for name, x in tensors.items()}
 
     def to_array(self, tensor: Any) -> Array:
         is_plain = isinstance(tensor, np.ndarray | np.generic | float | complex | list)
@@ -55,29 +72,28 @@ class FrameworkLibrary(Library):
             """A cotangent is absent where its output is not used."""
             if not cotangents:
                 return dict.fromkeys(variables)
-            function = _on_lists(run, tensors, variables, list(cotangents))
+            function = self._on_lists(run, tensors, variables, list(cotangents))
             inputs = [tensors[name] for name in variables]
             found = self.framework.derive("vjp", function, inputs, list(cotangents.values()))[1]
             return dict(zip(variables, found, strict=True))
 
-        return run(tensors), back
+        return run(self.apart(tensors)), back
 
     def pushforward(self, run: Forward, tensors: Tensors, tangents: Tensors) -> tuple[Tensors, Tensors]:
         names: list[str] = []
-        function = _on_lists(run, tensors, list(tangents), names)
+        function = self._on_lists(run, tensors, list(tangents), names)
         inputs = [tensors[name] for name in tangents]
         outputs, moved = self.framework.derive("jvp", function, inputs, list(tangents.values()))
         return dict(zip(names, outputs, strict=True)), dict(zip(names, moved, strict=True))
 
+    def _on_lists(
+        self, run: Forward, tensors: Tensors, variables: Sequence[str], names: list[str]
+    ) -> Callable[..., list[Any]]:
+        """From the variables to the outputs in `names`. If that is empty, all are entered in it."""
 
-def _on_lists(
-    run: Forward, tensors: Tensors, variables: Sequence[str], names: list[str]
-) -> Callable[..., list[Any]]:
-    """A function from the variables to the outputs in `names`. If that is empty, all are entered in it."""
+        def function(*moved: Any) -> list[Any]:
+            outputs = run(self.apart(tensors | dict(zip(variables, moved, strict=True))))
+            names[:] = names or outputs
+            return [outputs[name] for name in names]
 
-    def function(*moved: Any) -> list[Any]:
-        outputs = run(tensors | dict(zip(variables, moved, strict=True)))
-        names[:] = names or outputs
-        return [outputs[name] for name in names]
-
-    return function
+        return function

@@ -24,11 +24,11 @@ class Jax(FrameworkLibrary):
     """What JAX offers beyond a table's engine: its traces, its devices, and a backward that can run again."""
 
     name = "JAX"
-    conjugates = True
+    shows_operations = True
 
     def __init__(self, linearize: bool = False) -> None:
         super().__init__(Framework.of(jax_autodiff))
-        self._linearize = linearize
+        self._linearize, self.conjugates = linearize, True
 
     is_tensor, is_inexact = Library.is_tensor, Library.is_inexact
 
@@ -40,6 +40,9 @@ class Jax(FrameworkLibrary):
         return jax.device_put(
             np.array(array), like.sharding if is_placed and like.shape == array.shape else None
         )
+
+    def apart(self, tensors: Tensors) -> Tensors:
+        return tensors
 
     def in_float64(self) -> AbstractContextManager[object]:
         return jax.enable_x64(True)

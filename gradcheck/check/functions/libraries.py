@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.backends.tables.framework import Framework
 from gradcheck.backends.values import to_value
 from gradcheck.check.functions.programs import Program, Survey
 from gradcheck.check.functions.trees import holds_numbers
@@ -31,6 +30,8 @@ class Library:
     """Whether complex cotangents and gradients are the conjugates of PyTorch's."""
     has_strides = True
     has_autodiff = False
+    shows_operations = False
+    """Whether `watch` can give a program."""
     repeats_outputs = False
     """Whether a derivative rule computes the outputs anew, so that they may differ from the function's."""
 
@@ -98,6 +99,9 @@ class Library:
             name: x if id(x) in self._borrowed else self.make(self.to_array(x), x)
             for name, x in tensors.items()
         }
+
+    def borrow_function(self, fn: Any) -> None:
+        """Take note of the modules that a function is or holds, if `watch` does not find them."""
 
     def reset(self) -> None:
         """Before each call: undo what earlier ones have left in the caller's modules."""
@@ -205,10 +209,9 @@ def library_of(values: Iterable[Any]) -> Library:
 
         return Jax()
     if "mlx" in homes:
-        from gradcheck.backends.adapters.frameworks import mlx_autodiff
-        from gradcheck.check.functions.framework_library import FrameworkLibrary
+        from gradcheck.check.functions.mlx_library import Mlx
 
-        return FrameworkLibrary(Framework.of(mlx_autodiff))
+        return Mlx()
     return Library()
 
 

@@ -30,6 +30,7 @@ from gradcheck.numeric import (
     Accepted,
     Array,
     Effort,
+    Excuse,
     Function,
     Precision,
     State,
@@ -263,6 +264,10 @@ class FunctionSubject(Subject):
             )
         is_precise = self.flat.reference or (unclear and function.inside)
         fault = comparison.fault if is_here and answer.only is None else None
+        at_a_kink = bool(fault and self._beside.shows_a_kink(fault, self.cotangents))
+        if fault and at_a_kink and self._is_an_unseen_chain and np.isfinite(fault.mismatch.actual):
+            comparison = replace(comparison, fault=None, doubt=replace(fault, cause=Excuse("undeclared")))
+            at_a_kink = False
         evidence = Evidence(
             gradients=comparison,
             coarser={
@@ -273,7 +278,7 @@ class FunctionSubject(Subject):
             may_be_empty=self._manner.may_be_empty,
             outputs_against="reference" if self.flat.reference else "oracle",
             arguments=["rtol"] if is_precise else ["rtol", "reference"],
-            at_unseen_kink=bool(fault and self._beside.shows_a_kink(fault, self.cotangents)),
+            at_unseen_kink=at_a_kink,
         )
         unasked = real_parts(
             {x: self.flat.arrays[x] for x in (*sorted(self.flat.unmarked), *(self.backward.left_out or ()))}
@@ -282,6 +287,12 @@ class FunctionSubject(Subject):
             {name: x.size for name, x in unasked.items()}, State.UNASKED
         )
         return evidence.leaving_out(self._cut, State.UNTRACED)
+
+    @property
+    def _is_an_unseen_chain(self) -> bool:
+        """Whether the claims come of the chain rule, through operations that the library never shows."""
+        library = self.flat.library
+        return library.has_autodiff and not (library.shows_operations or self.flat.vjp or self.flat.jvp)
 
     @cached_property
     def _cut(self) -> Mapping[str, int]:

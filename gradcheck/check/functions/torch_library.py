@@ -22,7 +22,7 @@ class Torch(Library):
     """Autograd is asked about the caller's own tensors, with their hooks, strides and history."""
 
     name = "PyTorch"
-    has_autodiff = True
+    has_autodiff = shows_operations = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """Judging a model node by node, to find the one at fault."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -14,6 +14,7 @@ from gradcheck.check.answers import REFUSALS, read_answer, weigh_gradients
 from gradcheck.check.calls import ask
 from gradcheck.check.evidence import Culprit, Evidence, NodeEvidence
 from gradcheck.check.leaves import leaves
+from gradcheck.check.locate.search import calls_of, node_at_fault
 from gradcheck.check.pieces import UntypedError, blamed, excerpt, excerpt_of, exposing, inside, label
 from gradcheck.check.problem import Problem, Values
 from gradcheck.check.subject import Answer, Arrays
@@ -21,7 +22,7 @@ from gradcheck.check.verdict import accuses, decide, supports
 from gradcheck.errors import InputError
 from gradcheck.numeric import Array, Comparison, Discrepancy, tolerance
 from gradcheck.numeric.precision import FLOAT64, KINK_RADIUS
-from gradcheck.oracle import Call, Evaluator, near_kink, tensors_of
+from gradcheck.oracle import Call, near_kink, tensors_of
 from gradcheck.progress import counted
 from gradcheck.protos import copy_of, describe
 from gradcheck.result import Result
@@ -57,8 +58,8 @@ class Nodes:
         alone: Callable[[Problem], Evidence],
     ) -> None:
         self.problem, self.engine, self.model, self.wrt, self._alone = problem, engine, model, wrt, alone
-        trace = Evaluator(problem.model, rounded=True).trace(problem.inputs, wrt, problem.of, keep=True)
-        self._all = [call for call in reversed(trace.calls) if call.flowing and call.varying]
+        calls = calls_of(problem.model, problem.inputs, wrt, problem.of)
+        self._all = [call for call in reversed(calls) if call.flowing and call.varying]
         self._top = [call for call in self._all if not call.scope]
 
     def search(self, compared: Problem, answer: Answer, whole: Evidence, deep: bool) -> NodeEvidence:
@@ -125,7 +126,7 @@ class Nodes:
             link = links[name]()
             found[name] = evidence = weigh_gradients(link, read_answer(link, {}, gradients, [name]), [name])
             if accuses(evidence):
-                culprit = next(filter(None, (self._culprit(call)[0] for call in readers[name])), None)
+                culprit = self._culprit(readers[name])[0]
                 return NodeEvidence(culprit or Culprit(readers[name][0].step.proto, decide(evidence), False))
         counts = {
             leaf: it
@@ -141,13 +142,7 @@ class Nodes:
         """Run each node as a model of its own. Gives the first that fails, and whether all have passed."""
         if len(self._all) == 1 and len(self.model.graph.node) == 1 and not self._all[0].step.proto.domain:
             return None, False  # It has just been run alone, and there is no other node to confuse it with.
-        complete = True
-        for call in counted("checking each node alone, node", self._top):
-            culprit, passed = self._culprit(call)
-            if culprit:
-                return culprit, False
-            complete &= passed
-        return None, complete
+        return self._culprit(counted("checking each node alone, node", self._top))
 
     def _are_alike(self, mine: Arrays, watched: Values) -> bool:
         """Whether watching the nodes left the gradients under test as they were."""
@@ -164,27 +159,29 @@ class Nodes:
                 return False
         return True
 
-    def _culprit(self, call: Call) -> tuple[Culprit | None, bool]:
-        """The innermost node of a call that fails alone, and whether the call passes."""
-        try:
-            piece, feeds = excerpt_of(self.model, call, call.varying)
-            problem = Problem(
-                piece,
-                feeds,
-                call.varying,
-                self.problem.seed,
-                may_be_empty=True,
-                accepted=self.problem.accepted,
-            )
-            evidence = self._alone(problem)
-        except (InputError, UntypedError):
-            return None, False
-        if not accuses(evidence):
-            return None, supports(evidence)
-        for inner in call.children(self._all):
-            if culprit := self._culprit(inner)[0]:
-                return replace(culprit, within=(*culprit.within, call.step.proto)), False
-        return Culprit(call.step.proto, decide(evidence), True, alone=problem), False
+    def _culprit(self, suspects: Iterable[Call]) -> tuple[Culprit | None, bool]:
+        """The innermost node of the first suspect that fails alone, and whether they all pass."""
+        accused: list[tuple[Problem, Evidence]] = []
+        passes = []
+
+        def fails(call: Call) -> bool:
+            try:
+                piece, feeds = excerpt_of(self.model, call, call.varying)
+                seed, accepted = self.problem.seed, self.problem.accepted
+                problem = Problem(piece, feeds, call.varying, seed, may_be_empty=True, accepted=accepted)
+                evidence = self._alone(problem)
+            except (InputError, UntypedError):
+                passes.append(False)
+                return False
+            passes.append(supports(evidence))
+            if accuses(evidence):
+                accused.append((problem, evidence))
+            return accuses(evidence)
+
+        if not (found := node_at_fault(suspects, self._all, fails)):
+            return None, all(passes)
+        (node, *within), (problem, evidence) = (call.step.proto for call in found), accused[-1]
+        return Culprit(node, decide(evidence), True, tuple(within), problem), False
 
     def _readers(self) -> Iterator[tuple[str, list[Call]]]:
         """Each value with the nodes that read it, as soon as the backward pass has been through them all."""

@@ -1,40 +1,17 @@
 """Whether a new failure has the cause of one that a config expects, or that ships as known."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from gradcheck.catalog import Case
 from gradcheck.result import Result
-from gradcheck.suite.causes.conditions import POSES
+from gradcheck.suite.causes.faults import Fault
 from gradcheck.suite.causes.reduction import reduce_failure
 from gradcheck.suite.causes.symptoms import Symptom
-from gradcheck.suite.records import Condition, Record, Trigger
+from gradcheck.suite.records import Record
 from gradcheck.suite.runner import Suite
 
 SECONDS_EACH = 10.0
 """For measuring one trigger. It takes a fraction of a second unless the backend hangs."""
-
-
-@dataclass(frozen=True)
-class Fault:
-    """A failure, and its trigger if that could be measured."""
-
-    result: Result
-    trigger: Trigger | None = None
-
-    def explains(self, other: "Fault") -> bool:
-        """Whether the other goes wrong in the same way, and needs all that this one needs."""
-        symptom = Symptom.of(self.result)
-        if symptom and symptom.signature:
-            return symptom == Symptom.of(other.result)
-        mine, theirs = self.trigger, other.trigger
-        if not (mine and theirs) or (self.result.reason == "imprecise") > (
-            other.result.reason == "imprecise"
-        ):
-            return False
-        return (mine.operators, mine.reason) == (theirs.operators, theirs.reason) and _needs(mine) <= _needs(
-            theirs
-        )
 
 
 def measured(suite: Suite, case: Case, dtype: str, pose: str, result: Result, seed: int) -> Fault:
@@ -59,8 +36,11 @@ class Accepted:
         for op in operators:
             if op not in self._faults:
                 self._faults[op] = list(self._measure(op))
-            if found := next((record for record, it in self._faults[op] if it.explains(fault)), None):
-                return found
+            for record, accepted in self._faults[op]:
+                # An accepted loss of digits excuses no plain error.
+                is_worse = accepted.result.reason == "imprecise" != fault.result.reason
+                if accepted.explains(fault) and not is_worse:
+                    return record
         return None
 
     def _measure(self, op: str) -> Iterator[tuple[Record, Fault]]:
@@ -75,12 +55,3 @@ class Accepted:
                         record,
                         measured(suite, task.entry, task.dtype, pose, record.result, suite.config.seed),
                     )
-
-
-def _needs(trigger: Trigger) -> set[Condition]:
-    """A choice such as `mode = edge` is a cause of its own, and a number such as `alpha = 2` is not."""
-    return {
-        it if it.value[:1].isalpha() else Condition(it.words)
-        for it in trigger.conditions
-        if not it.minor and it != POSES["only"]
-    }

@@ -1,22 +1,25 @@
 """Sorting the failures of a run into causes. It needs only the records, so it serves any report."""
 
-import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 
 from gradcheck.catalog import STATIC
 from gradcheck.catalog.case import BEYOND, pose_kind
-from gradcheck.phrases import without_middle
-from gradcheck.suite.causes import conditions as named
-from gradcheck.suite.causes.symptoms import KINDS, Kind, Symptom, headline, kind_of, reason_of
-from gradcheck.suite.records import Condition, Record, Trigger
-
-MOST_NAMED = 4
-"""Operators, or values of one attribute, in a title. More would not fit its line."""
-
-MAX_HEADLINE = 200
-"""Characters of an exception in a title: two lines of a terminal."""
+from gradcheck.suite.causes.conditions import (
+    FED,
+    PLAIN_DTYPE,
+    POSES,
+    WIRINGS,
+    Condition,
+    Kind,
+    Trigger,
+    shared_conditions,
+)
+from gradcheck.suite.causes.faults import Fault
+from gradcheck.suite.causes.symptoms import HARMS, Harm, Symptom, headline, kind_of, reason_of
+from gradcheck.suite.causes.titles import MOST_NAMED, describe, shortened
+from gradcheck.suite.records import Record
 
 _REASONS = {
     "nan": "the gradient is not finite",
@@ -31,7 +34,7 @@ _REASONS = {
 
 @dataclass(frozen=True)
 class Cause:
-    kind: Kind
+    kind: Harm
     title: str
     records: tuple[Record, ...]
     example: Record
@@ -52,23 +55,24 @@ class _Failure:
     trigger: Trigger
     """Measured by reducing it, or else as far as its other poses and dtypes show."""
 
-    @property
-    def major(self) -> list[Condition]:
-        return [condition for condition in self.trigger.conditions if not condition.minor]
-
 
 def causes_of(records: Sequence[Record]) -> list[Cause]:
     """Worst kind first, and then by size. Every `fail` and `error` is in exactly one."""
     passed = {record.id for record in records if record.result}
-    groups: dict[Hashable, list[_Failure]] = defaultdict(list)
+    alike: dict[Hashable, list[_Failure]] = defaultdict(list)
     for record in records:
         if symptom := Symptom.of(record.result):
-            trigger = record.trigger or _by_contrast(record, passed)
-            failure = _Failure(record, _by_wiring(record, trigger, passed) or trigger)
-            groups[record.expected, _key(failure, symptom)].append(failure)
+            failure = _Failure(record, record.trigger or _by_contrast(record, symptom, passed))
+            stated = record.stated_cause and (record.result.status, record.stated_cause)
+            alike[record.expected, stated or (symptom, failure.trigger, bool(record.trigger))].append(failure)
     order = {record.id: place for place, record in enumerate(records)}
-    causes = [_cause(sorted(it, key=lambda f: order[f.record.id])) for it in _joined(groups.values())]
-    return sorted(causes, key=lambda it: (KINDS.index(it.kind), -len(it.records), it.title.casefold()))
+    causes = [
+        _cause(sorted(failures, key=lambda failure: order[failure.record.id]))
+        for failures in _joined(list(alike.values()))
+    ]
+    return sorted(
+        causes, key=lambda cause: (HARMS.index(cause.kind), -len(cause.records), cause.title.casefold())
+    )
 
 
 def only_with_fed_weights(records: Sequence[Record]) -> list[Record]:
@@ -80,33 +84,14 @@ def only_with_fed_weights(records: Sequence[Record]) -> list[Record]:
         if record.result.status in ("fail", "error", "unsupported")
         and (
             _passes_with_stored_weights(record, passed)
-            or (record.trigger and named.FED in record.trigger.conditions)
+            or (record.trigger and FED in record.trigger.conditions)
         )
     ]
 
 
 def plainness(record: Record) -> tuple[bool, bool]:
     """Sorts the static pose and the plain dtype first."""
-    return _parts(record)[1] != STATIC, record.dtype != named.PLAIN_DTYPE
-
-
-def describe(triggers: Sequence[Trigger]) -> str:
-    """`Conv and MaxPool with strides above 1`: their operators, and the conditions that they share."""
-    counts = Counter(" + ".join(trigger.operators[:MOST_NAMED]) + _more(trigger) for trigger in triggers)
-    names = [name for name, _ in counts.most_common()]
-    if len(names) > MOST_NAMED:
-        names[MOST_NAMED - 1 :] = [f"{len(names) - MOST_NAMED + 1} more operators"]
-    values: dict[str, list[str]] = defaultdict(list)
-    for trigger in triggers:
-        for words, value in {it.words: it.value for it in trigger.conditions}.items():
-            values[words].append(value)
-    shared = [filled(words, found) for words, found in values.items() if len(found) == len(triggers)]
-    where = ", in gradcheck's gradient graphs" if all(trigger.emitted for trigger in triggers) else ""
-    return _listed(names) + (f" with {_listed(shared)}" if shared else "") + where
-
-
-def _more(trigger: Trigger) -> str:
-    return " + ..." if len(trigger.operators) > MOST_NAMED else ""
+    return _parts(record)[1] != STATIC, record.dtype != PLAIN_DTYPE
 
 
 def _parts(record: Record) -> tuple[str, str]:
@@ -121,78 +106,55 @@ def _passes_with_stored_weights(record: Record, passed: set[str]) -> bool:
     return pose_kind(pose) != BEYOND and f"{case}/{record.dtype}/weights" in passed
 
 
-def _by_wiring(record: Record, trigger: Trigger, passed: set[str]) -> Trigger | None:
-    """If the operator passes between other nodes, those around it are the cause, in every such operator."""
-    name = record.id.split("/")[1]
-    others = (record.id.replace(f"/{name}/", f"/{other}/", 1) for other in named.WIRINGS)
-    if name in named.WIRINGS and record.op in trigger.operators and not passed.isdisjoint(others):
-        return replace(trigger, operators=(record.op,), conditions=(named.WIRINGS[name],))
-    return None
-
-
-def _by_contrast(record: Record, passed: set[str]) -> Trigger:
+def _by_contrast(record: Record, symptom: Symptom, passed: set[str]) -> Trigger:
     result, (case, pose) = record.result, _parts(record)
-    found = []
-    if result.second_run:
-        found.append(named.SECOND_RUNS[result.second_run])
-    else:
-        if pose != STATIC and f"{case}/{record.dtype}" in passed and pose_kind(pose) in named.POSES:
-            found.append(named.POSES[pose_kind(pose)])
+    found = list(symptom.asked)
+    if not result.second_run:
+        if pose != STATIC and f"{case}/{record.dtype}" in passed and pose_kind(pose) in POSES:
+            found.append(POSES[pose_kind(pose)])
         elif _passes_with_stored_weights(record, passed):
-            found.append(named.FED)
-        if record.id.replace(f"{case}/{record.dtype}", f"{case}/{named.PLAIN_DTYPE}", 1) in passed:
-            found.append(Condition(named.IN_DTYPE, record.dtype))
+            found.append(FED)
+        if record.id.replace(f"{case}/{record.dtype}", f"{case}/{PLAIN_DTYPE}", 1) in passed:
+            found.append(Condition(Kind.DTYPE, value=record.dtype))
+    name = case.partition("/")[2]
+    if name in WIRINGS and any(record.id.replace(name, other, 1) in passed for other in WIRINGS):
+        return Trigger((record.op,), (*found, WIRINGS[name]), reason_of(result))
     operator, emitted = (result.blame.operator, result.blame.emitted) if result.blame else (record.op, False)
     return Trigger((operator,), tuple(found), reason_of(result), emitted)
 
 
-def _key(failure: _Failure, symptom: Symptom) -> Hashable:
-    record, trigger = failure.record, failure.trigger
-    if record.stated_cause:
-        return record.result.status, record.stated_cause
-    if symptom.reason == "exception":
-        return symptom
-    return trigger.reason, trigger.operators, _classes(failure), bool(record.trigger or failure.major)
+def _joined(groups: list[list[_Failure]]) -> list[list[_Failure]]:
+    """The most general come first, and each group joins the first cause in which one explains it.
 
-
-def _classes(failure: _Failure) -> frozenset[tuple[str, object]]:
-    """The conditions, with as much of each value as tells two causes apart within one operator."""
-
-    def part(it: Condition) -> object:
-        if it.words in named.SIZES and it.value.isdecimal():
-            return round(math.log2(int(it.value) + 1))
-        return it.value if it.words == named.IN_DTYPE else None
-
-    return frozenset((it.words, part(it)) for it in failure.major)
-
-
-def _joined(groups: Iterable[list[_Failure]]) -> list[list[_Failure]]:
-    joined: list[list[_Failure]] = []
-    for group in groups:
-        if alike := next((other for other in joined if _share_a_cause(other, group)), None):
-            alike += group
+    A failure that needs two triggers at once would otherwise make one cause of both.
+    """
+    causes: list[list[list[_Failure]]] = []
+    for group in sorted(groups, key=lambda group: _specificity(group[0].trigger)):
+        for cause in causes:
+            if any(_explains(member[0], group[0]) for member in cause):
+                cause.append(group)
+                break
         else:
-            joined.append(group)
-    return joined
+            causes.append([group])
+    return [[failure for group in cause for failure in group] for cause in causes]
 
 
-def _share_a_cause(one: list[_Failure], other: list[_Failure]) -> bool:
-    """The same conditions in other operators, or other messages under one operator's same conditions."""
-    a, b = one[0], other[0]
-    if a.record.stated_cause or b.record.stated_cause or a.record.expected != b.record.expected:
+def _specificity(trigger: Trigger) -> tuple[bool, int, int]:
+    return not trigger.needs, len(trigger.needs), len(trigger.operators)
+
+
+def _explains(one: _Failure, other: _Failure) -> bool:
+    """A stated cause stands as it is. A failure that was not reduced is known to need nothing."""
+    a, b = one.record, other.record
+    if a.stated_cause or b.stated_cause or a.expected != b.expected:
         return False
-    if not a.major or a.trigger.reason != b.trigger.reason or _classes(a) != _classes(b):
-        return False
-    if a.trigger.reason == "exception":
-        return len({(it.trigger.operators, _classes(it)) for it in (*one, *other)}) == 1
-    # One name may stand for unrelated attributes, as `mode` does, so some value must be shared too.
-    mine, theirs = ({it for failure in group for it in failure.major} for group in (one, other))
-    return {it.words for it in mine if " = " in it.words} <= {it.words for it in mine & theirs}
+    is_measured = bool(one.trigger.needs) or bool(a.trigger) == bool(b.trigger)
+    return Fault(a.result, one.trigger if is_measured else None).explains(Fault(b.result, other.trigger))
 
 
 def _cause(failures: list[_Failure]) -> Cause:
     records = tuple(failure.record for failure in failures)
-    kind = min((kind_of(record.result) for record in records), key=KINDS.index)
+    kind = min((kind_of(record.result) for record in records), key=HARMS.index)
     common = Counter(record.op for record in records)
     example = min(
         (record for record in records if kind_of(record.result) == kind),
@@ -202,46 +164,35 @@ def _cause(failures: list[_Failure]) -> Cause:
 
 
 def _title(failures: list[_Failure], example: Record) -> str:
-    measured = [failure for failure in failures if failure.record.trigger]
+    measured = [failure.trigger for failure in failures if failure.record.trigger]
     triggers = [failure.trigger for failure in failures]
-    subject, reason = describe(triggers), triggers[0].reason
-    if reason == "exception":
-        by_conditions: Mapping[Hashable, list[Trigger]] = defaultdict(list)
-        for failure in failures:
-            by_conditions[_classes(failure)].append(failure.trigger)
-        shared = frozenset.intersection(*map(_classes, failures))
-        if not shared and len(by_conditions) < MOST_NAMED and len(measured) == len(failures):
-            subject = "; ".join(map(describe, by_conditions.values()))
-        elif not shared and measured and frozenset.intersection(*map(_classes, measured)):
-            rest = len(failures) - len(measured)
-            subject = f"{describe([it.trigger for it in measured])}, and {rest:,} not reduced"
+    if triggers[0].reason == "exception":
+        subject = _raisers(triggers, measured)
         return f"{subject}: {shortened(headline(example.result)) or 'an exception'}"
-    if not measured and not failures[0].major:
-        subject += " (not reduced)"
-    patterns = {it.record.result.mismatch and it.record.result.mismatch.pattern for it in failures}
-    symptom = _REASONS.get(reason) or (patterns.pop() if len(patterns) == 1 else None)
-    if all(it.record.result.reason == "imprecise" for it in failures):
+    subject = describe(triggers) + ("" if measured or triggers[0].needs else " (not reduced)")
+    reasons = {trigger.reason for trigger in triggers}
+    mismatches = [failure.record.result.mismatch for failure in failures]
+    patterns = {mismatch.pattern if mismatch else None for mismatch in mismatches}
+    symptom = _REASONS.get(reasons.pop()) if len(reasons) == 1 else None
+    symptom = symptom or (patterns.pop() if len(patterns) == 1 else None)
+    if all(failure.record.result.reason == "imprecise" for failure in failures):
         symptom = "too few digits are right"
     return f"{subject}: {symptom}" if symptom else subject
 
 
-def shortened(line: str) -> str:
-    return without_middle(line, MAX_HEADLINE)
+def _raisers(triggers: list[Trigger], measured: list[Trigger]) -> str:
+    """One message may have a few triggers."""
+    by_needs: dict[Hashable, list[Trigger]] = defaultdict(list)
+    for trigger in triggers:
+        by_needs[frozenset(trigger.needs)].append(trigger)
+    if _have_a_need(triggers):
+        return describe(triggers)
+    if len(by_needs) < MOST_NAMED and len(measured) == len(triggers):
+        return "; ".join(map(describe, by_needs.values()))
+    if _have_a_need(measured):
+        return f"{describe(measured)}, and {len(triggers) - len(measured):,} not reduced"
+    return describe(triggers)
 
 
-def filled(words: str, values: Iterable[str]) -> str:
-    """A condition in words, with the values that it takes in some failures."""
-    distinct = list(dict.fromkeys(values))
-    if all(value.isdecimal() for value in distinct):
-        distinct.sort(key=int)
-        if words in named.SIZES:
-            return words.replace("{}", f"{int(distinct[0]):,}")
-        if len(distinct) >= MOST_NAMED:
-            return words.replace("{}", f"{distinct[0]} to {distinct[-1]}")
-    if len(distinct) >= MOST_NAMED:
-        distinct[MOST_NAMED - 2 :] = ["others"]
-    return words.replace("{}", _listed(distinct, "or"))
-
-
-def _listed(items: Sequence[str], word: str = "and") -> str:
-    return f"{', '.join(items[:-1])} {word} {items[-1]}" if len(items) > 1 else "".join(items)
+def _have_a_need(triggers: list[Trigger]) -> bool:
+    return any(not forms[0].minor for forms in shared_conditions(triggers))

@@ -1,6 +1,6 @@
 """What a backend is asked, as a value that can be edited and asked again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -9,13 +9,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.backends import Engine
+from gradcheck.backends.tables.signatures import input_names, is_setting
 from gradcheck.catalog import STATIC, Case, Tensor, case_id, instantiate
 from gradcheck.catalog.case import BEYOND
+from gradcheck.catalog.training import TrainingCase
 from gradcheck.catalog.values import Array
 from gradcheck.check import Expected, ModelSubject, Problem, examine
 from gradcheck.check.answers import REFUSALS, open_shape, weigh_outputs
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.leaves import leaves
+from gradcheck.check.training import TrainingCheck
 from gradcheck.check.trial import Trial
 from gradcheck.check.verdict import decide
 from gradcheck.numeric import is_float
@@ -24,6 +27,7 @@ from gradcheck.protos import (
     GradientGraph,
     copy_of,
     discard,
+    find_schema,
     namer,
     opsets_of,
     output_names,
@@ -31,7 +35,14 @@ from gradcheck.protos import (
     used_names,
 )
 from gradcheck.result import Result
+from gradcheck.suite.causes.conditions import Condition
 from gradcheck.suite.checks import CaseCheck
+
+_STEP = 1e-7
+"""Over this, a slope moves an output far more, and curvature far less, than its power 1.5."""
+
+STAND_IN = "any operator"
+"""The `doc_string` of a plain node that has taken the place of another."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +66,8 @@ class Question:
     """The outputs that are no floats, and are cast to be compared."""
     redrawn: bool = False
     """Whether inputs are drawn where the origin draws them, as a second run needs."""
+    order: int = 1
+    """2 asks for the engine's own second derivative."""
     optional: frozenset[str] = frozenset()
     """The inputs whose gradients an engine need not have."""
 
@@ -73,6 +86,15 @@ class Question:
             stored=frozenset(case.weights if pose == "weights" else ()),
             optional=frozenset(case.optional(pose)),
         ).about(instance.model, instance.inputs, case.scored(pose, native))
+
+    @classmethod
+    def of_training(cls, case: TrainingCase, dtype: str, seed: int) -> "Question":
+        """The gradient of the loss in the first step."""
+        problem = TrainingCheck(*case.instantiate(dtype, seed), seed).first_loss()
+        origin = Case(case.op, case.name, {}, (), opset=case.opset)
+        return cls(origin, dtype, seed, problem.model, {}, ()).about(
+            problem.model, problem.inputs, tuple(problem.wrt)
+        )
 
     def about(self, model: onnx.ModelProto, feeds: Mapping[str, Array], wrt: tuple[str, ...]) -> "Question":
         """Another model, in this pose."""
@@ -112,6 +134,40 @@ class Question:
         return list(self.model.graph.node)
 
     @property
+    def subjects(self) -> dict[int, onnx.NodeProto]:
+        """The nodes whose operators matter, by position. Beside others, an Identity only repeats a value."""
+        nodes = dict(enumerate(self.nodes))
+        idle = ("Constant", "Identity") if len(nodes) > 1 else ()
+        return {
+            at: node for at, node in nodes.items() if node.op_type not in idle and node.doc_string != STAND_IN
+        }
+
+    @property
+    def floats(self) -> dict[str, Array]:
+        """The inputs that hold data."""
+        settings = self.settings
+        return {x: value for x, value in self.inputs.items() if is_float(value.dtype) and x not in settings}
+
+    @property
+    def settings(self) -> dict[str, str]:
+        """The values that say how a node computes, such as axes, each with its name in the specification."""
+        return {
+            name: input_names(node.op_type)[position]
+            for node in self.nodes
+            for position, name in enumerate(node.input)
+            if name in self.values and not node.domain and is_setting(node.op_type, position)
+        }
+
+    def formal_name(self, name: str) -> str:
+        """What the specification of the first operator that reads a value calls it."""
+        for node in self.subjects.values():
+            schema = find_schema(node.op_type, self.opset, node.domain)
+            if schema and name in node.input[: len(schema.inputs)]:
+                formal = schema.inputs[list(node.input).index(name)]
+                return name if formal.option == formal.option.Variadic else formal.name
+        return name
+
+    @property
     def opset(self) -> int:
         return opsets_of(self.model).get("", self.origin.opset)
 
@@ -149,7 +205,7 @@ class Question:
             dtypes=(self.dtype,),
             pose_kinds=() if self.pose == STATIC else (self.pose,),
             stored=tuple(name for name in self.inputs if name in self.stored),
-            tags=self.origin.tags & {"kink"},
+            tags=self.origin.tags & {"kink"} | ({"second-order"} if self.order > 1 else set()),
             imports=self.origin.imports,
         )
 
@@ -176,6 +232,18 @@ class Question:
         outputs = leaves(self.check.problem.outputs).values() if self.check else ()
         return self.check is not None and all(np.isfinite(y).all() for y in outputs)
 
+    @cached_property
+    def is_trivial(self) -> bool:
+        """Whether its gradient is zero, or its output is its one input. A pass then says little."""
+        assert self.check is not None
+        function, inputs = self.check.problem.function, list(self.floats.values())
+        outputs = list(function.outputs.values())
+        if len(inputs) == len(outputs) == 1 and np.array_equal(outputs[0].ravel(), inputs[0].ravel()):
+            return True
+        moved = {name: (x + _STEP * np.cos(np.arange(x.size)))[None] for name, x in function.flat.items()}
+        pairs = zip(outputs, function.evaluate(function.batch(moved)), strict=True)
+        return bool(self.wrt) and all(np.allclose(y, near[0], 0, _STEP**1.5) for y, near in pairs)
+
     def ask(self, engine: Engine, *, in_full: bool = False) -> Result:
         """`in_full` asks as the suite does: with the search for the node at fault, and with a second run."""
         check = self.check
@@ -183,7 +251,9 @@ class Question:
         if in_full or isinstance(check, ForwardCheck):
             return check.examine(self.pose, engine)
         model, optional = check.model(self.pose), self.case.optional(self.pose)
-        return examine(ModelSubject(check.problem, engine, model, locate=False, optional=optional))
+        return examine(
+            ModelSubject(check.problem, engine, model, locate=False, optional=optional), self.order
+        )
 
     def _tensor(self, name: str) -> Tensor:
         value, hidden = self.values[name], self.hidden.get(name)
@@ -200,10 +270,21 @@ class Question:
         )
 
 
-def edited(question: Question) -> tuple[Question, onnx.NodeProto]:
-    """A copy whose model may be changed in place, and its last node."""
+@dataclass(frozen=True)
+class Edit:
+    """Something that holds for a question, and the same question without it."""
+
+    condition: Condition
+    candidates: Callable[[], Iterable[Question]]
+    """The first valid one counts."""
+    refit: bool = False
+    """Whether shapes may have to change with it."""
+
+
+def edited(question: Question, index: int = -1) -> tuple[Question, onnx.NodeProto]:
+    """A copy whose model may be changed in place, and one of its nodes."""
     model = copy_of(question.model)
-    return replace(question, model=model), model.graph.node[-1]
+    return replace(question, model=model), model.graph.node[index]
 
 
 def without_outputs(question: Question, names: set[str]) -> Question:

@@ -1,4 +1,4 @@
-"""Shrinking a failure while it fails in the same way. What cannot be removed is its trigger."""
+"""Reducing one failure. What cannot be removed is its trigger."""
 
 import math
 import time
@@ -6,32 +6,22 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import Literal
 
 from gradcheck.backends import Engine
-from gradcheck.catalog import STATIC, Case
+from gradcheck.catalog import STATIC, Case, Entry
 from gradcheck.catalog.case import pose_kind
+from gradcheck.catalog.training import TrainingCase
 from gradcheck.errors import InputError
 from gradcheck.numeric import is_float
-from gradcheck.protos import operator_of, subgraphs
 from gradcheck.result import Result
-from gradcheck.suite.causes import edits, nodes, shapes
-from gradcheck.suite.causes.conditions import FED, LONG_AXIS, MANY_ELEMENTS, POSES, SECOND_RUNS
-from gradcheck.suite.causes.edits import Edit
-from gradcheck.suite.causes.question import Question
-from gradcheck.suite.causes.symptoms import Symptom, is_slight, reason_of
-from gradcheck.suite.records import Condition, Trigger
-
-SMALL_AXIS = 8
-"""An axis that must be longer than this is a matter of size. Windows and groups need shorter ones."""
-
-FEW_ELEMENTS = 31
-"""The same for a tensor's elements: vector loops take 32 at a time, and few cases need more."""
+from gradcheck.suite.causes import circumstances, data, graphs, operands, settings, shapes, sizes
+from gradcheck.suite.causes.conditions import POSES, SIZES, VALUES, WIRINGS, Condition, Kind, Trigger, topics
+from gradcheck.suite.causes.question import Edit, Question
+from gradcheck.suite.causes.reducer import Effect, OutOfTime, Reducer
+from gradcheck.suite.causes.symptoms import Symptom, reason_of
 
 MOST_REFITS = 24
 """Shapes tried to make one edit valid. A convolution's group, the hardest, needs about 10."""
-
-Effect = Literal["fails", "cured", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -47,7 +37,7 @@ class Reduction:
 
 
 def reduce_failure(
-    case: Case,
+    case: Entry,
     dtype: str,
     pose: str,
     engine: Engine,
@@ -61,30 +51,43 @@ def reduce_failure(
     """Reduce a `fail` or an `error`. None if it does not happen again.
 
     Without `thorough` it stops once the trigger is known. It then first tries the `known` triggers, which
-    must be those of failures with the same symptom. The engine should be isolated, since it may crash.
+    must be those of failures with the same symptom.
     """
     symptom = Symptom.of(result)
     if symptom is None:
         raise InputError(f"only a fail or an error can be reduced, and this is {result.status}")
-    native = engine.mode != "lowered"
-    question = Question.of(case, dtype, pose, seed, native=native)
-    question = replace(question, redrawn=bool(result.second_run))
-    if question.check and result.order > 1:
-        question = nodes.second_order(question)
+    question = _question(case, dtype, pose, seed, engine, result)
     if not question.check:
         return None
-    search = _Search(engine, question, result, time.monotonic() + seconds)
-    with suppress(_OutOfTime):
-        if search.attempt([question], force=True) != "fails":
+    reducer = Reducer(engine, question, result, time.monotonic() + seconds)
+    inquiry, finished = _Inquiry(reducer, symptom), False
+    with suppress(OutOfTime):
+        # At a kink the whole may be excused, and the failure be that of the blamed node alone.
+        if not (is_repeated := reducer.shrink([question])) and not result.blame:
             return None
-        if pose_kind(pose) == "only" and result.order == 1:
-            everything = replace(question, wrt=case.scored(STATIC, native))
-            search.measure(Edit(POSES["only"], lambda: [everything]))
-        search.isolate()
-        if thorough or not any(map(search.confirm, known)):
-            search.simplify(thorough)
-        search.finished = True
-    return Reduction(search.trigger, search.question, search.result, search.tried, search.finished)
+        if pose_kind(pose) == "only" and isinstance(case, Case) and result.order == 1:
+            everything = replace(question, wrt=case.scored(STATIC, engine.mode != "lowered"))
+            inquiry.note(POSES["only"], reducer.attempt([everything]))
+        if thorough or not any(map(inquiry.confirm_in_any_operator, known)):
+            inquiry.emitted = graphs.isolate(reducer, result.blame)
+            if not is_repeated and reducer.question is question:
+                return None
+            if thorough or not any(map(inquiry.confirm, known)):
+                inquiry.explain()
+        finished = True
+        if thorough:
+            inquiry.polish()
+    return Reduction(inquiry.trigger, reducer.question, reducer.result, reducer.tried, finished)
+
+
+def _question(case: Entry, dtype: str, pose: str, seed: int, engine: Engine, result: Result) -> Question:
+    if isinstance(case, TrainingCase):
+        return Question.of_training(case, dtype, seed)
+    assert isinstance(case, Case)
+    question = Question.of(case, dtype, pose, seed, native=engine.mode != "lowered")
+    is_rerun = bool(result.second_run) or result.condition == "other-inputs"
+    question = replace(question, redrawn=is_rerun, order=result.order if result.nested else 1)
+    return graphs.second_order(question) if question.check and result.order > question.order else question
 
 
 def as_case(reduction: Reduction, engine: Engine) -> Question:
@@ -97,250 +100,193 @@ def as_case(reduction: Reduction, engine: Engine) -> Question:
             candidate = replace(question, wrt=(name,))
             if candidate.check and Symptom.of(candidate.ask(engine)) == Symptom.of(reduction.result):
                 return candidate
-    return nodes.with_bystander(question)
+    return graphs.with_bystander(question)
 
 
-def _operators(question: Question) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(operator_of(it) for it in question.nodes if it.op_type != "Constant"))
+def _edits(question: Question) -> Iterator[Edit]:
+    """Everything that is special about a question, from how it is posed to its values."""
+    for module in (circumstances, graphs, settings, operands, data):
+        yield from module.edits(question)
 
 
-class _OutOfTime(Exception):
-    pass
+def _probes(question: Question) -> Iterator[Edit]:
+    """The same for what is no simpler once it is gone, such as an absent input."""
+    yield from circumstances.probes(question)
+    yield from data.probes(question)
+    yield from operands.absences(question, settings=False)
 
 
-class _Search:
-    def __init__(self, engine: Engine, question: Question, result: Result, deadline: float) -> None:
-        self.question, self.result, self.tried, self.finished = question, result, 0, False
-        self._engine, self._first, self._deadline = engine, result, deadline
-        self._needed: dict[str, Condition] = {}
-        self._outcomes: dict[str, Effect] = {}
-        self._emitted = False
+class _Inquiry:
+    """Each condition is tested both ways: the question that fails has it, and one without it passes."""
+
+    def __init__(self, reducer: Reducer, symptom: Symptom) -> None:
+        self._reducer, self._asked = reducer, symptom.asked
+        self._effects: dict[Condition, Effect] = {}
+        self._operators: tuple[str, ...] | None = None
+        self.emitted = False
 
     @property
     def trigger(self) -> Trigger:
-        conditions = list(self._needed.values())
-        if self._first.second_run:  # Which poses have a second run is the suite's choice.
-            conditions = [condition for condition in conditions if condition not in POSES.values()]
-            conditions.append(SECOND_RUNS[self._first.second_run])
-        major = [condition for condition in conditions if not condition.minor]
-        operators = _operators(self.question)
-        return Trigger(operators, tuple(major or conditions), reason_of(self.result), self._emitted)
+        needed = self._with("cured")
+        if any(condition.kind is Kind.SECOND_RUN for condition in self._asked):
+            # Which poses have a second run is the suite's choice.
+            needed = [condition for condition in needed if condition not in POSES.values()]
+        operators = graphs.operators(self._reducer.question) if self._operators is None else self._operators
+        reason = reason_of(self._reducer.result)
+        return Trigger(operators, (*needed, *self._asked), reason, self.emitted, tuple(self._with("unknown")))
 
-    def attempt(self, candidates: Iterable[Question], *, force: bool = False, keep: bool = True) -> Effect:
-        """Ask the first candidate that is valid, and go on from it if it fails in the same way."""
-        for candidate in candidates:
-            if time.monotonic() > self._deadline:
-                raise _OutOfTime
-            if not candidate.check or not (force or candidate.is_finite or not self.question.is_finite):
-                continue
-            key = _fingerprint(candidate)
-            if self._outcomes.get(key, "fails") != "fails":
-                return self._outcomes[key]
-            self.tried += 1
-            try:
-                result = candidate.ask(self._engine, in_full=bool(self._first.second_run))
-            except InputError:  # The rules have no gradient for it.
-                continue
-            self._outcomes[key] = outcome = self._outcome(result)
-            if outcome == "fails" and keep:
-                self.question, self.result = candidate, result
-            return outcome
-        return "unknown"
-
-    def _outcome(self, result: Result) -> Effect:
-        if Symptom.of(result) == Symptom.of(self.result) and result.second_run == self._first.second_run:
-            # A small case may fail by its rounding, when the fault that was being followed has gone.
-            return "unknown" if is_slight(result) and not is_slight(self._first) else "fails"
-        return "unknown" if result.status in ("inconclusive", "unsupported") else "cured"
-
-    def measure(self, edit: Edit, *, keep: bool = True) -> Effect:
-        """Remove a condition, or find that the failure needs it."""
-        before = self.question, self.result
-        outcome = self.attempt(_with_refits(edit), keep=keep and edit.keep)
-        if len(_operators(self.question)) > len(_operators(before[0])):  # An upgrade may add some.
-            self.question, self.result = before
-        subject = edit.subject or edit.condition.words
-        if outcome == "cured":
-            self._needed[subject] = edit.condition
-        elif outcome == "fails" and self._needed.get(subject) == edit.condition:
-            del self._needed[subject]
-        return outcome
-
-    def isolate(self) -> None:
-        """Get down to one node, or else to as few as fail together."""
-        blame, whole = self._first.blame, self.question
-        if self._engine.mode == "lowered" and blame and not self._first.second_run:
-            original = self.result
-            for candidate in nodes.emitted_nodes(whole, blame):
-                # A gradient that is NaN or misshapen starts as an output that is simply wrong.
-                self.result = Result("fail", "forward") if original.status == "fail" else original
-                if self.attempt([candidate], force=True) == "fails":
-                    self._emitted = blame.emitted
-                    return
-            self.result = original
-        if len(whole.nodes) == 1 and not whole.nodes[0].domain and not any(subgraphs(whole.nodes[0])):
-            return
-        if not self._any(nodes.single_nodes(whole, blame)):
-            while len(self.question.nodes) > 1 and self._any(nodes.fewer_nodes(self.question)):
-                pass
-
-    def _any(self, candidates: Iterable[Question]) -> bool:
-        return any(self.attempt([candidate]) == "fails" for candidate in candidates)
+    def note(self, condition: Condition, effect: Effect) -> None:
+        """A cure stands, however another way of doing without the same thing turns out."""
+        if self._effects.get(condition) != "cured" and (
+            effect != "unknown" or condition not in self._effects
+        ):
+            self._effects[condition] = effect
 
     def confirm(self, known: Trigger) -> bool:
         """Whether this failure needs each condition of a trigger. One without operators may be any's."""
-        if known.operators and known.operators != self.trigger.operators:
+        question, before = self._reducer.question, dict(self._effects)
+        if known.operators and known.operators != graphs.operators(question):
             return False
-        before, wanted = dict(self._needed), {it.words for it in known.conditions}
-        wanted -= {it.words for it in self.trigger.conditions}
-        available = {it.condition.words: it for it in chain(edits.edits(self.question), self._sizes(known))}
-        if wanted <= available.keys() and all(
-            self.measure(available[words], keep=False) == "cured" for words in sorted(wanted)
-        ):
-            return True
-        self._needed = before
+        available = {edit.condition.topic: edit for edit in chain(_edits(question), _probes(question))}
+        for size in (condition for condition in known.conditions if condition.kind in SIZES):
+            available[size.topic] = Edit(size, lambda size=size: sizes.below(question, size))  # type: ignore[misc]
+        wanted = known.needs - self.trigger.needs
+        if wanted <= available.keys():
+            for edit in (edit for topic, edit in available.items() if topic in wanted):
+                self.note(edit.condition, self._reducer.attempt(_with_refits(edit), keep=False))
+            if known.needs <= self.trigger.needs:
+                for condition in (condition for condition in known.untested if condition.topic in available):
+                    self.note(condition, "unknown")
+                return True
+        self._effects = before
         return False
 
-    def _sizes(self, known: Trigger) -> Iterator[Edit]:
-        """The known conditions of size that this question meets, each with the question cut to below it."""
-        question = self.question
-        for condition in known.conditions:
-            if measure := {LONG_AXIS: _longest, MANY_ELEMENTS: _largest}.get(condition.words):
-                limit = int(condition.value)
-                caps = (limit >> halvings for halvings in range(limit.bit_length()))
-                cut = (it for cap in caps for it in shapes.capped(question, cap) if measure(it) <= limit)
-                if measure(question) > limit:
-                    yield Edit(condition, lambda cut=cut: cut)  # type: ignore[misc]
+    def confirm_in_any_operator(self, known: Trigger) -> bool:
+        """A fault of the engine's graphs shows in every operator, and need not be isolated in each."""
+        is_wiring = any(condition in WIRINGS.values() for condition in known.conditions)
+        if known.operators or not is_wiring or not self.confirm(known):
+            return False
+        self._operators = ()
+        return True
 
-    def simplify(self, thorough: bool) -> None:
-        self.attempt(shapes.capped(self.question, SMALL_AXIS))  # so that all that follows is quick
-        kept = self._edit(None)
-        self._try_storing()
-        if thorough or _is_large(self.question) or self._is_unexplained:
-            self._narrow()
-            self._shrink()
-            small = self.question
-            self._edit(kept)
-            if self.question is not small:  # An attribute that has gone may have held some sizes up.
-                self._shrink()
+    def explain(self) -> None:
+        """Conditions are measured before the shapes shrink: at the least size, everything looks necessary."""
+        reducer = self._reducer
+        reducer.attempt(
+            shapes.capped(reducer.question, sizes.SMALL_AXIS)
+        )  # so that all that follows is quick
+        reducer.shrink(settings.rewrites(reducer.question))
+        for condition, effect in self._simplify().items():
+            self.note(condition, effect)
+        question, self._operators = reducer.question, graphs.operators(reducer.question)
+        untested = topics(self._with("unknown"))
+        self._probe(
+            edit for edit in settings.choices(question, at_default=False) if edit.condition.topic in untested
+        )
+        self._probe(_probes(question))
+        self._explain_rank(strictly=True)
+        if sizes.is_large(reducer.question):
             self._explain_size()
-            for edit in edits.last_resorts(self.question):
-                if self._is_unexplained:
-                    self.measure(edit)
+        for resorts in (
+            operands.absences(question, settings=True),
+            settings.choices(question, at_default=True),
+        ):
+            if self._is_unexplained:
+                self._probe(resorts)
+        if self._is_unexplained:
+            self._probe(data.last_resorts(reducer.question))
+        if self._is_unexplained:
+            self._explain_rank(strictly=False)
+        if self._is_unexplained:
+            self._narrow()
+            self._explain_size()
+
+    def polish(self) -> None:
+        """Once the trigger is known, make the question short to write."""
+        reducer = self._reducer
+        self._narrow()
+        sizes.shrink(reducer, self._keeps)
+        small = reducer.question
+        self._simplify()
+        if reducer.question is not small:  # An attribute that has gone may have held some sizes up.
+            sizes.shrink(reducer, self._keeps)
+        sizes.lower_rank(reducer, self._keeps)
+        special = _present(reducer.question)
+        reducer.shrink(short for short in data.rounded(reducer.question) if _present(short) == special)
+
+    def _with(self, effect: Effect) -> list[Condition]:
+        return [condition for condition, found in self._effects.items() if found == effect]
 
     @property
     def _is_unexplained(self) -> bool:
-        return all(it.minor for it in self._needed.values())
+        return not self._asked and all(condition.minor for condition in self._with("cured"))
 
-    def _edit(self, only: set[str] | None) -> set[str]:
-        """Try each edit, until none is left that has not been tried since the last change."""
-        done: set[tuple[str, str]] = set()
-        stuck: set[tuple[str, str]] = set()
+    @property
+    def _needs_values(self) -> bool:
+        """Then nearly any change may cure it, by moving those values out of the way."""
+        return any(condition.kind in VALUES for condition in self._with("cured"))
+
+    def _keeps(self, candidate: Question) -> bool:
+        """Whether it still has what the failure needs, so that a cure is due to what else has changed."""
+        needed = topics(self._with("cured")) & _present(self._reducer.question)
+        return not needed or needed <= _present(candidate)
+
+    def _simplify(self) -> dict[Condition, Effect]:
+        """Take every edit that keeps the failure. Gives the effect of each that is left in the end."""
+        reducer, taken = self._reducer, set[Condition]()
         while True:
-            todo = {(it.condition.words, it.condition.value): it for it in edits.edits(self.question)}
-            todo = {key: it for key, it in todo.items() if only is None or key[0] in only}
-            if (key := next((it for it in todo if it not in done and it not in stuck), None)) is None:
-                break
-            if (outcome := self.measure(todo[key])) == "fails":
-                done.add(key)
-                stuck.clear()  # One attribute may have been all that made another one necessary.
-            else:
-                (done if outcome == "cured" else stuck).add(key)
-        present = {it.condition.words for it in edits.edits(self.question)}
-        measured = {words for words, _ in done}
-        for subject, condition in list(self._needed.items()):
-            if condition.words in measured - present:
-                del self._needed[subject]
-        return present
+            start, effects = reducer.question, dict[Condition, Effect]()
+            while edit := _next_edit(reducer.question, effects, taken):
+                before = reducer.question, reducer.result
+                effects[edit.condition] = reducer.attempt(_with_refits(edit))
+                if len(graphs.operators(reducer.question)) > len(graphs.operators(before[0])):
+                    reducer.question, reducer.result = before  # An upgrade has added some.
+                if effects[edit.condition] == "fails":
+                    taken.add(edit.condition)
+            if reducer.question is start:
+                return effects
 
-    def _try_storing(self) -> None:
-        """Many importers take weights only from initializers."""
-        question = self.question
-        weights = frozenset(question.origin.weights).intersection(question.inputs)
-        if "weights" in question.origin.poses() and weights and question.pose == STATIC:
-            stored = replace(question, stored=weights)
-            if weights != question.inputs.keys():
-                self.measure(Edit(FED, lambda: [stored]), keep=False)
+    def _probe(self, edits: Iterable[Edit]) -> None:
+        for edit in edits:
+            is_telling = not self._needs_values or edit.condition.kind in (Kind.SETTING, Kind.FED)
+            candidates = filter(self._keeps, edit.candidates()) if is_telling else ()
+            self.note(edit.condition, self._reducer.probe(candidates))
+
+    def _explain_rank(self, *, strictly: bool) -> None:
+        if Condition(Kind.UNIT_AXIS) in self._with("cured"):
+            return
+        sizes.lower_rank(self._reducer, self._keeps)
+        if rank := sizes.needed_rank(self._reducer, self._keeps, strictly=strictly):
+            self.note(rank, "cured")
+
+    def _explain_size(self) -> None:
+        sizes.shrink(self._reducer, self._keeps)
+        if size := sizes.needed_size(self._reducer, self._keeps):
+            self.note(size, "cured")
 
     def _narrow(self) -> None:
         """Ask for one gradient, and say which ones are at fault if some are not."""
-        question = self.question
+        question = self._reducer.question
         if len(question.wrt) > 1:
-            alone = {name: replace(question, wrt=(name,)) for name in question.wrt}
-            outcomes = {name: self.attempt([it]) for name, it in reversed(alone.items())}
-            wrong = [edits.formal_name(question, name) for name in alone if outcomes[name] == "fails"]
-            if wrong and "cured" in outcomes.values():
-                self._needed["wrt"] = Condition("the gradient of {}", " or ".join(wrong), minor=True)
+            effects = {
+                x: self._reducer.attempt([replace(question, wrt=(x,))]) for x in reversed(question.wrt)
+            }
+            wrong = [question.formal_name(x) for x in question.wrt if effects[x] == "fails"]
+            if wrong and "cured" in effects.values():
+                self.note(Condition(Kind.GRADIENT_OF, value=" or ".join(wrong)), "cured")
 
-    def _shrink(self) -> None:
-        for most in (1, 2):
-            if self.attempt(shapes.capped(self.question, most)) == "fails":
-                break
-        settled: set[tuple[shapes.Axis, ...]] = set()
-        while group := next((it for it in shapes.linked_axes(self.question) if it not in settled), None):
-            settled.add(group)
-            self._shorten(group)
-        while self._any(shapes.lower_ranks(self.question)):
-            pass
 
-    def _shorten(self, group: tuple[shapes.Axis, ...]) -> None:
-        """Bisect for the shortest length that fails. The element at fault may be at either end."""
-        low, size = 0, 1
-        while low < size < (high := shapes.axes_of(self.question)[group[0]]):
-            sizes = dict.fromkeys(group, size)
-            outcome = self.attempt(shapes.resized(self.question, sizes))
-            if outcome == "cured" and high <= SMALL_AXIS:
-                outcome = self.attempt(shapes.resized(self.question, sizes, tail=True))
-            low, high = (low, size) if outcome == "fails" else (size, high)
-            size = low + 1 if high <= SMALL_AXIS else (low + high) // 2
+def _next_edit(question: Question, effects: dict[Condition, Effect], taken: set[Condition]) -> Edit | None:
+    """Once one kind of value is needed, the later ones only go along with it."""
+    has_values = any(condition.kind in VALUES and effect == "cured" for condition, effect in effects.items())
+    for edit in _edits(question):
+        if edit.condition not in (*effects, *taken) and not (has_values and edit.condition.kind in VALUES):
+            return edit
+    return None
 
-    def _explain_size(self) -> None:
-        """Name the size or the rank below which the failure goes away."""
-        question = self.question
-        sizes = shapes.axes_of(question)
-        shorter = (
-            group
-            for group in shapes.linked_axes(question)
-            if sizes[group[0]] > 1
-            and self.attempt(shapes.resized(question, dict.fromkeys(group, sizes[group[0]] - 1)), keep=False)
-            == "cured"
-        )
-        group = next(shorter, None)
-        if group and _is_large(question):
-            if self._trades(group):
-                self._needed["size"] = Condition(MANY_ELEMENTS, str(_largest(self.question) - 1))
-            elif sizes[group[0]] > SMALL_AXIS:
-                self._needed["size"] = Condition(LONG_AXIS, str(sizes[group[0]] - 1))
-        elif group:
-            name, axis = group[0]
-            words = f"axis {{}} of {edits.formal_name(question, name)} longer than {sizes[group[0]] - 1}"
-            self._needed["size"] = Condition(words, str(axis), minor=True)
-        elif self.attempt(shapes.capped(question, SMALL_AXIS), keep=False) == "cured":
-            # An error that grows with the size has no sharp threshold.
-            self._needed["size"] = Condition(LONG_AXIS, str(SMALL_AXIS))
-        elif self.attempt(shapes.lower_ranks(question), keep=False) == "cured":
-            rank = max(value.ndim for value in question.values.values())
-            self._needed["size"] = Condition("rank {}", str(rank), minor=True)
 
-    def _trades(self, group: tuple[shapes.Axis, ...]) -> bool:
-        """Whether a long axis can be traded for another one, so that what counts is the elements."""
-        question, (name, axis) = self.question, group[0]
-        shape = question.values[name].shape
-        alike = [it for it, value in question.values.items() if value.shape == shape]
-        half = next(shapes.resized(question, dict.fromkeys(group, (shape[axis] + 1) // 2)))
-        others = [it for it in shapes.linked_axes(half) if set(it).isdisjoint(group) and name in dict(it)]
-        doubled = (
-            next(shapes.resized(half, dict.fromkeys(it, 2 * shapes.axes_of(half)[it[0]]))) for it in others
-        )
-        stacked = shapes.with_values(half, {it: half.values[it][None] for it in alike})
-        doubled_in_front = shapes.resized(stacked, {(it, 0): 2 for it in alike})
-        if self.attempt(chain(doubled, doubled_in_front), keep=False) != "fails":
-            return False
-        # Along one axis, the count at which it starts can be found exactly.
-        flat = {it: question.values[it].reshape([1] * (len(shape) - 1) + [-1]) for it in alike}
-        if max(shape) < math.prod(shape) and self.attempt([shapes.with_values(question, flat)]) == "fails":
-            self._shrink()
-        return True
+def _present(question: Question) -> set[tuple[Kind, str]]:
+    return topics(edit.condition for edit in chain(_edits(question), _probes(question)))
 
 
 def _with_refits(edit: Edit) -> Iterator[Question]:
@@ -350,22 +296,3 @@ def _with_refits(edit: Edit) -> Iterator[Question]:
         yield candidate
     if first and edit.refit:
         yield from islice(shapes.refitted(first), MOST_REFITS)
-
-
-def _fingerprint(question: Question) -> str:
-    values = tuple((name, it.shape, it.dtype, it.tobytes()) for name, it in question.values.items())
-    return str(
-        hash((question.case.model, values, question.wrt, question.constants, question.stored, question.pose))
-    )
-
-
-def _longest(question: Question) -> int:
-    return max(shapes.axes_of(question).values(), default=0)
-
-
-def _largest(question: Question) -> int:
-    return max((value.size for value in question.values.values()), default=0)
-
-
-def _is_large(question: Question) -> bool:
-    return _longest(question) > SMALL_AXIS or _largest(question) > FEW_ELEMENTS

@@ -7,14 +7,13 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gradcheck.backends import Engine
-from gradcheck.catalog import Case
 from gradcheck.catalog.case import pose_kind
-from gradcheck.suite.causes import conditions as named
+from gradcheck.suite.causes.conditions import FED, POSES, WIRINGS, Kind, Trigger
 from gradcheck.suite.causes.grouping import plainness
 from gradcheck.suite.causes.reduction import reduce_failure
-from gradcheck.suite.causes.symptoms import KINDS, Symptom, kind_of
+from gradcheck.suite.causes.symptoms import HARMS, Symptom, kind_of
 from gradcheck.suite.config import Config
-from gradcheck.suite.records import Record, Run, Trigger
+from gradcheck.suite.records import Record, Run
 from gradcheck.suite.selection import Task
 
 LARGEST_SHARE = 1 / 3
@@ -39,9 +38,7 @@ def with_triggers(
     failures = [
         record
         for record in run.unexpected
-        if Symptom.of(record.result)
-        and isinstance(places[record.id][0].entry, Case)
-        and (patient or record.result.reason != "timeout")
+        if Symptom.of(record.result) and (patient or record.result.reason != "timeout")
     ]
     if not failures or not seconds:
         return run
@@ -60,9 +57,9 @@ def _by_urgency(failures: Sequence[Record]) -> list[Record]:
     rank = {}
     for record in sorted(failures, key=lambda it: (plainness(it), it.result.judged + it.result.unjudged)):
         kind, symptom = kind_of(record.result), Symptom.of(record.result)
-        subject = named.WIRINGS.get(record.id.split("/")[1], record.op)
+        subject = WIRINGS.get(record.id.split("/")[1], record.op)
         key = symptom if kind == "exception" else (symptom, subject)
-        rank[record.id] = kind == "exception" and turns[key] > 0, turns[key], KINDS.index(kind)
+        rank[record.id] = kind == "exception" and turns[key] > 0, turns[key], HARMS.index(kind)
         turns[key] += 1
     return sorted(failures, key=lambda record: rank[record.id])
 
@@ -78,8 +75,7 @@ class _Search:
 
     def examine(self, record: Record, task: Task, pose: str) -> None:
         result, case = record.result, task.entry
-        assert isinstance(case, Case)
-        symptom = Symptom.of(result), result.second_run
+        symptom = Symptom.of(result)
         siblings = self._by_case[case.op, case.name, symptom]
         if inherited := next((it for it in siblings if _applies(it, task.dtype, pose)), None):
             self.triggers[record.id] = inherited
@@ -106,20 +102,18 @@ class _Search:
     def _worth_trying(self, found: Sequence[Trigger]) -> list[Trigger]:
         """A trigger without conditions explains every failure of its operator only if none of it passes."""
         sure = {
-            (it.operators, frozenset(condition.words for condition in it.conditions)): it
-            for it in found
-            if not any(condition.minor for condition in it.conditions)
-            and (it.conditions or self._passing.isdisjoint(it.operators))
+            (trigger.operators, frozenset(trigger.needs)): trigger
+            for trigger in found
+            if trigger.needs or (trigger.operators and self._passing.isdisjoint(trigger.operators))
         }
-        spread = Counter(words for _, words in sure)
-        general = {words: replace(it, operators=()) for (_, words), it in sure.items() if words}
-        return [*sure.values(), *(it for words, it in general.items() if spread[words] >= WIDESPREAD)]
+        spread = Counter(needs for _, needs in sure)
+        general = {needs: replace(trigger, operators=()) for (_, needs), trigger in sure.items() if needs}
+        widespread = [trigger for needs, trigger in general.items() if spread[needs] >= WIDESPREAD]
+        return sorted([*sure.values(), *widespread], key=lambda trigger: len(trigger.needs))
 
 
 def _applies(trigger: Trigger, dtype: str, pose: str) -> bool:
     """Whether another dtype and pose of a case still meet its trigger."""
-    absent = [condition for kind, condition in named.POSES.items() if kind != pose_kind(pose)]
-    absent += [named.FED] if pose == "weights" else []
-    return not any(
-        it in absent or (it.words == named.IN_DTYPE and it.value != dtype) for it in trigger.conditions
-    )
+    absent = [condition for kind, condition in POSES.items() if kind != pose_kind(pose)]
+    absent += [FED] if pose == "weights" else []
+    return not any(it in absent or (it.kind is Kind.DTYPE and it.value != dtype) for it in trigger.conditions)

@@ -14,23 +14,20 @@ from gradcheck.suite.causes.question import Question, edited
 Axis = tuple[str, int]
 """A value's name, and one of its axes."""
 
-MOST_SETTINGS = 16
-"""An integer vector up to this long may be a shape, axes or pads: two numbers for each of eight axes."""
+_MOST_GROWTH = 8
+"""An axis that is refitted grows by this factor at most, as a kernel's does when its groups are joined."""
 
 _NUDGE = 1 / 64
 """Repeated floats differ by this share, which every float type holds, so that growing makes no ties."""
 
 
-def is_setting(value: Array) -> bool:
-    return value.dtype.kind in "iu" and value.ndim <= 1 and value.size <= MOST_SETTINGS
-
-
 def axes_of(question: Question) -> dict[Axis, int]:
     """The length of each axis of the data, longest first."""
+    settings = question.settings
     found = {
         (name, axis): size
         for name, value in question.values.items()
-        if not is_setting(value) or name not in question.constants
+        if name not in settings
         for axis, size in enumerate(value.shape)
     }
     return dict(sorted(found.items(), key=lambda item: -item[1]))
@@ -60,8 +57,8 @@ def resized(question: Question, sizes: Mapping[Axis, int], *, tail: bool = False
         values[name] = _along(values[name], axis, size, tail)
     plain = with_values(question, values)
     yield plain
-    restated, node = edited(plain)
-    for attribute in node.attribute:
+    restated, _ = edited(plain)
+    for attribute in (attribute for node in restated.model.graph.node for attribute in node.attribute):
         if attribute.name.endswith(("_shape", "_size")):
             attribute.ints[:] = [changes.get(size, size) for size in attribute.ints]
             if attribute.type == onnx.AttributeProto.INT:
@@ -75,7 +72,7 @@ def resized(question: Question, sizes: Mapping[Axis, int], *, tail: bool = False
         {
             name: np.vectorize(lambda n: changes.get(n, n))(it)
             for name, it in integers.items()
-            if is_setting(it)
+            if name in question.settings
         },
     ):
         if changed := {name: it for name, it in fitted.items() if not np.array_equal(it, values[name])}:
@@ -92,27 +89,10 @@ def refitted(question: Question) -> Iterator[Question]:
     """For a question that an edit has made invalid: with one set of axes as long as some other axis."""
     sizes = axes_of(question)
     for group in linked_axes(question):
-        for size in sorted({1, *sizes.values()} - {sizes[group[0]], 0}, reverse=True):
-            yield next(resized(question, dict.fromkeys(group, size)))
-
-
-def lower_ranks(question: Question) -> Iterator[Question]:
-    """Without an axis of length 1, in all the values that have it, and with the attributes for one less."""
-    data = {name: question.values[name] for name, _ in axes_of(question)}
-    rank = max((value.ndim for value in data.values()), default=0)
-    for axis in range(-rank, 0) if rank > 1 else ():
-        squeezed = {
-            name: np.squeeze(value, axis)
-            for name, value in data.items()
-            if value.ndim >= max(2, -axis) and value.shape[axis] == 1
-        }
-        if all(name in squeezed for name, value in data.items() if value.ndim == rank):
-            lower, node = edited(with_values(question, squeezed))
-            spatial, place = rank - 2, rank - 2 + axis
-            for it in node.attribute if place >= 0 else ():
-                if len(it.ints) in (spatial, 2 * spatial) and it.name not in ("axes", "perm"):
-                    it.ints[:] = [size for index, size in enumerate(it.ints) if index % spatial != place]
-            yield lower
+        own = sizes[group[0]]
+        for size in sorted({1, *sizes.values()} - {own, 0}, reverse=True):
+            if size <= _MOST_GROWTH * max(own, 1):
+                yield next(resized(question, dict.fromkeys(group, size)))
 
 
 def with_values(question: Question, values: Mapping[str, Array]) -> Question:

@@ -6,9 +6,10 @@ from typing import Literal, get_args
 
 from gradcheck.catalog.schemas import standard_operators
 from gradcheck.result import Result
+from gradcheck.suite.causes.conditions import Condition, Kind
 
-Kind = Literal["wrong-gradient", "wrong-output", "crash", "exception"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+Harm = Literal["wrong-gradient", "wrong-output", "crash", "exception"]
+HARMS: tuple[Harm, ...] = get_args(Harm)
 """Worst first: nothing else would tell a user of a wrong gradient."""
 
 _VARIABLE_PARTS = (
@@ -20,28 +21,51 @@ _VARIABLE_PARTS = (
 _PREAMBLE = re.compile(r"(\S+ ){0,9}\S*:")
 _VARIABLE = re.compile("|".join(_VARIABLE_PARTS))
 
+_ASKING = {
+    "together": "several tangents at once",
+    "other-inputs": "an earlier call on other inputs",
+    "one-sign": "a cotangent of one sign",
+    "partly-zero": "a cotangent that is partly zero",
+    "huge": "a huge cotangent",
+    "tiny": "a tiny cotangent",
+}
+
 CLEAR = 10
 """Times the allowed error. A sound formula that cancels, such as a one-pass variance, gets to a few."""
 
 
 @dataclass(frozen=True)
 class Symptom:
-    """Two results with equal symptoms fail in the same way."""
+    """Two results with equal symptoms fail in the same way. It is the reducer's one predicate."""
 
     reason: str
     signature: str = ""
     """Of an exception."""
+    asked: tuple[Condition, ...] = ()
+    """If the ordinary question got the right answer: how the engine had to be asked."""
 
     @classmethod
     def of(cls, result: Result) -> "Symptom | None":
         """None unless the status is `fail` or `error`."""
         if result.status == "error":
             reason = result.reason or "exception"
-            return cls(reason, signature(headline(result)) if reason == "exception" else "")
+            return cls(reason, signature(headline(result)) if reason == "exception" else "", _asked(result))
         if result.status != "fail":
             return None
         # A node that computes a wrong output makes a wrong gradient of the graph that it is part of.
-        return cls(result.reason if result.reason in ("nan", "shape", "dtype", "missing") else "wrong-value")
+        is_special = result.reason in ("nan", "shape", "dtype", "missing")
+        return cls(str(result.reason) if is_special else "wrong-value", "", _asked(result))
+
+
+def _asked(result: Result) -> tuple[Condition, ...]:
+    found = []
+    if result.nested:
+        found.append(Condition(Kind.SECOND_ORDER))
+    if result.second_run:
+        found.append(Condition(Kind.SECOND_RUN, value=result.second_run))
+    if result.condition in _ASKING:
+        found.append(Condition(Kind.ASKING, _ASKING[result.condition]))
+    return tuple(found)
 
 
 def is_slight(result: Result) -> bool:
@@ -50,7 +74,7 @@ def is_slight(result: Result) -> bool:
     return result.reason == "imprecise" or bool(it and abs(it.actual - it.expected) < CLEAR * it.allowed)
 
 
-def kind_of(result: Result) -> Kind:
+def kind_of(result: Result) -> Harm:
     if result.status == "error":
         return "crash" if result.reason in ("crash", "timeout") else "exception"
     return "wrong-output" if result.in_output or result.reason == "forward" else "wrong-gradient"

@@ -275,3 +275,15 @@ def test_a_vjp_may_read_what_its_last_forward_kept():
         return np.exp(x)
 
     assert gradcheck(forward, (np.linspace(-1, 1.1, 9),), vjp=lambda g, _: g * np.exp(kept[0]))
+
+
+@pytest.mark.parametrize("c", [0.01, 0.3, 2.7])
+def test_a_gradient_that_is_dropped_behind_a_cast_fails(c):
+    def function(x, c):
+        return x * (np.float32(5) + np.float32(c))
+
+    def verdict(vjp):
+        return gradcheck(function, (np.float32([1, 2, 3]), np.array(c, "f")), vjp=vjp, raise_exception=False)
+
+    assert verdict(lambda g, x, c: (g * (5 + c), (g * x).sum()))
+    assert verdict(lambda g, x, c: (g * (5 + c), 0 * c)).status == "fail"

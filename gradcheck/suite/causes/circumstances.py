@@ -1,0 +1,99 @@
+"""The edits of how a model is posed: its shapes and weights, its dtype and its opset."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from gradcheck.autodiff import gradient_graph
+from gradcheck.catalog import STATIC
+from gradcheck.catalog.case import DEFAULT_OPSET
+from gradcheck.catalog.values import numpy_type
+from gradcheck.check import Problem
+from gradcheck.errors import InputError
+from gradcheck.graph.editing import extract
+from gradcheck.protos import FLOAT_CODES, canonical_domain, output_names
+from gradcheck.suite.causes.conditions import FED, PLAIN_DTYPE, POSES, Condition, Kind
+from gradcheck.suite.causes.question import Edit, Question, edited
+
+
+def edits(q: Question) -> Iterator[Edit]:
+    if q.symbolic:
+        yield Edit(POSES["symbolic"], lambda: [replace(q, symbolic=False)])
+    if q.stored:
+        yield Edit(POSES["weights"], lambda: [replace(q, stored=frozenset())])
+    if q.dtype != PLAIN_DTYPE:
+        yield Edit(Condition(Kind.DTYPE, value=q.dtype), lambda: [_in_plain_dtype(q)])
+    if q.opset != DEFAULT_OPSET:
+        kind = Kind.OLD_OPSET if q.opset < DEFAULT_OPSET else Kind.NEW_OPSET
+        yield Edit(Condition(kind, value=str(q.opset)), partial(_at_plain_opset, q))
+
+
+def probes(q: Question) -> Iterator[Edit]:
+    if q.opset < DEFAULT_OPSET:
+        yield Edit(Condition(Kind.OLD_OPSET, value=str(q.opset)), lambda: [_relabelled(q)])
+    # Many importers take weights only from initializers.
+    weights = frozenset(q.origin.weights).intersection(q.inputs)
+    if "weights" in q.origin.poses() and q.pose == STATIC and weights and weights != q.inputs.keys():
+        yield Edit(FED, lambda: [replace(q, stored=weights)])
+
+
+def _in_plain_dtype(q: Question) -> Question:
+    copy, _ = edited(q)
+    _retype(copy.model, FLOAT_CODES[q.dtype])
+    with np.errstate(over="ignore"):
+        values = {
+            x: it.astype(PLAIN_DTYPE) if it.dtype == numpy_type(q.dtype) else it for x, it in q.values.items()
+        }
+    return replace(copy, values=values, dtype=PLAIN_DTYPE)
+
+
+def _retype(message: Any, code: int) -> None:
+    """Everything of one element type below a protobuf message becomes plain, in place."""
+    plain = FLOAT_CODES[PLAIN_DTYPE]
+    if isinstance(message, onnx.TensorProto) and message.data_type == code:
+        message.CopyFrom(
+            numpy_helper.from_array(numpy_helper.to_array(message).astype(PLAIN_DTYPE), message.name)
+        )
+    elif isinstance(message, onnx.TypeProto.Tensor) and message.elem_type == code:
+        message.elem_type = plain
+    elif isinstance(message, onnx.AttributeProto) and message.name in ("to", "dtype") and message.i == code:
+        message.i = plain
+    for descriptor, value in message.ListFields():
+        if descriptor.message_type is not None:
+            for child in [value] if hasattr(value, "ListFields") else value:
+                _retype(child, code)
+
+
+def _relabelled(q: Question) -> Question:
+    """The same nodes at the plain opset, whatever they mean there."""
+    copy, _ = edited(q)
+    for entry in copy.model.opset_import:
+        if not canonical_domain(entry.domain):
+            entry.version = DEFAULT_OPSET
+    needed = helper.find_min_ir_version_for([helper.make_opsetid("", DEFAULT_OPSET)])
+    copy.model.ir_version = max(copy.model.ir_version, needed)
+    return copy
+
+
+def _at_plain_opset(q: Question) -> Iterator[Question]:
+    """The same nodes if they mean the same there, or else those that they are upgraded to."""
+    copy = _relabelled(q)
+    if q.check and copy.check and _same_outputs(q.check.problem, copy.check.problem):
+        yield copy
+    if q.opset < DEFAULT_OPSET and q.wrt and q.check:
+        with suppress(InputError):
+            problem = q.check.problem
+            upgraded = gradient_graph(problem.model, q.wrt, problem.of).model
+            outputs = {it.name: it.type for it in upgraded.graph.output if it.name in output_names(q.model)}
+            yield q.about(extract(upgraded, outputs), q.inputs, q.wrt)
+
+
+def _same_outputs(one: Problem, other: Problem) -> bool:
+    pairs = zip(one.function.outputs.values(), other.function.outputs.values(), strict=True)
+    return all(np.array_equal(a, b, equal_nan=True) for a, b in pairs)

@@ -1,0 +1,163 @@
+"""The edits of the tensors that hold data: their forms and their values."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+import onnx
+
+from gradcheck.catalog.values import Array
+from gradcheck.protos import find_schema
+from gradcheck.suite.causes import shapes
+from gradcheck.suite.causes.conditions import Condition, Kind
+from gradcheck.suite.causes.question import Edit, Question
+
+LARGE, TINY = 10.0, 1e-3
+"""Drawn values lie between 0.05 and 3, so a value beyond these was put there for its size."""
+
+_CLASSES: dict[Kind, Callable[[Array], Array]] = {
+    Kind.NOT_FINITE: lambda x: ~np.isfinite(x),
+    Kind.LARGE: lambda x: np.isfinite(x) & (np.abs(x) > LARGE),
+    Kind.TINY: lambda x: (x != 0) & (np.abs(x) < TINY),
+    Kind.ZERO: lambda x: x == 0,
+}
+
+
+def edits(q: Question) -> Iterator[Edit]:
+    yield from _forms(q)
+    floats = _wide(q)
+    if any(node.op_type == "Det" for node in q.nodes) and any(map(_is_singular, floats.values())):
+        yield Edit(Condition(Kind.SINGULAR), partial(_shaken, q))
+    for kind, select in _CLASSES.items():
+        if masks := {name: mask for name, x in floats.items() if (mask := select(x)).any()}:
+            yield Edit(Condition(kind), partial(_replaced, q, masks))
+    if any(mask.any() for mask in _ties(floats).values()):
+        yield Edit(Condition(Kind.PARTICULAR), partial(_bent, q))
+        yield Edit(Condition(Kind.TIE), partial(_untied, q))
+    if negative := {name: np.abs(x) for name, x in floats.items() if (x < 0).any()}:
+        yield Edit(Condition(Kind.NEGATIVE_INPUTS), lambda: [shapes.with_values(q, negative)])
+
+
+def probes(q: Question) -> Iterator[Edit]:
+    floats = q.floats
+    if floats and not any(x.ndim for x in floats.values()):
+        vectors = {name: x.reshape(1) for name, x in floats.items()}
+        yield Edit(Condition(Kind.SCALAR), lambda: [shapes.with_values(q, vectors)])
+    if unit := [axis for axis, size in shapes.axes_of(q).items() if size == 1]:
+        groups = [unit, *(group for group in shapes.linked_axes(q) if group[0] in unit)]
+        yield Edit(
+            Condition(Kind.UNIT_AXIS),
+            lambda: (next(shapes.resized(q, dict.fromkeys(group, 2))) for group in groups),
+        )
+
+
+def last_resorts(q: Question) -> Iterator[Edit]:
+    floats = q.floats
+    for name, x in floats.items() if len(floats) > 1 else ():
+        if x.ndim == 1:
+            matrices = [{name: x[None]}, {name: x[:, None]}]
+            yield Edit(
+                Condition(Kind.VECTOR, q.formal_name(name)),
+                partial(map, partial(shapes.with_values, q), matrices),
+            )
+    yield Edit(Condition(Kind.PARTICULAR), partial(_shaken, q))
+
+
+def rounded(q: Question) -> Iterator[Question]:
+    """With numbers that are short to write."""
+    for digits in (0, 1, 2):
+        short = {name: np.where(np.abs(x) < TINY, x, x.round(digits)) for name, x in _wide(q).items()}
+        yield shapes.with_values(q, short)
+
+
+def _wide(q: Question) -> dict[str, Array]:
+    return {name: x.astype(np.float64) for name, x in q.floats.items()}
+
+
+def _forms(q: Question) -> Iterator[Edit]:
+    if empty := [axis for axis, size in shapes.axes_of(q).items() if not size]:
+        yield Edit(
+            Condition(Kind.EMPTY),
+            lambda: (grown for size in (2, 1) for grown in shapes.resized(q, dict.fromkeys(empty, size))),
+            refit=True,
+        )
+    schema = find_schema(q.nodes[0].op_type, q.opset) if len(q.nodes) == 1 else None
+    if schema and _may_broadcast(schema):
+        yield from _broadcasts(q)
+
+
+def _may_broadcast(schema: onnx.defs.OpSchema) -> bool:
+    """A product's text speaks of numpy.matmul, which broadcasts."""
+    text = " ".join([schema.doc or "", *(formal.description for formal in schema.inputs)]).lower()
+    return "broadcast" in text or "matmul" in text
+
+
+def _broadcasts(q: Question) -> Iterator[Edit]:
+    floats = q.floats
+    for kept in (2, 0) if q.nodes[0].op_type == "MatMul" else (0, 2):  # A product's last axes stay.
+        leading = {name: x.shape[: max(x.ndim - kept, 0)] for name, x in floats.items()}
+        with suppress(ValueError):
+            common = np.broadcast_shapes(*leading.values())
+            if len(set(leading.values())) > 1:
+                full = {
+                    name: np.broadcast_to(x, common + x.shape[len(leading[name]) :])
+                    for name, x in floats.items()
+                }
+                if (candidate := shapes.with_values(q, full)).check:
+                    yield Edit(Condition(Kind.BROADCAST), partial(list, [candidate]))
+                    return
+
+
+def _is_singular(x: Array) -> bool:
+    is_square = x.ndim > 1 and x.size and x.shape[-1] == x.shape[-2] and np.isfinite(x).all()
+    return bool(is_square and (np.linalg.matrix_rank(x) < x.shape[-1]).any())
+
+
+def _replaced(q: Question, masks: dict[str, Array]) -> Iterator[Question]:
+    """Equal values stay equal, so that a tie among them is not undone as well."""
+    old = np.unique(np.concatenate([_wide(q)[name][mask] for name, mask in masks.items()]))
+    new = np.sort(shapes.ordinary(old.shape))
+    for offset in (0, 1):  # Some operators need values below 1, and some above.
+        values = {}
+        for name, mask in masks.items():
+            values[name] = x = _wide(q)[name]
+            x[mask] = new[np.searchsorted(old, x[mask])] + offset
+        yield shapes.with_values(q, values)
+
+
+def _ties(floats: dict[str, Array]) -> dict[str, Array]:
+    """Marks each element that an earlier one equals, in whichever input."""
+    joined = np.concatenate([np.zeros(0), *(x.ravel() for x in floats.values())])
+    repeated = np.isfinite(joined) & (joined != 0)
+    repeated[np.unique(joined, return_index=True)[1]] = False
+    parts = np.split(repeated, np.cumsum([x.size for x in floats.values()], dtype=int))
+    return {name: part.reshape(x.shape) for (name, x), part in zip(floats.items(), parts, strict=False)}
+
+
+def _untied(q: Question) -> Iterator[Question]:
+    floats = _wide(q)
+    masks, shares = _ties(floats), shapes.ordinary((sum(x.size for x in floats.values()),))
+    parts = np.split(shares, np.cumsum([x.size for x in floats.values()]))
+    yield shapes.with_values(
+        q,
+        {
+            name: np.where(masks[name], x * (1 - part.reshape(x.shape) / 4), x)
+            for (name, x), part in zip(floats.items(), parts, strict=False)
+        },
+    )
+
+
+def _bent(q: Question) -> Iterator[Question]:
+    """Each value a little smaller, in a way that keeps their order and their ties."""
+    with np.errstate(invalid="ignore"):
+        bent = {name: x * (1 - np.tanh(np.abs(x)) / LARGE) for name, x in _wide(q).items()}
+    yield shapes.with_values(q, bent)
+
+
+def _shaken(q: Question) -> Iterator[Question]:
+    """Each value moved by a few per cent, and a zero by as much."""
+    moved = {
+        name: x + np.where(x == 0, 1, x) * shapes.ordinary(x.shape) / LARGE for name, x in _wide(q).items()
+    }
+    yield shapes.with_values(q, moved)

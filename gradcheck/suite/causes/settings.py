@@ -1,0 +1,192 @@
+"""The edits of a node's attributes and whole-number inputs."""
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from gradcheck.backends.tables import sliding
+from gradcheck.catalog import bundled_cases
+from gradcheck.catalog.values import Array
+from gradcheck.protos import default_attributes, find_schema, plain_attribute, remove_attribute, used_names
+from gradcheck.suite.causes import shapes
+from gradcheck.suite.causes.conditions import Condition, Kind
+from gradcheck.suite.causes.question import Edit, Question, edited
+
+_PLAINLY_ONE = ("strides", "dilations", "group", "steps")
+_PLAINLY_ZERO = ("pads", "output_padding", "starts")
+_PER_SPATIAL_AXIS = ("strides", "dilations", "kernel_shape")
+# The values to try for a flag or an axis.
+_SMALL_INTEGERS = (0, 1, -1)
+
+
+def edits(q: Question) -> Iterator[Edit]:
+    for index in q.subjects:
+        yield from _attributes(q, index)
+    yield from _integers(q)
+
+
+def rewrites(q: Question) -> Iterator[Question]:
+    """The same function with its pads written out, so that both spellings of a fault meet."""
+    for index, node in q.subjects.items():
+        given = {attribute.name: plain_attribute(attribute) for attribute in node.attribute}
+        if given.get("auto_pad", "").startswith("SAME") and node.op_type != "ConvTranspose":
+            geometry = {name: given[name] for name in ("auto_pad", *_PER_SPATIAL_AXIS) if name in given}
+            with suppress(KeyError, IndexError, NotImplementedError):  # Its inputs are computed.
+                geometry.setdefault("kernel_shape", q.values[node.input[:2][-1]].shape[2:])
+                windows = sliding(q.values[node.input[0]], **geometry)
+                copy, changed = edited(q, index)
+                remove_attribute(changed, "auto_pad")
+                changed.attribute.append(helper.make_attribute("pads", windows.before + windows.after))
+                yield copy
+
+
+def choices(q: Question, *, at_default: bool) -> Iterator[Edit]:
+    """Other values for each flag, axis or word: those that are at their default, or else the others."""
+    for index, node in q.subjects.items():
+        defaults = default_attributes(node.op_type, q.opset, node.domain)
+        given = {attribute.name: plain_attribute(attribute) for attribute in node.attribute}
+        for name, value in {**defaults, **given}.items():
+            if (value == defaults.get(name)) == at_default and isinstance(value, int | str):
+                known = _SMALL_INTEGERS if isinstance(value, int) else _words_for(node.op_type, name)
+                others = [other for other in known if other != value and (other != -1 or "axis" in name)]
+                condition = Condition(Kind.SETTING, name, spelled(value))
+                yield Edit(condition, partial(_with_attribute, q, index, name, others))
+
+
+@cache
+def _words_for(op: str, attribute: str) -> list[str]:
+    """The schemas list them only in prose, and the bundled cases use them all."""
+    graphs = " ".join(case.graph or "" for case in bundled_cases() if case.op == op)
+    return list(dict.fromkeys(re.findall(rf'\b{attribute} = "(\w+)"', graphs)))
+
+
+def _attributes(q: Question, index: int) -> Iterator[Edit]:
+    node = q.nodes[index]
+    schema = find_schema(node.op_type, q.opset, node.domain)
+    defaults = default_attributes(node.op_type, q.opset, node.domain)
+    for attribute in node.attribute:
+        name, value = attribute.name, plain_attribute(attribute)
+        if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
+            continue
+        if not (schema and name in schema.attributes and schema.attributes[name].required):
+            is_default = value == defaults.get(name)
+            condition = Condition(Kind.WRITTEN_OUT, name) if is_default else presence(name, value)
+            yield Edit(condition, partial(_with_attribute, q, index, name, [None]), refit=True)
+        if attribute.type in (attribute.INT, attribute.INTS):
+            for condition, others in _plainer(q, name, np.array(value, np.int64)):
+                values = [other.tolist() for other in others]
+                yield Edit(condition, partial(_with_attribute, q, index, name, values), refit=True)
+
+
+def presence(name: str, value: Any) -> Condition:
+    """That an optional attribute or setting is given."""
+    if not np.size(value):
+        return Condition(Kind.EMPTY_SETTING, name)
+    if name in _PLAINLY_ONE and np.min(value) > 0:
+        return Condition(Kind.ABOVE_ONE if np.max(value) > 1 else Kind.WRITTEN_OUT, name)
+    if name in _PLAINLY_ZERO:
+        return Condition(Kind.NONZERO if np.any(value) else Kind.WRITTEN_OUT, name)
+    return Condition(Kind.SETTING, name, spelled(value))
+
+
+def _integers(q: Question) -> Iterator[Edit]:
+    for name, value in q.values.items():
+        if value.dtype.kind != "i":
+            continue
+        formal = q.formal_name(name)
+        found = list(_plainer(q, formal, value))
+        if formal.lower().endswith(("indices", "ids")):
+            found += _distinct(q, name, formal)
+        if formal in _PLAINLY_ONE and np.abs(value).max(initial=0) > 1:
+            found.append((Condition(Kind.ABOVE_ONE, formal), [np.sign(value)]))
+        for condition, others in found:
+            changes = [{name: other} for other in others]
+            if condition == Condition(Kind.NEGATIVE, "steps"):
+                changes = [_forwards(q, name)]
+            yield Edit(condition, partial(map, partial(shapes.with_values, q), changes), refit=True)
+        if name not in q.constants:
+            fixed = replace(q, constants=q.constants | {name}, stored=q.stored - {name})
+            yield Edit(Condition(Kind.RUN_TIME, formal), partial(list, [fixed]))
+
+
+def _distinct(q: Question, name: str, formal: str) -> Iterator[tuple[Condition, list[Array]]]:
+    """If some indices name one place twice: others that do not."""
+    indices, node = q.values[name], next(node for node in q.nodes if name in used_names(node))
+    counted = np.arange(indices.size).reshape(indices.shape)
+    if node.op_type.endswith("Elements") and indices.ndim:
+        axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
+        is_repeated = (np.diff(np.sort(indices, axis), axis=axis) == 0).any()
+        others = [np.indices(indices.shape)[axis]]
+    elif node.op_type.endswith("ND") and indices.size:
+        rows = indices.reshape(-1, indices.shape[-1])
+        is_repeated = len(np.unique(rows, axis=0)) < len(rows)
+        others = [np.where(counted % rows.shape[1], 0, counted // rows.shape[1])]
+    else:
+        is_repeated, others = len(np.unique(indices)) < indices.size, [counted, np.unique(indices)]
+    if is_repeated:
+        yield Condition(Kind.REPEATED, formal), others
+
+
+def _forwards(q: Question, steps: str) -> dict[str, Array]:
+    """A Slice that runs from the second element to the last wherever it ran backwards."""
+    ends = {"starts": 1, "ends": np.iinfo(np.int32).max}
+    backwards = q.values[steps] < 0
+    return {steps: np.abs(q.values[steps])} | {
+        name: np.where(backwards, ends[formal], q.values[name])
+        for name, formal in q.settings.items()
+        if formal in ends
+    }
+
+
+def _plainer(q: Question, name: str, value: Array) -> Iterator[tuple[Condition, list[Array]]]:
+    """What is special about some whole numbers, each with values that lack just that."""
+    if (value < 0).any():
+        yield Condition(Kind.NEGATIVE, name), _from_the_start(q, name, value)
+        return
+    if name == "pads" and value.ndim == 1 and value.size % 2 == 0:
+        starts, ends = value.reshape(2, -1)
+        if (starts != ends).any():
+            even = [np.tile(pick(starts, ends), 2) for pick in (np.maximum, np.minimum)]
+            yield Condition(Kind.ASYMMETRIC, name), even
+    if name in _PER_SPATIAL_AXIS and len(set(value.ravel())) > 1:
+        yield Condition(Kind.UNEQUAL, name), [np.full_like(value, pick(value)) for pick in (np.max, np.min)]
+    if name == "axes" and value.ndim == 1:
+        if (np.sort(value) != value).any():
+            yield Condition(Kind.UNSORTED, name), [np.sort(value)]
+        if (value != np.arange(value.size)).any():
+            yield Condition(Kind.NOT_LEADING, name), [np.arange(value.size)]
+
+
+def _from_the_start(q: Question, name: str, value: Array) -> list[Array]:
+    """Negative numbers as they would count from the start of the axes, or of an axis."""
+    lengths: Sequence[int] = sorted(set(shapes.axes_of(q).values()), reverse=True)
+    if name.startswith("ax") or name.endswith(("axis", "axes")):
+        lengths = [x.ndim + more for x in list(q.values.values())[:1] for more in (0, value.size)]
+    elif name == "pads":
+        lengths = []
+    shifted = [np.where(value < 0, value + length, value) for length in lengths]
+    return [*(other for other in shifted if (other >= 0).all()), np.maximum(value, 0), np.abs(value)]
+
+
+def spelled(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(spelled, value))}]"
+    if isinstance(value, onnx.TensorProto):
+        return "a tensor"
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _with_attribute(q: Question, index: int, name: str, values: Sequence[Any]) -> Iterator[Question]:
+    for value in values:
+        copy, node = edited(q, index)
+        remove_attribute(node, name)
+        if value is not None:
+            node.attribute.append(helper.make_attribute(name, value))
+        yield copy
