@@ -35,7 +35,9 @@ def jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> tuple[Sequence[A
 
 
 def _plain_array(values: np.ndarray) -> Any:
-    dtype = getattr(jnp, values.dtype.name)
+    """Indices take 32 bits, since JAX warns of wider ones without x64."""
+    is_narrow = values.dtype == np.int64 and (values == values.astype(np.int32)).all()
+    dtype = jnp.int32 if is_narrow else getattr(jnp, values.dtype.name)
     if (values == 1).all():
         return jnp.ones(values.shape, dtype)
     return jnp.array(numbers(values) if is_short(values) else values, dtype)

@@ -33,7 +33,7 @@ def to_numpy(tensor: Any) -> np.ndarray:
 
 def vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     if any(torch.func.debug_unwrap(x) is not x for x in (*inputs, *cotangents)):
-        return _vjp_within_jvp(f, inputs, cotangents)
+        return _functional_vjp(f, inputs, cotangents)  # It is inside `jvp`.
     is_nested = any(x.requires_grad for x in (*inputs, *cotangents))
     outputs = f(*(x.requires_grad_() for x in inputs))
     return outputs, gradients(outputs, inputs, cotangents, create_graph=is_nested)
@@ -54,7 +54,7 @@ def gradients(
     return torch.autograd.grad(ends, inputs, seeds, create_graph=create_graph, materialize_grads=True)
 
 
-def _vjp_within_jvp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+def _functional_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
     outputs, pull = torch.func.vjp(f, *inputs)
     return outputs, pull(cotangents)
 
@@ -76,6 +76,8 @@ def plain_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[An
     outputs = f(*inputs)
     if len(inputs) > 1:
         options["materialize_grads"] = True
+    if not any(y.requires_grad for y in outputs):  # `grad` would raise, and this gives zeros.
+        return _functional_vjp(f, inputs, cotangents)
     if len(outputs) == 1:
         return outputs, torch.autograd.grad(outputs[0], inputs, cotangents[0], **options)
     traced = [index for index, y in enumerate(outputs) if y.requires_grad]
@@ -83,4 +85,4 @@ def plain_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[An
     return outputs, torch.autograd.grad(ends, inputs, seeds, **options)
 
 
-IDIOM = Idiom(_plain_array, _plain_numpy, plain_vjp, jvp, vjp_within_jvp=_vjp_within_jvp)
+IDIOM = Idiom(_plain_array, _plain_numpy, plain_vjp, jvp, vjp_within_jvp=_functional_vjp)
