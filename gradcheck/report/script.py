@@ -19,6 +19,7 @@ from gradcheck.backends.loading import ENTRY_POINT_GROUP
 from gradcheck.backends.values import Values
 from gradcheck.catalog.writer import faithful_text
 from gradcheck.errors import BackendError, UnsupportedError
+from gradcheck.protos import copy_of
 from gradcheck.report.assertions import Form
 from gradcheck.report.reproduction import Reproduction
 from gradcheck.report.text import printable, verdict
@@ -163,7 +164,7 @@ def _around(
         tables["other_inputs"] = excerpt.inputs | other.inputs
         tables |= {} if call.kind == "run" else {"other_cotangents": other.seeds}
     lines = [_table(name, values, literals) for name, values in tables.items()]
-    yield "\n".join([*lines, *([f"wrt = {plain(list(call.wrt))}"] if "wrt" in reads else [])])
+    yield "\n".join([*lines, *([wrapped(f"wrt = {plain(list(call.wrt))}")] if "wrt" in reads else [])])
     if call.kind == "run":
         yield f"{calls}\n"
         lines = list(_THREE_RUNS) if other else [_OUTPUTS.format("run(inputs)")]
@@ -189,8 +190,18 @@ def _table(variable: str, values: Values, literals: Literals) -> str:
 
 def _model(model: onnx.ModelProto, text: str) -> str:
     """As text, if that gives the same model back."""
-    if text and text == printable(text) and "'''" not in text and faithful_text(model, text):
-        return f"model = onnx.parser.parse_model(r'''\n{text}\n''')"
+    if text and text == printable(text) and "'''" not in text:
+        parsing = f"model = onnx.parser.parse_model(r'''\n{text}\n''')"
+        if faithful_text(model, text):
+            return parsing
+        nameless = copy_of(model)  # An old onnx does not print the names of nodes.
+        for node in nameless.graph.node:
+            node.ClearField("name")
+        if faithful_text(nameless, text):
+            loop = (
+                f"for node, name in zip(model.graph.node, {plain([node.name for node in model.graph.node])}):"
+            )
+            return f"{parsing}\n{wrapped(loop)}\n    node.name = name"
     encoded = textwrap.fill(base64.b64encode(model.SerializeToString()).decode(), WIDTH)
     lines = onnx.printer.to_text(model).split("\n")
     outline = "\n".join(line if len(line) <= WIDTH else f"{line[:WIDTH]} ..." for line in lines)

@@ -86,6 +86,11 @@ class Kinked:
         x = inputs["x"]
         return [abs(x)], [np.where(x == 0, 0.7 if FACTOR == 1 else 2, np.sign(x)) * cotangents["y"]]
 
+class Tied:
+    def vjp(self, model, inputs, cotangents, wrt):
+        shares = np.array([0.3, 0.7 if FACTOR == 1 else 1], np.float32)
+        return [inputs["x"].max(keepdims=True)], [shares * cotangents["y"]]
+
 class Raises(Native):
     def vjp(self, *arguments):
         if FACTOR != 1:
@@ -153,8 +158,20 @@ def ends(*scripts, hidden="gradcheck", python=sys.executable):
     return done.returncode or json.loads(done.stdout.splitlines()[-1])
 
 
-def reproduce(cli, backend, op, *more):
-    cli("run", "--backend", backend, "--cases", "cases", "--op", op, "--quick", "--reproducers", "out", *more)
+def reproduce(cli, backend, op):
+    saving = "--reduce-seconds", "0", "--reproducers", "out"
+    cli(
+        "run",
+        "--backend",
+        backend,
+        "--cases",
+        "cases",
+        "--include",
+        f"{op}/c/float32",
+        "--jobs",
+        "1",
+        *saving,
+    )
     return Path(f"out/{op}_c_float32.py")
 
 
@@ -168,6 +185,7 @@ def reproduce(cli, backend, op, *more):
         ("Flushes", "Sin", "AssertionError"),
         ("Widens", "Sin", "AssertionError: \nItems are not equal"),
         ("Kinked", "Abs", "AssertionError: 2.0"),
+        ("Tied", "ReduceMax", "AssertionError: \nNot equal to tolerance"),
         ("Raises", "Sin", "ValueError: first line"),
     ],
 )
@@ -175,6 +193,9 @@ def test_a_script_fails_until_the_backend_is_mended(cli, backend, op, words):
     Path("engines.py").write_text(ENGINES)
     Path("cases/Abs.toml").write_text(
         '[[case]]\nname = "c"\ngraph = "y = Abs(x)"\ninputs.x = {values = [0.0, 1.0]}'
+    )
+    Path("cases/ReduceMax.toml").write_text(
+        '[[case]]\nname = "c"\ngraph = "y = ReduceMax(x)"\ninputs.x = {values = [1.0, 1.0]}'
     )
     script = reproduce(cli, f"engines:{backend}", op)
     assert ends(script)[0].startswith(words)
@@ -192,7 +213,7 @@ def test_a_script_fails_until_the_backend_is_mended(cli, backend, op, words):
 def test_a_tables_script_has_only_the_engines_calls(cli, fault, end):
     for name, text in {"tape.py": TAPE, "table.py": TABLE, "fault": fault}.items():
         Path(name).write_text(text)
-    script = reproduce(cli, "table:plain", "Sin", "--reduce-seconds", "0")
+    script = reproduce(cli, "table:plain", "Sin")
     assert "tape.sin(-x)" in script.read_text()
     script = script.replace(script.name)
     command = [sys.executable, "-c", f"import sys; sys.path.append({os.getcwd()!r})\n{RUNNER}"]
@@ -206,10 +227,29 @@ def test_a_tables_script_has_only_the_engines_calls(cli, fault, end):
     assert run().stdout == '[""]\n'
 
 
+def test_large_arrays_lie_beside_the_script(cli):
+    Path("engines.py").write_text(ENGINES)
+    Path("cases/Sin.toml").write_text('[[case]]\nname = "c"\ngraph = "y = Sin(x)"\ninputs.x = [300]')
+    script = reproduce(cli, "engines:Native", "Sin")
+    assert script.with_suffix(".npz").exists() and ends(script)[0].startswith("AssertionError")
+    Path("mended").touch()
+    assert ends(script) == [""]
+
+
+def test_a_training_step_gets_a_script(cli):
+    Path("engines.py").write_text(ENGINES)
+    selection = "--include", "Training/mlp-sgd/float32", "--reduce-seconds", "0"
+    cli("run", "--backend", "engines:Runtime", *selection, "--reproducers", "out")
+    (script,) = Path("out").glob("*.py")
+    assert ends(script)[0].startswith("AssertionError")
+    Path("mended").touch()
+    assert ends(script) == [""]
+
+
 def test_a_row_that_cannot_be_recorded_gets_a_script_that_imports_the_table_and_says_so(cli):
     for name, text in {"tape.py": TAPE, "table.py": TABLE, "fault": "value"}.items():
         Path(name).write_text(text)
-    script = reproduce(cli, "table:opaque", "Sin", "--reduce-seconds", "0")
+    script = reproduce(cli, "table:opaque", "Sin")
     assert "This imports the backend" in script.read_text()
     assert ends(script, hidden="")[0].startswith("AssertionError")
     Path("fault").write_text("")

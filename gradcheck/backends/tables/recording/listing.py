@@ -167,6 +167,7 @@ def _lines(block: Sequence[Statement], names: _Names, live: Collection[str], dep
         if not re.search(r"[A-Za-z]", target):
             target = ""
         target = re.sub(r"\((?:_,? ?)+\)", "_", target) if statement.kind == "value" else target
+        outer = set(names)
         if statement.kind == "def":
             names.name_parameters(statement)
         expression, indent = _SYMBOL.sub(lambda found: names[found[0]], statement.expression), "    " * depth
@@ -175,6 +176,8 @@ def _lines(block: Sequence[Statement], names: _Names, live: Collection[str], dep
                 yield from ("", f"{indent}def {target}({expression}):")
                 yield from _lines(statement.body, names, live, depth + 1)
                 yield ""
+                for local in names.keys() - outer:
+                    del names[local]
             case "with":
                 yield f"{indent}with {expression}{target and f' as {target}'}:"
                 depth += 1
