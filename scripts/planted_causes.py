@@ -97,7 +97,7 @@ FAULTS = {
     ),
     "broadcasting": Planted(["Mul", "Div"], "broadcasting", lambda a, b: a.shape != b.shape),
     "same-input": Planted(["Mul"], "one tensor as two inputs", lambda a, b: a is b),
-    "three-inputs": Planted(["Sum", "Max"], "3 inputs", lambda *inputs: len(inputs) > 2),
+    "three-inputs": Planted(["Sum", "Max"], "3 or more inputs", lambda *inputs: len(inputs) > 2),
     "scalar": Planted(["Exp", "Tanh"], "a scalar", lambda x: x.ndim == 0),
     "vector": Planted(["MatMul"], "rank 1", lambda a, b: b.ndim == 1),
     "max-ties": Planted(["ReduceMax"], "tied inputs", lambda x, *_, **__: x.numel() < 1000 and _has_ties(x)),

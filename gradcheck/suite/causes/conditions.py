@@ -1,5 +1,6 @@
 """What a failure needs, as plain data."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
@@ -15,6 +16,7 @@ class Kind(Enum):
     SETTING = "{subject} = {value}"
     ABOVE_ONE = "{subject} above 1"
     NONZERO = "nonzero {subject}"
+    SEVERAL = "several {subject}"
     NOT_LEADING = "{subject} other than 0, 1, ..."
     UNEQUAL = "unequal {subject}"
     ASYMMETRIC = "asymmetric {subject}"
@@ -26,7 +28,7 @@ class Kind(Enum):
     # A node's inputs and outputs
     INPUT = "the input {subject}"
     NO_INPUT = "no input {subject}"
-    INPUT_COUNT = "{value} inputs"
+    INPUT_COUNT = "{bound} or more inputs"
     SAME_INPUT = "one tensor as two inputs"
     OUTPUT = "the output {subject}"
     NO_OUTPUT = "no output {subject}"
@@ -43,7 +45,7 @@ class Kind(Enum):
     UNIT_AXIS = "an axis of length 1"
     RANK_FROM = "rank {bound} or more"
     RANK = "rank {bound}"
-    VECTOR = "{subject} of rank 1"
+    VECTOR = "{value} of rank 1"
     LONG_AXIS = "an axis longer than {bound:,}"
     MANY_ELEMENTS = "more than {bound:,} elements"
     # Values
@@ -101,7 +103,8 @@ class Condition:
         if self.kind in (Kind.DTYPE, Kind.SECOND_RUN):
             return self.kind, self.value
         kind = Kind.RANK_FROM if self.kind is Kind.RANK else self.kind
-        return kind, "axis" if self.subject == "axes" else self.subject
+        # Operators spell one thing in the singular or the plural.
+        return kind, "axis" if self.subject == "axes" else re.sub(r"(?<!axi)s$", "", self.subject)
 
     def __str__(self) -> str:
         return self.kind.value.format(**vars(self), words=self.subject.replace("{}", self.value))

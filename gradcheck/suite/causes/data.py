@@ -50,17 +50,16 @@ def probes(q: Question) -> Iterator[Edit]:
             Condition(Kind.UNIT_AXIS),
             lambda: (next(shapes.resized(q, dict.fromkeys(group, 2))) for group in groups),
         )
+    vectors = {name: x for name, x in floats.items() if x.ndim == 1 and len(floats) > 1}
+    for name, x in vectors.items():
+        matrices = [{name: x[None]}, {name: x[:, None]}]
+        if len(vectors) == 2 == len(floats):  # A product of two vectors.
+            matrices.append({other: y[None] if other == name else y[:, None] for other, y in vectors.items()})
+        lifted = partial(map, partial(shapes.with_values, q), matrices)
+        yield Edit(Condition(Kind.VECTOR, value=q.formal_name(name)), lifted)
 
 
 def last_resorts(q: Question) -> Iterator[Edit]:
-    floats = q.floats
-    for name, x in floats.items() if len(floats) > 1 else ():
-        if x.ndim == 1:
-            matrices = [{name: x[None]}, {name: x[:, None]}]
-            yield Edit(
-                Condition(Kind.VECTOR, q.formal_name(name)),
-                partial(map, partial(shapes.with_values, q), matrices),
-            )
     yield Edit(Condition(Kind.PARTICULAR), partial(_shaken, q))
 
 
@@ -95,18 +94,16 @@ def _may_broadcast(schema: onnx.defs.OpSchema) -> bool:
 
 def _broadcasts(q: Question) -> Iterator[Edit]:
     floats = q.floats
-    for kept in (2, 0) if q.nodes[0].op_type == "MatMul" else (0, 2):  # A product's last axes stay.
-        leading = {name: x.shape[: max(x.ndim - kept, 0)] for name, x in floats.items()}
-        with suppress(ValueError):
-            common = np.broadcast_shapes(*leading.values())
-            if len(set(leading.values())) > 1:
-                full = {
-                    name: np.broadcast_to(x, common + x.shape[len(leading[name]) :])
-                    for name, x in floats.items()
-                }
-                if (candidate := shapes.with_values(q, full)).check:
-                    yield Edit(Condition(Kind.BROADCAST), partial(list, [candidate]))
-                    return
+    is_product = q.nodes[0].op_type == "MatMul"
+    if is_product and any(x.ndim < 2 for x in floats.values()):
+        return
+    kept = 2 if is_product else 0  # A product's last two axes are not broadcast.
+    leading = {name: x.shape[: x.ndim - kept] for name, x in floats.items()}
+    with suppress(ValueError):
+        common = np.broadcast_shapes(*leading.values())
+        full = {name: np.broadcast_to(x, common + x.shape[x.ndim - kept :]) for name, x in floats.items()}
+        if len(set(leading.values())) > 1 and (candidate := shapes.with_values(q, full)).check:
+            yield Edit(Condition(Kind.BROADCAST), partial(list, [candidate]))
 
 
 def _is_singular(x: Array) -> bool:

@@ -1,6 +1,6 @@
 """The edits of which inputs and outputs a node has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from gradcheck.protos import allowed_types, find_schema, namer, output_names, su
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.conditions import Condition, Kind
 from gradcheck.suite.causes.question import Edit, Question, edited, without_outputs
+from gradcheck.suite.causes.ranks import rank_of
 from gradcheck.suite.causes.settings import presence
 
 _OPTION = onnx.defs.OpSchema.FormalParameterOption
@@ -30,14 +31,26 @@ def edits(q: Question) -> Iterator[Edit]:
             yield Edit(Condition(Kind.UNUSED_OUTPUT), partial(_returning, q, unused))
 
 
-def absences(q: Question, *, settings: bool) -> Iterator[Edit]:
-    """The optional inputs that are left out: those that hold data, or else settings and outputs."""
+def probes(q: Question) -> Iterator[Edit]:
+    """The optional inputs that are left out."""
     for index, node, schema in _with_schemas(q):
         for position, formal in enumerate(schema.inputs):
-            is_absent = formal.option == _OPTION.Optional and not any(node.input[position : position + 1])
-            if is_absent and is_setting(node.op_type, position) == settings:
-                yield Edit(Condition(Kind.NO_INPUT, formal.name), partial(_with_input, q, index, position))
-        for position, formal in enumerate(schema.outputs if settings else ()):
+            if formal.option == _OPTION.Optional and not any(node.input[position : position + 1]):
+                guesses = partial(_guesses, q, node, position)
+                yield Edit(
+                    Condition(Kind.NO_INPUT, formal.name), partial(_with_input, q, index, position, guesses)
+                )
+                if formal.name == "axes" and node.op_type.startswith("Reduce") and rank_of(q) > 1:
+                    first = partial(list, [np.zeros(1, np.int64)])
+                    yield Edit(
+                        Condition(Kind.SEVERAL, "axes"), partial(_with_input, q, index, position, first)
+                    )
+
+
+def last_resorts(q: Question) -> Iterator[Edit]:
+    """The optional outputs that are left out."""
+    for index, node, schema in _with_schemas(q):
+        for position, formal in enumerate(schema.outputs):
             if formal.option == _OPTION.Optional and not any(node.output[position : position + 1]):
                 yield Edit(Condition(Kind.NO_OUTPUT, formal.name), partial(_with_output, q, index, position))
 
@@ -59,7 +72,7 @@ def _inputs(q: Question, index: int, schema: onnx.defs.OpSchema) -> Iterator[Edi
                 condition = presence(formal.name, q.values[name].tolist())
             yield Edit(condition, without)
         elif formal.option == _OPTION.Variadic and position == len(node.input) - 1 > 1:
-            yield Edit(Condition(Kind.INPUT_COUNT, value=str(position + 1)), without)
+            yield Edit(Condition(Kind.INPUT_COUNT, bound=position + 1), without)
         if name in node.input[:position] and name in q.values:
             yield Edit(Condition(Kind.SAME_INPUT), partial(unshared, q, index, position))
 
@@ -74,13 +87,18 @@ def _without_input(q: Question, index: int, position: int) -> Iterator[Question]
     yield copy if copy.wrt or not q.wrt else replace(copy, wrt=tuple(copy.floats)[:1])
 
 
-def _with_input(q: Question, index: int, position: int) -> Iterator[Question]:
-    """Frozen, in each form that might fit. The checker and the oracle pick among them."""
-    for value in _guesses(q, q.nodes[index], position):
+def _with_input(
+    q: Question, index: int, position: int, guesses: Callable[[], Iterable[Array]]
+) -> Iterator[Question]:
+    """Frozen, in each form that the checker and the oracle accept. Of a setting, the first says all."""
+    for value in guesses():
         copy, node = edited(q, index)
         node.input.extend([""] * (position + 1 - len(node.input)))
         name = node.input[position] = namer(copy.model.graph)("given")
-        yield replace(copy, values={**q.values, name: value}, constants=q.constants | {name})
+        if (given := replace(copy, values={**q.values, name: value}, constants=q.constants | {name})).check:
+            yield given
+            if name in given.settings:
+                return
 
 
 def _guesses(q: Question, node: onnx.NodeProto, position: int) -> Iterator[Array]:

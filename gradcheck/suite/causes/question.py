@@ -21,7 +21,7 @@ from gradcheck.check.leaves import leaves
 from gradcheck.check.training import TrainingCheck
 from gradcheck.check.trial import Trial
 from gradcheck.check.verdict import decide
-from gradcheck.numeric import is_float
+from gradcheck.numeric import is_float, signed_uniform
 from gradcheck.protos import (
     FREE_INITIALIZERS_IR,
     GradientGraph,
@@ -234,13 +234,16 @@ class Question:
 
     @cached_property
     def is_trivial(self) -> bool:
-        """Whether its gradient is zero, or its output is its one input. A pass then says little."""
+        """Whether its gradient is zero, or it only moves its input's elements. A pass then says little."""
         assert self.check is not None
         function, inputs = self.check.problem.function, list(self.floats.values())
         outputs = list(function.outputs.values())
-        if len(inputs) == len(outputs) == 1 and np.array_equal(outputs[0].ravel(), inputs[0].ravel()):
+        if len(inputs) == len(outputs) == 1 and np.array_equal(
+            *(np.sort(x, None) for x in (*outputs, *inputs))
+        ):
             return True
-        moved = {name: (x + _STEP * np.cos(np.arange(x.size)))[None] for name, x in function.flat.items()}
+        rng = np.random.default_rng(0)
+        moved = {name: (x + _STEP * signed_uniform(rng, x.size))[None] for name, x in function.flat.items()}
         pairs = zip(outputs, function.evaluate(function.batch(moved)), strict=True)
         return bool(self.wrt) and all(np.allclose(y, near[0], 0, _STEP**1.5) for y, near in pairs)
 

@@ -113,7 +113,7 @@ def _probes(question: Question) -> Iterator[Edit]:
     """The same for what is no simpler once it is gone, such as an absent input."""
     yield from circumstances.probes(question)
     yield from data.probes(question)
-    yield from operands.absences(question, settings=False)
+    yield from operands.probes(question)
 
 
 class _Inquiry:
@@ -176,6 +176,7 @@ class _Inquiry:
             shapes.capped(reducer.question, sizes.SMALL_AXIS)
         )  # so that all that follows is quick
         reducer.shrink(settings.rewrites(reducer.question))
+        self._narrow()
         for condition, effect in self._simplify().items():
             self.note(condition, effect)
         question, self._operators = reducer.question, graphs.operators(reducer.question)
@@ -184,21 +185,16 @@ class _Inquiry:
             edit for edit in settings.choices(question, at_default=False) if edit.condition.topic in untested
         )
         self._probe(_probes(question))
+        self._probe(() if self._needs_values else settings.choices(question, at_default=True))
         self._explain_rank(strictly=True)
         if sizes.is_large(reducer.question):
             self._explain_size()
-        for resorts in (
-            operands.absences(question, settings=True),
-            settings.choices(question, at_default=True),
-        ):
+        for module in (operands, data):
             if self._is_unexplained:
-                self._probe(resorts)
-        if self._is_unexplained:
-            self._probe(data.last_resorts(reducer.question))
+                self._probe(module.last_resorts(reducer.question))
         if self._is_unexplained:
             self._explain_rank(strictly=False)
         if self._is_unexplained:
-            self._narrow()
             self._explain_size()
 
     def polish(self) -> None:

@@ -17,7 +17,7 @@ from gradcheck.catalog.values import Array
 from gradcheck.protos import default_attributes, find_schema, plain_attribute, remove_attribute, used_names
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.conditions import Condition, Kind
-from gradcheck.suite.causes.question import Edit, Question, edited
+from gradcheck.suite.causes.question import Edit, Question, edited, without_outputs
 
 _PLAINLY_ONE = ("strides", "dilations", "group", "steps")
 _PLAINLY_ZERO = ("pads", "output_padding", "starts")
@@ -53,7 +53,11 @@ def choices(q: Question, *, at_default: bool) -> Iterator[Edit]:
         defaults = default_attributes(node.op_type, q.opset, node.domain)
         given = {attribute.name: plain_attribute(attribute) for attribute in node.attribute}
         for name, value in {**defaults, **given}.items():
-            if (value == defaults.get(name)) == at_default and isinstance(value, int | str):
+            if (
+                (value == defaults.get(name)) == at_default
+                and isinstance(value, int | str)
+                and name != "auto_pad"
+            ):
                 known = _SMALL_INTEGERS if isinstance(value, int) else _words_for(node.op_type, name)
                 others = [other for other in known if other != value and (other != -1 or "axis" in name)]
                 condition = Condition(Kind.SETTING, name, spelled(value))
@@ -158,6 +162,8 @@ def _plainer(q: Question, name: str, value: Array) -> Iterator[tuple[Condition, 
     if name in _PER_SPATIAL_AXIS and len(set(value.ravel())) > 1:
         yield Condition(Kind.UNEQUAL, name), [np.full_like(value, pick(value)) for pick in (np.max, np.min)]
     if name == "axes" and value.ndim == 1:
+        if value.size > 1:
+            yield Condition(Kind.SEVERAL, name), [value[:1]]
         if (np.sort(value) != value).any():
             yield Condition(Kind.UNSORTED, name), [np.sort(value)]
         if (value != np.arange(value.size)).any():
@@ -190,3 +196,7 @@ def _with_attribute(q: Question, index: int, name: str, values: Sequence[Any]) -
         if value is not None:
             node.attribute.append(helper.make_attribute(name, value))
         yield copy
+        if len(node.output) > 1 and not copy.check:  # Some outputs exist only in one mode.
+            copy, node = edited(without_outputs(copy, set(node.output[1:])), index)
+            del node.output[1:]
+            yield copy
