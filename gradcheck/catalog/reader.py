@@ -29,7 +29,7 @@ from gradcheck.graph import load_model
 
 FORMAT = 1
 
-_FILE_KEYS = ("case", "op", "imports", "weights", "format")
+_FILE_KEYS = ("case", "sizes", "op", "imports", "weights", "format")
 _CASE_KEYS = (
     *("name", "why", "graph", "model", "inputs", "constants", "outputs", "wrt"),
     *("opset", "dtypes", "poses", "tags", "added", "min_onnx", "each"),
@@ -44,7 +44,14 @@ def bundled_cases(op: str | None = None) -> tuple[Case, ...]:
     """The catalogue that ships with gradcheck, or its cases for one of the `bundled_operators()`."""
     if op is None:
         return tuple(case for name in bundled_operators() for case in bundled_cases(name))
-    return _distinct(case for path in _bundled_files()[op] for case in read_case_file(path, trusted=True))
+    documents = bundled_documents(op).items()
+    return _distinct(case for path, document in documents for case in _cases_in(document, path, trusted=True))
+
+
+@cache
+def bundled_documents(op: str) -> dict[Path, dict[str, Any]]:
+    """An operator's case files, parsed once for its cases and its sizes."""
+    return {path: read_toml(path) for path in _bundled_files()[op]}
 
 
 def bundled_operators() -> list[str]:
@@ -72,7 +79,10 @@ def read_cases(path: Path | str) -> tuple[Case, ...]:
 
 def read_case_file(path: Path, *, trusted: bool = False) -> list[Case]:
     """In a `trusted` file, an operator that the installed onnx lacks is a newer one, not a typo."""
-    document = read_toml(path)
+    return _cases_in(read_toml(path), path, trusted)
+
+
+def _cases_in(document: dict[str, Any], path: Path, trusted: bool) -> list[Case]:
     with located(path):
         if (version := expect(document.get("format", FORMAT), int, "format")) != FORMAT:
             raise InputError(f"this gradcheck reads case format {FORMAT}, not {version}. Upgrade it.")
