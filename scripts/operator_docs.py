@@ -17,7 +17,7 @@ INTRODUCTION = """\
 
 How each operator of ONNX's default domain is differentiated, up to opset {opset}.
 `python scripts/operator_docs.py` writes this page from the rules. `gradcheck ops OP` shows the same text
-with the gradient graph, and [Gradient graphs](gradients.md) explains how to use and add rules.
+with the gradient graph, and [Writing a rule](rules.md) explains how to add one.
 
 | Gradient | Operators |
 |---|---|

@@ -121,7 +121,7 @@ def forward(
     The keywords declare where backends may rightly differ. Those that are functions take the same inputs,
     and any attributes that they name. `branches` gives the piece that each element is on, and `singular`
     where the output has an infinite slope. `disputed` says in a clause why a call has more than one
-    right answer, if it has. docs/gradients.md describes them all.
+    right answer, if it has. docs/rules.md describes them all.
     """
     for keyword, trait in {"branches": branches, "singular": singular, "disputed": disputed}.items():
         if trait is not None and not callable(trait):
