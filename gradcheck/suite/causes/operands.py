@@ -41,7 +41,7 @@ def probes(q: Question) -> Iterator[Edit]:
                     Condition(Kind.NO_INPUT, formal.name), partial(_with_input, q, index, position, guesses)
                 )
                 if formal.name == "axes" and node.op_type.startswith("Reduce") and rank_of(q) > 1:
-                    first = partial(list, [np.zeros(1, np.int64)])
+                    first = partial(np.zeros, (1, 1), np.int64)  # One guess: the list of axis 0.
                     yield Edit(
                         Condition(Kind.SEVERAL, "axes"), partial(_with_input, q, index, position, first)
                     )
