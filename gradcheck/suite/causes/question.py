@@ -239,7 +239,7 @@ class Question:
         function, inputs = self.check.problem.function, list(self.floats.values())
         outputs = list(function.outputs.values())
         if len(inputs) == len(outputs) == 1 and np.array_equal(
-            *(np.sort(x, None) for x in (*outputs, *inputs))
+            np.sort(outputs[0], None), np.sort(inputs[0], None)
         ):
             return True
         rng = np.random.default_rng(0)
