@@ -232,7 +232,9 @@ def report(mutants: Sequence[Mutant], fates: dict[str, Fate], modules: Sequence[
 
 
 def main() -> int:
-    known = sorted({module.name for module in pkgutil.iter_modules(gradcheck.rules.__path__)} - NOT_RULES)
+    found = pkgutil.walk_packages(gradcheck.rules.__path__, "gradcheck.rules.")
+    full_names = {module.name.rpartition(".")[2]: module.name for module in found if not module.ispkg}
+    known = sorted(full_names.keys() - NOT_RULES)
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("modules", nargs="*", metavar="MODULE", help="of gradcheck/rules; by default all")
     parser.add_argument("--op", action="append", help="use only this operator's cases")
@@ -248,7 +250,7 @@ def main() -> int:
     if unknown := set(options.op or ()) - {case.op for case in bundled_cases()}:
         parser.error(f"there are no cases for {min(unknown)}")
 
-    sources = [Source(import_module(f"gradcheck.rules.{name}")) for name in modules]
+    sources = [Source(import_module(full_names[name])) for name in modules]
     mutants = [mutant for source in sources for mutant in source.mutants()]
     fates = {}
     if options.resume and options.journal.exists():

@@ -2,10 +2,9 @@
 
 import math
 
-import numpy as np
-
 from gradcheck.rules import Builder, Gradients, Op, Value, rule, slope, zero_gradient
 from gradcheck.rules.cost import is_large, is_worth_a_branch, masked
+from gradcheck.rules.precision import largest_exponent
 
 # The cubic coefficient in the definition of Gelu's tanh approximation.
 GELU_CUBIC = 0.044715
@@ -112,27 +111,13 @@ def clip(b: Builder, op: Op) -> Gradients:
     return g, d_low, d_high
 
 
-def _largest_exponent(x: Value) -> int:
-    """Up to here, neither exp(x) nor exp(-x) leaves the normal numbers of its type."""
-    return math.floor(-math.log(np.finfo(x.dtype).tiny))
-
-
 @rule("Sigmoid")
 def sigmoid(b: Builder, op: Op) -> Gradients:
     """dX = dY * Y (1 - Y), computed as dY E / (1 + E)^2 with E = exp X, which is accurate in both tails."""
     x = b.widen(op.inputs[0])
-    e = b.Exp(b.Clip(x, None, _largest_exponent(x)))
+    e = b.Exp(b.Clip(x, None, largest_exponent(x)))
     total = 1 + e
     return b.cast(b.widen(op.cotangent) * (e / total) / total, op.output)
-
-
-@rule("Tanh")
-def tanh(b: Builder, op: Op) -> Gradients:
-    """dX = dY * (1 - Y^2), computed as dY / cosh(X)^2, which is accurate in both tails."""
-    x = b.widen(op.inputs[0])
-    bounded = b.Clip(x, -_largest_exponent(x), _largest_exponent(x))
-    root = (b.Exp(bounded) + b.Exp(-bounded)) * 0.5  # Engines' slope of 1 / exp X overflows far below zero.
-    return b.cast(b.widen(op.cotangent) / root / root, op.output)
 
 
 @rule("HardSigmoid")

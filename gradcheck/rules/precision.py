@@ -1,7 +1,10 @@
 """One working precision for rules that chain many operators or mix float types."""
 
+import math
 from collections.abc import Sequence
 from functools import wraps
+
+import numpy as np
 
 from gradcheck.graph import Node
 from gradcheck.graph.values import FLOAT32
@@ -33,3 +36,8 @@ def widened(function: RuleFunction) -> RuleFunction:
         return [None if g is None or x is None else b.cast(g, x) for g, x in pairs]
 
     return gradient
+
+
+def largest_exponent(x: Value) -> int:
+    """Up to here, neither exp(x) nor exp(-x) leaves the normal numbers of its type."""
+    return math.floor(-math.log(np.finfo(x.dtype).tiny))

@@ -86,7 +86,7 @@ def slope(*names: str, domain: str = "") -> Callable[[_Slope], _Slope]:
         def gradient(b: Builder, op: Op) -> Gradients:
             return op.cotangent * function(b, op.inputs[0], op.output, **op.attrs)
 
-        gradient.__doc__ = function.__doc__
+        gradient.__doc__, gradient.__module__ = function.__doc__, function.__module__
         rule(*names, domain=domain)(gradient)
         return function
 
@@ -119,8 +119,8 @@ def _load_families() -> None:
     global _loaded
     if not _loaded:
         _loaded = True
-        for module in pkgutil.iter_modules([str(Path(__file__).parent)]):
-            import_module(f"{__package__}.{module.name}")
+        for module in pkgutil.walk_packages([str(Path(__file__).parent)], f"{__package__}."):
+            import_module(module.name)
 
 
 @cache

@@ -29,7 +29,7 @@ def fates(tool, function, op, names):
 
 
 def test_a_float32_constant_is_caught_by_its_value(tool):
-    assert fates(tool, "unary.erf", "Erf", ["matrix"])["float32 constant"] == "wrong value"
+    assert fates(tool, "elementwise.erf", "Erf", ["matrix"])["float32 constant"] == "wrong value"
 
 
 def test_a_mutant_survives_until_a_case_sets_the_attribute(tool):
@@ -38,7 +38,7 @@ def test_a_mutant_survives_until_a_case_sets_the_attribute(tool):
 
 
 def test_a_line_that_no_case_executes_survives(tool):
-    assert set(fates(tool, "unary.erf", "Exp", ["matrix"]).values()) == {"not executed"}
+    assert set(fates(tool, "elementwise.erf", "Exp", ["matrix"]).values()) == {"not executed"}
 
 
 def test_a_runaway_is_stopped(tool, monkeypatch):
@@ -51,9 +51,9 @@ def test_a_runaway_is_stopped(tool, monkeypatch):
 
 
 def test_names_do_not_depend_on_line_numbers(tool, tmp_path, monkeypatch):
-    original = import_module("gradcheck.rules.unary")
+    original = import_module("gradcheck.rules.elementwise")
     names = [mutant.name for mutant in tool.Source(original).mutants()]
-    moved = tmp_path / "unary.py"
+    moved = tmp_path / "elementwise.py"
     moved.write_text("\n" * 7 + Path(original.__file__).read_text(encoding="utf-8"), encoding="utf-8")
     monkeypatch.setattr(original, "__file__", str(moved))
     assert [mutant.name for mutant in tool.Source(original).mutants()] == names

@@ -21,17 +21,27 @@ __all__ = ["cases", "families"]
 GRAPH_WEIGHT = 16
 """Random graphs count as this many operators: a tenth of the cases, when nothing is selected."""
 
+_GROUPS = {"layers": ("losses", "normalization", "random"), "windows": ("convolutions", "pools")}
+"""The families that `families()` lists under one name."""
+
 for _module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 
 
 def families() -> dict[str, tuple[str, ...]]:
     """The operators that have a strategy, by family. The family `graphs` is that of random graphs."""
+    found = _by_module()
+    for group, members in _GROUPS.items():
+        found[group] = tuple(sorted(op for family in members for op in found.pop(family)))
+    return dict(sorted(found.items()))
+
+
+def _by_module() -> dict[str, tuple[str, ...]]:
     found: dict[str, list[str]] = {}
     for op, (function, _) in sorted(RECIPES.items()):
         if op == GRAPHS or op in standard_operators():
             found.setdefault(function.__module__.rpartition(".")[2], []).append(op)
-    return {family: tuple(found[family]) for family in sorted(found)}
+    return {family: tuple(ops) for family, ops in found.items()}
 
 
 def cases(
@@ -64,7 +74,7 @@ def cases(
 
 
 def _operators(name: str) -> tuple[str, ...]:
-    by_family = families()
+    by_family = families() | _by_module()
     known = {op: (op,) for members in by_family.values() for op in members} | by_family
     if matches := [key for key in known if key.lower() == name.lower()]:
         return known[name if name in known else matches[0]]

@@ -12,7 +12,7 @@ import numpy as np
 from gradcheck.oracle import special
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.registry import Choose, kernel
-from gradcheck.oracle.values import Array, axis_of, matrix, onto
+from gradcheck.oracle.values import FLOAT64, Array, align, axis_of, matrix, onto
 
 # The cubic term of Gelu's tanh approximation, from the operator's text.
 _GELU_CUBIC = 0.044715
@@ -76,6 +76,20 @@ def shrink(x: Array, *, bias: float, lambd: float, choose: Choose) -> Array:
     """The branch is -1 below -lambd, 1 above lambd and 0 between."""
     side = choose(np.where(x < -lambd, np.int8(-1), (~(x <= lambd)).view(np.int8)))
     return np.where(side == 0, 0, x - side * bias).astype(x.dtype, copy=False)
+
+
+@kernel("Clip")
+def clip(
+    x: Array, min: Array | float | None = None, max: Array | float | None = None, *, choose: Choose
+) -> Array:
+    """The branch is -1 at the lower bound, 1 at the upper one and 0 between. The upper wins if they cross."""
+    x, low, high = align(x, *(x if it is None else np.atleast_1d(it) for it in (min, max)))
+    below = x < low
+    above = np.where(below, low, x) > high if max is not None else np.False_
+    side = np.where(above, np.int8(1), -below.view(np.int8))
+    if x.dtype == FLOAT64:
+        side = choose(side)
+    return np.where(side > 0, high, np.where(side < 0, low, x))
 
 
 kernel("Sigmoid", absolute=True)(special.sigmoid)

@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.oracle import special
 from gradcheck.oracle.compiler import NodeInfo
-from gradcheck.oracle.ops.shapes import agree, concat, pad_constant
+from gradcheck.oracle.ops.shape import agree, concat, pad_constant
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Array, onto, reshaped
 

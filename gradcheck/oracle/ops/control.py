@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from gradcheck.oracle.compiler import NodeInfo
-from gradcheck.oracle.ops.shapes import agree
+from gradcheck.oracle.ops.shape import agree
 from gradcheck.oracle.program import Frame, Program
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import (

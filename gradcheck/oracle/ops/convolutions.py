@@ -6,7 +6,7 @@ import numpy as np
 
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.interpolation import cell_of, interpolate, linear_taps, zero_outside
-from gradcheck.oracle.ops.shapes import agree
+from gradcheck.oracle.ops.shape import agree
 from gradcheck.oracle.registry import Choose, Disputed, Inexact, kernel
 from gradcheck.oracle.values import Array, Ints, ints, per_channel, reshaped, within_limit
 from gradcheck.oracle.windows import Axis, per_axis, shared_windows, sliding

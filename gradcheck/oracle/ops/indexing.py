@@ -1,4 +1,4 @@
-"""Gathering and scattering by index."""
+"""Operators that gather, scatter, select or generate elements."""
 
 import math
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.oracle.ops.shapes import agree
+from gradcheck.oracle.ops.shape import agree
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import (
     FLOAT64,
@@ -14,6 +14,7 @@ from gradcheck.oracle.values import (
     axis_of,
     position,
     reshaped,
+    scalar,
     shared,
     spread_all,
     within_limit,
@@ -156,16 +157,6 @@ def compress(x: Array, condition: Array, *, axis: int | None = None) -> Array:
     return _flat(x).take(kept, 1) if axis is None else x.take(kept, axis_of(x, axis))
 
 
-@kernel("ReverseSequence", fixed=(1,), raw=True)
-def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
-    axes = (axis_of(x, batch_axis), axis_of(x, time_axis))
-    x = np.moveaxis(x, axes, (1, 2))
-    time, ends = np.arange(x.shape[2]), lengths[:, None]
-    return np.moveaxis(
-        x[:, np.arange(x.shape[1])[:, None], np.where(time < ends, ends - 1 - time, time)], (1, 2), axes
-    )
-
-
 @kernel("OneHot", fixed=(0, 1), sizing=(1,), raw=True)
 def one_hot(indices: Array, depth: Array, values: Array, *, axis: int) -> Array:
     classes, indices = int(depth.item()), indices.astype(np.int64)
@@ -186,3 +177,33 @@ def unique(x: Array, *, axis: int | None = None, sorted: int) -> tuple[Array, ..
     order = np.arange(len(first)) if sorted else first.argsort()
     numbers = first[order], order.argsort()[inverse.reshape(-1)], counts[order]
     return x.take(first[order], axis), *(it.astype(np.int64) for it in numbers)
+
+
+@kernel("TopK", fixed=(1,), unordered=lambda *_, sorted=1: not sorted, shown_by=1)
+def top_k(
+    x: Array, k: Array | int, *, axis: int, largest: int = 1, sorted: int = 1, choose: Choose
+) -> tuple[Array, Array]:
+    """The branch is the second output. Equal elements keep their order, and the result is always sorted."""
+    axis, count = axis_of(x, axis), scalar(k)
+    if not 0 <= count <= x.shape[axis]:
+        raise ValueError(f"k = {count} is out of range for {x.shape[axis]} elements")
+    if largest:
+        order = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, kind="stable"), axis)
+    else:
+        order = x.argsort(axis, kind="stable")
+    indices = choose(order.take(np.arange(count), axis).astype(np.int64))
+    return np.take_along_axis(x, indices, axis), indices
+
+
+@kernel("Range", unjittered=(0, 1, 2), sizing=(0, 1, 2))
+def range_(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, choose: Choose) -> Array:
+    """The branch is the number of elements."""
+    start, limit, delta = reshaped(start, 1), reshaped(limit, 1), reshaped(delta, 1)
+    if not delta.all():
+        raise ValueError("delta is zero")
+    if start.dtype == FLOAT64:
+        count = choose(np.maximum(np.ceil((limit - start) / delta), 0))
+    else:
+        count = np.maximum(-((start.astype(np.int64) - limit) // delta), 0)
+    (length,) = within_limit([math.ceil(shared(count).item())])
+    return start + np.arange(length).astype(start.dtype) * delta

@@ -8,7 +8,7 @@ import numpy as np
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.indexing import most_hits, scatter
 from gradcheck.oracle.ops.reductions import extreme, in_zero_vectors, p_norm
-from gradcheck.oracle.ops.shapes import agree
+from gradcheck.oracle.ops.shape import agree
 from gradcheck.oracle.registry import Choose, Disputed, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped, within_limit
 from gradcheck.oracle.windows import Windows, per_axis, sliding

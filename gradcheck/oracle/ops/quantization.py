@@ -5,9 +5,8 @@ import numpy as np
 import onnx
 
 from gradcheck.oracle.compiler import NodeInfo
-from gradcheck.oracle.ops.constants import cast
 from gradcheck.oracle.ops.reductions import extreme
-from gradcheck.oracle.ops.shapes import agree, pad_constant
+from gradcheck.oracle.ops.shape import agree, cast, pad_constant
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import FLOAT64, FLOATS, Array, align, axis_of, reshaped
 
@@ -83,16 +82,3 @@ def dynamic_quantize(x: Array, *, node: NodeInfo, choose: Choose) -> tuple[Array
 def bit_shift(x: Array, amount: Array, *, direction: str) -> Array:
     """NumPy, too, shifts every bit out for an amount that is negative or too large."""
     return {"LEFT": np.left_shift, "RIGHT": np.right_shift}[direction](*align(x, amount))
-
-
-@kernel("BitCast", raw=True, unjittered=(0,))
-def bit_cast(x: Array, *, to: int, node: NodeInfo) -> Array:
-    """To its own type it is the identity. To another, a float held as float64 first goes back to its own."""
-    source, target = x.dtype, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to))
-    if source == FLOAT64 and not node.compiler.rounded:
-        source = node.declared_dtype(0) if target.itemsize == 2 else np.dtype(f"f{target.itemsize}")
-    if source == target:
-        return x
-    if source.itemsize != target.itemsize:
-        raise TypeError(f"{source} and {target} differ in width")
-    return np.ascontiguousarray(x, source).view(target).astype(node.dtype(to))

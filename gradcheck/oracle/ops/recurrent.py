@@ -9,7 +9,6 @@ import numpy as np
 
 from gradcheck.oracle import special
 from gradcheck.oracle.ops import activations as ops
-from gradcheck.oracle.ops import elementwise
 from gradcheck.oracle.ops.linalg import product
 from gradcheck.oracle.registry import Choose, Disputed, kernel
 from gradcheck.oracle.values import Array, Value, spread_all
@@ -114,7 +113,7 @@ def _unroll(
     if count != len(backwards) or hidden_size not in (None, hidden):
         raise ValueError(f"R has shape {r.shape[1:]}, which fits neither direction nor hidden_size")
     functions = _activations(activations or defaults * count, activation_alpha, activation_beta, choose)
-    clipped = np.asarray if clip is None else partial(elementwise.clip, min=-clip, max=clip, choose=choose)
+    clipped = np.asarray if clip is None else partial(activations.clip, min=-clip, max=clip, choose=choose)
     bias = np.zeros((1, count, 2 * width)) if bias is None else bias
     zeros = np.zeros((1, batch, hidden))
     histories, finals = [], []

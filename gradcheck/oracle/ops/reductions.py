@@ -1,4 +1,4 @@
-"""Reductions, running totals and order statistics."""
+"""Reductions and running totals, and the places of extremes."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -108,22 +108,6 @@ def _arg_extreme(
 
 kernel("ArgMax", discrete=True)(partial(_arg_extreme, np.argmax))
 kernel("ArgMin", discrete=True)(partial(_arg_extreme, np.argmin))
-
-
-@kernel("TopK", fixed=(1,), unordered=lambda *_, sorted=1: not sorted, shown_by=1)
-def top_k(
-    x: Array, k: Array | int, *, axis: int, largest: int = 1, sorted: int = 1, choose: Choose
-) -> tuple[Array, Array]:
-    """The branch is the second output. Equal elements keep their order, and the result is always sorted."""
-    axis, count = axis_of(x, axis), scalar(k)
-    if not 0 <= count <= x.shape[axis]:
-        raise ValueError(f"k = {count} is out of range for {x.shape[axis]} elements")
-    if largest:
-        order = x.shape[axis] - 1 - np.flip(np.flip(x, axis).argsort(axis, kind="stable"), axis)
-    else:
-        order = x.argsort(axis, kind="stable")
-    indices = choose(order.take(np.arange(count), axis).astype(np.int64))
-    return np.take_along_axis(x, indices, axis), indices
 
 
 def _running(operation: np.ufunc, /, x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gradcheck.oracle.ops.shapes import concat, pieces, unsqueeze
+from gradcheck.oracle.ops.shape import concat, pieces, unsqueeze
 from gradcheck.oracle.registry import kernel
 from gradcheck.oracle.values import Array, Value, axis_of, ints
 

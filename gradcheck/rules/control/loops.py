@@ -7,9 +7,9 @@ from gradcheck.graph import Graph, Node, Type
 from gradcheck.graph.refine import without_axis
 from gradcheck.graph.values import BOOL, INT64
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
+from gradcheck.rules.control.tapes import Tape, draws, has_draws, recompute
 from gradcheck.rules.positions import add_at, flatten, positions
-from gradcheck.rules.sequences import add_to_element
-from gradcheck.rules.tapes import Tape, draws, has_draws, recompute
+from gradcheck.rules.sequence import add_to_element
 
 # The operators that read a part of their first input.
 _READS = ("Gather", "GatherElements", "GatherND", "SequenceAt", "Slice")

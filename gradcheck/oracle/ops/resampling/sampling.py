@@ -14,7 +14,7 @@ from gradcheck.oracle.interpolation import (
     zero_outside,
 )
 from gradcheck.oracle.ops.reductions import extreme
-from gradcheck.oracle.ops.shapes import agree
+from gradcheck.oracle.ops.shape import agree
 from gradcheck.oracle.registry import Choose, Disputed, Inexact, kernel
 from gradcheck.oracle.values import Array, ints, reshaped, shared, spread_all, within_limit
 

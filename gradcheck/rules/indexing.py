@@ -1,13 +1,109 @@
-"""Operators that write updates into a copy of a tensor."""
+"""Operators that gather, scatter, select or generate elements."""
 
 import math
 
 from gradcheck.graph import END
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
-from gradcheck.rules.cost import is_worth_merging, masked
-from gradcheck.rules.positions import around, flatten, positions, scattered
+from gradcheck.rules.cost import is_large, is_worth_merging, masked
+from gradcheck.rules.positions import add_at, around, flatten, positions, scattered
 from gradcheck.rules.reductions import product_of_others
 from gradcheck.rules.rows import merged, rows_added
+
+
+@rule("Gather")
+def gather(b: Builder, op: Op) -> Gradients:
+    """dX = zeros with dY added at the indices, so a repeated index accumulates."""
+    (x, indices), axis = op.inputs, op.attr("axis")
+    of_rows = x.shape is not None and x.rank > 1 and axis % x.rank == 0
+    large = is_large(x) or is_large(op.output)
+    if of_rows and large and isinstance(width := b.product(b.dims(x)[1:]), int):
+        return _gather_rows(b, op, width)
+    if x.shape is not None:
+        before, after = b.dims(x)[:axis], b.dims(x)[axis % x.rank + 1 :]
+    else:
+        before = [b.ReduceProd(b.ints([1, b.shape(x, 0, axis)]))]
+        after = [] if axis == -1 else [b.ReduceProd(b.ints([1, b.shape(x, axis + 1)]))]
+    count = b.size(indices)
+    g = b.reshape(b.widen(op.cotangent), [*before, count, *after])
+    targets, shape = b.reshape(indices, [count, *[1] * len(after)]), [*before, b.dim(x, axis), *after]
+    total = scattered(b, g, targets, shape, len(before), signed=True)
+    return b.cast(total if x.shape is not None else b.reshape_like(total, x), x)
+
+
+def _gather_rows(b: Builder, op: Op, width: int) -> Value:
+    x, indices = op.inputs
+    keys, count = b.cast(flatten(b, indices), "int64"), b.dim(x, 0)
+    rows = b.reshape(b.widen(op.cotangent), [b.size(indices), width])
+    keys = keys + b.cast(keys < 0, keys) * count
+    return b.cast(
+        b.reshape_like(rows_added(b, rows, keys, count, merging=is_worth_merging(op.output, width)), x), x
+    )
+
+
+@rule("GatherElements")
+def gather_elements(b: Builder, op: Op) -> Gradients:
+    """dX = zeros with dY added at the indices, so a repeated index accumulates."""
+    x, indices = op.inputs
+    g, axis = b.widen(op.cotangent), op.attr("axis")
+    if x.shape is None:
+        return b.cast(b.ScatterElements(b.full(b.shape(x), 0, g), indices, g, axis=axis, reduction="add"), x)
+    return b.cast(scattered(b, g, indices, b.dims(x), axis, signed=True), x)
+
+
+@rule("TopK")
+def top_k(b: Builder, op: Op) -> Gradients:
+    """dX = dY at the returned indices, and 0 elsewhere. Elements that tie share evenly, returned or not."""
+    axis, largest = op.attr("axis"), op.attr("largest")
+    x, y, g, indices = (
+        b.reshape(value, around(b, value, axis))
+        for value in (*map(b.widen, (op.inputs[0], op.output, op.cotangent)), op.require_output(1))
+    )
+    if not op.attr("sorted"):
+        y, order = b.multi("TopK", 2, y, b.ints([b.dim(y, 1)]), axis=1, largest=largest)
+        g, indices = (b.GatherElements(value, order, axis=1) for value in (g, indices))
+    # Sorted, equal results are neighbours. Each run of them is numbered, and evens out its cotangents.
+    before = b.Gather(y, b.Max(b.arange(b.dim(y, 1)) - 1, 0), axis=1)
+    runs = b.CumSum(b.cast((y < before) | (y > before), "int32"), 1)
+    means = _added_at(b, g, runs, g) / b.Max(_added_at(b, b.full(b.shape(g), 1, g), runs, g), 1)
+    dx = _added_at(b, b.GatherElements(means, runs, axis=1), indices, x)
+    # Only the last result can tie with elements that were left out. The pad stands in for it if k is 0.
+    last = b.slice(b.Pad(y, [0, 1, 0, 0, 0, 0]), 1, -1)
+    tied = b.Equal(x, last)
+    total, count = (b.sum(value, [1], keepdims=True) for value in (b.Where(tied, dx, 0), b.cast(tied, dx)))
+    return b.cast(b.reshape_like(b.Where(tied, total / b.Max(count, 1), dx), op.inputs[0]), op.inputs[0])
+
+
+def _added_at(b: Builder, values: Value, indices: Value, shaped: Value) -> Value:
+    return b.ScatterElements(b.full(b.shape(shaped), 0, values), indices, values, axis=1, reduction="add")
+
+
+@rule("GatherND")
+def gather_nd(b: Builder, op: Op) -> Gradients:
+    """dX = zeros with each slice of dY added at its index tuple, so a repeated tuple accumulates."""
+    x, indices = op.inputs
+    return add_at(b, op.cotangent, b.GatherND(positions(b, x), indices, **op.attrs), x)
+
+
+@rule("Compress")
+def compress(b: Builder, op: Op) -> Gradients:
+    """dX = dY at the slices that were kept, and 0 at the others."""
+    axis = op.attr("axis")
+
+    def forward(x: Value, condition: Value) -> Value:
+        kept = b.hint(b.Compress(b.arange(b.size(condition)), condition, axis=0), [None])
+        return b.Gather(flatten(b, x), kept) if axis is None else b.Gather(x, kept, axis=axis)
+
+    return op.through(forward)
+
+
+@rule("Unique")
+def unique(b: Builder, op: Op) -> Gradients:
+    """Each element or slice gets the dY of its value. Duplicates share it evenly."""
+    x, axis, g = op.inputs[0], op.attr("axis"), b.widen(op.cotangent)
+    _, inverse, counts = (flatten(b, op.require_output(index)) for index in (1, 2, 3))
+    g = b.reshape(g, around(b, g, axis or 0))
+    shares = g / b.Unsqueeze(b.cast(counts, g), [1])
+    return b.cast(b.reshape_like(b.Gather(shares, inverse, axis=1), x), x)
 
 
 @rule("ScatterElements", "Scatter")
@@ -134,3 +230,22 @@ def _reduced(b: Builder, op: Op, targets: Value) -> Gradients:
         shares = b.Where(chosen, g / b.Max(groups.over("Sum", b.cast(chosen, g)), 1), 0)
     d_data, d_updates = b.slice(shares, 0, 0, b.size(data)), b.slice(shares, 0, b.size(data))
     return b.cast(b.reshape_like(d_data, data), data), None, b.cast(b.reshape_like(d_updates, updates), data)
+
+
+@rule("Range")
+def range_(b: Builder, op: Op) -> Gradients:
+    """d start = sum(dY) and d delta = sum(i * dY[i]). The limit only decides the length, and gets 0."""
+    start, _, delta = op.inputs
+    g = b.widen(op.cotangent)
+    d_start, d_delta = b.sum(g), b.sum(g * b.cast(b.arange(b.size(g)), g))
+    return b.cast(b.reshape_like(d_start, start), start), None, b.cast(b.reshape_like(d_delta, delta), delta)
+
+
+@rule("OneHot", inputs=(2,))
+def one_hot(b: Builder, op: Op) -> Gradients:
+    """The off value gets the sum of dY where it was written, and so does the on value."""
+    indices, depth, values = op.inputs
+    g = b.widen(op.cotangent)
+    hot = b.cast(b.OneHot(indices, depth, b.constant([0, 1], values), **op.attrs), g)
+    sums = [b.reshape(b.sum(g * mask), [1]) for mask in (1 - hot, hot)]
+    return None, None, b.cast(b.Concat(*sums, axis=0), values)

@@ -7,7 +7,7 @@ import numpy as np
 
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.reductions import p_norm
-from gradcheck.oracle.ops.shapes import agree, pad
+from gradcheck.oracle.ops.shape import agree, pad
 from gradcheck.oracle.registry import Choose, Inexact, kernel
 from gradcheck.oracle.values import Array, Ints, axis_of, onto, per_channel, reshaped
 

@@ -6,7 +6,7 @@ from gradcheck.graph import Graph, Type
 from gradcheck.graph.values import live_nodes
 from gradcheck.protos import SHORTCUT
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
-from gradcheck.rules.tapes import draws, recompute
+from gradcheck.rules.control.tapes import draws, recompute
 
 
 @rule("If")

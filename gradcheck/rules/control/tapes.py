@@ -10,7 +10,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph import Graph, Node, Type, Value
 from gradcheck.graph.values import FLOAT32, INT64
 from gradcheck.rules import Builder
-from gradcheck.rules.dropout import kept
+from gradcheck.rules.random import kept
 
 _DRAWS = {
     "Bernoulli",

@@ -1,12 +1,17 @@
-"""Operators that rearrange, cut, join or pad tensors."""
+"""Operators that retype, reshape, join, cut, pad or rearrange a tensor."""
 
 import math
+from typing import Any
 
 import numpy as np
+import onnx
 
 from gradcheck.oracle.compiler import NodeInfo
-from gradcheck.oracle.registry import kernel
+from gradcheck.oracle.delegate import on_reference
+from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import (
+    FLOAT64,
+    FLOATS,
     Array,
     Ints,
     Value,
@@ -17,6 +22,7 @@ from gradcheck.oracle.values import (
     reshaped,
     spread,
     spread_all,
+    widen,
     with_ndim,
     within_limit,
 )
@@ -199,3 +205,51 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     y = reshaped(x, batch, channels, rows, blocksize, columns, blocksize)
     y = y.transpose(0, 1, 4, 6, 2, 3, 5) if mode == "DCR" else y.transpose(0, 1, 2, 4, 6, 3, 5)
     return reshaped(y, batch, channels * blocksize**2, rows, columns)
+
+
+@kernel("Cast", raw=True)
+def cast(x: Array, *, to: int, node: NodeInfo, choose: Choose, **conversion: Any) -> Array:
+    """From a float to an integer or a boolean, the branch is the result."""
+    dtype = node.dtype(to)
+    if x.dtype == dtype:
+        return x
+    if dtype in FLOATS and x.dtype.kind not in "OUS":
+        return x.astype(FLOAT64, copy=False).astype(dtype, copy=False)
+    if dtype.kind in "iub" and x.dtype.kind in "iub":
+        return x.astype(dtype)
+    if dtype.kind in "iub" and x.dtype in FLOATS:
+        return choose(widen(x).astype(dtype))
+    target = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    proto = onnx.helper.make_node("Cast", ["x"], ["y"], to=target, **conversion)
+    (y,) = on_reference(proto, node.compiler.opsets, [x])
+    return y
+
+
+@kernel("CastLike", raw=True, unjittered=(1,))
+def cast_like(x: Array, like: Array, *, node: NodeInfo, choose: Choose, **conversion: Any) -> Array:
+    return cast(
+        x, to=onnx.helper.np_dtype_to_tensor_dtype(like.dtype), node=node, choose=choose, **conversion
+    )
+
+
+@kernel("BitCast", raw=True, unjittered=(0,))
+def bit_cast(x: Array, *, to: int, node: NodeInfo) -> Array:
+    """To its own type it is the identity. To another, a float held as float64 first goes back to its own."""
+    source, target = x.dtype, np.dtype(onnx.helper.tensor_dtype_to_np_dtype(to))
+    if source == FLOAT64 and not node.compiler.rounded:
+        source = node.declared_dtype(0) if target.itemsize == 2 else np.dtype(f"f{target.itemsize}")
+    if source == target:
+        return x
+    if source.itemsize != target.itemsize:
+        raise TypeError(f"{source} and {target} differ in width")
+    return np.ascontiguousarray(x, source).view(target).astype(node.dtype(to))
+
+
+@kernel("ReverseSequence", fixed=(1,), raw=True)
+def reverse_sequence(x: Array, lengths: Array, *, batch_axis: int, time_axis: int) -> Array:
+    axes = (axis_of(x, batch_axis), axis_of(x, time_axis))
+    x = np.moveaxis(x, axes, (1, 2))
+    time, ends = np.arange(x.shape[2]), lengths[:, None]
+    return np.moveaxis(
+        x[:, np.arange(x.shape[1])[:, None], np.where(time < ends, ends - 1 - time, time)], (1, 2), axes
+    )

@@ -1,20 +1,18 @@
-"""Normalisations, dropout and losses."""
-
-import math
+"""Normalisations."""
 
 from gradcheck.catalog.strategies.draft import Draft, recipe
 
 _EPSILONS = (0.25, 1e-3)
 
 
-def _image(d: Draft, least_rank: int = 1) -> list[int]:
+def image_shape(d: Draft, least_rank: int = 1) -> list[int]:
     """A batch, channels, and up to two more axes."""
     return [d.integer(1, 2), d.integer(1, 3), *(d.integer(1, 3) for _ in range(d.integer(least_rank, 2)))]
 
 
 @recipe("BatchNormalization")
 def batch_normalization(d: Draft) -> None:
-    shape = _image(d, 0)
+    shape = image_shape(d, 0)
     spatial = d.maybe(0) if d.has("spatial") else None
     training = d.maybe(1) if d.has("training_mode") else None
     each = shape[1:] if spatial == 0 else shape[1:2]
@@ -28,7 +26,7 @@ def batch_normalization(d: Draft) -> None:
 
 @recipe("InstanceNormalization", "GroupNormalization")
 def instance_normalization(d: Draft) -> None:
-    shape, groups = _image(d), d.integer(1, 2)
+    shape, groups = image_shape(d), d.integer(1, 2)
     shape[1] *= groups if d.has("num_groups") else 1
     inputs = d.floats(shape), d.floats(shape[1:2]), d.floats(shape[1:2])
     d.node(*inputs, num_groups=groups, epsilon=d.maybe(*_EPSILONS), stash_type=_stash_type(d))
@@ -75,28 +73,3 @@ def lrn(d: Draft) -> None:
     d.node(
         x, size=d.pick(3, 1, 2, 4, 5), alpha=d.maybe(0.5, 2.0), beta=d.maybe(0.5, 1.0), bias=d.maybe(2.0, 0.5)
     )
-
-
-@recipe("Dropout")
-def dropout(d: Draft) -> None:
-    x, ratio = d.floats(d.shape()), d.maybe(0.25, 0.0, 0.75)
-    if d.opset < 12:
-        d.node(x, ratio=ratio)
-        return
-    training = d.maybe(True, False)
-    inputs = [
-        "" if it is None else d.setting(it, kind) for it, kind in ((ratio, "float32"), (training, "bool"))
-    ]
-    d.multi(d.op, [True, d.flag()], x, *inputs, seed=d.maybe(1))
-
-
-@recipe("NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss")
-def loss(d: Draft) -> None:
-    batch, classes, *rest = _image(d, 0)
-    ignored = d.maybe(-1, classes, *range(1, classes))
-    labels = [d.integer(0, classes - 1) for _ in range(math.prod([batch, *rest]))]
-    if ignored is not None:  # The first sample counts, as the mean of none is not defined.
-        labels = [0, *(ignored if d.rarely(3) else label for label in labels[1:])]
-    x, target = d.floats([batch, classes, *rest]), d.data(labels, [batch, *rest], d.index_type())
-    weights, wanted = d.optional([classes], "positive"), [True, d.has("log_prob") and d.flag()]
-    d.multi(d.op, wanted, x, target, weights, ignore_index=ignored, reduction=d.maybe("none", "sum", "mean"))
