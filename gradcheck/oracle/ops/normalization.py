@@ -13,6 +13,8 @@ from gradcheck.oracle.values import Array, Ints, axis_of, onto, per_channel, res
 
 # What MeanVarianceNormalization's function body adds to the deviation, before it became an attribute.
 _MVN_EPSILON = float(np.float32(1e-9))
+# Further out, a step in proportion to an element would span many waves, and take them for noise.
+_LAST_WAVE = 1e3
 
 
 def _mean(x: Array, axes: tuple[int, ...]) -> Array:
@@ -32,10 +34,12 @@ def _moments(x: Array, axes: tuple[int, ...], inexact: Inexact) -> tuple[Array, 
 def _lone_mean(inexact: Inexact, mean: Array) -> Array:
     """A lone element is its own mean in any type, so `X - Mean` as ONNX spells it out is exactly zero.
 
-    A backend that scales first is allowed what that leaves of a value up to 1, however large the element.
+    A backend that scales first is allowed the rounding of a value of 1, however large the element, and
+    that of the two slopes of 1 which cancel. Between them, a sine and a cosine have both at any point.
     """
-    ordinary = np.clip(mean, -1, 1)
-    return mean + (inexact(ordinary) - ordinary)
+    phase = np.clip(mean, -_LAST_WAVE, _LAST_WAVE)
+    waves = np.stack([np.sin(phase), np.cos(phase)], -1)
+    return mean + (inexact(waves) - waves).sum(-1)
 
 
 def _standardized(x: Array, first_axis: int, epsilon: float, inexact: Inexact) -> Array:
