@@ -1,10 +1,13 @@
-"""An operator's kernel, rule, cases and strategy are filed under one family name."""
+"""An operator's kernel, rule, cases, strategy and rows are filed under one family name."""
 
+import ast
 import inspect
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 
+from gradcheck.backends.adapters import frameworks
 from gradcheck.catalog import bundled_cases
 from gradcheck.catalog.strategies.draft import RECIPES
 from gradcheck.oracle.registry import KERNELS
@@ -34,6 +37,18 @@ def filed_under(op):
 def test_each_operator_has_one_family():
     found = {op: filed_under(op) for ops in families().values() for op in ops if op != "graphs"}
     assert {op: names for op, names in found.items() if len(names) > 1} == IN_TWO_FAMILIES
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax", "mlx"])
+def test_a_frameworks_rows_stand_in_their_families_and_all_reach_its_table(framework):
+    """From the source, since the framework may be absent."""
+    module = ast.parse(Path(frameworks.__file__).with_name(f"{framework}_rows.py").read_text())
+    sections = {node.target.id: node.value for node in module.body if isinstance(node, ast.AnnAssign)}
+    joined = [name.id for name in sections.pop("ROWS").values]
+    assert joined == list(sections)
+    for section, rows in sections.items():
+        for op in RECIPES.keys() & {key.value for key in rows.keys}:
+            assert filed_under(op) == {section.lower()}, op
 
 
 @pytest.mark.parametrize(("family", "group"), [("pools", "windows"), ("losses", "layers")])

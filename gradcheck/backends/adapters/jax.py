@@ -9,9 +9,7 @@ from typing import Any
 import jax
 
 from gradcheck.backends.adapters.frameworks import jax_autodiff as autodiff
-from gradcheck.backends.adapters.frameworks.jax_layers import JAX_LAYERS
-from gradcheck.backends.adapters.frameworks.jax_math import JAX_MATH
-from gradcheck.backends.adapters.frameworks.jax_shapes import JAX_SHAPES
+from gradcheck.backends.adapters.frameworks.jax_rows import ROWS
 from gradcheck.backends.tables import OperatorTable
 
 
@@ -31,7 +29,7 @@ def _x64() -> Any:
 
 
 TABLE = OperatorTable(
-    JAX_MATH | JAX_SHAPES | JAX_LAYERS,
+    ROWS,
     array=autodiff.array,
     to_numpy=autodiff.to_numpy,
     vjp=lambda f, inputs, cotangents: _jitted(autodiff.vjp, f)(inputs, cotangents),

@@ -6,9 +6,7 @@ from contextlib import contextmanager
 import mlx.core as mx
 
 from gradcheck.backends.adapters.frameworks import mlx_autodiff as autodiff
-from gradcheck.backends.adapters.frameworks.mlx_layers import MLX_LAYERS
-from gradcheck.backends.adapters.frameworks.mlx_math import MLX_MATH
-from gradcheck.backends.adapters.frameworks.mlx_shapes import MLX_SHAPES
+from gradcheck.backends.adapters.frameworks.mlx_rows import ROWS
 from gradcheck.backends.tables import OperatorTable
 
 
@@ -24,7 +22,7 @@ def _uncompiled() -> Iterator[None]:
 
 
 TABLE = OperatorTable(
-    MLX_MATH | MLX_SHAPES | MLX_LAYERS,
+    ROWS,
     array=autodiff.array,
     to_numpy=autodiff.to_numpy,
     vjp=autodiff.vjp,

@@ -10,10 +10,7 @@ import torch
 
 from gradcheck.backends.adapters.frameworks import torch_autodiff as autodiff
 from gradcheck.backends.adapters.frameworks.torch_autodiff import Function
-from gradcheck.backends.adapters.frameworks.torch_images import TORCH_IMAGES
-from gradcheck.backends.adapters.frameworks.torch_layers import TORCH_LAYERS
-from gradcheck.backends.adapters.frameworks.torch_math import TORCH_MATH
-from gradcheck.backends.adapters.frameworks.torch_shapes import TORCH_SHAPES
+from gradcheck.backends.adapters.frameworks.torch_rows import ROWS
 from gradcheck.backends.tables import OperatorTable
 
 _compiled: dict[tuple[str, Function], Function] = {}
@@ -64,14 +61,13 @@ def _plain_compiled_jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> 
     return pushed(inputs, tangents)
 
 
-_ROWS = TORCH_MATH | TORCH_SHAPES | TORCH_IMAGES | TORCH_LAYERS
 _table = partial(
     OperatorTable, array=autodiff.array, to_numpy=autodiff.to_numpy, refuses=Exception, context=_seeded
 )
 
-EAGER = _table(_ROWS, vjp=autodiff.vjp, jvp=autodiff.jvp)
+EAGER = _table(ROWS, vjp=autodiff.vjp, jvp=autodiff.jvp)
 # A compiled function has no second derivative, and does not show Dropout's mask.
-COMPILED = _table(_ROWS, vjp=_compiled_vjp, jvp=_compiled_jvp, nests=False)
+COMPILED = _table(ROWS, vjp=_compiled_vjp, jvp=_compiled_jvp, nests=False)
 EAGER.default_modes = COMPILED.default_modes = ("native",)
 EAGER.idioms = [autodiff.IDIOM]
 COMPILED.idioms = [
