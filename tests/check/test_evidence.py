@@ -167,8 +167,9 @@ def test_a_value_exactly_at_a_threshold_excuses_nothing(dtype, times):
 
 @pytest.mark.parametrize(("size", "status"), [(1, "pass"), (30, "pass"), (1e6, "fail")])
 @pytest.mark.parametrize("seed", range(4))
-def test_a_lone_element_is_normalised_to_zero_within_the_rounding_of_its_slopes(size, status, seed, engines):
+def test_a_lone_element_is_normalised_to_zero_within_the_rounding_of_its_slopes(size, status, seed):
     """PyTorch scales before it subtracts. At 1e6, that leaves the scale a gradient of several units."""
+    pytest.importorskip("torch")
     model = "g (float[3,1] x, float[1] s, float[1] b) => (float[3,1] y) { y = LayerNormalization(x, s, b) }"
     x = np.float32(size * np.random.default_rng(seed).normal(size=(3, 1)))
-    assert quietly(model, {"x": x}, backend=engines("torch", "native"), seed=seed).status == status
+    assert quietly(model, {"x": x}, backend="torch", seed=seed).status == status
