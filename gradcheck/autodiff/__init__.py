@@ -6,11 +6,9 @@ from gradcheck.autodiff.export import gradient_function
 from gradcheck.autodiff.gradients import active_values, default_of, default_wrt, differentiate, gradient_graph
 from gradcheck.autodiff.jacobians import hessian, jacobian, jvp
 from gradcheck.autodiff.lowering import lower
-from gradcheck.protos import GradientGraph
 
 __all__ = [
     "Account",
-    "GradientGraph",
     "active_values",
     "default_of",
     "default_wrt",

@@ -170,7 +170,8 @@ def _trigger_entry(trigger: Trigger) -> dict[str, Any]:
 
 def _condition_entry(condition: Condition) -> dict[str, Any]:
     kind = condition.kind.name.lower().replace("_", "-")
-    return asdict(condition) | {"kind": kind, "words": str(condition), "minor": condition.minor}
+    words = condition.subject if condition.kind in (Kind.WORDS, Kind.MINOR_WORDS) else str(condition)
+    return asdict(condition) | {"kind": kind, "words": words, "minor": condition.minor}
 
 
 def _mismatch_entry(mismatch: Mismatch) -> dict[str, Any]:

@@ -6,15 +6,11 @@ from gradcheck.suite.records import BackendInfo, Record, Run, Skipped
 from gradcheck.suite.runner import Suite, open_suites
 from gradcheck.suite.selection import Selection, Task
 
-CaseExaminer, Examiner, examiner_for = CaseCheck, Check, check_for  # Their names in release 0.1.
-
 __all__ = [
     "BackendInfo",
     "CaseCheck",
-    "CaseExaminer",
     "Check",
     "Config",
-    "Examiner",
     "Expectation",
     "Record",
     "Run",
@@ -23,7 +19,6 @@ __all__ = [
     "Suite",
     "Task",
     "check_for",
-    "examiner_for",
     "open_suites",
     "read_config",
 ]

@@ -120,8 +120,10 @@ def test_the_bound_covers_a_function_that_takes_only_its_own_type(name, dtype):
 @pytest.mark.parametrize("name", SMOOTH)
 def test_through_noise_a_right_gradient_never_fails_and_a_wrong_one_never_passes(name, noise):
     fn, x, true = noisy_problem(name, noise, np.float64, 1)
-    assert gradcheck(fn, x, vjp=lambda g, x: g * true, raise_exception=False).status != "fail"
-    assert not gradcheck(fn, x, vjp=lambda g, x: 1.01 * g * true, raise_exception=False)
+    right = gradcheck(fn, x, vjp=lambda g, x: g * true, raise_exception=False)
+    wrong = gradcheck(fn, x, vjp=lambda g, x: 1.01 * g * true, raise_exception=False)
+    assert right.status in ("pass", "inconclusive")
+    assert wrong.status in ("fail", "inconclusive")
 
 
 def test_the_bound_is_tight_where_the_function_is_tame():

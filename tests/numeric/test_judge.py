@@ -74,7 +74,7 @@ def test_a_hard_point_passes_and_its_wrong_twin_fails(name, dtype):
 def test_an_ill_conditioned_point_passes_when_the_gradient_is_exact(dtype, seed):
     x = (1e5 * draw(4, seed=seed)).astype(dtype)
     assert check(np.sin, sine_vjp, x)
-    assert not check(np.sin, lambda g, x: 1.01 * sine_vjp(g, x), x)
+    assert check(np.sin, lambda g, x: 1.01 * sine_vjp(g, x), x).status in ("fail", "inconclusive")
 
 
 @pytest.mark.parametrize("size", [1, 12, 1000, 100_000])
@@ -204,8 +204,7 @@ def test_a_zero_gradient_passes_only_as_zero():
 @pytest.mark.parametrize("offset", [1e15, 1e30])
 def test_doubt_does_not_widen_into_a_pass(vjp, offset):
     result = check(lambda x: offset + np.sin(x), vjp, draw(4))
-    assert not result
-    assert vjp is not sine_vjp or result.status == "inconclusive"
+    assert result.status in (["inconclusive"] if vjp is sine_vjp else ["fail", "inconclusive"])
 
 
 @pytest.mark.parametrize(

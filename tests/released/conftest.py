@@ -1,5 +1,6 @@
 """Each folder here holds what one release offered and wrote, as `record.py` saved it. None is ever edited."""
 
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -28,7 +29,7 @@ def release(request, tmp_path, monkeypatch):
 def cli(release):
     def status(words):
         with pytest.raises(SystemExit) as stop:
-            main(words.split())
+            main(shlex.split(words))
         return stop.value.code
 
     return status

@@ -2,16 +2,22 @@
 
     python record.py FOLDER
 
-Run it with the release installed. FOLDER starts with `toy.py` and `cases/`, and is never recorded again.
+Run it with a checkout of the release installed. FOLDER is never recorded again. It starts with:
+
+    documented.txt    the names that the release's manual shows, by module
+    user.py           a program for what the manual shows of objects whose classes it does not name
+    toy.py            a backend, and `cases/` for it
+    program.py        a backend that speaks the command protocol
 """
 
 import inspect
 import json
 import os
+import re
+import shlex
 import subprocess
 import sys
 from collections import defaultdict
-from importlib import import_module
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -19,6 +25,7 @@ import numpy as np
 import onnx
 import typer
 
+import gradcheck
 from gradcheck import Trainer, cli, training_model
 from gradcheck.backends import BUILTINS
 from gradcheck.catalog import case_from_model, write_cases
@@ -26,22 +33,6 @@ from gradcheck.graph import load_model
 from gradcheck.strategies import families
 from gradcheck.suite.selection import bundled_entries
 
-PACKAGES = ["", ".autodiff", ".backends", ".catalog", ".graph", ".strategies", ".training"]
-DOCUMENTED = {
-    "gradcheck": """gradcheck differentiate lower rule forward training_model check_partition Result Trainer
-        Trainer.step Trainer.check Trainer.state Trainer.checkpoint Trainer.save Trainer.export""",
-    "gradcheck.backends": "open_backend Engine.vjp Engine.run Engine.prepare Session.run",
-    "gradcheck.catalog.strategies.draft": "recipe Draft.node Draft.floats Draft.shape Draft.maybe",
-    "gradcheck.graph": "load_model",
-    "gradcheck.result": "Mismatch",
-    "gradcheck.rules": """Op.input Op.cotangent_of Op.attr Op.wants Op.require_output Op.through
-        Builder.multi Builder.dim Builder.dims Builder.size Builder.shape Builder.collapse_sum_like
-        Builder.collapse_sum_to Builder.sum Builder.reshape Builder.reshape_like Builder.expand_like
-        Builder.move_axis Builder.cast Builder.widen Builder.zeros_like Builder.branch Builder.loop
-        Builder.scan""",
-    "gradcheck.strategies": "cases families instantiate write_cases",
-    "gradcheck.training": "LocalGroup LocalGroup.reduce MpiGroup MpiGroup.reduce",
-}
 NETWORK = """
 g (float[N,3] x) => (float[N,2] y) <float[3,2] w = {1, -2, 0.5, 3, -1, 0.25}, float[2] b = {0, 1}> {
   h = MatMul(x, w)  a = Tanh(h)  y = Add(a, b)
@@ -57,21 +48,41 @@ def record_ids():
     Path("ids.txt").write_text("\n".join(lines) + "\n")
 
 
-def parameters(name):
+def words_of_manual():
+    checkout = Path(gradcheck.__file__).parents[1]
+    pages = [checkout / "README.md", *checkout.glob("docs/*.md")]
+    return {word for page in pages for word in re.findall(r"\w+", page.read_text("utf-8"))}
+
+
+def parameters(function, manual):
+    """Without the keywords that the manual does not mention."""
     return [
-        [it.name, it.kind.name, *([] if it.default is it.empty else [repr(it.default)])]
-        for it in inspect.signature(resolve_name(name)).parameters.values()
+        [
+            name,
+            parameter.kind.name,
+            *([] if parameter.default is parameter.empty else [repr(parameter.default)]),
+        ]
+        for name, parameter in inspect.signature(function).parameters.items()
+        if parameter.kind is not parameter.KEYWORD_ONLY or name in manual
     ]
 
 
+def signatures():
+    """Of the documented names that a user calls, which results and exceptions are not."""
+    manual, found = words_of_manual(), {}
+    for line in Path("documented.txt").read_text().splitlines():
+        module, names = line.split(":")
+        for name in names.split():
+            assert set(name.split(".")) <= manual, f"the manual does not show {name}"
+            if not name.endswith(("Result", "Error", "Warning")):
+                found[f"{module}:{name}"] = parameters(resolve_name(f"{module}:{name}"), manual)
+    return found
+
+
 def record_interface():
-    names = {f"gradcheck{it}": import_module(f"gradcheck{it}").__all__ for it in PACKAGES}
-    names["gradcheck.errors"] = [it for it in dir(import_module("gradcheck.errors")) if it.endswith("Error")]
-    documented = [f"{module}:{name}" for module, words in DOCUMENTED.items() for name in words.split()]
     commands = typer.main.get_command(cli._application([])).commands
     sections = {
-        "names": names,
-        "signatures": {name: parameters(name) for name in documented},
+        "signatures": signatures(),
         "commands": {
             name: [
                 [it.opts, it.param_type_name, it.required, it.multiple, getattr(it, "is_flag", False)]
@@ -89,7 +100,7 @@ def record_interface():
 
 
 def command(words, status=0):
-    done = subprocess.run([sys.executable, "-m", "gradcheck", *words.split()])
+    done = subprocess.run([sys.executable, "-m", "gradcheck", *shlex.split(words)])
     assert done.returncode == status, words
 
 
@@ -99,6 +110,14 @@ def record_suite():
     chosen = "--include Gemm/transB/float32/weights --include Training/mlp-sgd/float32"
     for mode in ("lowered", "native"):
         command(f"export {mode} --mode {mode} --jobs 1 {chosen}")
+    command("export vjp --mode vjp --jobs 1 --include Gemm/transB/float32/weights")
+
+
+def record_protocol():
+    """`python` on the PATH needs numpy and onnx."""
+    for mode in ("native", "forward"):
+        flags = f"--mode {mode} --cases cases --dtype float32 --pose static --jobs 1 --reduce-seconds 0"
+        command(f"run --command 'python program.py {mode}.jsonl' {flags} --json {mode}.json", status=1)
 
 
 def record_models():
@@ -123,4 +142,6 @@ if __name__ == "__main__":
     record_ids()
     record_interface()
     record_suite()
+    record_protocol()
     record_models()
+    subprocess.run([sys.executable, "user.py"], check=True)

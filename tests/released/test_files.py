@@ -1,8 +1,10 @@
 """The files that a release wrote still open, and still do their work."""
 
 import json
+import shlex
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -14,8 +16,17 @@ from gradcheck import Trainer, lower
 from gradcheck.backends import open_backend
 from gradcheck.catalog import instantiate, read_cases
 
+HERE = Path(__file__).parent
+
 # Another onnxruntime may round differently, and Adam's first steps carry that into the weights.
 FLOAT32_DRIFT = {"rtol": 1e-4, "atol": 1e-6}
+
+
+EXPORTS = [(path.parents[1], path.parent.name) for path in sorted(HERE.glob("*/*/manifest.json"))]
+
+
+def having(name):
+    return sorted(path.parent for path in HERE.glob(f"*/{name}"))
 
 
 def read(path):
@@ -24,6 +35,10 @@ def read(path):
 
 def verdicts(path):
     return {it["id"]: (it["status"], it["reason"]) for it in read(path)["results"]}
+
+
+def statuses():
+    return Counter(result["status"] for result in read("report.json")["results"])
 
 
 def holds(new, old):
@@ -51,7 +66,11 @@ def test_the_config_still_notices_a_fixed_fault(cli):
 
 def test_pytest_collects_the_config(release):
     done = subprocess.run([sys.executable, "-m", "pytest", "-q"], capture_output=True, text=True)
-    assert done.returncode == 0 and "2 passed, 2 skipped, 6 xfailed" in done.stdout, done.stdout
+    count = statuses()
+    summary = (
+        f"{count['pass']} passed, {count['unsupported']} skipped, {count['fail'] + count['error']} xfailed"
+    )
+    assert done.returncode == 0 and summary in done.stdout, done.stdout
 
 
 def test_the_report_converts_to_every_format_and_loses_nothing(cli):
@@ -61,7 +80,8 @@ def test_the_report_converts_to_every_format_and_loses_nothing(cli):
     assert holds(read("again.json"), old)
     junit = ElementTree.parse("r.xml")
     counts = [len(junit.findall(f".//{tag}")) for tag in ("testcase", "failure", "error", "skipped")]
-    assert counts == [10, 4, 2, 2]
+    count = statuses()
+    assert counts == [count.total(), count["fail"], count["error"], count["unsupported"]]
     for page in (Path("r.md").read_text("utf-8"), Path("r.html").read_text("utf-8")):
         for words in ("unary/of-Sin/float32", "the sign is flipped", "got nan", "no kernel for Tan"):
             assert words in page
@@ -75,7 +95,7 @@ def test_the_report_serves_as_a_baseline(cli, capsys):
     Path("fixed.json").write_text(json.dumps(read("right.json") | {"backend": read("now.json")["backend"]}))
     capsys.readouterr()
     cli("report fixed.json --baseline report.json")
-    assert "8 fixed" in capsys.readouterr().out
+    assert f"{statuses().total() - statuses()['pass']} fixed" in capsys.readouterr().out
 
 
 def test_the_rerun_command_of_a_failure_gives_that_failure(cli):
@@ -100,6 +120,17 @@ def test_the_saved_cases_hold_their_inputs_and_pass(cli):
     }
 
 
+def first_requests(log):
+    """The first of each kind, without what is free to change: its number, its model's bytes, its tangents."""
+    first = {}
+    for line in Path(log).read_text().splitlines():
+        request = json.loads(line)["request"]
+        for tangent in request.get("tangents", {}).values():
+            tangent["data"] = len(tangent["data"])
+        first.setdefault(request["kind"], request | dict.fromkeys(request.keys() & {"id", "model"}))
+    return first
+
+
 def stored(test, kind, count):
     files = [test / "test_data_set_0" / f"{kind}_{position}.pb" for position in range(count)]
     return [onnx.numpy_helper.to_array(onnx.load_tensor(file)) for file in files]
@@ -119,7 +150,21 @@ def test_the_exported_tests_pass_within_their_own_tolerances(release, mode):
             np.testing.assert_allclose(outputs[output.name], expected, data["rtol"], data["atol"])
 
 
-@pytest.mark.parametrize("mode", ["lowered", "native"])
+@pytest.mark.parametrize("mode", ["native", "forward"])
+@pytest.mark.parametrize("release", having("program.py"), indirect=True, ids=lambda folder: folder.name)
+def test_a_program_of_the_command_protocol_is_asked_as_before_and_gets_the_same_verdicts(cli, mode):
+    command = shlex.join([sys.executable, "program.py", "now.jsonl"])
+    flags = f"--mode {mode} --cases cases --dtype float32 --pose static --reduce-seconds 0"
+    assert cli(f"run --command {shlex.quote(command)} {flags} --json now.json") == 1
+    assert verdicts("now.json") == verdicts(f"{mode}.json")
+    old, new = first_requests(f"{mode}.jsonl"), first_requests("now.jsonl")
+    assert new.keys() == old.keys() and len(old) == 2
+    assert holds(new, old)
+
+
+@pytest.mark.parametrize(
+    ("release", "mode"), EXPORTS, indirect=["release"], ids=lambda value: Path(value).name
+)
 def test_a_new_export_replaces_the_old_one_in_the_same_layout(cli, mode):
     manifest, files = read(f"{mode}/manifest.json"), set(Path(mode).rglob("*"))
     kept = "test_Gemm_transB_float32_weights"

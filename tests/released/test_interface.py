@@ -2,7 +2,9 @@
 
 import inspect
 import json
-from importlib import import_module
+import subprocess
+import sys
+from importlib.util import find_spec
 from itertools import product
 from pkgutil import resolve_name
 
@@ -15,24 +17,49 @@ from gradcheck.strategies import families
 from gradcheck.suite import Config, Selection
 
 
+def is_installed(module):
+    """A drop-in needs its framework."""
+    framework = {"gradcheck.torch": "torch", "gradcheck.jax": "jax"}.get(module)
+    return not framework or find_spec(framework)
+
+
 @pytest.fixture
 def interface(release):
     return json.loads((release / "interface.json").read_text())
 
 
-def test_every_id_is_still_selected(release):
-    ids = set()
+@pytest.fixture
+def ids(release):
+    found = set()
     for line in (release / "ids.txt").read_text().splitlines():
         parts = product(*(field.split() for field in line.split("|")))
-        ids |= {f"{op}/{name}/{dtype}/{pose}".removesuffix("/static") for op, dtype, pose, name in parts}
+        found |= {f"{op}/{name}/{dtype}/{pose}".removesuffix("/static") for op, dtype, pose, name in parts}
+    assert {"Gemm/transB/float64/only-w", "Training/cnn-adam/float32"} < found
+    return found
+
+
+def test_every_id_is_still_selected_and_its_edition_has_gained_none(release, ids):
+    edition = json.loads((release / "report.json").read_text())["suite"]
     tasks, skipped = Selection(Config(dtypes=("float16", "bfloat16", "float32", "float64"))).plan("lowered")
-    assert {"Gemm/transB/float64/only-w", "Training/cnn-adam/float32"} < ids
-    assert ids - {name for task in tasks for name in task.ids} - {item.id for item in skipped} == set()
+    selected = {
+        name
+        for task in tasks
+        for name, pose in zip(task.ids, task.poses, strict=True)
+        if task.entry.edition(pose) <= edition
+    }
+    assert selected == ids - {item.id for item in skipped}
 
 
-def test_every_name_still_imports(interface):
-    for module, names in interface["names"].items():
-        assert [name for name in names if not hasattr(import_module(module), name)] == [], module
+def test_every_documented_name_still_imports(release):
+    for line in (release / "documented.txt").read_text().splitlines():
+        module, names = line.split(":")
+        for name in names.split():
+            assert not is_installed(module) or callable(resolve_name(f"{module}:{name}"))
+
+
+def test_a_program_that_follows_the_manual_still_runs(release):
+    done = subprocess.run([sys.executable, "user.py"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_every_backend_and_family_keeps_its_name(interface):
@@ -42,6 +69,8 @@ def test_every_backend_and_family_keeps_its_name(interface):
 
 def test_every_call_still_binds_its_arguments_and_defaults_as_it_did(interface):
     for function, parameters in interface["signatures"].items():
+        if not is_installed(function.partition(":")[0]):
+            continue
         now = inspect.signature(resolve_name(function)).parameters
         for position, (name, kind, *default) in enumerate(parameters):
             where = f"{name} of {function}"

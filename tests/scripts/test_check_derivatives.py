@@ -9,6 +9,7 @@ import pytest
 
 from gradcheck.catalog import bundled_cases, installed_opset
 
+KINDS = ("jacobian", "jvp", "hessian")
 CASES = [it for it in bundled_cases() if it.opset <= installed_opset() and not it.min_onnx]
 
 
@@ -27,14 +28,12 @@ def smallest(op):
 @pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
 def test_every_kind_of_derivative_passes(op, script):
     found = script.verdicts(smallest(op))
-    assert found["jacobian"] and found.get("jvp", True), found
-    # Where the loss is nearly linear, nothing is left to judge of its Hessian.
-    assert "hessian" not in found or found["hessian"].status in ("pass", "inconclusive"), found
+    assert {kind: result.status for kind, result in found.items()} == dict.fromkeys(KINDS, "pass"), found
 
 
 def test_a_bfloat16_output_has_a_loss_at_any_opset(script):
     case = next(it for it in CASES if it.op == "Identity" and "bfloat16" in it.dtypes and not it.tags)
-    assert script.verdicts(replace(case, dtypes=("bfloat16",)))["hessian"].status in ("pass", "inconclusive")
+    assert script.verdicts(replace(case, dtypes=("bfloat16",)))["hessian"].status == "pass"
 
 
 def test_a_wrong_rule_fails_each_kind(script, monkeypatch):
@@ -47,7 +46,7 @@ def test_a_wrong_rule_fails_each_kind(script, monkeypatch):
     registry.slope("Cosh")(lambda b, x, y: b.Sinh(x) * 1.1)
     try:
         assert {kind: it.status for kind, it in script.verdicts(smallest("Sinh")).items()} == dict.fromkeys(
-            ["jacobian", "jvp", "hessian"], "fail"
+            KINDS, "fail"
         )
     finally:
         registry.find_rule.cache_clear()

@@ -60,8 +60,8 @@ def test_a_solver_may_give_its_implicit_slope(factor):
 
 def test_the_shares_of_a_large_tie_at_a_middle_rank_add_up_to_one():
     x = (normal(600) - 0.5).relu()
-    assert status(torch.median, (x,)) != "fail"
-    assert status(lambda x: scaled(2)(x).median(), (x,)) != "pass"
+    assert status(torch.median, (x,)) in ("pass", "inconclusive")
+    assert status(lambda x: scaled(2)(x).median(), (x,)) in ("fail", "inconclusive")
 
 
 def test_a_parameter_that_is_reached_through_a_closure_is_moved_and_put_back():
