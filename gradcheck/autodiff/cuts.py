@@ -11,12 +11,13 @@ from gradcheck.autodiff.sweep import Sweep
 from gradcheck.errors import CutGradientWarning
 from gradcheck.graph import Node, Value
 from gradcheck.graph.values import BOOL, FLOAT32
+from gradcheck.oracle import operators_that
 from gradcheck.phrases import first_few
 
 # The outputs of these depend on the shape of their input, and not on its values.
-_SHAPE_READERS = {"Shape", "Size", "SequenceLength", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
-# These take integers as amounts, and give floats. To all others an integer is an index or a size.
-_CONVERTERS = {"Cast", "CastLike", "DequantizeLinear"}
+_SHAPE_READERS = operators_that("measure", "fill")
+# These take integers as amounts. To all others an integer is an index or a size.
+_CONVERTERS = operators_that("convert")
 _MOST_LISTED = 3
 
 

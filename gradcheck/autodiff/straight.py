@@ -16,10 +16,11 @@ from gradcheck.autodiff.sweep import Sweep
 from gradcheck.graph import Node, Value, allowed_types, find_schema
 from gradcheck.graph.editing import OWN_DOMAIN
 from gradcheck.graph.values import BOOL, FLOAT32, Type, live_nodes
+from gradcheck.oracle import operators_that
 from gradcheck.rules import Builder, Gradients, Op, rule
 
 _BYPASS = "Bypass"
-_ROUNDINGS = {"Round", "Floor", "Ceil"}
+_ROUNDINGS = operators_that("round")
 BYPASSED = _ROUNDINGS | {"QuantizeLinear", "DynamicQuantizeLinear"}
 
 

@@ -10,12 +10,14 @@ import onnx
 from numpy.typing import ArrayLike
 
 from gradcheck.numeric import Array
+from gradcheck.oracle import operators_that
 from gradcheck.protos import find_schema, opsets_of, required_inputs, subgraphs
 
 # Sizes and counts that nothing fixes are in this range: cheap, but an order or a sum can be wrong.
 _FEW = (2, 5)
-# The first input of these keeps its role in their output, as do all the inputs of a Concat.
-_CARRIERS = {"Cast", "Expand", "Flatten", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Unsqueeze"}
+# Exporters compute sizes and indices with these. The first input keeps its role in their output, as do all
+# the inputs of a Concat.
+_CARRIERS = operators_that("reshape") | {"Cast", "Expand", "Gather", "Slice"}
 
 
 class Site(NamedTuple):

@@ -7,7 +7,7 @@ from gradcheck.oracle import ops as ops
 from gradcheck.oracle.evaluator import Evaluator, near_kink
 from gradcheck.oracle.jitter import Jitter
 from gradcheck.oracle.program import Frame, Observer, Step
-from gradcheck.oracle.registry import forward
+from gradcheck.oracle.registry import forward, operators_that
 from gradcheck.oracle.trace import Call, Dispute, Dissent, Trace
 from gradcheck.oracle.values import LimitError, Value, tensors_of
 
@@ -25,5 +25,6 @@ __all__ = [
     "Value",
     "forward",
     "near_kink",
+    "operators_that",
     "tensors_of",
 ]

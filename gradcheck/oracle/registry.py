@@ -1,10 +1,11 @@
 """The kernels, by domain and operator name."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 from gradcheck.errors import InputError
 from gradcheck.oracle.values import Array, Value
@@ -21,6 +22,20 @@ Inexact: TypeAlias = Callable[[Array], Array]
 Disputed: TypeAlias = Callable[[str], bool]
 # Always, never, or a function of the node's plain inputs and of those attributes that it names.
 Trait: TypeAlias = bool | Callable[..., Any]
+# What an operator does, for code that reads a graph without running it.
+Action: TypeAlias = Literal[
+    "reshape",  # gives all the elements of its first input, in the same order
+    "move",  # reorders, drops or repeats those elements, in a regular pattern
+    "gather",  # picks among them by a tensor of indices
+    "convert",  # gives the same amounts in another type
+    "round",  # gives a whole number near each element
+    "compare",  # tells only which elements are larger, or equal
+    "measure",  # gives the shape or the length of its input
+    "fill",  # makes a new tensor in the shape of its input
+    "contract",  # sums the products of its inputs, as a dense or a convolutional layer does
+    "recur",  # is a recurrent layer
+    "optimize",  # is the step of an optimizer
+]
 
 
 class OpenPoint(str):
@@ -84,14 +99,23 @@ def apply_trait(trait: Trait, inputs: Sequence[Value], attributes: Mapping[str, 
 
 
 KERNELS: dict[tuple[str, str], Kernel] = {}
+# Apart from the kernels, so that an operator keeps its action when a user replaces its forward.
+_OPERATORS_BY_ACTION: dict[Action, set[str]] = defaultdict(set)
 
 
-def kernel(*names: str, domain: str = "", **traits: Any) -> Callable[[F], F]:
+def operators_that(*actions: Action) -> frozenset[str]:
+    """The names of the operators that do any of these."""
+    return frozenset(name for action in actions for name in _OPERATORS_BY_ACTION[action])
+
+
+def kernel(*names: str, domain: str = "", does: Action | None = None, **traits: Any) -> Callable[[F], F]:
     """Register a built-in kernel. `traits` are the fields of `Kernel`."""
 
     def register(function: F) -> F:
         for name in names:
             KERNELS[canonical_domain(domain), name] = Kernel(function, **traits)
+        if does:
+            _OPERATORS_BY_ACTION[does].update(names)
         return function
 
     return register

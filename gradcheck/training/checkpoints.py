@@ -13,6 +13,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph import is_float, load_model
 from gradcheck.graph.checkpoints import STEPS_KEY, entry_of, steps_of
 from gradcheck.graph.writing import is_stream
+from gradcheck.oracle import operators_that
 from gradcheck.protos import TRAINING_DOMAIN, copy_except
 
 EPOCHS_KEY = "gradcheck.epochs"
@@ -23,7 +24,6 @@ ORIGIN_KEY = "gradcheck.origin"
 
 PROGRESS_KEYS = (STEPS_KEY, EPOCHS_KEY, ORIGIN_KEY)
 
-_OPTIMIZERS = ("Momentum", "Adagrad", "Adam")
 _RATE_NAME = re.compile(r"learning_rate\d*")
 
 
@@ -75,7 +75,7 @@ def _rates(model: ModelProto) -> list[TensorProto]:
         node.input[0]
         for graph in algorithms
         for node in graph.node
-        if node.domain == TRAINING_DOMAIN and node.op_type in _OPTIMIZERS and node.input
+        if node.domain == TRAINING_DOMAIN and node.op_type in operators_that("optimize") and node.input
     }
     names |= {
         tensor.name

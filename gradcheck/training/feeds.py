@@ -14,13 +14,14 @@ from gradcheck.graph import Type, is_float, required_inputs, value_types
 from gradcheck.graph.convert import type_from_proto
 from gradcheck.graph.training_info import tensor_type
 from gradcheck.inputs.given import ShapeError, conform
+from gradcheck.oracle import operators_that
 from gradcheck.protos import producers_of
 from gradcheck.training.losses import TARGET, assumed_classes, check_class_axis
 from gradcheck.training.stages import Stage
 
 _CLASSIFIERS = ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
 # Operators whose output holds the same whole numbers as their first input.
-_REARRANGING = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose")
+_REARRANGING = operators_that("reshape") | {"Cast", "Transpose"}
 
 
 class ElementError(InputError):

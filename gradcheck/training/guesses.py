@@ -9,11 +9,11 @@ import numpy as np
 from onnx import ModelProto, NodeProto, numpy_helper
 
 from gradcheck.graph import all_graphs, is_float, required_inputs
+from gradcheck.oracle import operators_that
 from gradcheck.protos import all_nodes, canonical_domain, producers_of
 from gradcheck.training.constants import stored_tensors
 from gradcheck.training.copies import Array, is_uniform
 from gradcheck.training.origins import INVENTED, Parameters, module_of
-from gradcheck.training.probabilities import CONVERSIONS, RESHAPES
 from gradcheck.training.tables import constant_tables
 
 # How the names of parameters end, in PyTorch's own modules and in common transformers.
@@ -31,9 +31,11 @@ _BUFFER = re.compile(
 _LITERAL = re.compile(r".*Constant(_\d+)?_output_\d.*|ortshared_\w+|scalar_tensor\w*|val_\d+|_v_\d+")
 _FOREIGN_LITERAL = re.compile(r"(^|[^a-z])const(ant)?($|[^a-z])", re.IGNORECASE)
 
-_LAYERS = ("Conv", "ConvTranspose", "DeformConv", "Gemm", "MatMul", "Einsum")
+_LAYERS = operators_that("contract")
+_RECURRENT = operators_that("recur")
 _RECURRENT_WEIGHTS = (1, 2, 3, 7)
-_MOVES = (*RESHAPES, *CONVERSIONS, "Transpose", "Slice", "Split", "Expand", "Tile", "Dropout")
+_CONVERSIONS = operators_that("convert")
+_MOVES = operators_that("reshape", "move", "convert") | {"Split", "Dropout"}
 _ARITHMETIC = ("Add", "Sub", "Mul", "Div")
 # The two constants of GELU's approximation by tanh, and that of its approximation by a sigmoid.
 _GELU = (0.044715, math.sqrt(2 / math.pi), 1.702)
@@ -91,7 +93,7 @@ class _Judge:
         if not (is_stored or self._is_named_as_parameter(name)):
             return False, ""
         uses = list(self._uses(name))
-        if all(node.op_type in CONVERSIONS or node.domain for node, _ in uses):
+        if all(node.op_type in _CONVERSIONS or node.domain for node, _ in uses):
             return False, ""
         # TorchScript stores only parameters and buffers under a path, and writes literals as nodes.
         if self._from_torch and is_stored and not INVENTED.fullmatch(name):
@@ -200,7 +202,7 @@ class _Judge:
         """Whether a layer reads it as it would a weight, a bias or a table of embeddings."""
         for node, index in self._uses(name):
             op = node.op_type
-            if op in ("RNN", "GRU", "LSTM"):
+            if op in _RECURRENT:
                 is_weight = index in _RECURRENT_WEIGHTS
             elif op == "Add":
                 layer = self._source(node.input[1 - index], ("Add", "Concat"))

@@ -12,17 +12,20 @@ from gradcheck.errors import InputError
 from gradcheck.graph import END, Type, value_types
 from gradcheck.graph.convert import type_from_proto, type_to_proto
 from gradcheck.graph.values import INT64
+from gradcheck.oracle import operators_that
 from gradcheck.protos import FLOATS, canonical_domain, producers_of
 from gradcheck.training.algorithm import Algorithm
-from gradcheck.training.probabilities import CONVERSIONS, MOVES, RESHAPES, Kind, trace_scores
+from gradcheck.training.probabilities import Kind, trace_scores
 
 TARGET = "target"
 LOSSES = ("cross-entropy", "mse")
 ASSUMED_CLASSES_KEY = "gradcheck.assumed_classes"
 """The algorithm's metadata entry with the size of axis 1, if only a batch can rule out another axis."""
 
+_RESHAPES = operators_that("reshape")
+_MOVES = operators_that("reshape", "move", "gather")
 # These change only the form in which a softmax's result is held.
-_RECODINGS = (*CONVERSIONS, "Log", "Exp")
+_RECODINGS = (*operators_that("convert"), "Log", "Exp")
 _SAY_WHICH = (
     "say which with `class_axis` or --class-axis: "
     "-1 for [batch, tokens, classes], 1 for [batch, classes, ...]"
@@ -106,11 +109,11 @@ def _plan_cross_entropy(
     plan = Loss("cross-entropy", output, types[output], from_logits=from_logits)
     if tail := _softmax_tail(model, output):
         softmax, *rest = tail
-        logits, moves = softmax.input[0], tuple(node for node in rest if node.op_type in MOVES)
+        logits, moves = softmax.input[0], tuple(node for node in rest if node.op_type in _MOVES)
         before = types.get(logits, Type(plan.type.dtype, None))
         plan = Loss(plan.kind, logits, plan.type._replace(dtype=before.dtype), moves=moves)
         # Where only reshapes follow, the labels have the softmax's layout, unless it ran on merged axes.
-        reshaped = before.shape and all(node.op_type in RESHAPES for node in moves)
+        reshaped = before.shape and all(node.op_type in _RESHAPES for node in moves)
         if reshaped and (own is None or _long_axes(before) >= _long_axes(plan.type)):
             plan, own = Loss(plan.kind, logits, before), found[softmax.output[0]].axis
     shape = plan.type.shape or ()
@@ -147,7 +150,7 @@ def _softmax_tail(model: ModelProto, name: str) -> list[NodeProto]:
         tail.insert(0, node)
         if node.op_type in ("Softmax", "LogSoftmax"):
             return tail
-        if node.op_type not in (*MOVES, *_RECODINGS):
+        if node.op_type not in (*_MOVES, *_RECODINGS):
             break
         name = node.input[0]
     return []

@@ -7,34 +7,25 @@ from typing import NamedTuple
 from onnx import GraphProto, ModelProto, NodeProto, numpy_helper
 
 from gradcheck.graph import Type, is_float
+from gradcheck.oracle import operators_that
 from gradcheck.protos import plain_attribute, producers_of, required_inputs, subgraphs, used_names
 from gradcheck.training.constants import stored_tensors
 
-RESHAPES = ("Identity", "Flatten", "Reshape", "Squeeze", "Unsqueeze")
-CONVERSIONS = ("Cast", "CastLike", "QuantizeLinear", "DequantizeLinear")
-MOVES = (*RESHAPES, "Transpose", "Gather", "GatherElements", "GatherND", "Slice", "Expand", "Tile")
-
+_RESHAPES = operators_that("reshape")
+_MOVES = operators_that("reshape", "move", "gather")
 # Of probabilities in their first input, these make amounts that are still proportional to probabilities.
 _KEEP_FIRST = (
-    *(*MOVES, *CONVERSIONS, "Split", "Pad", "Dropout", "Clip", "Relu", "Abs", "Round", "Resize"),
+    *_MOVES,
+    *operators_that("convert"),
+    *("Split", "Pad", "Dropout", "Clip", "Relu", "Abs", "Round", "Resize"),
     *("ReduceMean", "ReduceSum", "ReduceMax", "AveragePool", "MaxPool", "GlobalAveragePool", "GlobalMaxPool"),
     *("Normalizer", "LpNormalization", "Compress"),
 )
 # These do, if all their operands are probabilities, fractions or positive numbers.
 _KEEP_ALL = ("Add", "Sum", "Mean", "Mul", "Div", "Max", "Min", "Pow", "Concat", "Where", "MatMul", "Einsum")
 # A softmax before one of these is a hidden activation.
-_LAYERS = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Einsum", "RNN", "GRU", "LSTM", "Attention")
-_NO_AMOUNTS = (
-    "Shape",
-    "Size",
-    "ArgMax",
-    "ArgMin",
-    "Equal",
-    "Less",
-    "Greater",
-    "LessOrEqual",
-    "GreaterOrEqual",
-)
+_LAYERS = operators_that("contract", "recur") | {"Attention"}
+_NO_AMOUNTS = operators_that("measure", "compare")
 
 
 class Kind(Enum):
@@ -175,7 +166,7 @@ class _Tracer:
 
     def _follow_axis(self, node: NodeProto, source: str) -> int | None:
         axis, before, after = self.found[source].axis, self._shape(source), self._shape(node.output[0])
-        if axis is None or (node.op_type not in MOVES and len(before) == len(after)):
+        if axis is None or (node.op_type not in _MOVES and len(before) == len(after)):
             return axis
         if not before or not after:
             return None
@@ -198,7 +189,7 @@ class _Tracer:
 
     def _made_by(self, name: str, *op_types: str) -> NodeProto | None:
         """The node of such a type behind a value, perhaps reshaped, masked, inverted or kept off 0."""
-        between = (*RESHAPES, "Expand", "Cast", "Reciprocal", "Log", "Add", "Mul", "Clip", "Max")
+        between = (*_RESHAPES, "Expand", "Cast", "Reciprocal", "Log", "Add", "Mul", "Clip", "Max")
         while (node := self._producers.get(name)) and node.op_type not in op_types:
             if node.op_type not in between:
                 return None

@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import GraphProto, TensorProto, numpy_helper
 
+from gradcheck.oracle import operators_that
 from gradcheck.protos import all_nodes, upstream
 
-# Whatever these read beside their data is a weight, whatever it holds.
-_LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+# Whatever these read beside their data is a weight, whatever it holds. Einsum also multiplies positions by
+# their frequencies.
+_LAYERS = operators_that("contract") - {"Einsum"}
 # The smallest penalty that masks use, which is BERT's. No trained weight comes near it.
 _MASKED = -10000
 # Swin's, which stands among zeros alone.

@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from onnx import GraphProto, NodeProto, numpy_helper
 
 from gradcheck.graph import is_float
+from gradcheck.oracle import operators_that
 from gradcheck.protos import all_nodes
 from gradcheck.training.copies import is_uniform
 from gradcheck.training.origins import Call, call_of, folded_from, module_of, signature_of
@@ -102,7 +103,7 @@ class Uses:
         for use in uses:
             if not {use.name, *self._folded.get(use.name, ())}.isdisjoint(self._vanished(call, use)):
                 use.origin = self.own_origin(use.name)
-        if recurrent := [node for node in self.calls[call] if node.op_type in ("RNN", "GRU", "LSTM")]:
+        if recurrent := [node for node in self.calls[call] if node.op_type in operators_that("recur")]:
             for use in (use for use in uses if use.node in recurrent and use.index in _RECURRENT):
                 pattern = rf"{_RECURRENT[use.index]}(_l{recurrent.index(use.node)}(_reverse)?)?$"
                 if paths := tuple(sorted(path for path in stored if re.search(pattern, path))):

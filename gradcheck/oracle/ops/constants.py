@@ -25,7 +25,7 @@ def constant_of_shape(shape: Array, *, value: Array | None = None, node: NodeInf
     return np.broadcast_to(fill if node.compiler.rounded else widen(fill), (1, *within_limit(shape)))
 
 
-@kernel("EyeLike", raw=True, discrete=True)
+@kernel("EyeLike", does="fill", raw=True, discrete=True)
 def eye_like(x: Array, *, dtype: int | None = None, k: int, node: NodeInfo) -> Array:
     _, rows, columns = x.shape
     return np.eye(rows, columns, k, node.dtype(dtype) if dtype else x.dtype)[None]

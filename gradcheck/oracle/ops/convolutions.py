@@ -41,7 +41,7 @@ def _biased(y: Array, bias: Array | None) -> Array:
     return y if bias is None else y + per_channel(bias, y.ndim)
 
 
-@kernel("Conv")
+@kernel("Conv", does="contract")
 def conv(
     x: Array,
     w: Array,
@@ -64,7 +64,7 @@ def conv(
     return _biased(windows.image(y), bias)
 
 
-@kernel("ConvTranspose")
+@kernel("ConvTranspose", does="contract")
 def conv_transpose(
     x: Array,
     w: Array,
@@ -128,7 +128,7 @@ def col2im(
     return windows.fold(reshaped(x, batch, depth // taps, taps, blocks))
 
 
-@kernel("DeformConv")
+@kernel("DeformConv", does="contract")
 def deform_conv(
     x: Array,
     w: Array,

@@ -57,35 +57,33 @@ def _at_one(x: Array) -> Array:
     return np.abs(x) == 1
 
 
-_UNARY: dict[str, Unary] = {
-    "Acos": np.arccos,
-    "Acosh": np.arccosh,
-    "Asin": np.arcsin,
-    "Asinh": np.arcsinh,
-    "Atan": np.arctan,
-    "Atanh": np.arctanh,
-    "BitwiseNot": np.invert,
-    "Cos": np.cos,
-    "Cosh": np.cosh,
-    "Exp": np.exp,
-    "Expm1": np.expm1,
-    "Log": np.log,
-    "Log1p": np.log1p,
-    "Neg": np.negative,
-    "Not": np.logical_not,
-    "Reciprocal": np.reciprocal,
-    "Sin": np.sin,
-    "Sinh": np.sinh,
-    "Sqrt": np.sqrt,
-    "Tan": np.tan,
-    "Tanh": np.tanh,
-}
-_UNARY_TRAITS: dict[str, dict[str, Any]] = {
-    **{name: {"singular": _at_zero} for name in ("Log", "Reciprocal", "Sqrt")},
-    **{name: {"singular": _at_one} for name in ("Acos", "Acosh", "Asin")},
-    **{name: {"absolute": True} for name in ("Asinh", "Sinh", "Tanh")},
-    "Atanh": {"singular": _at_one, "absolute": True},
-}
+def _unary_kernel(name: str, function: Unary, **traits: Any) -> None:
+    kernel(name, **traits)(partial(_unary, function))
+
+
+_unary_kernel("Acos", np.arccos, singular=_at_one)
+_unary_kernel("Acosh", np.arccosh, singular=_at_one)
+_unary_kernel("Asin", np.arcsin, singular=_at_one)
+_unary_kernel("Asinh", np.arcsinh, absolute=True)
+_unary_kernel("Atan", np.arctan)
+_unary_kernel("Atanh", np.arctanh, singular=_at_one, absolute=True)
+_unary_kernel("BitwiseNot", np.invert)
+_unary_kernel("Cos", np.cos)
+_unary_kernel("Cosh", np.cosh)
+_unary_kernel("Exp", np.exp)
+_unary_kernel("Expm1", np.expm1)
+_unary_kernel("IsNaN", np.isnan, discrete=True)
+_unary_kernel("Log", np.log, singular=_at_zero)
+_unary_kernel("Log1p", np.log1p)
+_unary_kernel("Neg", np.negative)
+_unary_kernel("Not", np.logical_not)
+_unary_kernel("Reciprocal", np.reciprocal, singular=_at_zero)
+_unary_kernel("Sin", np.sin)
+_unary_kernel("Sinh", np.sinh, absolute=True)
+_unary_kernel("Sqrt", np.sqrt, singular=_at_zero)
+_unary_kernel("Tan", np.tan)
+_unary_kernel("Tanh", np.tanh, absolute=True)
+
 _BINARY: dict[str, Binary] = {
     "Add": np.add,
     "And": np.logical_and,
@@ -97,7 +95,7 @@ _BINARY: dict[str, Binary] = {
     "Sub": np.subtract,
     "Xor": np.logical_xor,
 }
-_STAIRCASES: dict[str, Unary] = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint, "Sign": np.sign}
+_ROUNDINGS: dict[str, Unary] = {"Ceil": np.ceil, "Floor": np.floor, "Round": np.rint}
 _COMPARISONS: dict[str, Binary] = {
     "Equal": np.equal,
     "Greater": np.greater,
@@ -106,17 +104,15 @@ _COMPARISONS: dict[str, Binary] = {
     "LessOrEqual": np.less_equal,
 }
 
-for _name, _one in _UNARY.items():
-    kernel(_name, **_UNARY_TRAITS.get(_name, {}))(partial(_unary, _one))
 for _name, _two in _BINARY.items():
     kernel(_name)(partial(_binary, _two))
-for _name, _one in _STAIRCASES.items():
-    kernel(_name, discrete=True)(partial(_staircase, _one))
+for _name, _one in _ROUNDINGS.items():
+    kernel(_name, does="round", discrete=True)(partial(_staircase, _one))
 for _name, _two in _COMPARISONS.items():
-    kernel(_name, discrete=True)(partial(_comparison, _two))
+    kernel(_name, does="compare", discrete=True)(partial(_comparison, _two))
+kernel("Sign", discrete=True)(partial(_staircase, np.sign))
 kernel("Max")(partial(_extreme, np.greater))
 kernel("Min")(partial(_extreme, np.less))
-kernel("IsNaN", discrete=True)(partial(_unary, np.isnan))
 
 
 @kernel("IsInf", discrete=True)

@@ -55,19 +55,19 @@ def _slice_places(data: Array, indices: Array, batch_dims: int) -> Array:
     return np.asarray(np.add.outer(first, np.arange(math.prod(shape[depth:])).reshape(shape[depth:])))
 
 
-@kernel("Gather", fixed=(1,), raw=True)
+@kernel("Gather", does="gather", fixed=(1,), raw=True)
 def gather(data: Array, indices: Array, *, axis: int) -> Array:
     axis = axis_of(data, axis)
     within_limit([*data.shape[1:axis], *indices.shape, *data.shape[axis + 1 :]])
     return data.take(indices, axis)
 
 
-@kernel("GatherElements", fixed=(1,), raw=True)
+@kernel("GatherElements", does="gather", fixed=(1,), raw=True)
 def gather_elements(data: Array, indices: Array, *, axis: int) -> Array:
     return _flat(data).take(_element_places(data, indices, axis), 1)
 
 
-@kernel("GatherND", fixed=(1,), raw=True)
+@kernel("GatherND", does="gather", fixed=(1,), raw=True)
 def gather_nd(data: Array, indices: Array, *, batch_dims: int = 0) -> Array:
     return _flat(data).take(_slice_places(data, indices, batch_dims), 1)
 

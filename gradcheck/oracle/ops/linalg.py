@@ -23,7 +23,7 @@ def product(a: Array, b: Array) -> Array:
     return left @ right
 
 
-@kernel("MatMul")
+@kernel("MatMul", does="contract")
 def matmul(a: Array, b: Array) -> Array:
     if min(a.ndim, b.ndim) < 2:
         raise ValueError("an operand is a scalar")
@@ -33,7 +33,7 @@ def matmul(a: Array, b: Array) -> Array:
     return y[..., 0] if b.ndim == 2 else y
 
 
-@kernel("Gemm")
+@kernel("Gemm", does="contract")
 def gemm(
     a: Array, b: Array, c: Array | None = None, *, alpha: float, beta: float, transA: int, transB: int
 ) -> Array:
@@ -67,7 +67,7 @@ def _labels(equation: str, ranks: list[int]) -> tuple[list[list[int]], list[int]
     return [numbered(*it) for it in zip(terms, hidden, strict=True)], numbered(right, max(hidden))
 
 
-@kernel("Einsum")
+@kernel("Einsum", does="contract")
 def einsum(*inputs: Array, equation: str) -> Array:
     terms, result = _labels(equation, [x.ndim - 1 for x in inputs])
     points = [0] if max(map(len, inputs)) > 1 else []

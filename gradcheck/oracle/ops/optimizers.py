@@ -23,7 +23,7 @@ def _by_role(rows: list[tuple[Array, ...]], inputs: tuple[Array, ...]) -> tuple[
     )
 
 
-@kernel("Momentum", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
+@kernel("Momentum", does="optimize", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
 def momentum(
     rate: Array, step: Array, *inputs: Array, alpha: float, beta: float, mode: str, norm_coefficient: float
 ) -> tuple[Array, ...]:
@@ -35,7 +35,7 @@ def momentum(
     return _by_role(rows, inputs)
 
 
-@kernel("Adagrad", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
+@kernel("Adagrad", does="optimize", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
 def adagrad(
     rate: Array, step: Array, *inputs: Array, decay_factor: float, epsilon: float, norm_coefficient: float
 ) -> tuple[Array, ...]:
@@ -47,7 +47,7 @@ def adagrad(
     return _by_role(rows, inputs)
 
 
-@kernel("Adam", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
+@kernel("Adam", does="optimize", domain=TRAINING_DOMAIN, fixed=(1,), raw=True)
 def adam(
     rate: Array,
     step: Array,

@@ -25,7 +25,7 @@ def _fitted(parameter: Array | None, x: Array, axis: int, block_size: int) -> Ar
     return reshaped(parameter, *(n if i == axis else 1 for i, n in enumerate(x.shape[1:], 1)))
 
 
-@kernel("DequantizeLinear", raw=True)
+@kernel("DequantizeLinear", does="convert", raw=True)
 def dequantize(
     x: Array,
     scale: Array,
@@ -40,7 +40,7 @@ def dequantize(
     return y.astype(node.dtype(output_dtype) if output_dtype else scale.dtype)
 
 
-@kernel("QuantizeLinear", raw=True, discrete=True)
+@kernel("QuantizeLinear", does="convert", raw=True, discrete=True)
 def quantize(
     x: Array,
     scale: Array,

@@ -41,7 +41,8 @@ def dropout(
     return (x * mask / (1 - rate)).astype(x.dtype, copy=False), mask
 
 
-@kernel("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", **_DRAWN)
+@kernel("RandomNormal", "RandomUniform", **_DRAWN)
+@kernel("RandomNormalLike", "RandomUniformLike", does="fill", **_DRAWN)
 def random_tensor(
     like: Array | None = None,
     *,

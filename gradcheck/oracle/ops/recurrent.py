@@ -144,7 +144,7 @@ def _unroll(
     return np.moveaxis(y, 3, 1) if layout else y, *last
 
 
-@kernel("RNN", fixed=(4,), chained=True)
+@kernel("RNN", does="recur", fixed=(4,), chained=True)
 def rnn(*inputs: Value, choose: Choose, disputed: Disputed, **attributes: Any) -> tuple[Array, ...]:
     def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
         return [it.activate(0, driven + it.recur(state[0]))]
@@ -152,7 +152,7 @@ def rnn(*inputs: Value, choose: Choose, disputed: Disputed, **attributes: Any) -
     return _unroll(cell, ["Tanh"], *inputs, choose=choose, disputed=disputed, **attributes)
 
 
-@kernel("GRU", fixed=(4,), chained=True)
+@kernel("GRU", does="recur", fixed=(4,), chained=True)
 def gru(
     *inputs: Value, linear_before_reset: int, choose: Choose, disputed: Disputed, **attributes: Any
 ) -> tuple[Array, ...]:
@@ -169,7 +169,7 @@ def gru(
     return _unroll(cell, ["Sigmoid", "Tanh"], *inputs, choose=choose, disputed=disputed, **attributes)
 
 
-@kernel("LSTM", fixed=(4,), chained=True)
+@kernel("LSTM", does="recur", fixed=(4,), chained=True)
 def lstm(
     *inputs: Value, input_forget: int, choose: Choose, disputed: Disputed, **attributes: Any
 ) -> tuple[Array, ...]:

@@ -106,8 +106,8 @@ def _arg_extreme(
     return choose(x.shape[axis] - 1 - index if select_last_index else index)
 
 
-kernel("ArgMax", discrete=True)(partial(_arg_extreme, np.argmax))
-kernel("ArgMin", discrete=True)(partial(_arg_extreme, np.argmin))
+kernel("ArgMax", does="compare", discrete=True)(partial(_arg_extreme, np.argmax))
+kernel("ArgMin", does="compare", discrete=True)(partial(_arg_extreme, np.argmin))
 
 
 def _running(operation: np.ufunc, /, x: Array, axis: Array, *, exclusive: int, reverse: int) -> Array:

@@ -17,7 +17,7 @@ def sequence_construct(*items: Array) -> list[Array]:
     return list(items)
 
 
-@kernel("SequenceLength", raw=True, discrete=True, unjittered=(0,))
+@kernel("SequenceLength", does="measure", raw=True, discrete=True, unjittered=(0,))
 def sequence_length(sequence: list[Array]) -> Array:
     return np.array([len(sequence)], np.int64)
 

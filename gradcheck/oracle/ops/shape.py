@@ -38,22 +38,22 @@ def agree(what: str, *sizes: object) -> None:
         raise ValueError(f"{what} must agree, but are {', '.join(map(str, sizes))}")
 
 
-@kernel("Identity", raw=True, unjittered=(0,))
+@kernel("Identity", does="reshape", raw=True, unjittered=(0,))
 def identity(x: Value) -> Value:
     return x
 
 
-@kernel("Shape", raw=True, discrete=True, unjittered=(0,))
+@kernel("Shape", does="measure", raw=True, discrete=True, unjittered=(0,))
 def shape_of(x: Array, *, start: int = 0, end: int | None = None) -> Array:
     return np.array([x.shape[1:][start:end]], np.int64)
 
 
-@kernel("Size", raw=True, discrete=True, unjittered=(0,))
+@kernel("Size", does="measure", raw=True, discrete=True, unjittered=(0,))
 def size_of(x: Array) -> Array:
     return np.array([math.prod(x.shape[1:])], np.int64)
 
 
-@kernel("Reshape", fixed=(1,), sizing=(1,), raw=True)
+@kernel("Reshape", does="reshape", fixed=(1,), sizing=(1,), raw=True)
 def reshape(x: Array, shape: Ints, *, allowzero: int = 0) -> Array:
     sizes = [x.shape[i] if n == 0 and not allowzero else n for i, n in enumerate(ints(shape), 1)]
     if min(sizes, default=0) < -1:
@@ -61,38 +61,38 @@ def reshape(x: Array, shape: Ints, *, allowzero: int = 0) -> Array:
     return reshaped(x, *sizes)
 
 
-@kernel("Flatten", raw=True)
+@kernel("Flatten", does="reshape", raw=True)
 def flatten(x: Array, *, axis: int) -> Array:
     return matrix(x, x.ndim if axis == x.ndim - 1 else axis_of(x, axis))
 
 
-@kernel("Squeeze", fixed=(1,), raw=True)
+@kernel("Squeeze", does="reshape", fixed=(1,), raw=True)
 def squeeze(x: Array, axes: Ints | None = None) -> Array:
     if axes is None:
         return reshaped(x, *(n for n in x.shape[1:] if n != 1))
     return x.squeeze(tuple({axis_of(x, axis) for axis in ints(axes)}))
 
 
-@kernel("Unsqueeze", fixed=(1,), raw=True)
+@kernel("Unsqueeze", does="reshape", fixed=(1,), raw=True)
 def unsqueeze(x: Array, axes: Ints) -> Array:
     new = ints(axes)
     return np.expand_dims(x, [position(axis, x.ndim - 1 + len(new)) for axis in new])
 
 
-@kernel("Transpose", raw=True)
+@kernel("Transpose", does="move", raw=True)
 def transpose(x: Array, *, perm: Ints | None = None) -> Array:
     return x.transpose(
         0, *(range(x.ndim - 1, 0, -1) if perm is None else [axis_of(x, axis) for axis in perm])
     )
 
 
-@kernel("Expand", fixed=(1,), sizing=(1,), raw=True)
+@kernel("Expand", does="move", fixed=(1,), sizing=(1,), raw=True)
 def expand(x: Array, shape: Array) -> Array:
     sizes = within_limit(np.broadcast_shapes(x.shape[1:], tuple(ints(shape))))
     return np.broadcast_to(with_ndim(x, len(sizes) + 1), (len(x), *sizes))
 
 
-@kernel("Tile", fixed=(1,), sizing=(1,), raw=True)
+@kernel("Tile", does="move", fixed=(1,), sizing=(1,), raw=True)
 def tile(x: Array, repeats: Array) -> Array:
     within_limit([n * times for n, times in zip(x.shape[1:], ints(repeats), strict=True)])
     return np.tile(x, (1, *ints(repeats)))
@@ -122,7 +122,7 @@ def split(
     return tuple(pieces(x, axis, ints(split)))
 
 
-@kernel("Slice", fixed=(1, 2, 3, 4), raw=True)
+@kernel("Slice", does="move", fixed=(1, 2, 3, 4), raw=True)
 def slice_(x: Array, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Array:
     index = [slice(None)] * x.ndim
     count = len(ints(starts))
@@ -207,7 +207,7 @@ def space_to_depth(x: Array, *, blocksize: int, mode: str = "DCR") -> Array:
     return reshaped(y, batch, channels * blocksize**2, rows, columns)
 
 
-@kernel("Cast", raw=True)
+@kernel("Cast", does="convert", raw=True)
 def cast(x: Array, *, to: int, node: NodeInfo, choose: Choose, **conversion: Any) -> Array:
     """From a float to an integer or a boolean, the branch is the result."""
     dtype = node.dtype(to)
@@ -225,7 +225,7 @@ def cast(x: Array, *, to: int, node: NodeInfo, choose: Choose, **conversion: Any
     return y
 
 
-@kernel("CastLike", raw=True, unjittered=(1,))
+@kernel("CastLike", does="convert", raw=True, unjittered=(1,))
 def cast_like(x: Array, like: Array, *, node: NodeInfo, choose: Choose, **conversion: Any) -> Array:
     return cast(
         x, to=onnx.helper.np_dtype_to_tensor_dtype(like.dtype), node=node, choose=choose, **conversion
