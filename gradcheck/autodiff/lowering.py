@@ -2,16 +2,28 @@
 
 from collections.abc import Callable, Sequence
 
-from onnx import ModelProto
+from onnx import GraphProto, ModelProto, helper
 
 from gradcheck.autodiff.editable import EditableModel
 from gradcheck.autodiff.gradients import seed_of_sum
 from gradcheck.autodiff.idioms import with_whole_layers
-from gradcheck.autodiff.stages import lower_stages
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Node, Value, load_model, same_shape
+from gradcheck.graph import ModelSource, Node, Value, all_names, load_model, opsets_of, same_shape
+from gradcheck.graph.editing import replace_nodes
+from gradcheck.graph.training_info import check_training_info, combined, with_graph
 from gradcheck.graph.values import live_nodes
-from gradcheck.protos import TRAINING_DOMAIN, all_nodes, copy_of, discard, in_order
+from gradcheck.protos import (
+    TRAINING_DOMAIN,
+    all_nodes,
+    claim,
+    copy_except,
+    copy_of,
+    discard,
+    free_initializers,
+    in_order,
+    rename,
+    upstream,
+)
 from gradcheck.rules import Builder
 
 # Operators of the training domain other than Gradient: each function returns one value per output.
@@ -39,7 +51,7 @@ def lower(model: ModelSource) -> ModelProto:
         if any(entry.domain != TRAINING_DOMAIN for entry in model.opset_import):
             discard(result.opset_import, lambda entry: entry.domain == TRAINING_DOMAIN)
         return result
-    return lower_stages(model, _lower_graph) if model.training_info else _lower_graph(model)
+    return _lower_stages(model) if model.training_info else _lower_graph(model)
 
 
 def _lower_graph(model: ModelProto) -> ModelProto:
@@ -135,3 +147,65 @@ def _scheduled(nodes: Sequence[Node], scope: dict[str, Value]) -> list[Node]:
         return [x.node for x in reads if x is not None and x.node in own]
 
     return in_order(nodes, sources, lambda _: "a Gradient node's `y` depends on that node's own outputs")
+
+
+def _lower_stages(model: ModelProto) -> ModelProto:
+    """The graphs of `training_info` share the model's values and opsets, so all are lowered as one."""
+    check_training_info(model)
+    algorithms, disguises = _with_distinct_names(model)
+    whole = combined(model, algorithms)
+    _free_variables(whole, model, disguises)
+    lowered = _lower_graph(whole)
+    nodes, opsets = lowered.graph.node, opsets_of(lowered)
+
+    result = copy_except(lowered, "graph", "opset_import")
+    result.graph.CopyFrom(copy_except(model.graph, "node", "value_info"))
+    inference = upstream(nodes, _computed(model.graph))
+    result.graph.node.extend(node for node in nodes if not inference.isdisjoint(node.output))
+    result.graph.value_info.extend(value for value in lowered.graph.value_info if value.name in inference)
+    shared = _computed(result.graph)
+    for source, algorithm, disguise in zip(model.training_info, algorithms, disguises, strict=True):
+        own = upstream(nodes, _computed(algorithm)) - shared
+        replace_nodes(algorithm, (node for node in nodes if not own.isdisjoint(node.output)))
+        del algorithm.value_info[:]
+        algorithm.value_info.extend(value for value in lowered.graph.value_info if value.name in own)
+        rename(algorithm, {new: old for old, new in disguise.items()})
+        info = result.training_info.add(
+            initialization_binding=source.initialization_binding, update_binding=source.update_binding
+        )
+        if source.HasField("algorithm"):
+            info.algorithm.CopyFrom(algorithm)
+        if source.initialization.output:
+            start = _lower_graph(with_graph(model, source.initialization))
+            info.initialization.CopyFrom(start.graph)
+            opsets = opsets_of(start) | opsets
+    result.opset_import.extend(helper.make_opsetid(*entry) for entry in opsets.items())
+    return result
+
+
+def _computed(graph: GraphProto) -> set[str]:
+    return {name for node in graph.node for name in node.output if name}
+
+
+def _with_distinct_names(model: ModelProto) -> tuple[list[GraphProto], list[dict[str, str]]]:
+    """Copies of the algorithm graphs of which no two define one name, and what each had to rename."""
+    outer = all_names(model.graph)
+    defined = [all_names(info.algorithm) - outer - {""} for info in model.training_info]
+    taken, earlier = outer.union(*defined), set[str]()
+    algorithms, disguises = [], []
+    for info, names in zip(model.training_info, defined, strict=True):
+        disguises.append({name: claim(name, taken) for name in sorted(names & earlier)})
+        algorithms.append(copy_of(info.algorithm))
+        rename(algorithms[-1], disguises[-1])
+        earlier |= names
+    return algorithms, disguises
+
+
+def _free_variables(whole: ModelProto, model: ModelProto, disguises: list[dict[str, str]]) -> None:
+    """Make inputs of the initializers that are assigned to, or the step count would fold into a constant."""
+    bound = {
+        disguise.get(entry.key, entry.key)
+        for info, disguise in zip(model.training_info, disguises, strict=True)
+        for entry in (*info.initialization_binding, *info.update_binding)
+    }
+    free_initializers(whole.graph, bound)

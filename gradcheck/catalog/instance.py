@@ -1,17 +1,21 @@
-"""A case at one dtype and seed: its model and inputs, which all its poses share."""
+"""A case at one dtype and seed: its model and inputs, which all its poses share, and other inputs."""
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 
+import numpy as np
 import onnx
 
 from gradcheck.backends import import_module
-from gradcheck.catalog.case import STATIC, Case, case_id
+from gradcheck.catalog.case import STATIC, Case, Tensor, case_id
 from gradcheck.catalog.models import build_model, symbolic_pose, weights_pose
 from gradcheck.catalog.reading import located
 from gradcheck.catalog.values import Array, derive_seed, realize
 
 MAX_DRAWS = 25
 """If every other draw lands on a kink, 25 in a row do so once in 30 million: past that, it is built in."""
+# An axis grows by this much. It keeps its parity, which suits strides and halves of two.
+_GROWTH = 2
 
 
 @dataclass(frozen=True)
@@ -56,3 +60,30 @@ def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = Tr
 
 def _where(case: Case) -> str:
     return f"{case.path}: case {case.name!r}" if case.path else f"{case.op}/{case.name}"
+
+
+def free_sizes(instance: Instance) -> list[int]:
+    """The lengths that the symbolic pose hides. Those of 0 and 1 are what their cases are about."""
+    tensors = instance.case.inputs
+    found = {x.shape[axis] for name, x in instance.inputs.items() for axis in _free_axes(tensors[name], x)}
+    return sorted(found - {0, 1})
+
+
+def other_inputs(instance: Instance, grown: Collection[int] = ()) -> dict[str, Array]:
+    """The inputs drawn anew, with the hidden axes of some lengths longer. Listed values repeat."""
+    seed, inputs = derive_seed(instance.seed, "other"), {}
+    for name, x in instance.inputs.items():
+        tensor = instance.case.inputs[name]
+        for axis in _free_axes(tensor, x):
+            if x.shape[axis] in grown:
+                x = np.take(x, np.arange(x.shape[axis] + _GROWTH), axis, mode="wrap")
+        inputs[name] = (
+            realize(name, replace(tensor, shape=x.shape), instance.dtype, seed) if tensor.is_drawn else x
+        )
+    return inputs
+
+
+def _free_axes(tensor: Tensor, x: Array) -> list[int]:
+    if isinstance(tensor.symbolic, tuple):
+        return [axis for axis, size in enumerate(tensor.symbolic) if isinstance(size, str)]
+    return list(range(x.ndim)) if tensor.varies_in_shape else []

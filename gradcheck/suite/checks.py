@@ -17,7 +17,7 @@ from gradcheck.backends.builtin import Scope
 from gradcheck.backends.tables.signatures import schema_of
 from gradcheck.catalog import Case, instantiate
 from gradcheck.catalog.case import SIZED
-from gradcheck.catalog.other_inputs import free_sizes, other_inputs
+from gradcheck.catalog.instance import free_sizes, other_inputs
 from gradcheck.catalog.training import TrainingCase
 from gradcheck.check import Expected, ModelSubject, Problem, examine
 from gradcheck.check.calls import OtherPoint, other_point

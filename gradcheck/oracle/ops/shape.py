@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from gradcheck.oracle.compiler import NodeInfo
-from gradcheck.oracle.delegate import on_reference
+from gradcheck.oracle.ops.delegated import on_reference
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import (
     FLOAT64,

@@ -13,9 +13,8 @@ from gradcheck.backends.literals import is_exotic, is_uniform
 from gradcheck.backends.tables.framework import Framework, Idiom
 from gradcheck.backends.tables.graph import Graph
 from gradcheck.backends.tables.program import Program
-from gradcheck.backends.tables.recording.copies import Copier
+from gradcheck.backends.tables.recording.copies import Copier, Origins
 from gradcheck.backends.tables.recording.listing import UnrecordableError
-from gradcheck.backends.tables.recording.origins import Origins
 from gradcheck.backends.tables.recording.recorder import Function, Recorder, is_stand_in
 
 if TYPE_CHECKING:
