@@ -70,7 +70,7 @@ class Column:
 
 
 _SLOW_TRAINING = ("Training/cnn-*", "Training/transformer-*")
-COLUMNS = (
+_LISTED = (
     Column("torch", "native"),
     Column("torch-compile", "native", most=1, exclude=("Training/*",)),
     Column("jax", "native", exclude=_SLOW_TRAINING),
@@ -93,6 +93,13 @@ COLUMNS = (
     Column("tinygrad", "lowered", 24, most=1, exclude=_SLOW_TRAINING),
     Column("tvm", "lowered", 24, most=1, exclude=_SLOW_TRAINING),
 )
+# A new backend gets a plain column in its default mode. List it above to limit its opset or its cases.
+_OTHERS = (
+    Column(name, builtin.modes[0])
+    for name, builtin in BUILTINS.items()
+    if name != "precise" and all(column.backend != name for column in _LISTED)
+)
+COLUMNS = tuple(sorted((*_LISTED, *_OTHERS), key=lambda column: column.mode != "native"))
 
 OUTCOMES = {
     "pass": "pass",

@@ -3,6 +3,7 @@ import importlib.util
 import os
 import shutil
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import onnx
@@ -10,7 +11,9 @@ import pytest
 
 from gradcheck.backends import BUILTINS, open_backend
 
-MODULES = {"opencv": "cv2", "onnx-ad": "onnx_ad", "torch-compile": "torch"}
+
+def is_installed(builtin):
+    return any(any(metadata.distributions(name=name)) for name in builtin.distributions)
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +27,7 @@ def engines():
         if BUILTINS[name].own_interpreter:
             variable = f"GRADCHECK_{name.upper().replace('-', '_')}_PYTHON"
             python = os.environ.get(variable) or pytest.skip(f"{variable} is not set")
-        elif not importlib.util.find_spec(MODULES.get(name, name)):
+        elif not is_installed(BUILTINS[name]):
             pytest.skip(f"{name} is not installed")
         if name.startswith("onnx2") and not importlib.util.find_spec("torch"):
             pytest.skip("torch is not installed")

@@ -60,8 +60,8 @@ def test_an_output_that_is_also_read_gets_both_cotangents(engines, name, parse):
 
 @pytest.mark.parametrize("name", NATIVE)
 def test_a_missing_gradient_rule_is_unsupported(engines, name, parse):
-    has_det = name in ("onnx-ad", "torch", "torch-compile", "jax", "onnx2pytorch")
-    operator = "Invented" if has_det else "Det"
+    lacks_det = name in ("tvm", "tinygrad", "onnxsim", "onnx2torch", "ort-training", "mxnet", "singa")
+    operator = "Det" if lacks_det else "Invented"
     model = parse(f"(float[1, 2, 2] x) => (float[1] y) {{ y = {operator}(x) }}")
     x = floats([[1, 2], [3, 4]])
     with pytest.raises(UnsupportedError, match=operator):

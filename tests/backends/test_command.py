@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 import tomllib
@@ -36,6 +37,7 @@ def test_the_listing_says_how_to_get_what_is_absent(monkeypatch, capsys):
 
 def test_every_extra_that_is_recommended_exists():
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    recommended = {name for name, builtin in BUILTINS.items() if f".[{name}]" in builtin.install}
-    assert len(recommended) == 12
-    assert recommended <= project["optional-dependencies"].keys()
+    recommended = {
+        extra for builtin in BUILTINS.values() for extra in re.findall(r"\.\[(.+)]", builtin.install)
+    }
+    assert {"tvm", "torch", "onnx-ad"} <= recommended <= project["optional-dependencies"].keys()
