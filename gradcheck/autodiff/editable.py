@@ -34,7 +34,7 @@ class EditableModel(OpenModel[Sweep]):
         for name in [names] if isinstance(names, str) else names:
             if not isinstance(name, str) or name not in self.values:
                 hint = did_you_mean(name, self.values)
-                raise InputError(f"{role} names {name!r}, which is not a value of the model{hint}")
+                raise InputError(f"{role} names {name!r}, which is not a value of the model.{hint}")
             if not (value := self.values[name]).is_float:
                 raise InputError(f"{role} names {name!r}, which holds {value.dtype} and so has no gradient")
             found[name] = value

@@ -10,7 +10,7 @@ from typing import Any
 
 from gradcheck.backends.builtin import BUILTINS, Builtin
 from gradcheck.errors import InputError
-from gradcheck.phrases import bounded, bounded_line
+from gradcheck.phrases import bounded, bounded_line, did_you_mean
 
 ENTRY_POINT_GROUP = "gradcheck.backends"
 UNKNOWN_VERSION = "unknown"
@@ -132,12 +132,9 @@ def _find(target: str) -> Any:
 
 
 def _unknown(spec: str) -> InputError:
-    from difflib import get_close_matches
-
-    guess = "".join(f" Did you mean {name!r}?" for name in get_close_matches(spec, BUILTINS, 1))
     return InputError(
         f"unknown backend {spec!r}: it is no module that can be imported, "
-        f"and none of {', '.join(BUILTINS)}.{guess}"
+        f"and none of {', '.join(BUILTINS)}.{did_you_mean(spec, BUILTINS)}"
     )
 
 

@@ -13,10 +13,11 @@ from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 from onnx import numpy_helper
 
-from gradcheck.catalog.reading import located, read_text, suggestion
 from gradcheck.errors import InputError
 from gradcheck.graph import required_inputs
-from gradcheck.graph.reading import admit, read_bytes
+from gradcheck.graph.reading import admit, read_bytes, read_text
+from gradcheck.phrases import suggestion
+from gradcheck.validation import located
 
 _POSITIONAL = re.compile(r"(?:input|arr)_(\d+)")
 _FORMATS = ".npz, .npy, .pb, .json or a test_data_set folder"

@@ -9,8 +9,8 @@ import onnx
 from gradcheck.backends import import_module
 from gradcheck.catalog.case import STATIC, Case, Tensor, case_id
 from gradcheck.catalog.models import build_model, symbolic_pose, weights_pose
-from gradcheck.catalog.reading import located
 from gradcheck.catalog.values import Array, derive_seed, realize
+from gradcheck.validation import located
 
 MAX_DRAWS = 25
 """If every other draw lands on a kink, 25 in a row do so once in 30 million: past that, it is built in."""

@@ -10,7 +10,6 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.catalog.case import Case
-from gradcheck.catalog.reading import suggestion
 from gradcheck.catalog.schemas import ONNX_TYPE_NAMES, standard_operators
 from gradcheck.catalog.values import Array, numpy_type
 from gradcheck.catalog.wiring import wire
@@ -20,6 +19,7 @@ from gradcheck.graph.convert import INVENTED
 from gradcheck.graph.definitions import DEFINITIONS
 from gradcheck.graph.files import MAX_NESTING, as_checked, nesting
 from gradcheck.graph.stand_ins import infer_with_stand_ins
+from gradcheck.phrases import suggestion
 from gradcheck.protos import FLOAT_CODES, FREE_INITIALIZERS_IR, all_nodes, copy_of, declaration
 
 _NUMBER = r"[-+]?(?:\d+\.?\d*(?:[eE][-+]?\d+)?|inf|nan)"

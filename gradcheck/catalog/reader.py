@@ -12,31 +12,52 @@ import onnx
 
 from gradcheck.catalog import schemas
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
-from gradcheck.catalog.reading import (
-    check_keys,
-    choose,
-    expect,
-    located,
-    parse_dtype,
-    read_toml,
-    suggestion,
-    words,
-)
+from gradcheck.catalog.reading import parse_dtype, read_toml
 from gradcheck.catalog.tensors import fits, read_constant, read_input, side_file
 from gradcheck.catalog.variants import variants
 from gradcheck.errors import InputError
 from gradcheck.graph import load_model
+from gradcheck.phrases import suggestion
+from gradcheck.validation import Table, Words, check_keys, choose, convert, located, words
 
 FORMAT = 1
 
-_FILE_KEYS = ("case", "sizes", "op", "imports", "weights", "format")
-_CASE_KEYS = (
-    *("name", "why", "graph", "model", "inputs", "constants", "outputs", "wrt"),
-    *("opset", "dtypes", "poses", "tags", "added", "min_onnx", "each"),
-)
 _NAME = re.compile(r"\w[\w.+-]*")
 _STATED_OP = re.compile(r'^op = "(.*)"$', re.MULTILINE)
 _HEADER_OPSET = re.compile(r'opset_import\s*:\s*\[[^\]]*?"(?:ai\.onnx)?"\s*:\s*(\d+)')
+
+
+class _Weights(Table, frozen=True):
+    inputs: Words = []
+    added: int = 1
+
+
+class _CaseFile(Table, frozen=True):
+    case: list[dict[str, Any]]
+    """Each is a `_CaseTable` once its variables have their values."""
+    sizes: list[dict[str, Any]] = []
+    op: str | None = None
+    imports: Words = []
+    weights: Words | dict[str, Any] = []
+    format: int = FORMAT
+
+
+class _CaseTable(Table, frozen=True):
+    name: str
+    why: str = ""
+    graph: str | None = None
+    model: str | None = None
+    inputs: dict[str, Any] = {}
+    constants: dict[str, Any] = {}
+    outputs: Words = []
+    wrt: Words | None = None
+    opset: int | None = None
+    dtypes: Words | None = None
+    poses: Words | None = None
+    tags: Words = []
+    added: int = 1
+    min_onnx: str | None = None
+    each: dict[str, Any] = {}
 
 
 @cache
@@ -84,31 +105,29 @@ def read_case_file(path: Path, *, trusted: bool = False) -> list[Case]:
 
 def _cases_in(document: dict[str, Any], path: Path, trusted: bool) -> list[Case]:
     with located(path):
-        if (version := expect(document.get("format", FORMAT), int, "format")) != FORMAT:
+        if (version := convert(document.get("format", FORMAT), int, "format")) != FORMAT:
             raise InputError(f"this gradcheck reads case format {FORMAT}, not {version}. Upgrade it.")
-        check_keys(document, _FILE_KEYS)
-        op = _name(document.get("op", path.stem), "op, which defaults to the file's name,")
-        imports = tuple(_module(name, path.parent) for name in words(document.get("imports", []), "imports"))
         tables = document.get("case")
-        if not isinstance(tables, list) or not tables:
+        file = convert(document | {"case": tables if isinstance(tables, list) else []}, _CaseFile)
+        op = _name(path.stem if file.op is None else file.op, "op, which defaults to the file's name,")
+        imports = tuple(_module(name, path.parent) for name in words(file.imports))
+        if not file.case:
             raise InputError("there are no cases: start each with the line [[case]]")
         cases = []
-        for number, table in enumerate(tables, 1):
-            with located(f"case {expect(table, dict, 'a case').get('name', number)!r}"):
-                check_keys(table, _CASE_KEYS)
+        for number, table in enumerate(file.case, 1):
+            with located(f"case {table.get('name', number)!r}"):
+                check_keys(table, _CaseTable.__struct_fields__)
                 _name(table.get("name"), "name")
-                cases += [_case(variant, op, imports, path, trusted) for variant in variants(table)]
-        if "weights" not in document:
-            return cases
+                for variant in variants(table):
+                    cases.append(_case(convert(variant, _CaseTable), op, imports, path, trusted))
         with located("weights"):
-            return _with_weights(cases, document["weights"])
+            weights = file.weights if isinstance(file.weights, dict) else {"inputs": file.weights}
+            return _with_weights(cases, convert(weights, _Weights))
 
 
-def _with_weights(cases: list[Case], entry: object) -> list[Case]:
+def _with_weights(cases: list[Case], weights: _Weights) -> list[Case]:
     """Give the `weights` pose to each case that has one of the named inputs, and another left to feed."""
-    table = entry if isinstance(entry, dict) else {"inputs": entry}
-    check_keys(table, ("inputs", "added"))
-    names, added = words(table.get("inputs", []), "inputs"), expect(table.get("added", 1), int, "added")
+    names, added = words(weights.inputs), weights.added
     present = dict.fromkeys(name for case in cases for name in case.inputs)
     if unknown := [name for name in names if name not in present]:
         raise InputError(f"no case has an input {unknown[0]!r}.{suggestion(unknown[0], present)}")
@@ -124,33 +143,32 @@ def _with_weights(cases: list[Case], entry: object) -> list[Case]:
     return [posed(case) for case in cases]
 
 
-def _case(table: dict[str, Any], op: str, imports: tuple[str, ...], path: Path, trusted: bool) -> Case:
-    if ("graph" in table) == ("model" in table):
+def _case(table: _CaseTable, op: str, imports: tuple[str, ...], path: Path, trusted: bool) -> Case:
+    if (table.graph is None) == (table.model is None):
         raise InputError("needs either graph (nodes only) or model (a whole model)")
-    inputs = _tensors(table, "inputs", read_input, path.parent)
-    constants = _tensors(table, "constants", read_constant, path.parent)
+    inputs = _tensors(table.inputs, "inputs", read_input, path.parent)
+    constants = _tensors(table.constants, "constants", read_constant, path.parent)
     if both := inputs.keys() & constants.keys():
         raise InputError(f"{min(both)} is both an input and a constant")
     floats = [name for name, tensor in inputs.items() if tensor.is_float and not tensor.frozen]
-    wrt = words(table.get("wrt", floats), "wrt")
+    wrt = words(floats if table.wrt is None else table.wrt)
     if not wrt:
         raise InputError("has no float input to differentiate. Literal floats need a decimal point.")
     for name in wrt:
         if name in constants or (name in inputs and name not in floats):
             raise InputError(f"wrt names {name}, which is constant, frozen or not a float")
 
-    key = "graph" if "graph" in table else "model"
-    text = expect(table[key], str, key)
-    file = side_file(text, path.parent) if key == "model" and text.endswith(".onnx") else None
+    text = table.graph or table.model or ""
+    file = side_file(text, path.parent) if table.model and text.endswith(".onnx") else None
     if file:
         text = _outline(load_model(file))
     operators = schemas.operators_in(text)
-    header = _HEADER_OPSET.search(text) if key == "model" else None
-    opset = _opset(table.get("opset", int(header[1]) if header else None), operators, trusted)
+    header = _HEADER_OPSET.search(text) if table.model else None
+    opset = _opset(int(header[1]) if header and table.opset is None else table.opset, operators, trusted)
     if header and opset != int(header[1]):
         raise InputError(f"opset is {opset}, but the model imports {header[1]}. Write $opset in its header.")
-    if "dtypes" in table:
-        chosen = {parse_dtype(word) for word in words(table["dtypes"], "dtypes")}
+    if table.dtypes is not None:
+        chosen = {parse_dtype(word) for word in words(table.dtypes)}
     else:
         tensors = (*inputs.values(), *constants.values())
         chosen = {t for t in schemas.allowed_dtypes(operators, opset) if all(fits(x, t) for x in tensors)}
@@ -158,27 +176,26 @@ def _case(table: dict[str, Any], op: str, imports: tuple[str, ...], path: Path, 
         raise InputError("no dtype is left to test: name some in dtypes")
     return Case(
         op=op,
-        name=_name(table["name"], "name"),
+        name=_name(table.name, "name"),
         inputs=inputs,
         wrt=wrt,
-        graph=text if key == "graph" else None,
-        model=file or (text if key == "model" else None),
+        graph=table.graph,
+        model=file or table.model,
         constants=constants,
-        outputs=words(table.get("outputs", []), "outputs"),
+        outputs=words(table.outputs),
         opset=opset,
         dtypes=tuple(dtype for dtype in FLOAT_TYPES if dtype in chosen),
-        pose_kinds=_choices(table.get("poses", list(POSE_KINDS)), POSE_KINDS, "pose"),
-        tags=frozenset(_choices(table.get("tags", []), TAGS, "tag")),
-        why=expect(table.get("why", ""), str, "why"),
-        added=expect(table.get("added", 1), int, "added"),
-        min_onnx=_release(table["min_onnx"]) if "min_onnx" in table else None,
+        pose_kinds=POSE_KINDS if table.poses is None else _choices(table.poses, POSE_KINDS, "pose"),
+        tags=frozenset(_choices(table.tags, TAGS, "tag")),
+        why=table.why,
+        added=table.added,
+        min_onnx=None if table.min_onnx is None else _release(table.min_onnx),
         imports=imports,
         path=path,
     )
 
 
-def _opset(stated: object, operators: frozenset[str], trusted: bool) -> int:
-    opset = None if stated is None else expect(stated, int, "opset")
+def _opset(opset: int | None, operators: frozenset[str], trusted: bool) -> int:
     if opset is not None and not 0 < opset < 1000:
         raise InputError(f"there is no opset {opset}")
     if opset is not None and opset > schemas.installed_opset():
@@ -194,8 +211,8 @@ def _opset(stated: object, operators: frozenset[str], trusted: bool) -> int:
     return opset or max(filter(None, firsts.values()), default=DEFAULT_OPSET)
 
 
-def _release(value: object) -> str:
-    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", text := expect(value, str, "min_onnx")):
+def _release(text: str) -> str:
+    if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]{1,3}){1,2}", text):
         raise InputError(f'min_onnx must be a version such as "1.21", not {text!r}')
     return text
 
@@ -208,17 +225,17 @@ def _outline(model: onnx.ModelProto) -> str:
 
 
 def _tensors(
-    table: dict[str, Any], key: str, read: Callable[[object, Path], Tensor], folder: Path
+    entries: dict[str, Any], key: str, read: Callable[[object, Path], Tensor], folder: Path
 ) -> dict[str, Tensor]:
     tensors = {}
-    for name, entry in expect(table.get(key, {}), dict, key).items():
+    for name, entry in entries.items():
         with located(f"{key}.{name}"):
             tensors[name] = read(entry, folder)
     return tensors
 
 
-def _choices(value: object, known: tuple[str, ...], what: str) -> tuple[str, ...]:
-    return tuple(choose(word, known, what) for word in words(value, f"{what}s"))
+def _choices(written: Words, known: tuple[str, ...], what: str) -> tuple[str, ...]:
+    return tuple(choose(word, known, what) for word in words(written))
 
 
 def _name(value: object, what: str) -> str:

@@ -1,15 +1,17 @@
 """Reading the description of one input or constant."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES, Tensor
-from gradcheck.catalog.reading import check_keys, choose, expect, parse_type, words
+from gradcheck.catalog.reading import parse_type
 from gradcheck.catalog.values import DOMAINS, float_info, numpy_type
 from gradcheck.errors import InputError
+from gradcheck.validation import Table, Words, choose, convert, words
 
 MAX_ELEMENTS = 1 << 27
 """1 GiB in float64: above any tensor that the oracle can work on, and refused before memory runs out."""
@@ -17,30 +19,44 @@ MAX_ELEMENTS = 1 << 27
 MAX_RANK = 31
 """NumPy 1 allows 32 axes, and the oracle adds one."""
 
-_KEYS = ("shape", "type", "domain", "range", "scale", "values", "file")
-_INPUT_KEYS = (*_KEYS, "frozen", "tags", "symbolic")
 _LIMITS = {t: (float(float_info(t).smallest_subnormal), float(float_info(t).max)) for t in FLOAT_TYPES}
+
+
+class _Constant(Table, frozen=True):
+    shape: list[Any] | None = None
+    type: str | None = None
+    domain: str | None = None
+    range: list[int | float] | None = None
+    scale: int | float = 1.0
+    values: Any = None
+    file: str | None = None
+
+
+class _Input(_Constant, frozen=True):
+    frozen: bool = False
+    tags: Words = []
+    symbolic: list[Any] | bool | None = None
 
 
 def read_input(entry: object, folder: Path) -> Tensor:
     """A bare list is a shape."""
     if not isinstance(entry, list | dict):
         raise InputError(f"expected a shape such as [2, 3], or {{ values = {entry!r} }}")
-    table = entry if isinstance(entry, dict) else {"shape": entry}
-    check_keys(table, _INPUT_KEYS)
-    return _read(table, folder)
+    table = convert(entry if isinstance(entry, dict) else {"shape": entry}, _Input)
+    tensor = _read(table, folder)
+    tags = [choose(tag, ["beyond-spec"], "tag") for tag in words(table.tags)]
+    symbolic = _symbolic(table.symbolic, tensor.shape)
+    return replace(tensor, frozen=table.frozen, beyond_spec=bool(tags), symbolic=symbolic)
 
 
 def read_constant(entry: object, folder: Path) -> Tensor:
     """A bare list or number is the values."""
-    table = entry if isinstance(entry, dict) else {"values": entry}
-    check_keys(table, _KEYS)
-    return _read(table, folder)
+    return _read(convert(entry if isinstance(entry, dict) else {"values": entry}, _Constant), folder)
 
 
-def side_file(name: object, folder: Path) -> Path:
+def side_file(name: str, folder: Path) -> Path:
     """A file that a case names. It must lie in the case file's folder or below."""
-    text = expect(name, str, "a file name").replace("\\", "/")
+    text = name.replace("\\", "/")
     if "\0" in text or not (folder / text).resolve().is_relative_to(folder.resolve()):
         raise InputError(f"{text!r} is outside the folder of the case file")
     if not (folder / text).is_file():
@@ -61,28 +77,24 @@ def fits(tensor: Tensor, dtype: str) -> bool:
     return all(smallest <= abs(x) <= largest for x in numbers if x and math.isfinite(x))
 
 
-def _read(table: dict[str, Any], folder: Path) -> Tensor:
-    sources = [key for key in ("values", "file", "domain", "range") if key in table]
+def _read(table: _Constant, folder: Path) -> Tensor:
+    sources = [key for key in ("values", "file", "domain", "range") if getattr(table, key) is not None]
     if len(sources) > 1:
         raise InputError(f"{sources[0]} and {sources[1]} cannot be combined")
-    shape = _shape(table["shape"]) if "shape" in table else None
-    declared = table.get("type")
-    element = None if declared in (None, "$T") else parse_type(declared)
-    if "values" in table:
-        shape, element = _literal(table["values"], shape, element, typed=declared is not None)
-    elif shape is None and "file" not in table:
+    shape = None if table.shape is None else _shape(table.shape)
+    element = None if table.type in (None, "$T") else parse_type(table.type)
+    if table.values is not None:
+        shape, element = _literal(table.values, shape, element, typed=table.type is not None)
+    elif shape is None and table.file is None:
         raise InputError("needs a shape, values or a file")
     tensor = Tensor(
         shape=shape,
         type=element,
-        domain=choose(table["domain"], DOMAINS, "domain") if "domain" in table else None,
-        range=_range(table["range"]) if "range" in table else None,
-        scale=_number(table.get("scale", 1.0), "scale"),
-        values=table.get("values"),
-        file=side_file(table["file"], folder) if "file" in table else None,
-        frozen=expect(table.get("frozen", False), bool, "frozen"),
-        beyond_spec=bool([choose(t, ["beyond-spec"], "tag") for t in words(table.get("tags", []), "tags")]),
-        symbolic=_symbolic(table.get("symbolic"), shape),
+        domain=None if table.domain is None else choose(table.domain, DOMAINS, "domain"),
+        range=None if table.range is None else _range(table.range),
+        scale=_finite(table.scale, "scale"),
+        values=table.values,
+        file=None if table.file is None else side_file(table.file, folder),
     )
     _check_drawing(tensor)
     return tensor
@@ -100,8 +112,7 @@ def _check_drawing(tensor: Tensor) -> None:
         raise InputError("the domain invertible needs square matrices")
 
 
-def _shape(value: object) -> tuple[int, ...]:
-    sizes = expect(value, list, "a shape")
+def _shape(sizes: list[Any]) -> tuple[int, ...]:
     if not all(type(size) is int and size >= 0 for size in sizes):
         raise InputError(f"{sizes} is not a shape. For literal values write {{ values = {sizes} }}.")
     if len(sizes) > MAX_RANK or math.prod(size or 1 for size in sizes) > MAX_ELEMENTS:
@@ -144,24 +155,24 @@ def _leaves(values: Any) -> list[Any]:
     return [leaf for item in values for leaf in _leaves(item)] if isinstance(values, list) else [values]
 
 
-def _number(value: object, what: str) -> float:
-    largest = _LIMITS["float64"][1]
-    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) <= largest:
-        raise InputError(f"{what} must be a finite number, not {value!r}")
-    return value
+def _finite(number: float, what: str) -> float:
+    if not abs(number) <= _LIMITS["float64"][1]:
+        raise InputError(f"{what} must be a finite number, not {number!r}")
+    return number
 
 
-def _range(value: object) -> tuple[float, float]:
-    bounds = [_number(bound, "a bound of range") for bound in expect(value, list, "range")]
+def _range(written: list[float]) -> tuple[float, float]:
+    bounds = [_finite(bound, "a bound of range") for bound in written]
     if len(bounds) != 2 or bounds[0] > bounds[1]:
-        raise InputError(f"range must be [low, high], not {value}")
+        raise InputError(f"range must be [low, high], not {written}")
     return bounds[0], bounds[1]
 
 
-def _symbolic(value: object, shape: tuple[int, ...] | None) -> tuple[int | str, ...] | bool | None:
-    if value is None or isinstance(value, bool):
-        return value
-    sizes = expect(value, list, "symbolic")
+def _symbolic(
+    sizes: list[Any] | bool | None, shape: tuple[int, ...] | None
+) -> tuple[int | str, ...] | bool | None:
+    if not isinstance(sizes, list):
+        return sizes
     if shape is None or len(sizes) != len(shape):
         raise InputError("symbolic needs a shape, and one name or size for each of its axes")
     if not all((isinstance(s, str) and s) or s == size for s, size in zip(sizes, shape, strict=True)):

@@ -7,8 +7,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from gradcheck.catalog.reading import expect
 from gradcheck.errors import InputError
+from gradcheck.validation import convert
 
 MAX_VARIANTS = 1000
 """Far above any readable case; it stops a product of long lists from exhausting memory."""
@@ -18,7 +18,7 @@ _VARIABLE = re.compile(r"\$([A-Za-z_]\w*)")
 
 def variants(table: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """The table once for each combination of values, with the name extended by their labels."""
-    each = expect(table.get("each", {}), dict, "each")
+    each = convert(table.get("each", {}), dict[str, Any], "each")
     axes = {variable: _labelled(variable, values) for variable, values in each.items()}
     if {"T", "opset"} & axes.keys():
         raise InputError("each cannot set T or opset: use the keys dtypes and opset, which take lists")

@@ -215,7 +215,7 @@ def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
     for name in names:
         if not isinstance(name, str) or name not in values:
             hint = did_you_mean(name, values)
-            raise InputError(f"`wrt` names {name!r}, which is not a value of the model{hint}")
+            raise InputError(f"`wrt` names {name!r}, which is not a value of the model.{hint}")
         if (dtype := types[name]) is not None and not is_float(dtype):
             raise InputError(f"`wrt` names {name!r}, which holds {dtype} and so has no gradient")
     return names

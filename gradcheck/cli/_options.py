@@ -4,9 +4,11 @@ import math
 import os
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import wraps
 from importlib.machinery import PathFinder
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -16,20 +18,13 @@ from gradcheck import ledger
 from gradcheck.errors import InputError
 from gradcheck.garbage import collecting_rarely
 from gradcheck.phrases import first_few
+from gradcheck.settings import BACKEND, MODES_HELP, Flag, Settings
 
 if TYPE_CHECKING:
     from gradcheck.suite import Config, Run, Suite
 
-_BACKEND = "Backend"
-_SELECTION = "Selection"
 _REPORTS = "Reports"
 _MOST_NAMES = 8
-
-# The parameters of a command that stand for keys of a config, in the order in which `init` saves them.
-_SETTINGS = (
-    *("backend", "command", "mode", "python", "timeout", "max_opset", "source", "cases"),
-    *("dtypes", "poses", "ops", "include", "exclude", "quick", "seed", "shard"),
-)
 
 
 def argument(metavar: str, text: str) -> Any:
@@ -57,72 +52,54 @@ Imports = Annotated[
     _flag("--import", "MODULE", None, "A module that registers your own operators. Repeatable."),
 ]
 
-Backend = Annotated[
-    str | None,
-    _flag(
-        "--backend",
-        "B",
-        _BACKEND,
-        "A name from `gradcheck backends`, or MODULE or MODULE:ATTRIBUTE. Default: onnxruntime.",
-    ),
-]
-Command = Annotated[
-    str | None,
-    _flag(
-        "--command", "CMD", _BACKEND, 'A program that speaks the command protocol, as in "node engine.mjs".'
-    ),
-]
-_MODES = (
-    "lowered: our gradient graphs on the backend. native: its own gradients. "
-    "forward: its own Jacobian-vector products."
-)
-Mode = Annotated[str | None, _flag("--mode", "M", _BACKEND, _MODES)]
-Modes = Annotated[list[str] | None, _flag("--mode", "M", _BACKEND, f"{_MODES} Repeatable.")]
-Python = Annotated[str | None, _flag("--python", "EXE", _BACKEND, "Run the backend in this interpreter.")]
-Timeout = Annotated[
-    float | None, _flag("--timeout", "S", _BACKEND, "Seconds for one call to the backend. Default: 60.")
-]
+_FLAGS = {key: setting.flag for key, setting in Settings.declared().items() if setting.flag}
+
+
+def _option(flag: Flag) -> Any:
+    name, _, metavar = flag.usage.partition(" ")
+    return _flag(name, metavar or None, flag.panel, flag.help)
+
+
+def with_settings(name: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Give the command `name` the flags that `Settings` declares for it. `configure` reads their values."""
+    added = {key: flag for key, flag in _FLAGS.items() if name in flag.commands}
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @wraps(command)
+        def with_flags(**arguments: Any) -> None:
+            command(**{key: value for key, value in arguments.items() if key not in added})
+
+        flags = [
+            Parameter(
+                key,
+                Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=Annotated[flag.takes | None, _option(flag)],
+            )
+            for key, flag in added.items()
+        ]
+        own = [
+            parameter.replace(kind=Parameter.KEYWORD_ONLY)
+            for parameter in signature(command).parameters.values()
+        ]
+        with_flags.__signature__ = Signature([*flags, *own])  # type: ignore[attr-defined]
+        return with_flags
+
+    return decorate
+
+
+Backend = Annotated[str | None, _option(_FLAGS["backend"])]
+Mode = Annotated[str | None, _flag("--mode", "M", BACKEND, MODES_HELP)]
 Jobs = Annotated[
     int | None,
-    _flag("--jobs", "N", _BACKEND, "Processes. Default: one per core.", min=1, envvar="GRADCHECK_JOBS"),
+    _flag("--jobs", "N", BACKEND, "Processes. Default: one per core.", min=1, envvar="GRADCHECK_JOBS"),
 ]
 ReduceSeconds = Annotated[
     float | None,
     _flag(
-        "--reduce-seconds", "S", _BACKEND, "Time for reducing failures to their causes. Default: 30.", min=0
+        "--reduce-seconds", "S", BACKEND, "Time for reducing failures to their causes. Default: 30.", min=0
     ),
 ]
-
-Ops = Annotated[list[str] | None, _flag("--op", "OP", _SELECTION, "Only this operator. Repeatable.")]
-Include = Annotated[
-    list[str] | None,
-    _flag("--include", "GLOB", _SELECTION, "Only ids that match, such as 'Conv/*/float32'. Repeatable."),
-]
-Exclude = Annotated[
-    list[str] | None, _flag("--exclude", "GLOB", _SELECTION, "No ids that match. Repeatable.")
-]
-Dtypes = Annotated[
-    list[str] | None,
-    _flag(
-        "--dtype",
-        "T",
-        _SELECTION,
-        "float16, bfloat16, float32 or float64. Repeatable. Default: the last two.",
-    ),
-]
-Poses = Annotated[
-    list[str] | None,
-    _flag("--pose", "P", _SELECTION, "static, symbolic, weights, only or beyond. Repeatable. Default: all."),
-]
-Quick = Annotated[bool, _flag("--quick", None, _SELECTION, "One dtype and one pose per case.")]
-Source = Annotated[
-    str | None,
-    _flag("--source", "bundled|onnx", _SELECTION, "onnx: ONNX's node tests, posed as gradient cases."),
-]
-Cases = Annotated[str | None, _flag("--cases", "DIR", _SELECTION, "Your own case file, or a folder of them.")]
-Shard = Annotated[str | None, _flag("--shard", "I/N", _SELECTION, "Part I of N, from 1/N to N/N.")]
-Seed = Annotated[int | None, _flag("--seed", "N", _SELECTION, "Other inputs and cotangents. Default: 0.")]
-MaxOpset = Annotated[int | None, _flag("--max-opset", "N", _SELECTION, "Skip cases that need a newer opset.")]
 
 Json = Annotated[Path | None, _flag("--json", "F", _REPORTS, "Write every result as JSON.")]
 Junit = Annotated[Path | None, _flag("--junit", "F", _REPORTS, "Write JUnit XML.")]
@@ -156,10 +133,10 @@ def _use_one_thread() -> None:
 def configure(context: Context, path: Path | None = None) -> "Config":
     """The config file's settings, if there is one, with the flags that were given in their place."""
     _use_one_thread()
-    from gradcheck.suite.config import Config, read_config, read_settings
+    from gradcheck.suite.config import Config, read_config
 
     config = read_config(path) if path else Config()
-    settings = read_settings(given(context), Path())
+    settings = Config.read(given(context), Path())
     if "backend" in settings or "command" in settings:
         config = replace(config, command=None, python=config.python if "backend" in settings else None)
     config = replace(config, **settings | {"exclude": config.exclude + settings.get("exclude", ())})
@@ -212,9 +189,11 @@ def listed(names: Sequence[str]) -> str:
 
 def given(context: Context) -> dict[str, Any]:
     """The settings that the command's flags give, as a config file would."""
-    flags = {key: context.params.get(key) for key in _SETTINGS}
-    present = {key: it for key, it in flags.items() if it is not False and it not in (None, (), [])}
-    return {key: list(it) if isinstance(it, tuple) else it for key, it in present.items()}
+    flags = {key: context.params.get(key) for key in _FLAGS}
+    present = {
+        key: value for key, value in flags.items() if value is not False and value not in (None, (), [])
+    }
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in present.items()}
 
 
 def one_mode(context: Context, config: "Config") -> "Config":

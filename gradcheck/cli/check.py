@@ -12,6 +12,7 @@ from gradcheck.cli import _options as options
 from gradcheck.errors import CutGradientWarning, InputError
 
 
+@options.with_settings("check")
 def command(
     context: typer.Context,
     model: options.Model,
@@ -40,10 +41,7 @@ def command(
         ),
     ] = None,
     imports: options.Imports = None,
-    backend: options.Backend = None,
-    command: options.Command = None,
     mode: options.Mode = None,
-    python: options.Python = None,
     timeout: Annotated[
         float | None,
         typer.Option(metavar="S", help="Seconds for one call. Default: no limit.", rich_help_panel="Backend"),

@@ -9,6 +9,7 @@ import typer
 from gradcheck.cli import _options as options
 
 
+@options.with_settings("export")
 def command(
     context: typer.Context,
     folder: Annotated[Path, options.argument("DIR", "Where to write them.")],
@@ -22,17 +23,6 @@ def command(
         ),
     ] = "lowered",
     jobs: options.Jobs = None,
-    ops: options.Ops = None,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    dtypes: options.Dtypes = None,
-    poses: options.Poses = None,
-    quick: options.Quick = False,
-    source: options.Source = None,
-    cases: options.Cases = None,
-    shard: options.Shard = None,
-    seed: options.Seed = None,
-    max_opset: options.MaxOpset = None,
 ) -> None:
     """Write the cases as ONNX backend tests, for a runner in any language."""
     config = replace(options.configure(context), mode=layout)

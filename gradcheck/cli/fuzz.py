@@ -20,21 +20,14 @@ if TYPE_CHECKING:
 DEFAULT_SECONDS = 60.0
 
 
+@options.with_settings("fuzz")
 def command(
     context: typer.Context,
     config: Annotated[
         Path | None,
         options.argument("CONFIG", "A *.gradcheck.toml file, whose expected failures are stepped over."),
     ] = None,
-    backend: options.Backend = None,
-    command: options.Command = None,
     mode: options.Mode = None,
-    python: options.Python = None,
-    timeout: options.Timeout = None,
-    ops: options.Ops = None,
-    dtypes: options.Dtypes = None,
-    seed: options.Seed = None,
-    max_opset: options.MaxOpset = None,
     seconds: Annotated[
         float | None,
         typer.Option(metavar="N", help="Stop after this long. Default: 60, unless --examples is given."),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 SUFFIX = ".gradcheck.toml"
 
 
+@options.with_settings("init")
 def command(
     context: typer.Context,
     config: Annotated[
@@ -36,27 +37,14 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Write a starting table for an engine that does not read ONNX."),
     ] = None,
-    backend: options.Backend = None,
-    command: options.Command = None,
-    mode: options.Modes = None,
-    python: options.Python = None,
-    timeout: options.Timeout = None,
     jobs: options.Jobs = None,
-    ops: options.Ops = None,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    dtypes: options.Dtypes = None,
-    poses: options.Poses = None,
-    quick: options.Quick = False,
-    source: options.Source = None,
-    cases: options.Cases = None,
-    seed: options.Seed = None,
-    max_opset: options.MaxOpset = None,
     reduce_seconds: options.ReduceSeconds = None,
 ) -> None:
     """Run the suite and write a config that saves these flags and expects today's results."""
+    given = options.given(context)
+    backend, command, mode = given.get("backend"), given.get("command"), given.get("mode")
     if table:
-        if config or update or options.given(context):
+        if config or update or given:
             raise InputError("--table only writes the table. Then: gradcheck init --backend MODULE:backend")
         _start_table(table)
         return
@@ -66,14 +54,15 @@ def command(
     options.check_writable(path, update=update)
     settings = options.configure(context, path) if update else flags
     from gradcheck.catalog import EDITION
-    from gradcheck.catalog.reading import located, read_text
     from gradcheck.graph import write_atomically
+    from gradcheck.graph.reading import read_text
     from gradcheck.graph.writing import is_stream
     from gradcheck.report.terminal import show_baseline
     from gradcheck.suite import open_suites
     from gradcheck.suite.baseline import Baseline
     from gradcheck.suite.config_writer import TEMPLATE, refresh, split_config
     from gradcheck.suite.expectations import concerns
+    from gradcheck.validation import located
 
     text = read_text(path) if update else TEMPLATE
     with located(path):
@@ -96,7 +85,7 @@ def command(
             for suite, run in zip(suites, runs, strict=True)
         }
     folder = Path() if is_stream(path) else path.parent
-    saved = {key: _saved(key, settings, folder) for key in options.given(context) if key != "mode"}
+    saved = {key: _saved(key, settings, folder) for key in given if key != "mode"}
     stated_mode = all_modes if len(all_modes) > 1 else all_modes[0]
     if update and (mode or len(all_modes) > len(modes)):
         saved["mode"] = stated_mode

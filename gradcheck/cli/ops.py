@@ -52,8 +52,8 @@ def command(
 
     from gradcheck.autodiff import gradient_function, operator_accounts
     from gradcheck.catalog import installed_opset, parse_dtype
-    from gradcheck.catalog.reading import choose
     from gradcheck.graph import write_atomically
+    from gradcheck.validation import choose
 
     options.import_all(imports)
     if opset and opset > installed_opset():

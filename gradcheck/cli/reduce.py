@@ -14,6 +14,7 @@ DEFAULT_SECONDS = 120.0
 """A failure takes about a second, or a minute on a compiler. This bounds one that hangs."""
 
 
+@options.with_settings("reduce")
 def command(
     context: typer.Context,
     failure: Annotated[str, options.argument("ID", "An id that fails, such as Conv/dilations/float32.")],
@@ -27,14 +28,6 @@ def command(
     seconds: Annotated[
         float, typer.Option("--seconds", metavar="S", help="Stop shrinking after this long.")
     ] = DEFAULT_SECONDS,
-    backend: options.Backend = None,
-    command: options.Command = None,
-    mode: options.Modes = None,
-    python: options.Python = None,
-    timeout: options.Timeout = None,
-    source: options.Source = None,
-    cases: options.Cases = None,
-    seed: options.Seed = None,
 ) -> None:
     """Shrink a failure to its trigger, and write it as a small case and a script for a bug report.
 

@@ -9,28 +9,13 @@ from gradcheck.cli import INTERRUPTED
 from gradcheck.cli import _options as options
 
 
+@options.with_settings("run")
 def command(
     context: typer.Context,
     config: Annotated[
         Path | None, options.argument("CONFIG", "A *.gradcheck.toml file. Flags override it.")
     ] = None,
-    backend: options.Backend = None,
-    command: options.Command = None,
-    mode: options.Modes = None,
-    python: options.Python = None,
-    timeout: options.Timeout = None,
     jobs: options.Jobs = None,
-    ops: options.Ops = None,
-    include: options.Include = None,
-    exclude: options.Exclude = None,
-    dtypes: options.Dtypes = None,
-    poses: options.Poses = None,
-    quick: options.Quick = False,
-    source: options.Source = None,
-    cases: options.Cases = None,
-    shard: options.Shard = None,
-    seed: options.Seed = None,
-    max_opset: options.MaxOpset = None,
     reduce_seconds: options.ReduceSeconds = None,
     json: options.Json = None,
     junit: options.Junit = None,

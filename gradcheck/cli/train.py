@@ -90,12 +90,12 @@ def command(
     options.check_writable(output)
     options.check_writable(checkpoint, update=True)
     from gradcheck.catalog.feeds import read_arrays
-    from gradcheck.catalog.reading import located
     from gradcheck.graph import load_model
     from gradcheck.graph.files import check_training_path
     from gradcheck.training import Trainer, training_model
     from gradcheck.training.batches import Batches
     from gradcheck.training.checkpoints import resumable, set_learning_rate
+    from gradcheck.validation import located
 
     if checkpoint:
         check_training_path(checkpoint)

@@ -24,8 +24,8 @@ class ShapeError(InputError):
 def conform(feeds: Mapping[str, Any], types: Mapping[str, Type], required: Collection[str]) -> Values:
     """The feeds as arrays of their declared types. Any may be left out."""
     for name in feeds.keys() - types.keys():
-        hint = did_you_mean(name, types) or f"; it takes {', '.join(required) or 'none'}"
-        raise InputError(f"the model has no input {name!r}{hint}")
+        hint = did_you_mean(name, types) or f" It takes {', '.join(required) or 'none'}"
+        raise InputError(f"the model has no input {name!r}.{hint}")
     values = {name: _conform(name, value, types[name]) for name, value in feeds.items()}
     named_sizes(values, types, {})
     return values

@@ -2,21 +2,25 @@
 
 import json
 import math
+import sys
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Annotated, Any, get_args
+
+from msgspec import Meta, Struct, structs
 
 from gradcheck import __version__
-from gradcheck.catalog.reading import choose, expect, located, read_text
 from gradcheck.errors import InputError
+from gradcheck.graph.reading import read_text
 from gradcheck.report.summary import does_not_run
-from gradcheck.result import Blame, Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.result import Condition as Asking
+from gradcheck.result import Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
 from gradcheck.suite.causes.conditions import Condition, Kind, Trigger
 from gradcheck.suite.causes.grouping import Cause, causes_of
 from gradcheck.suite.records import together
+from gradcheck.validation import choose, convert, located
 
 ONE_MODE, SEVERAL_MODES = 1, 2
 """The values of `format`."""
@@ -24,6 +28,66 @@ ONE_MODE, SEVERAL_MODES = 1, 2
 _NUMBERS = ("expected", "allowed", "actual")
 _TENSORS = ("expected_values", "allowed_values", "actual_values")
 _LISTS = ("causes", "results", "skipped")
+_Seconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
+_CHOICES = {"status": Status, "reason": Reason, "second_run": SecondRun, "condition": Asking}
+
+
+class _Report(Struct):
+    """A report of one mode. A key that is not declared here or below is ignored, as a newer release's is."""
+
+    backend: BackendInfo
+    results: list[dict[str, Any]]
+    """Each holds the fields of a `Record` and of its `Result`, side by side."""
+    skipped: tuple[Skipped, ...] = ()
+    seed: int = 0
+    suite: int = 1
+    shard: tuple[int, int] | None = None
+    unfinished: int = 0
+    seconds: _Seconds = 0.0
+    missing_shards: tuple[str, ...] = ()
+    reduce_seconds: _Seconds = 0.0
+
+
+class _SeveralModes(Struct):
+    backend: dict[str, Any]
+    modes: dict[str, dict[str, Any]]
+    results: list[dict[str, Any]]
+    skipped: list[dict[str, Any]] = []
+
+
+class _Condition(Struct):
+    words: str
+    value: str
+    kind: str = ""
+    subject: str = ""
+    bound: int = 0
+    minor: bool = False
+
+    def condition(self) -> Condition:
+        """One of a kind that this release does not know keeps its words, in which `{}` is its value."""
+        if kind := Kind.__members__.get(self.kind.upper().replace("-", "_")):
+            return Condition(kind, self.subject, self.value, self.bound)
+        return Condition(Kind.MINOR_WORDS if self.minor else Kind.WORDS, self.words, self.value)
+
+
+class _Trigger(Struct):
+    operators: tuple[str, ...]
+    conditions: list[_Condition]
+    reason: str
+    emitted: bool = False
+    untested: list[_Condition] = []
+
+    def trigger(self) -> Trigger:
+        conditions = tuple(stored.condition() for stored in self.conditions)
+        untested = tuple(stored.condition() for stored in self.untested)
+        return Trigger(self.operators, conditions, self.reason, self.emitted, untested)
+
+
+class _Entry(Struct):
+    """The keys of a result that are stored otherwise than `Record` declares them."""
+
+    expected: bool
+    trigger: _Trigger | None = None
 
 
 def are_modes_of_one_run(runs: Sequence[Run]) -> bool:
@@ -66,15 +130,11 @@ def load_modes(path: Path | str) -> list[Run]:
     text = read_text(Path(path))
     with located(f"{path} is not a gradcheck report"):
         try:
-            return together(
-                [_run(part) for part in _by_mode(expect(json.loads(text), dict, "its top level"))]
-            )
-        except InputError:
-            raise
-        except KeyError as error:
-            raise InputError(f"the key {error} is missing") from None
-        except (ValueError, TypeError, LookupError, OverflowError, RecursionError) as error:
+            document = json.loads(text, object_hook=_without_nulls)
+        except ValueError as error:
             raise InputError(str(error)) from None
+        parts = _by_mode(convert(document, dict[str, Any], "its top level"))
+        return together([_run(convert(part, _Report)) for part in parts])
 
 
 def load(path: Path | str) -> Run:
@@ -93,30 +153,6 @@ def _totals(run: Run) -> dict[str, Any]:
         **({"missing_shards": run.missing_shards} if run.missing_shards else {}),
         **({"reduce_seconds": run.reduce_seconds} if run.reduce_seconds else {}),
     }
-
-
-def _by_mode(document: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each mode's part of a report, as a report of one mode."""
-    version = expect(document["format"], int, "format")
-    if version == ONE_MODE:
-        return [document]
-    if version != SEVERAL_MODES:
-        raise InputError(
-            f"it has format {version}, and this gradcheck reads formats {ONE_MODE} and {SEVERAL_MODES}"
-        )
-    backend = expect(document["backend"], dict, "backend")
-    parts: dict[str, dict[str, Any]] = {}
-    for mode, totals in expect(document["modes"], dict, "modes").items():
-        own = {"backend": backend | {"mode": mode}, "results": [], "skipped": []}
-        parts[mode] = document | expect(totals, dict, f"modes.{mode}") | own
-    if not parts:
-        raise InputError("modes is empty")
-    for key, items in (("results", document["results"]), ("skipped", document.get("skipped", []))):
-        for item in expect(items, list, key):
-            parts[choose(expect(item, dict, f"an item of {key}")["mode"], list(parts), "mode")][key].append(
-                item
-            )
-    return list(parts.values())
 
 
 def _cause_entry(cause: Cause) -> dict[str, Any]:
@@ -190,112 +226,53 @@ def _number(value: float) -> float | str:
     return float(value) if math.isfinite(value) else str(float(value))
 
 
-def _run(document: dict[str, Any]) -> Run:
-    backend = expect(document["backend"], dict, "backend")
-    shard = document.get("shard")
-    return Run(
-        backend=BackendInfo(*(expect(backend[key], str, key) for key in ("name", "version", "mode"))),
-        records=tuple(map(_record, expect(document["results"], list, "results"))),
-        skipped=tuple(
-            Skipped(expect(item["id"], str, "id"), expect(item["why"], str, "why"))
-            for item in document.get("skipped", [])
-        ),
-        seed=expect(document.get("seed", 0), int, "seed"),
-        edition=expect(document.get("suite", 1), int, "suite"),
-        shard=(int(shard[0]), int(shard[-1])) if shard else None,
-        unfinished=expect(document.get("unfinished", 0), int, "unfinished"),
-        seconds=_seconds(document.get("seconds", 0)),
-        missing_shards=tuple(expect(item, str, "a shard") for item in document.get("missing_shards", ())),
-        reduce_seconds=_seconds(document.get("reduce_seconds", 0)),
-    )
+def _without_nulls(entry: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entry.items() if value is not None}
 
 
-def _seconds(value: object) -> float:
-    if not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise InputError(f"seconds must be a number from 0 up, not {value!r}")
-    return float(value)
+def _by_mode(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each mode's part of a report, as a report of one mode."""
+    if "format" not in document:
+        raise InputError("the key format is missing")
+    version = convert(document["format"], int, "format")
+    if version == ONE_MODE:
+        return [document]
+    if version != SEVERAL_MODES:
+        raise InputError(
+            f"it has format {version}, and this gradcheck reads formats {ONE_MODE} and {SEVERAL_MODES}"
+        )
+    report = convert(document, _SeveralModes)
+    if not report.modes:
+        raise InputError("modes is empty")
+    parts: dict[str, dict[str, Any]] = {
+        mode: document | totals | {"backend": report.backend | {"mode": mode}, "results": [], "skipped": []}
+        for mode, totals in report.modes.items()
+    }
+    for key, entries in (("results", report.results), ("skipped", report.skipped)):
+        for entry in entries:
+            parts[choose(entry.get("mode"), parts, "mode")][key].append(entry)
+    return list(parts.values())
 
 
-def _record(item: object) -> Record:
-    entry = expect(item, dict, "a result")
-
-    def text(key: str) -> str:
-        return expect(entry.get(key) or "", str, key)
-
-    status: Any = choose(entry["status"], get_args(Status), "status")
-    reason: Any = choose(entry["reason"], get_args(Reason), "reason") if entry.get("reason") else None
-    second: Any = text("second_run") and choose(text("second_run"), get_args(SecondRun), "second_run")
-    condition: Any = text("condition") and choose(text("condition"), get_args(Asking), "condition")
-    message, rerun = text("message"), text("rerun")
-    result = Result(
-        status,
-        reason,
-        message.removesuffix(f"Rerun: {rerun}").removesuffix("\n") if rerun else message,
-        _mismatch(expect(entry["mismatch"], dict, "mismatch")) if entry.get("mismatch") else None,
-        judged=expect(entry.get("judged", 0), int, "judged"),
-        unjudged=expect(entry.get("unjudged", 0), int, "unjudged"),
-        node=text("node") or None,
-        unjudged_tensors=tuple(expect(name, str, "a tensor") for name in entry.get("unjudged_tensors", ())),
-        tensor=text("tensor") or None,
-        in_output=bool(entry.get("in_output")),
-        order=expect(entry.get("order", 1), int, "order"),
-        blame=_blame(expect(entry["blame"], dict, "blame")) if entry.get("blame") else None,
-        second_run=second or None,
-        condition=condition or None,
-        nested=bool(entry.get("nested")),
-        disputed=bool(entry.get("disputed")),
-        refusal=text("refusal"),
-    )
-    return Record(
-        id=expect(entry["id"], str, "id"),
-        op=expect(entry["op"], str, "op"),
-        dtype=expect(entry["dtype"], str, "dtype"),
-        result=result,
-        expected=expect(entry["expected"], bool, "expected"),
-        known=bool(entry.get("known")),
-        note=text("note"),
-        graph=text("graph"),
-        rerun=rerun,
-        why=text("why"),
-        trigger=_trigger(expect(entry["trigger"], dict, "trigger")) if entry.get("trigger") else None,
-        stated_cause=text("stated_cause"),
-    )
+def _run(report: _Report) -> Run:
+    records = []
+    for number, entry in enumerate(report.results, 1):
+        with located(f"result {entry.get('id', number)!r}"):
+            records.append(_record(entry))
+    fields = structs.asdict(report)
+    del fields["results"]
+    return Run(records=tuple(records), edition=fields.pop("suite"), **fields)
 
 
-def _trigger(entry: dict[str, Any]) -> Trigger:
-    return Trigger(
-        tuple(expect(name, str, "an operator") for name in expect(entry["operators"], list, "operators")),
-        tuple(map(_condition, expect(entry["conditions"], list, "conditions"))),
-        expect(entry["reason"], str, "reason"),
-        bool(entry.get("emitted")),
-        tuple(map(_condition, expect(entry.get("untested", []), list, "untested"))),
-    )
-
-
-def _condition(item: object) -> Condition:
-    """One of a kind that this release does not know keeps its words, in which `{}` stands for its value."""
-    entry = expect(item, dict, "a condition")
-    words, value = (expect(entry[key], str, key) for key in ("words", "value"))
-    kind = Kind.__members__.get(str(entry.get("kind")).upper().replace("-", "_"))
-    if kind is None:
-        return Condition(Kind.MINOR_WORDS if entry.get("minor") else Kind.WORDS, words, value)
-    return Condition(
-        kind, expect(entry["subject"], str, "subject"), value, expect(entry["bound"], int, "bound")
-    )
-
-
-def _blame(entry: dict[str, Any]) -> Blame:
-    operator, output = (expect(entry[key], str, key) for key in ("operator", "output"))
-    return Blame(operator, output, bool(entry.get("emitted")))
-
-
-def _mismatch(entry: dict[str, Any]) -> Mismatch:
-    numbers: dict[str, Any] = {key: float(entry[key]) for key in _NUMBERS}
-    numbers |= {key: tuple(map(float, entry.get(key, ()))) for key in _TENSORS}
-    return Mismatch(
-        name=expect(entry["name"], str, "name"),
-        index=tuple(map(int, entry["index"])),
-        shape=tuple(map(int, entry.get("shape", ()))),
-        pattern=expect(entry["pattern"], str, "pattern") if entry.get("pattern") else None,
-        **numbers,
-    )
+def _record(entry: dict[str, Any]) -> Record:
+    for key, choices in _CHOICES.items():
+        if word := entry.pop(key, None):
+            entry[key] = choose(word, get_args(choices), key)
+    stored = convert(entry, _Entry)
+    result = convert(entry, Result, strict=False)  # It reads "nan" and "inf" as numbers.
+    trigger = stored.trigger.trigger() if stored.trigger else None
+    record = convert(entry | {"result": result, "trigger": trigger, "seconds": 0}, Record)
+    if not record.rerun:
+        return record
+    message = result.message.removesuffix(f"Rerun: {record.rerun}").removesuffix("\n")
+    return replace(record, result=replace(result, message=message))

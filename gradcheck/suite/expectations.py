@@ -8,12 +8,13 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from gradcheck.catalog.reading import located, read_toml
+from gradcheck.catalog.reading import read_toml
 from gradcheck.errors import InputError
 from gradcheck.result import Result
 from gradcheck.suite.config import Config, Expectation, read_expectation
 from gradcheck.suite.patterns import IdIndex
 from gradcheck.suite.records import BackendInfo
+from gradcheck.validation import located
 
 KNOWN_DEFECTS = Path(__file__).with_name("known")
 SECOND_RUNS_ADDED = 2
@@ -59,8 +60,9 @@ def known_defects(backend: BackendInfo) -> list[Expectation]:
         document = read_toml(path)
         with located(path):
             for number, table in enumerate(document.get("expect", []), 1):
-                defect = read_expectation(table, number, extra_keys=("backends",))
-                if concerns(defect, backend) and backend.name in table.get("backends", document["backends"]):
+                backends = table.pop("backends", document["backends"])
+                defect = read_expectation(table, number)
+                if concerns(defect, backend) and backend.name in backends:
                     defects.append(defect)
     return defects
 

@@ -17,7 +17,6 @@ from onnx import helper, numpy_helper
 from gradcheck import __version__
 from gradcheck.backends.values import Value
 from gradcheck.catalog import EDITION, Case
-from gradcheck.catalog.reading import choose
 from gradcheck.check.trial import Trial
 from gradcheck.errors import InputError, MissingRuleError, UnsupportedError
 from gradcheck.graph import value_types
@@ -29,6 +28,7 @@ from gradcheck.suite.config import Config
 from gradcheck.suite.records import Skipped
 from gradcheck.suite.runner import process_count
 from gradcheck.suite.selection import Selection, Task
+from gradcheck.validation import choose
 
 KINK = "a gradient at a kink or a jump has no single right value"
 RANDOM = "it draws random numbers, which differ between backends"

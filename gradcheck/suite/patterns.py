@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable
 from functools import cache
 
-from gradcheck.catalog.reading import suggestion
+from gradcheck.phrases import suggestion
 
 _WILDCARD = re.compile(r"[*?\[]")
 

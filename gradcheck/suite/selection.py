@@ -21,13 +21,13 @@ from gradcheck.catalog import (
 )
 from gradcheck.catalog.case import BEYOND, DERIVED, POSE_KINDS, SIZED, pose_kind
 from gradcheck.catalog.reader import bundled_operators
-from gradcheck.catalog.reading import choose
 from gradcheck.catalog.schemas import standard_operators
 from gradcheck.catalog.training import training_cases
 from gradcheck.errors import InputError
 from gradcheck.suite.config import DEFAULT_DTYPES, Config
 from gradcheck.suite.patterns import IdIndex, matches
 from gradcheck.suite.records import Skipped
+from gradcheck.validation import choose
 
 LOWERED_OPSET = 18
 """The rules are written for this opset and later, so an older case's gradient graph is at this one."""

@@ -131,6 +131,6 @@ def _matching(
             ]
         if not matches:
             hint = did_you_mean(pattern, [alias for known in names.values() for alias in known])
-            raise InputError(f"`{role}` names {pattern!r}, which matches no weight of the model{hint}")
+            raise InputError(f"`{role}` names {pattern!r}, which matches no weight of the model.{hint}")
         found.update(matches)
     return found

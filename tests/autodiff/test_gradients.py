@@ -65,7 +65,7 @@ def test_an_unused_input_gets_zeros_and_two_inputs_may_share_a_gradient():
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ({"wrt": ["bais"]}, "did you mean 'bias'"),
+        ({"wrt": ["bais"]}, "Did you mean 'bias'"),
         ({"wrt": ["ids"]}, "holds int64"),
         ({"of": ["best"]}, "holds int64"),
         ({"wrt": []}, "nothing to differentiate"),

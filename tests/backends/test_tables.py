@@ -134,10 +134,10 @@ def test_a_type_that_the_engine_narrows_is_not_judged(more):
 @pytest.mark.parametrize(
     ("rows", "more", "words"),
     [
-        ({"sin": mx.sin}, {}, "did you mean 'Sin'"),
+        ({"sin": mx.sin}, {}, "Did you mean 'Sin'"),
         ({"Sin": 3}, {}, "must be a function"),
         ({"ReduceSum": lambda x, *, axes: x}, {}, "It is an input, and comes by position"),
-        ({"Softmax": lambda x, *, axes: x}, {}, "did you mean 'axis'"),
+        ({"Softmax": lambda x, *, axes: x}, {}, "Did you mean 'axis'"),
         ({"Sin": mx.sin}, {"dtypes": ["int32"]}, "must be some of float32"),
         ({"Sin": mx.sin}, {"vjp": None, "jvp": None}, "needs the engine's vjp"),
         ({}, {}, "needs rows"),

@@ -144,7 +144,7 @@ def test_an_operator_unknown_to_the_oracle_is_not_blamed_on_the_backend():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"wrt": "scald"}, "did you mean 'scaled'"),
+        ({"wrt": "scald"}, "Did you mean 'scaled'"),
         ({"wrt": []}, "nothing to differentiate"),
         ({"order": 3}, "order"),
         ({"seed": -1}, "seed"),

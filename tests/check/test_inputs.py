@@ -88,7 +88,7 @@ def test_an_unknown_rank_and_odd_names_work():
 @pytest.mark.parametrize(
     ("inputs", "cause"),
     [
-        ({"xx": X}, "did you mean 'x'"),
+        ({"xx": X}, "Did you mean 'x'"),
         ({"x": X[0]}, r"shape \[2\], but the model takes \[N, 2\]"),
         ({"x": [[1.0, np.nan]]}, r"NaN at \[0, 1\]"),
         ({"x": [[1.0, 1e300]]}, "does not fit its type float32"),

@@ -1,10 +1,17 @@
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
 import pytest
 
 from gradcheck.errors import InputError
 from gradcheck.result import Result
+from gradcheck.settings import SELECTION, Flag, setting
 from gradcheck.suite import BackendInfo, Config, Expectation, expectations, read_config
 from gradcheck.suite.expectations import Expectations
 from gradcheck.suite.patterns import IdIndex, literal
+from gradcheck.validation import Positive
 
 BACKEND = 'backend = "b"\n'
 PASS, UNSUPPORTED = Result("pass"), Result("unsupported")
@@ -107,3 +114,20 @@ def test_a_known_defect_excuses_only_its_backend_version_and_verdict(tmp_path, m
     assert not rule(WRONG).expected
     for other in [("b", "1.1", "lowered"), ("c", "1.0", "lowered"), ("b", "1.0", "native")]:
         assert not rule(NAN, backend=other).expected
+
+
+def test_a_declared_setting_is_read_and_joins_the_rerun_command():
+    @dataclass(frozen=True)
+    class Longer(Config):
+        repeats: int = setting(1, Positive, Flag("--repeats N", int, SELECTION, ("run",), ""), rerun=str)
+
+    config = Longer(**Longer.read({"repeats": 3}, Path()))
+    assert config.command_line("float32") == "gradcheck run --backend onnxruntime --repeats 3"
+    assert Longer().command_line("float32") == "gradcheck run --backend onnxruntime"
+    with pytest.raises(InputError, match="repeats must be at least 1, not 0"):
+        Longer.read({"repeats": 0}, Path())
+
+
+def test_the_flags_are_known_before_numpy_loads():
+    code = "import sys, gradcheck.cli.run; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

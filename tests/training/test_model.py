@@ -176,7 +176,7 @@ def test_the_models_own_names_do_not_clash_with_the_algorithms(build, batch):
         ({"optimizer": "lion"}, "unknown optimizer"),
         ({"learning_rate": float("nan")}, "learning rate"),
         ({"learning_rate": -1}, "learning rate"),
-        ({"train": ["w11"]}, "did you mean 'w1'"),
+        ({"train": ["w11"]}, "Did you mean 'w1'"),
         ({"train": []}, "nothing to train"),
         ({"train": ["mean"]}, "running statistic"),
         ({"optimizer_options": {"gamma": 1}}, "no option 'gamma'"),

@@ -45,8 +45,8 @@ def check_rows(rows: object) -> Table:
         raise InputError('a table needs rows, as in {"Sin": engine.sin}')
     for op, row in rows.items():
         if not isinstance(op, str) or not ("." in op or schema_of(op) or ("", op) in KERNELS):
-            hint = did_you_mean(str(op).capitalize(), [name for domain, name in KERNELS if not domain])
-            raise InputError(f"the table has a row for {op!r}, which is no operator of ONNX{hint}")
+            hint = did_you_mean(op, [name for domain, name in KERNELS if not domain])
+            raise InputError(f"the table has a row for {op!r}, which is no operator of ONNX.{hint}")
         if not callable(row):
             raise InputError(f"the row for {op} must be a function, not {type(row).__name__}")
         if schema := schema_of(op):
@@ -58,11 +58,11 @@ def _check_keywords(op: str, row: Row, attributes: Sequence[str]) -> None:
     for name, parameter in (_parameters(row) or {}).items():
         is_needed = parameter.kind == _Parameter.KEYWORD_ONLY and parameter.default is _Parameter.empty
         if is_needed and name not in (*attributes, VARIES):
-            hint = did_you_mean(name, attributes) or f". Its attributes: {', '.join(attributes) or 'none'}"
+            hint = did_you_mean(name, attributes) or f" Its attributes: {', '.join(attributes) or 'none'}"
             if name in input_names(op):
-                hint = ". It is an input, and comes by position"
+                hint = " It is an input, and comes by position"
             raise InputError(
-                f"the row for {op} needs {name!r}, which is no attribute in the newest opset{hint}"
+                f"the row for {op} needs {name!r}, which is no attribute in the newest opset.{hint}"
             )
 
 

@@ -4,9 +4,9 @@ from functools import cache
 
 from gradcheck.catalog.case import DERIVED, SIZED, Case
 from gradcheck.catalog.reader import bundled_cases, bundled_documents, bundled_operators
-from gradcheck.catalog.reading import located
 from gradcheck.catalog.sizes.growth import grow
 from gradcheck.catalog.sizes.table import Sizes, read_sizes
+from gradcheck.validation import located
 
 _CURRENT_OPSET = 13
 """The last opset that changed what many operators mean, such as Softmax's axis."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.catalog.reading import suggestion
 from gradcheck.errors import InputError
+from gradcheck.phrases import suggestion
 
-Formula = str | float
+Formula = str | int | float
 """A number stands for itself."""
 
 _FUNCTIONS: Mapping[str, Callable[[Any], Any]] = {"sqrt": np.sqrt, "trunc": np.trunc}

@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from string import Template
 from typing import Any
 
 import numpy as np
+from msgspec.structs import asdict
 
 from gradcheck.catalog.case import DERIVED, SIZED, Case, Tensor
-from gradcheck.catalog.reading import check_keys, choose, located
 from gradcheck.catalog.sizes.formulas import Formula, evaluate
+from gradcheck.validation import Table, check_keys, choose, convert, located
 
 LENGTHS = (67, 131, 1025)
 """Just past the usual vector loops, tiles and thread blocks, and odd, so that each leaves a remainder."""
@@ -24,18 +25,24 @@ Lengths = Mapping[str, int]
 Shape = list[Formula]
 
 
-@dataclass(frozen=True)
-class Sizes:
-    """How the sizes of a case depend on one another, and which other cases follow from it."""
+class _NewTensor(Table, frozen=True):
+    shape: Shape | None = None
+    type: str | None = None
+    domain: str | None = None
+    range: tuple[Formula, Formula] | None = None
+    values: Formula | list[Formula] | None = None
 
-    case: Case
+
+class _SizesTable(Table, frozen=True):
+    """The keys besides `case`."""
+
     axes: Lengths
     """Their usual lengths."""
-    tensors: Mapping[str, Shape | dict[str, Any]]
+    tensors: Mapping[str, Shape | _NewTensor] = {}
     """A shape keeps the way in which the tensor gets its values. A table describes it anew."""
     graph: str | None = None
     """In place of the case's, with `$axis` for a length."""
-    output: Shape = field(default_factory=list)
+    output: Shape = []
     """A shape that changes nothing, but counts towards the size of a case."""
     label: str = ""
     """Tells apart the ids of several tables of one operator."""
@@ -43,7 +50,7 @@ class Sizes:
     """`SIZED` or `DERIVED`, if it gives just that kind of case."""
 
     lengths: Sequence[int] = LENGTHS
-    longest: Lengths = field(default_factory=dict)
+    longest: Lengths = {}
     """Axes that stop short of some of the lengths."""
     extra: Sequence[Lengths] = ()
     """More lengths of some axes, each of which gives a case."""
@@ -52,13 +59,19 @@ class Sizes:
     large: bool = True
     """Whether all axes also grow together."""
 
-    shortest: Lengths = field(default_factory=dict)
+    shortest: Lengths = {}
     """Axes that cannot be 1, as one that must hold a window cannot."""
     offset: Sequence[str] = ()
     """The inputs that share an offset."""
-    offset_by: float = OFFSET
+    offset_by: int | float = OFFSET
     lone_offset: bool = False
     """Whether a mean or a maximum is taken from each element, which leaves nothing of a lone one."""
+
+
+class Sizes(_SizesTable, frozen=True, kw_only=True):
+    """How the sizes of a case depend on one another, and which other cases follow from it."""
+
+    case: Case
 
     def at(self, lengths: Lengths) -> Case:
         """The case with these lengths of some axes, and the usual ones of the others."""
@@ -72,30 +85,29 @@ class Sizes:
 
     def elements(self, lengths: Lengths) -> int:
         """Those of the largest shape in the table, given every axis's length."""
-        shapes = (
-            entry.get("shape", []) if isinstance(entry, dict) else entry for entry in self.tensors.values()
-        )
+        shapes = (entry if isinstance(entry, list) else entry.shape or [] for entry in self.tensors.values())
         return max(math.prod(_shape(shape, lengths)) for shape in (*shapes, self.output))
 
 
 def read_sizes(table: Mapping[str, Any], cases: Mapping[str, Case]) -> Sizes:
     """`cases` are the operator's, by name."""
-    check_keys(table, [key.name for key in fields(Sizes)])
+    check_keys(table, Sizes.__struct_fields__)
     case = cases[choose(table.get("case"), cases, "case")]
     defaults = {} if "axes" in table else _broadcasting(case)
     if "label" not in table:
         defaults["offset"] = case.wrt[:1]
-    sizes = Sizes(**{"tensors": {}, **defaults, **table, "case": case})
-    if sizes.only is not None:
-        choose(sizes.only, (SIZED, DERIVED), "kind of case")
-    for axes in (sizes.longest, sizes.shortest, dict.fromkeys(sizes.vast), *sizes.extra):
-        check_keys(axes, sizes.axes)
-    check_keys(dict.fromkeys(sizes.offset), case.inputs)
-    check_keys(sizes.tensors, [*case.inputs, *case.constants])
-    for name, entry in sizes.tensors.items():
+    written = {key: value for key, value in {**defaults, **table}.items() if key != "case"}
+    for name, entry in convert(written.get("tensors", {}), dict[str, Any], "tensors").items():
         if isinstance(entry, dict):
             with located(f"tensors.{name}"):
-                check_keys(entry, ("shape", "type", "domain", "range", "values"))
+                check_keys(entry, _NewTensor.__struct_fields__)
+    sizes = Sizes(case=case, **asdict(convert(written, _SizesTable)))
+    if sizes.only is not None:
+        choose(sizes.only, (SIZED, DERIVED), "kind of case")
+    for axes in (sizes.longest, sizes.shortest, sizes.vast, *sizes.extra):
+        check_keys(axes, sizes.axes)
+    check_keys(sizes.offset, case.inputs)
+    check_keys(sizes.tensors, [*case.inputs, *case.constants])
     return sizes
 
 
@@ -114,21 +126,21 @@ def _broadcasting(case: Case) -> dict[str, Any]:
     }
 
 
-def _tensor(old: Tensor, entry: Shape | dict[str, Any], lengths: Lengths) -> Tensor:
-    if not isinstance(entry, dict):
+def _tensor(old: Tensor, entry: Shape | _NewTensor, lengths: Lengths) -> Tensor:
+    if isinstance(entry, list):
         shape = _shape(entry, lengths)
         # Literal values were chosen to keep clear of kinks, so they are repeated.
         values = None if old.is_drawn else _repeated(old.values, math.prod(shape))
         return replace(old, shape=shape, values=values, symbolic=None)
-    new = Tensor(type=entry.get("type", old.type), frozen=old.frozen, beyond_spec=old.beyond_spec)
-    if "values" in entry:
-        array = _literal(entry["values"], entry.get("shape"), lengths)
+    new = Tensor(type=entry.type or old.type, frozen=old.frozen, beyond_spec=old.beyond_spec)
+    if entry.values is not None:
+        array = _literal(entry.values, entry.shape, lengths)
         return replace(new, shape=array.shape, values=array.tolist())
     bounds = None
-    if "range" in entry:
-        low, high = entry["range"]
+    if entry.range:
+        low, high = entry.range
         bounds = evaluate(low, lengths), evaluate(high, lengths)
-    return replace(new, shape=_shape(entry["shape"], lengths), domain=entry.get("domain"), range=bounds)
+    return replace(new, shape=_shape(entry.shape or [], lengths), domain=entry.domain, range=bounds)
 
 
 def _shape(shape: Shape, lengths: Lengths) -> tuple[int, ...]:

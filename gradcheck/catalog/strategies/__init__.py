@@ -10,11 +10,12 @@ from hypothesis import strategies as st
 from onnx import defs
 
 from gradcheck.catalog.case import DEFAULT_OPSET, Case
-from gradcheck.catalog.reading import parse_dtype, suggestion
+from gradcheck.catalog.reading import parse_dtype
 from gradcheck.catalog.schemas import allowed_dtypes, installed_opset, standard_operators
 from gradcheck.catalog.strategies.draft import OLDEST_OPSET, RECIPES, Draft
 from gradcheck.catalog.strategies.graphs import GRAPHS
 from gradcheck.errors import InputError
+from gradcheck.phrases import suggestion
 
 __all__ = ["cases", "families"]
 
