@@ -113,7 +113,7 @@ def _unroll(
     if count != len(backwards) or hidden_size not in (None, hidden):
         raise ValueError(f"R has shape {r.shape[1:]}, which fits neither direction nor hidden_size")
     functions = _activations(activations or defaults * count, activation_alpha, activation_beta, choose)
-    clipped = np.asarray if clip is None else partial(activations.clip, min=-clip, max=clip, choose=choose)
+    clipped = np.asarray if clip is None else partial(ops.clip, min=-clip, max=clip, choose=choose)
     bias = np.zeros((1, count, 2 * width)) if bias is None else bias
     zeros = np.zeros((1, batch, hidden))
     histories, finals = [], []
