@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,7 @@ from gradcheck.graph import load_model
 from gradcheck.graph.convert import INVENTED
 from gradcheck.graph.definitions import DEFINITIONS
 from gradcheck.graph.files import MAX_NESTING, as_checked, nesting
-from gradcheck.graph.stand_ins import infer_with_stand_ins
+from gradcheck.graph.inference import infer_types
 from gradcheck.phrases import suggestion
 from gradcheck.protos import FLOAT_CODES, FREE_INITIALIZERS_IR, all_nodes, copy_of, declaration
 
@@ -138,8 +137,7 @@ def _fill(text: str, dtype: str, opset: int) -> str:
 
 
 def _infer_outputs(model: onnx.ModelProto) -> None:
-    strictly = partial(onnx.shape_inference.infer_shapes, check_type=True, strict_mode=True, data_prop=True)
-    inferred = infer_with_stand_ins(model, strictly)
+    inferred = infer_types(model, strict=True)
     types = {info.name: info.type for info in (*inferred.graph.value_info, *inferred.graph.input)}
     for info, found in zip(model.graph.output, inferred.graph.output, strict=True):
         info.type.CopyFrom(found.type if found.type.WhichOneof("value") else types.get(info.name, found.type))
