@@ -2,7 +2,7 @@
 
 from gradcheck.catalog.case import EDITION, FLOAT_TYPES, STATIC, Case, Entry, Tensor, case_id
 from gradcheck.catalog.derived import derived_cases
-from gradcheck.catalog.instance import Instance, instantiate
+from gradcheck.catalog.instance import instantiate
 from gradcheck.catalog.reader import bundled_cases, read_cases
 from gradcheck.catalog.reading import parse_dtype
 from gradcheck.catalog.schemas import installed_opset
@@ -15,7 +15,6 @@ __all__ = [
     "STATIC",
     "Case",
     "Entry",
-    "Instance",
     "Tensor",
     "bundled_cases",
     "case_from_model",
