@@ -19,8 +19,9 @@ from gradcheck.graph.opened import expanded
 from gradcheck.oracle.program import Frame, Program, Step
 from gradcheck.oracle.registry import KERNELS, Kernel
 from gradcheck.oracle.rounding import Signature, as_inferred, type_of
-from gradcheck.oracle.values import FLOAT64, FLOATS, Value, each, from_proto, widen
+from gradcheck.oracle.values import FLOAT64, Value, each, from_proto, widen
 from gradcheck.protos import (
+    FLOATS,
     canonical_domain,
     copy_of,
     default_attributes,

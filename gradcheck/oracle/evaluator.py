@@ -15,7 +15,8 @@ from gradcheck.oracle.jitter import Jitter
 from gradcheck.oracle.program import Frame, Observer, Program, Schedule
 from gradcheck.oracle.rounding import check_declared
 from gradcheck.oracle.trace import Trace
-from gradcheck.oracle.values import FLOATS, Array, DivergedError, Value, each, lift, spread, tensors_of, widen
+from gradcheck.oracle.values import Array, DivergedError, Value, each, lift, spread, tensors_of, widen
+from gradcheck.protos import FLOATS
 
 # Intermediate values that one bound function keeps for reuse: a ResNet-50's at batch 1, with room to spare.
 REUSE_BYTES = 2**29

@@ -9,7 +9,8 @@ import onnx
 from onnx.defs import OpSchema
 
 from gradcheck.graph import allowed_types
-from gradcheck.oracle.values import FLOATS, Value
+from gradcheck.oracle.values import Value
+from gradcheck.protos import FLOATS
 
 
 @cache

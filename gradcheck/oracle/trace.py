@@ -16,7 +16,8 @@ import onnx
 from gradcheck.numeric.precision import FLOAT64, Precision, coarsest
 from gradcheck.oracle.program import Frame, Observer, Program, Step
 from gradcheck.oracle.registry import OpenPoint
-from gradcheck.oracle.values import FLOATS, Array, Value, each, shared, tensors_of
+from gradcheck.oracle.values import Array, Value, each, shared, tensors_of
+from gradcheck.protos import FLOATS
 
 # Attributes that name the type in which a node computes.
 _INNER_TYPES = ("stash_type", "softmax_precision")

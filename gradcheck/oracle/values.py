@@ -15,7 +15,7 @@ import onnx
 from numpy.typing import NDArray
 
 from gradcheck.errors import InputError
-from gradcheck.protos import FLOATS as FLOATS
+from gradcheck.protos import FLOATS
 
 Array: TypeAlias = NDArray[Any]
 Value: TypeAlias = Any  # Array | list[Array] | None

@@ -9,7 +9,7 @@ from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 from gradcheck.errors import UnsupportedError
 from gradcheck.oracle import Evaluator
 from gradcheck.oracle.registry import KERNELS, Kernel
-from gradcheck.oracle.values import FLOATS
+from gradcheck.protos import FLOATS
 
 # Node tests whose stored outputs are not the oracle's to give, by the start of their names.
 NOT_STORED = {

@@ -9,7 +9,8 @@ import numpy as np
 from gradcheck.numeric.precision import precision_of
 from gradcheck.oracle import special
 from gradcheck.oracle.registry import Choose, kernel
-from gradcheck.oracle.values import FLOAT64, FLOATS, Array, align
+from gradcheck.oracle.values import FLOAT64, Array, align
+from gradcheck.protos import FLOATS
 
 Unary = Callable[[Array], Array]
 Binary = Callable[[Array, Array], Array]

@@ -8,7 +8,8 @@ from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.ops.reductions import extreme
 from gradcheck.oracle.ops.shape import agree, cast, pad_constant
 from gradcheck.oracle.registry import Choose, kernel
-from gradcheck.oracle.values import FLOAT64, FLOATS, Array, align, axis_of, reshaped
+from gradcheck.oracle.values import FLOAT64, Array, align, axis_of, reshaped
+from gradcheck.protos import FLOATS
 
 
 def _fitted(parameter: Array | None, x: Array, axis: int, block_size: int) -> Array | float:

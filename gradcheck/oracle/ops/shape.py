@@ -11,7 +11,6 @@ from gradcheck.oracle.ops.delegated import on_reference
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import (
     FLOAT64,
-    FLOATS,
     Array,
     Ints,
     Value,
@@ -26,6 +25,7 @@ from gradcheck.oracle.values import (
     with_ndim,
     within_limit,
 )
+from gradcheck.protos import FLOATS
 
 
 def along(axis: int, index: slice | Array | int) -> tuple[slice | Array | int, ...]:
