@@ -57,8 +57,9 @@ def _reworded(error: str, data: Any, what: str) -> str:
     if kinds := re.match(r"Expected `(.*)`, got", complaint):
         allowed = " or ".join(words for kind, words in _KINDS.items() if kind in kinds[1].split(" | "))
         return f"{subject} must be {allowed.replace('number or a whole number', 'number')}{found}"
-    if least := re.match(r"Expected `\w+` >= (\d+)", complaint):
-        return f"{subject} must be at least {least[1]}{found}"
+    if limit := re.match(r"Expected `\w+` ([<>])= (\S+)", complaint):
+        side = "least" if limit[1] == ">" else "most"
+        return f"{subject} must be at {side} {limit[2].removesuffix('.0')}{found}"
     return f"{what}: {complaint}"
 
 

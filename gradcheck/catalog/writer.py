@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import tomlkit
 
 from gradcheck.backends.weights import as_inputs
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
@@ -67,6 +66,8 @@ def write_cases(path: Path | str, cases: Sequence[Case]) -> None:
     path = Path(path)
     if len({case.op for case in cases}) != 1:
         raise InputError("a case file holds one or more cases of a single operator")
+    import tomlkit  # Every run imports this module, and few write a case.
+
     document = tomlkit.document()
     sides: _SideFiles = {}
     if cases[0].op != path.stem:
@@ -172,12 +173,16 @@ def _tensor(tensor: Tensor, side: Path, sides: _SideFiles) -> Any:
         "tags": ["beyond-spec"] if tensor.beyond_spec else None,
         "symbolic": list(tensor.symbolic) if isinstance(tensor.symbolic, tuple) else tensor.symbolic,
     }
+    import tomlkit
+
     table = tomlkit.inline_table()
     table.update({key: value for key, value in fields.items() if value is not None})
     return table
 
 
 def _text(text: str) -> Any:
+    import tomlkit
+
     return tomlkit.string(text, multiline="\n" in text, literal=text.isascii() and "'" not in text)
 
 
