@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from gradcheck.catalog import read_cases
+from gradcheck.suite import Config, Suite
 
 ENGINES = Path(__file__).with_name("planted_engines.py")
 FIVE_OPERATORS = [
@@ -208,3 +209,11 @@ def test_keep_going_reports_each_new_cause_once(cli):
     fuzzed = cli("fuzz", "--backend", "planted:Five", *flags)
     assert fuzzed.status == 1 and "60 examples" in fuzzed.out and "2 new causes" in fuzzed.out
     assert sorted(it.name for it in Path().glob("*.fuzz*.toml")) == ["Gemm.fuzz.toml", "Softmax.fuzz.toml"]
+
+
+def test_a_smaller_case_whose_axis_is_gone_is_passed_over():
+    """OpenVINO's fault needs repeated indices, which are looked for along the axis of each smaller case."""
+    pytest.importorskip("openvino")
+    with Suite(Config(backend="openvino", include=("ScatterElements/zeros/float32",))) as suite:
+        run = suite.reduced(suite.run())
+    assert all(record.trigger.operators == ("ScatterElements",) for record in run.unexpected)

@@ -225,7 +225,7 @@ class _Inquiry:
     def _keeps(self, candidate: Question) -> bool:
         """Whether it still has what the failure needs, so that a cure is due to what else has changed."""
         needed = topics(self._with("cured")) & _present(self._reducer.question)
-        return not needed or needed <= _present(candidate)
+        return not needed or (bool(candidate.check) and needed <= _present(candidate))
 
     def _simplify(self) -> dict[Condition, Effect]:
         """Take every edit that keeps the failure. Gives the effect of each that is left in the end."""
