@@ -163,7 +163,7 @@ TAP = "w = Constant<value = float[1, 1, 1] {2}>() "
             LINE,
             "y = AveragePool<kernel_shape = [2], strides = [2], dilations = [2], ceil_mode = 1, "
             "count_include_pad = 1>(x)",
-            "beyond the pads",
+            "hangs over the pads",
         ),
     ],
 )
@@ -235,3 +235,20 @@ def test_a_users_operator_declares_its_own_disputes(register):
     g (float[2] x) => (float[2] y) { y = my.Twice(x) }"""
     assert "some clip it at 10" in quietly(text, {"x": [1, 11]}, backend=Clipping()).message
     assert quietly(text, {"x": [1, 9]}, backend=Clipping()).status == "fail"
+
+
+@pytest.mark.parametrize(
+    ("attributes", "is_disputed"),
+    [
+        ("ceil_mode = 1, count_include_pad = 1", True),
+        ("ceil_mode = 1, count_include_pad = 1, pads = [1, 1]", False),  # The last window is dropped.
+        ("ceil_mode = 1, count_include_pad = 1, pads = [0, 1]", False),
+        ("ceil_mode = 1", False),
+        ("count_include_pad = 1", False),
+    ],
+)
+def test_an_average_is_disputed_where_counted_pads_meet_an_overhang(attributes, is_disputed):
+    """The standard's test of it has dilations, but nothing in its text or its reference depends on those."""
+    pool = unsized("float[1, 1, 3] x", f"y = AveragePool<kernel_shape = [2], strides = [2], {attributes}>(x)")
+    assert quietly(pool, backend="reference").status == ("inconclusive" if is_disputed else "pass")
+    assert quietly(pool, backend="onnxruntime")

@@ -13,7 +13,7 @@ from gradcheck.oracle.registry import Choose, Disputed, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped, within_limit
 from gradcheck.oracle.windows import Windows, per_axis, sliding
 
-_OVERHANG = "the standard's own test counts dilated taps beyond the pads, and onnxruntime does not"
+_OVERHANG = "the standard's own test counts what ceil_mode hangs over the pads, and onnxruntime does not"
 
 
 def _windows(x: Array, node: NodeInfo, disputed: Disputed, geometry: dict[str, Any]) -> Windows:
@@ -30,11 +30,10 @@ def _in_zero_windows(x: Array, *, p: float, node: NodeInfo, **geometry: Any) -> 
 def average_pool(
     x: Array, *, count_include_pad: int = 0, node: NodeInfo, disputed: Disputed, **geometry: Any
 ) -> Array:
-    """What ceil_mode lets a window hang over the pads is not padding, and never counts."""
+    """What ceil_mode lets a window hang over the pads is not padding. That it counts is the other reading."""
     windows = _windows(x, node, disputed, geometry)
     counts, taps = windows.taps_inside(bool(count_include_pad)), len(windows.places)
-    dilated = any(axis.dilation > 1 for axis in windows.axes)
-    is_whole = count_include_pad and dilated and (counts < taps).any() and disputed(_OVERHANG)
+    is_whole = count_include_pad and (counts < taps).any() and disputed(_OVERHANG)
     return windows.image(windows.unfold(x, 0).sum(-2) / (taps if is_whole else counts))
 
 
