@@ -51,7 +51,7 @@ def with_drop_in(sample: Sample, fn: Callable[..., object]) -> str:
 
 
 def run(
-    samples: Iterable[Sample], faults: dict[str, str], check: Callable[..., str], peer: bool, twins: bool
+    samples: Iterable[Sample], known: dict[str, str], check: Callable[..., str], peer: bool, twins: bool
 ) -> int:
     """Print each verdict that is not as it should be, and the table. Returns the number of bad ones."""
     counts, seconds, slowest, bad, names = defaultdict(Counter), defaultdict(Counter), (0.0, ""), 0, set()
@@ -72,7 +72,7 @@ def run(
             listed = (
                 twin == "right"
                 and status == "fail"
-                and faults.get(sample.name, faults.get(f"{sample.name} {sample.dtype}"))
+                and known.get(sample.name, known.get(f"{sample.name} {sample.dtype}"))
             )
             is_wrong = status == ("fail" if twin == "right" else "pass") and not listed
             # A drop-in may leave a call to its peer.
@@ -130,7 +130,8 @@ def main() -> int:
     with replacing(lambda outcome, why: None) if options.drop_in else nullcontext():
         is_deferring.set(options.drop_in)
         check = with_drop_in if options.drop_in else partial(with_gradcheck, options.seed)
-        return int(run(samples, source.FAULTS, check, not options.no_peer, not options.no_twins) > 0)
+        known = source.FAULTS | source.CONVENTIONS
+        return int(run(samples, known, check, not options.no_peer, not options.no_twins) > 0)
 
 
 if __name__ == "__main__":

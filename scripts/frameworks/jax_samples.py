@@ -15,6 +15,7 @@ from frameworks import DTYPES, LEAST_GRADIENT, Sample
 
 # Faults of JAX, by function or by function and dtype. tests/scripts confirms each with JAX alone.
 FAULTS = {"scipy.special.spence": "its reverse-mode gradient is NaN between 1 and 2"}
+CONVENTIONS: dict[str, str] = {}
 
 _MODULES = {
     "numpy": jnp,

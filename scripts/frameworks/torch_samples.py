@@ -17,16 +17,15 @@ from frameworks import DTYPES, LEAST_GRADIENT, Sample
 FAULTS = {
     "as_strided_scatter": "the gradient of the input is kept where it is overwritten, and dropped elsewhere",
     "matrix_exp float32": "it loses digits as its cotangent grows: 1 % in float32 under loss scaling",
-    "native_group_norm": "the gradients through mean and rstd are dropped unless the first output is used",
+    "native_group_norm": "the gradient through mean or rstd is dropped unless both are used",
     "nn.functional.hardsigmoid float64": "its slope is float32's 1/6",
-    **dict.fromkeys(
-        ("normal", "normal.number_mean"), "its gradient is zero, though its draws move with its arguments"
-    ),
     **{
         f"nn.functional.max_unpool{rank}d": "values that a repeated index overwrites get a gradient"
         for rank in (1, 2, 3)
     },
 }
+# These fail too, but PyTorch means them: derivatives.yaml spells the zeros out.
+CONVENTIONS = dict.fromkeys(("normal", "normal.number_mean"), "by convention, a draw has a gradient of zero")
 
 # Samples are chosen among an operator's first so many.
 _CANDIDATES = 40

@@ -44,11 +44,14 @@ def test_as_strided_scatter_differentiates_the_overwritten_elements(torch):
     assert (claimed, true) == ([1, 0, 0], [0, 1, 1])
 
 
-def test_native_group_norm_drops_the_gradient_of_its_mean(torch):
-    def mean(x):
-        return torch.native_group_norm(x.view(1, 1, 2), None, None, 1, 1, 2, 1, 1e-5)[1]
+@pytest.mark.parametrize("used", [(1,), (2,), (0, 1), (0, 2), (1, 2), (0, 1, 2)], ids=str)
+def test_native_group_norm_is_wrong_unless_both_of_its_statistics_are_used(torch, used):
+    def total(x):
+        outputs = torch.native_group_norm(x.view(1, 1, 2), None, None, 1, 1, 2, 1, 1e-5)
+        return sum(outputs[position].sum() for position in used)
 
-    assert slopes(torch, mean, [1, 2]) == ([0, 0], [0.5, 0.5])
+    claimed, true = slopes(torch, total, [1, 3])
+    assert (claimed == pytest.approx(true, abs=0.05)) == ({1, 2} <= set(used))
 
 
 def test_matrix_exp_loses_digits_under_loss_scaling(torch):
@@ -62,7 +65,7 @@ def test_hardsigmoid_has_float32s_slope(torch):
     assert claimed == torch.tensor(1 / 6).item() and true == pytest.approx(1 / 6, rel=1e-12)
 
 
-def test_normal_has_no_gradient(torch):
+def test_normal_has_a_gradient_of_zero_by_convention(torch):
     claimed, true = slopes(
         torch, lambda x: torch.normal(x, 1, generator=torch.Generator().manual_seed(0)), [0]
     )
