@@ -1,46 +1,46 @@
 """Run the bundled cases on every backend, measure the faults, and write the scoreboard.
 
-    python scripts/scoreboard.py [BACKEND[:MODE] ...] [--redo] [--no-pages]
+    python scripts/scoreboard.py [BACKEND[:MODE] ...] [--redo | --published | --no-run] [--no-pages]
 
 Reports, reduced cases and reproducers stay in build/scoreboard. Only what that lacks is run, so an
 interrupted run goes on where it stopped. GRADCHECK_<NAME>_PYTHON names an engine's own interpreter.
-docs/scoreboard.md gives the method.
+docs/scoreboard.md and docs/faults.md give the method.
 """
 
 import argparse
-import json
 import sys
 from collections import Counter
-from dataclasses import asdict
+from collections.abc import Iterable
+from dataclasses import replace
 from itertools import groupby, islice
 from pathlib import Path
 
-from scoring import pages, picture
-from scoring.columns import COLUMNS, Column, Score, outcome_of
-from scoring.faults import Fault, measure
+from scoring import fault_pages, pages, picture
+from scoring.columns import COLUMNS, ROOT, Column, Score, outcome_of
+from scoring.faults import measure, refusals_in
+from scoring.findings import Findings
 
 from gradcheck.catalog import EDITION
 from gradcheck.errors import InputError
 from gradcheck.graph import write_atomically
 from gradcheck.report import json as report
-from gradcheck.suite import Run, Suite
+from gradcheck.suite import Record, Run, Suite
+from gradcheck.suite.patterns import literal
 
-ROOT = Path(__file__).parents[1]
 SAVE_EVERY = 100
 """Ids. An interrupted run on the slowest compiler loses a few minutes."""
 
 
-def update(column: Column, folder: Path, redo: bool) -> None:
+def update(column: Column, folder: Path, docs: Path, redo: bool) -> None:
     """Run what the column's report lacks, and measure its faults."""
-    path, faults_path = files_of(column, folder)
+    path, measured = folder / f"{column.label}.json", folder / f"{column.label}.measured"
     with Suite(column.config()) as suite:
         groups = groupby(suite.tasks, lambda task: task.entry.op)
         tasks = [task for _, group in groups for task in islice(group, column.most)]
         ids = {name: (task, pose) for task in tasks for pose, name in zip(task.poses, task.ids, strict=True)}
         earlier = report.load(path) if path.exists() and not redo else None
-        records = (
-            {it.id: it for it in earlier.records} if earlier and earlier.backend == suite.backend else {}
-        )
+        is_current = earlier and earlier.backend == suite.backend
+        records = {record.id: record for record in earlier.records} if is_current else {}
 
         def save() -> Run:
             done = tuple(records[name] for name in ids if name in records)
@@ -50,33 +50,60 @@ def update(column: Column, folder: Path, redo: bool) -> None:
 
         try:
             for count, name in enumerate([name for name in ids if name not in records], 1):
-                faults_path.unlink(missing_ok=True)
+                measured.unlink(missing_ok=True)
                 records[name] = suite.examine(*ids[name])
                 if count % SAVE_EVERY == 0:
                     save()
         finally:
             run = save()
-        if not faults_path.exists():
-            faults = measure(suite, run, folder / column.label)
-            write_atomically(faults_path, json.dumps([asdict(fault) for fault in faults], indent=1))
     print(column.label, dict(Counter(map(outcome_of, run.records))), flush=True)
+    if not measured.exists():
+        findings = findings_of(column, list(ids), run.records, folder)
+        replace(findings, scope="quick", refusals=refusals_in(run.records)).save(findings_file(column, docs))
+        measured.touch()
 
 
-def files_of(column: Column, folder: Path) -> tuple[Path, Path]:
-    return folder / f"{column.label}.json", folder / f"{column.label}.faults.json"
+def remeasure(column: Column, folder: Path, docs: Path) -> None:
+    """Run the ids of the column's published entries, and keep what still holds."""
+    path = findings_file(column, docs)
+    published = Findings.load(path).entries if path.exists() else []
+    findings = findings_of(column, [name for entry in published for name in entry.ids], [], folder)
+    findings.save(path)
+    (folder / f"{column.label}.measured").unlink(missing_ok=True)
+    shown = sum(not entry.doubt for entry in findings.entries)
+    print(f"{column.label}: {shown} entries, from {len(published)} groups", flush=True)
 
 
-def load(column: Column, folder: Path) -> Score:
-    path, faults = files_of(column, folder)
-    if not faults.exists():
-        raise InputError(f"the pages need a finished run of {column.label} in {folder}")
-    return Score(column, report.load(path), [Fault(**it) for it in json.loads(faults.read_bytes())])
+def findings_of(column: Column, ids: list[str], done: Iterable[Record], folder: Path) -> Findings:
+    """Of some ids and the column's extra ones. Those that are `done` are not run again."""
+    records = {record.id: record for record in done}
+    # With no pattern at all, every id would be selected.
+    include = (*map(literal, ids), *column.extra)
+    with Suite(replace(column.config().unfiltered(), include=include)) as suite:
+        for task in suite.tasks if include else ():
+            for pose, name in zip(task.poses, task.ids, strict=True):
+                if name not in records:
+                    records[name] = suite.examine(task, pose)
+        entries = measure(column, suite, list(records.values()), folder / column.label)
+        extra = len(records.keys() - set(ids))
+        return Findings(suite.backend.version, "published", len(records) - extra, extra, entries)
+
+
+def findings_file(column: Column, docs: Path) -> Path:
+    return docs / "faults" / "data" / f"{column.label}.json"
 
 
 def write_pages(folder: Path, docs: Path) -> None:
-    scores = [load(column, folder) for column in COLUMNS]
+    findings = {column: Findings.load(findings_file(column, docs)) for column in COLUMNS}
+    for name, text in fault_pages.render(findings).items():
+        write_atomically(docs / name, text)
+    reports = {column: folder / f"{column.label}.json" for column in COLUMNS}
+    runs = {column: report.load(path) for column, path in reports.items() if path.exists()}
+    if lacking := [column.label for column in COLUMNS if column not in runs or runs[column].unfinished]:
+        print(f"The scoreboard stays as it is. It needs a finished run of {', '.join(lacking)}.")
+        return
+    scores = [Score(column, run) for column, run in runs.items()]
     write_atomically(docs / "scoreboard.md", pages.scoreboard(scores))
-    write_atomically(docs / "faults.md", pages.faults(scores))
     write_atomically(docs / "scoreboard.svg", picture.render(scores))
 
 
@@ -92,17 +119,24 @@ def chosen(words: list[str]) -> list[Column]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("backends", nargs="*", metavar="BACKEND[:MODE]", help="default: all")
-    parser.add_argument("--redo", action="store_true", help="discard the earlier reports")
+    extent = parser.add_mutually_exclusive_group()
+    extent.add_argument("--redo", action="store_true", help="discard the earlier reports")
+    extent.add_argument("--published", action="store_true", help="only measure the published faults again")
+    extent.add_argument("--no-run", action="store_true", help="only write the pages")
     parser.add_argument("--reports", type=Path, default=ROOT / "build" / "scoreboard", metavar="DIR")
-    parser.add_argument("--no-run", action="store_true", help="only write the pages")
-    parser.add_argument("--no-pages", action="store_true", help="only update the reports")
-    options = parser.parse_args()
+    parser.add_argument("--no-pages", action="store_true", help="only update the reports and the findings")
+    options, docs = parser.parse_args(), ROOT / "docs"
     try:
         options.reports.mkdir(parents=True, exist_ok=True)
         for column in [] if options.no_run else chosen(options.backends):
-            update(column, options.reports, options.redo)
+            if not options.published:
+                update(column, options.reports, docs, options.redo)
+            elif options.backends or column.is_at_hand:
+                remeasure(column, options.reports, docs)
+            else:
+                print(f"{column.label} keeps its entries, since {column.variable} is not set.")
         if not options.no_pages:
-            write_pages(options.reports, ROOT / "docs")
+            write_pages(options.reports, docs)
         return 0
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)

@@ -1,19 +1,22 @@
 """What the scoreboard runs, and the results of one column."""
 
 import os
+import shlex
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
-from gradcheck.backends import BUILTINS
+from gradcheck.backends import BUILTINS, Command
 from gradcheck.errors import InputError
 from gradcheck.report.summary import does_not_run
 from gradcheck.suite import Config, Record, Run
 from gradcheck.suite.causes.symptoms import kind_of
-from scoring.faults import Fault, is_fault
 
+ROOT = Path(__file__).parents[2]
 HEADINGS = {
     "native": "The engine's own gradients",
+    "forward": "The engine's own tangents",
     "lowered": "gradcheck's gradient graphs, run on the engine",
 }
 TIMEOUT = 120
@@ -30,24 +33,33 @@ class Column:
     """How many of each operator's cases to run, where a whole gradient graph is slow to compile."""
     exclude: tuple[str, ...] = ()
     """Cases that take the engine minutes to compile."""
+    extra: tuple[str, ...] = ()
+    """Patterns over ids outside the quick suite. They are searched for faults, and not scored."""
+    command: tuple[str, ...] = ()
+    """For an engine that is not built in: its program, in the root of the repository."""
 
     @property
     def label(self) -> str:
-        return (
-            f"{self.backend}-{self.mode}"
-            if {"native", "lowered"} <= set(BUILTINS[self.backend].modes)
-            else self.backend
-        )
+        return f"{self.backend}-{self.mode}"
+
+    @property
+    def is_table(self) -> bool:
+        """Whether its reproducers are a few of the engine's own calls."""
+        return self.backend in ("torch", "torch-compile", "jax", "mlx")
 
     @property
     def variable(self) -> str | None:
         """The environment variable that names the engine's interpreter, if it needs its own."""
         name = f"GRADCHECK_{self.backend.upper().replace('-', '_')}_PYTHON"
-        return name if BUILTINS[self.backend].own_interpreter else None
+        return name if not self.command and BUILTINS[self.backend].own_interpreter else None
+
+    @property
+    def is_at_hand(self) -> bool:
+        return not self.variable or bool(os.environ.get(self.variable))
 
     @property
     def python(self) -> str | None:
-        if self.variable and not os.environ.get(self.variable):
+        if not self.is_at_hand:
             raise InputError(f"set {self.variable} to an interpreter that has {self.backend}")
         return self.variable and os.environ[self.variable]
 
@@ -60,20 +72,48 @@ class Column:
             quick=True,
             timeout=TIMEOUT,
             python=self.python,
+            command=Command(self.command, str(ROOT)) if self.command else None,
         )
 
     @property
     def flags(self) -> str:
-        mode = f" --mode {self.mode}" if self.mode != BUILTINS[self.backend].modes[0] else ""
+        if self.command:
+            return f'--command "{shlex.join(self.command)}" --mode {self.mode}'
+        mode = f" --mode {self.mode}" if len(BUILTINS[self.backend].modes) > 1 else ""
         python = f" --python ${self.variable}" if self.variable else ""
         return f"--backend {self.backend}{mode}{python}"
 
 
 _SLOW_TRAINING = ("Training/cnn-*", "Training/transformer-*")
+_CORNERS = (
+    *(f"{op}/derived-twice/float32" for op in ("Add", "Exp", "MatMul", "ReduceSum", "Softmax")),
+    "*/derived-lone-offset/float32",
+    *(f"{op}/*/float32/beyond" for op in ("Clip", "LogCumSumExp", "Pad", "ReduceLogSumExp")),
+    "GridSample/linear-*/float32/beyond",
+    "LSTM/[!d]*/float32/beyond",
+    "Acosh/edges/float16",
+    "A*h/large/float32",
+    "Conv/bias/float64",
+    "Gather/sized-mean-of-many-rows/float16",
+    "Pow/narrow-exponent/float64",
+    "Shrink/no-dead-zone/float64",
+)
+_EAGER_FAULTS = ("Det/singular/float32", "Gelu/tanh-huge/float32")
 _LISTED = (
-    Column("torch", "native"),
-    Column("torch-compile", "native", most=1, exclude=("Training/*",)),
-    Column("jax", "native", exclude=_SLOW_TRAINING),
+    Column("torch", "native", extra=_CORNERS),
+    Column("torch", "forward", extra=_CORNERS),
+    Column(
+        "torch-compile",
+        "native",
+        most=1,
+        exclude=("Training/*",),
+        extra=(*_EAGER_FAULTS, "AveragePool/ceil-mode-counted-pads/float32"),
+    ),
+    Column("jax", "native", exclude=_SLOW_TRAINING, extra=_CORNERS),
+    Column("jax", "forward", exclude=_SLOW_TRAINING, extra=("LogCumSumExp/masked/float32",)),
+    Column("mlx", "native", extra=_CORNERS),
+    Column("mlx", "forward", extra=_CORNERS),
+    Column("tfjs", "native", command=("node", "examples/tfjs/engine.mjs")),
     Column("onnx-ad", "native", 27),
     Column("onnxsim", "native", 27),
     Column("onnx2torch", "native", 24),
@@ -111,6 +151,11 @@ OUTCOMES = {
 }
 
 
+def is_fault(record: Record) -> bool:
+    """A wrong answer or a crash. An exception only says that the case does not run."""
+    return record.result.status in ("fail", "error") and kind_of(record.result) != "exception"
+
+
 def outcome_of(record: Record) -> str:
     """One of `OUTCOMES`."""
     if does_not_run(record):
@@ -122,7 +167,6 @@ def outcome_of(record: Record) -> str:
 class Score:
     column: Column
     run: Run
-    faults: list[Fault]
 
     @cached_property
     def counts(self) -> Counter[str]:

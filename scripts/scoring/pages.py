@@ -1,22 +1,13 @@
-"""docs/scoreboard.md and docs/faults.md."""
+"""docs/scoreboard.md."""
 
 import platform
-import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
-from gradcheck.report.text import printable
-from gradcheck.suite.causes.symptoms import headline, signature
-from gradcheck.suite.causes.titles import shortened
 from scoring.columns import HEADINGS, OUTCOMES, TIMEOUT, Score, outcome_of
-from scoring.faults import Fault
 
 NOTICE = "<!-- Written by scripts/scoreboard.py. -->"
 MARKS = {"wrong-gradient": "✗", "wrong-output": "≠", "crash": "!"}
-SECTIONS = {"wrong-gradient": "Wrong gradients", "wrong-output": "Wrong outputs", "crash": "Crashes"}
-MOST_REFUSALS = 3
-"""Messages for each backend. Its JSON report has all of them."""
 
 SCOREBOARD = """\
 # Scoreboard
@@ -43,8 +34,8 @@ tell, as behind a Dropout whose mask is hidden, or where the standard has two re
   {excluded} leave out some or all of the training cases.
 - Some engines read a model of any opset without a word, so their cases stop at a limit of our choosing:
   {limits}.
-- Native mode leaves out the gradients that ONNX does not define. Its second-order cases have the engine
-  differentiate gradcheck's gradient graph, so they can fail for an operator in that graph.
+- The gradients that ONNX does not define are left out. At second order, an engine that reads ONNX
+  differentiates gradcheck's gradient graph, so it can fail for an operator in that graph.
 - All run on the CPU ({machine}) at the engine's default settings, but for those in
   [Backends](backends.md#what-the-adapters-do).
 
@@ -63,49 +54,13 @@ Lower-case names without a dot are families of graphs with several operators.
 {matrices}
 """
 
-FAULTS = """\
-# Faults found in backends
-
-A fault is a wrong gradient, a wrong output or a crash on the [scoreboard](scoreboard.md). Each entry was
-measured, and none is a diagnosis of the engine's code.
-
-1. A backend's failures are [grouped by what they need](causes.md), and one of each group is reduced. An entry
-   claims that case alone. *Goes away without* is what the reduction could not remove; meeting the fault may
-   take more of the case than that. The group's other cases are only counted, against all of their operators'
-   cases that the engine runs.
-2. The expected values are the oracle's, and the error is more than a loss of precision. An engine that
-   we did not write, onnxruntime or onnx.reference and never the accused, gets the reduced case right. For a
-   gradient, it runs gradcheck's gradient graph.
-3. A script that needs no gradcheck has been run, and got the wrong value or died of a signal. It calls the
-   engine through a copy of our adapter. The entry's command writes that script, from a clone with the
-   variables of [Backends](backends.md#another-interpreter).
-
-A group that misses a step is [not shown](#not-shown), and is no accusation. An exception is no fault: the
-case [does not run](#does-not-run). A gradient below is that of the outputs times a random cotangent.
-
-{summary}
-
-{sections}
-
-## Does not run
-
-The engine's own words, for its {most} most frequent kinds of refusal or exception. Where an adapter finds
-that the engine cannot be given a case, the words are the adapter's.
-
-{refusals}
-
-## Not shown
-
-{doubts}
-"""
-
 
 def scoreboard(scores: Sequence[Score]) -> str:
     tables, matrices = [], []
     for mode, heading in HEADINGS.items():
         group = [score for score in scores if score.column.mode == mode]
         head = ["Backend", "Version", "Cases", *map(str.capitalize, OUTCOMES.values())]
-        tables.append(f"## {heading} (`{mode}`)\n\n{_table(head, map(_summary, group))}")
+        tables.append(f"## {heading} (`{mode}`)\n\n{table(head, map(_summary, group))}")
         matrices.append(f"### {heading}\n\n{_matrix(group)}")
     limits = defaultdict(list)
     for column in (score.column for score in scores if score.column.max_opset):
@@ -114,70 +69,11 @@ def scoreboard(scores: Sequence[Score]) -> str:
         tables="\n\n".join(tables),
         matrices="\n\n".join(matrices),
         timeout=TIMEOUT,
-        excluded=_names(score.column.backend for score in scores if score.column.exclude),
-        limits="; ".join(f"{opset} for {_names(names)}" for opset, names in limits.items()),
+        excluded=listed(score.column.backend for score in scores if score.column.exclude),
+        limits="; ".join(f"{opset} for {listed(names)}" for opset, names in limits.items()),
         machine=f"{platform.system()}, {platform.machine()}",
     )
     return f"{NOTICE}\n{text}"
-
-
-def faults(scores: Sequence[Score]) -> str:
-    shown = [
-        {kind: [it for it in s.faults if it.kind == kind and not it.doubt] for kind in SECTIONS}
-        for s in scores
-    ]
-    counts = (
-        [_engine(score), *map(len, found.values()), sum(bool(it.doubt) for it in score.faults)]
-        for score, found in zip(scores, shown, strict=True)
-    )
-    sections = []
-    for kind, heading in SECTIONS.items():
-        sections.append(f"## {heading}")
-        for score, found in zip(scores, shown, strict=True):
-            rows = [_fault(score, fault) for fault in sorted(found[kind], key=lambda it: -len(it.ids))]
-            head = ["Operator", "Goes away without", "Cases", "Reduced case", "What happens", "Reproducer"]
-            sections += [f"### {_engine(score)}: {heading.lower()}", _table(head, rows)] if rows else []
-    doubts = (
-        [_engine(s), _code(it.example), len(it.ids), it.doubt] for s in scores for it in s.faults if it.doubt
-    )
-    refusals = (row for score in scores for row in _refusals(score))
-    text = FAULTS.format(
-        summary=_table(["Backend", *SECTIONS.values(), "Groups not shown"], counts),
-        sections="\n\n".join(sections),
-        most=MOST_REFUSALS,
-        refusals=_table(["Backend", "Cases", "For example", "Its words"], refusals),
-        doubts=_table(["Backend", "Example", "Cases", "Why"], doubts),
-    )
-    return f"{NOTICE}\n{text}"
-
-
-def _fault(score: Score, fault: Fault) -> list[object]:
-    command = f"gradcheck reduce {shlex.quote(fault.example)} {score.column.flags}"
-    case = "<br>".join(map(_code, filter(str.strip, fault.case.splitlines())))
-    needs = re.sub(r"[|*<\[]", r"\\\g<0>", "; ".join(fault.needs))
-    operators = {it.op for it in score.run.records if it.id in fault.ids}
-    tried = sum(it.op in operators and outcome_of(it) != "does-not-run" for it in score.run.records)
-    share = f"{len(fault.ids)} of {tried}"
-    return [" + ".join(fault.operators), needs, share, case, _code(fault.finding), _code(command)]
-
-
-def _refusals(score: Score) -> Iterable[list[object]]:
-    kinds = defaultdict(list)
-    for record in score.run.records:
-        if outcome_of(record) == "does-not-run":
-            kinds[signature(headline(record.result))].append(record)
-    for first, *others in sorted(kinds.values(), key=len, reverse=True)[:MOST_REFUSALS]:
-        words = re.sub(r"(?<![\w.])/(?:[\w.+-]+/)+", "", headline(first.result))  # Folders are the machine's.
-        yield [_engine(score), 1 + len(others), _code(first.id), _code(shortened(words))]
-
-
-def _code(text: str) -> str:
-    """Any text as a span of code in a table's cell."""
-    return "`" + " ".join(printable(text).split()).replace("`", "'").replace("|", r"\|") + "`"
-
-
-def _engine(score: Score) -> str:
-    return f"{score.column.label} {score.run.backend.version}"
 
 
 def _summary(score: Score) -> list[object]:
@@ -197,7 +93,7 @@ def _matrix(scores: Sequence[Score]) -> str:
         for record in score.run.records:
             column[record.op][outcome_of(record)] += 1
     operators = sorted({op for column in columns for op in column}, key=str.casefold)
-    return _table(
+    return table(
         ["Operator", *map(_title, scores)], ([op, *(cell(it[op]) for it in columns)] for op in operators)
     )
 
@@ -206,11 +102,11 @@ def _title(score: Score) -> str:
     return score.column.backend + r"\*" * bool(score.column.most)
 
 
-def _names(names: Iterable[str]) -> str:
+def listed(names: Iterable[str]) -> str:
     *others, last = dict.fromkeys(names)
     return f"{', '.join(others)} and {last}" if others else last
 
 
-def _table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [f"| {' | '.join(map(str, row))} |" for row in (head, *rows)]
     return "\n".join([lines[0], "|---" * len(head) + "|", *lines[1:]])

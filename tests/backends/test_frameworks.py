@@ -1,15 +1,17 @@
-"""PyTorch and JAX as backends: every failure is a fault that the framework shows by itself."""
+"""PyTorch, JAX and MLX as backends: a failure is a fault or a convention that the framework shows alone."""
 
 import math
+from importlib import import_module
 
 import numpy as np
 import pytest
 
-from gradcheck.catalog import STATIC, bundled_cases
-from gradcheck.suite import check_for
+from gradcheck.catalog import STATIC, Case
+from gradcheck.suite import Config, Selection, check_for
 
-CASES = {f"{case.op}/{case.name}": case for case in bundled_cases()}
-TESTED = {"torch": "2.13.", "torch-compile": "2.13.", "jax": "0.10."}
+CASES = {f"{case.op}/{case.name}": case for case in Selection(Config()).entries if isinstance(case, Case)}
+TESTED = {"torch": "2.13.", "torch-compile": "2.13.", "jax": "0.10.", "mlx": "0.32."}
+MODULES = {"torch-compile": "torch", "mlx": "mlx.core"}
 
 
 def grad(torch, function, values, dtype=None):
@@ -99,14 +101,91 @@ def huge_jax_gelu(jax):
 
 
 def zero_to_the_zero(jax):
-    """x ** 0.0 is 1 everywhere."""
-    return math.isnan(jax.grad(lambda x: jax.numpy.power(x, jax.numpy.float32(0)))(0.0))
+    """Only an integer exponent of 0 makes a constant."""
+    slopes = [jax.grad(jax.lax.pow)(0.0, zero) for zero in (np.float32(0), np.int32(0))]
+    return math.isnan(slopes[0]) and slopes[1] == 0
 
 
 def masked_log_cum_sum_exp(jax):
     """The last output is the last input, so its tangent is 1."""
     x = np.float32([-np.inf, -np.inf, 1])
     return math.isnan(jax.jvp(jax.lax.cumlogsumexp, (x,), (np.float32([0, 0, 1]),))[1][2])
+
+
+def logarithm_of_zero(torch):
+    """The whole is 0 everywhere, but the logarithm in it has no slope."""
+    return math.isnan(grad(torch, lambda x: (x - math.inf).logsumexp(0).exp(), [1.0])[0])
+
+
+def slope(mx, function, value):
+    return mx.grad(lambda x: function(x).sum())(mx.array(value)).tolist()
+
+
+def unscaled_addmm(mx):
+    """That of 3 * c + 2 * a @ b is 5, at ones and along c and a."""
+    one = mx.ones((1, 1))
+    _, (tangent,) = mx.jvp(lambda c, a: mx.addmm(c, a, one, alpha=2, beta=3), [one, one], [one, one])
+    return tangent.item() == 2
+
+
+def returned_twice(mx):
+    """The two cotangents add up to 3."""
+    _, (gradient,) = mx.vjp(lambda x: [mx.exp(x)] * 2, [mx.array(0.0)], [mx.array(1.0), mx.array(2.0)])
+    return gradient.item() in (1, 2)
+
+
+def celu_at_zero(mx):
+    """The slope is 1 on both sides."""
+    return slope(mx, import_module("mlx.nn").celu, 0.0) == 0
+
+
+def prelu_at_zero(mx):
+    """The slopes on its sides are 0.25 and 1."""
+    return slope(mx, lambda x: import_module("mlx.nn").prelu(x, mx.array(0.25)), 0.0) == 1.25
+
+
+def large_elu(mx):
+    """The slope is 1."""
+    return math.isnan(slope(mx, import_module("mlx.nn").elu, 100.0))
+
+
+def mlx_zero_to_the_zero(mx):
+    """x ** 0 is 1 everywhere."""
+    return math.isnan(slope(mx, lambda x: x**0, 0.0))
+
+
+def masked_mlx_log_cum_sum_exp(mx):
+    """The last output is the last input, so the others have the slope 0."""
+    return math.isnan(slope(mx, lambda x: mx.logcumsumexp(x)[2], [-math.inf, -math.inf, 1])[0])
+
+
+def tie_in_a_scattered_maximum(mx):
+    """The maximum of x and x is x."""
+    return slope(mx, lambda x: x.at[mx.array([0])].maximum(x), [1.0]) == [2]
+
+
+def large_mlx_divisor(mx):
+    """The slope is -3e25 / 2e25**2 = -7.5e-26."""
+    return slope(mx, lambda b: 3e25 / b, 2e25) == 0
+
+
+def narrow_convolution(mx):
+    """A kernel of 1 leaves a float64 as it is."""
+    with mx.stream(mx.cpu):
+        x = mx.array(np.full((1, 1, 1), 0.1), mx.float64)
+        y = mx.conv_general(x, mx.ones_like(x))
+        return y.dtype == mx.float64 and np.array(y).item() == float(np.float32(0.1))
+
+
+def stalling_take(mx):
+    """The slope is 4,000, which float16 holds. Its running sum of ones stops at 2,048."""
+    gradient = mx.grad(lambda x: mx.take(x, mx.zeros(4000, mx.int32)).sum())(mx.ones(1, mx.float16))
+    return gradient.item() == 2048
+
+
+def through_integers(mx):
+    """The function is a staircase."""
+    return slope(mx, lambda x: x.astype(mx.int32).astype(mx.float32), 2.5) == 1
 
 
 FAULTS = [
@@ -125,24 +204,42 @@ FAULTS = [
     ("torch-compile", "native", "AveragePool/ceil-mode-counted-pads/float32", overhanging_average),
     ("jax", "native", "Div/large-divisor/float32", large_divisor),
     ("jax", "native", "Gelu/tanh-huge/float32", huge_jax_gelu),
-    ("jax", "native", "Pow/constant-zero/float32", zero_to_the_zero),
     ("jax", "forward", "LogCumSumExp/masked/float32", masked_log_cum_sum_exp),
+    ("mlx", "forward", "Gemm/square-transA0-transB0/float32", unscaled_addmm),
+    ("mlx", "native", "Exp/derived-twice/float32", returned_twice),
+    ("mlx", "native", "Celu/alpha-opset12/float32", celu_at_zero),
+    ("mlx", "native", "PRelu/kink/float32", prelu_at_zero),
+    ("mlx", "native", "Elu/large/float32", large_elu),
+    ("mlx", "native", "Pow/constant-zero/float32", mlx_zero_to_the_zero),
+    ("mlx", "native", "LogCumSumExp/masked/float32", masked_mlx_log_cum_sum_exp),
+    ("mlx", "native", "ScatterND/ties-max/float32", tie_in_a_scattered_maximum),
+    ("mlx", "native", "Div/large-divisor/float32", large_mlx_divisor),
+    ("mlx", "native", "Conv/bias/float64", narrow_convolution),
+    ("mlx", "native", "Gather/sized-mean-of-many-rows/float16", stalling_take),
+]
+# scripts/scoring/conventions.toml has the sources which show that these are meant.
+CONVENTIONS = [
+    ("torch", "native", "ReduceLogSumExp/fully-masked/float32/beyond", logarithm_of_zero),
+    ("jax", "native", "Pow/constant-zero/float32", zero_to_the_zero),
+    ("mlx", "native", "Cast/through-integers/float32", through_integers),
 ]
 
 
-def verdict(engine, name, dtype):
-    return check_for(CASES[name], dtype, 0).examine(STATIC, engine)
+def verdict(engine, name, dtype, pose=STATIC):
+    return check_for(CASES[name], dtype, 0).examine(pose, engine)
 
 
 @pytest.mark.parametrize(
-    ("backend", "mode", "name", "shows"), FAULTS, ids=["-".join(fault[:3]) for fault in FAULTS]
+    ("backend", "mode", "name", "shows"),
+    [pytest.param(*row, id="-".join(row[:3])) for row in FAULTS + CONVENTIONS],
 )
-def test_a_failure_is_a_fault_that_the_framework_shows_by_itself(engines, backend, mode, name, shows):
+def test_the_framework_shows_a_failure_by_itself(engines, backend, mode, name, shows):
     engine = engines(backend, mode)
     if not engine.version.startswith(TESTED[backend]):
-        pytest.skip(f"the fault is known in {backend} {TESTED[backend]}, and this is {engine.version}")
-    assert verdict(engine, *name.rsplit("/", 1)).status == "fail"
-    assert shows(pytest.importorskip(backend.partition("-")[0]))
+        pytest.skip(f"it is known in {backend} {TESTED[backend]}, and this is {engine.version}")
+    op, case, *posed = name.split("/")
+    assert verdict(engine, f"{op}/{case}", *posed).status == "fail"
+    assert shows(pytest.importorskip(MODULES.get(backend, backend)))
 
 
 @pytest.mark.parametrize(("backend", "least"), [("torch", 110), ("jax", 90)])
