@@ -65,8 +65,8 @@ class Column:
 
     def config(self) -> Config:
         return Config(
-            self.backend,
-            self.mode,
+            backend=self.backend,
+            mode=self.mode,
             max_opset=self.max_opset,
             exclude=self.exclude,
             quick=True,

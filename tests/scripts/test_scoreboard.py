@@ -38,7 +38,7 @@ def test_a_wrong_gradient_is_shown_and_a_false_one_and_an_exception_are_not(scor
     pytest.importorskip("onnx_ad")
     ids = "Add/broadcast/float32", "Det/size-n3/float32", "Conv/empty-batch/float32"
     column, faults = scoring("columns").Column("onnx-ad", "native"), scoring("faults")
-    with Suite(Config("onnx-ad", "native", include=ids)) as suite:
+    with Suite(Config(backend="onnx-ad", mode="native", include=ids)) as suite:
         first, *others = suite.run().records
         records = [replace(first, result=Result("fail", "wrong-value")), *others]
         true, false = faults.measure(column, suite, records, tmp_path)
