@@ -18,7 +18,7 @@ from gradcheck.check.functions.arguments import flat_function
 from gradcheck.check.functions.drop_in import Call, Examine
 from gradcheck.check.functions.flat import FlatFunction
 from gradcheck.check.functions.jax_library import Jax
-from gradcheck.check.functions.subject import FunctionSubject, Manner
+from gradcheck.check.functions.subject import CheckOptions, FunctionSubject
 from gradcheck.check.subject import Mode
 from gradcheck.errors import GradcheckError, InputError
 from gradcheck.numeric import Accepted
@@ -45,7 +45,7 @@ def check_grads(
     arguments = {**locals(), "args": (args := tuple(args))}
     __tracebackhide__ = True
 
-    def verdict(flat: FlatFunction, manner: Manner) -> Result:
+    def verdict(flat: FlatFunction, options: CheckOptions) -> Result:
         names = [modes] if isinstance(modes, str) else modes
         if not names or not _MODES.keys() >= set(names):
             raise InputError(f"`modes` takes 'fwd', 'rev' and 'lin', not {modes!r}")
@@ -54,7 +54,7 @@ def check_grads(
             if chosen := [_MODES[name] for name in own if name in names]:
                 function = replace(flat, library=Jax(linearize=True)) if "lin" in own else flat
                 subject = FunctionSubject(
-                    function, chosen, replace(manner, derived=chosen, derives_outputs=True)
+                    function, chosen, replace(options, derived=chosen, derives_outputs=True)
                 )
                 results.append(examine(subject, order))
         return min(results, key=lambda result: (result.status != "fail", bool(result), not result.tolerated))
@@ -107,8 +107,8 @@ def check_vjp(
     )
 
 
-def _verdict(mode: Mode, flat: FlatFunction, manner: Manner) -> Result:
-    return examine(FunctionSubject(flat, [mode], manner))
+def _verdict(mode: Mode, flat: FlatFunction, options: CheckOptions) -> Result:
+    return examine(FunctionSubject(flat, [mode], options))
 
 
 def _settle(name: str, arguments: dict[str, Any], verdict: Examine, **given: Any) -> None:

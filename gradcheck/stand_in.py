@@ -62,17 +62,17 @@ class _Finder:
         return spec
 
     def replace_in(self, module: ModuleType) -> None:
-        home, names = _CHECKERS[module.__name__]
-        made = [_stand_in(getattr(module, name), home, name) for name in names]
+        our_module, names = _CHECKERS[module.__name__]
+        made = [_stand_in(getattr(module, name), our_module, name) for name in names]
         self.stand_ins += made
         _rebind({id(ours.__wrapped__): ours for ours in made})
 
 
-def _stand_in(checker: Callable[..., Any], home: str, name: str) -> Any:
+def _stand_in(checker: Callable[..., Any], our_module: str, name: str) -> Any:
     @wraps(checker)
     def ours(*args: Any, **kwargs: Any) -> Any:
         __tracebackhide__ = True
-        return getattr(import_module(home), name)(*args, **kwargs)
+        return getattr(import_module(our_module), name)(*args, **kwargs)
 
     return ours
 

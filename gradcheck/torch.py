@@ -19,7 +19,7 @@ from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
 from gradcheck.check.functions.drop_in import Call, Examine
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.subject import FunctionSubject, Manner
+from gradcheck.check.functions.subject import CheckOptions, FunctionSubject
 from gradcheck.check.subject import Mode
 from gradcheck.errors import InputError
 from gradcheck.numeric import Accepted, Effort
@@ -62,12 +62,12 @@ def gradcheck(
     arguments = {**locals()}
     __tracebackhide__ = True
 
-    def verdict(flat: FlatFunction, manner: Manner) -> Result:
+    def verdict(flat: FlatFunction, options: CheckOptions) -> Result:
         modes = _modes(check_backward_ad=check_backward_ad, check_forward_ad=check_forward_ad)
         if check_batched_grad and not check_backward_ad:
             raise InputError("`check_batched_grad` needs `check_backward_ad`")
         skipped = _skipped(check_undefined_grad, check_batched_grad)
-        result = examine(FunctionSubject(flat, modes, replace(manner, skipped=skipped)))
+        result = examine(FunctionSubject(flat, modes, replace(options, skipped=skipped)))
         if check_batched_forward_grad and result:
             raise InputError("it lacks `check_batched_forward_grad`")
         return result
@@ -98,7 +98,7 @@ def gradgradcheck(
     arguments = {**locals()}
     __tracebackhide__ = True
 
-    def verdict(flat: FlatFunction, manner: Manner) -> Result:
+    def verdict(flat: FlatFunction, options: CheckOptions) -> Result:
         modes = _modes(check_rev_over_rev=check_rev_over_rev, check_fwd_over_rev=check_fwd_over_rev)
         seeds = _seeds(flat, grad_outputs, gen_non_contig_grad_outputs)
         # A cotangent may be one of the inputs as well, and is then moved apart from it.
@@ -107,7 +107,7 @@ def gradgradcheck(
         marked = [name for name, seed in names if grad_outputs is None or seed.requires_grad]
         gradient = replace(gradient, variables=[*flat.variables, *marked])
         skipped = _skipped(check_undefined_grad, check_batched_grad)
-        return examine(FunctionSubject(gradient, modes, replace(manner, skipped=skipped)))
+        return examine(FunctionSubject(gradient, modes, replace(options, skipped=skipped)))
 
     return _settle("gradgradcheck", arguments, verdict)
 
@@ -130,13 +130,13 @@ def _settle(name: str, arguments: dict[str, Any], verdict: Examine) -> bool:
             raise GradcheckError(str(result))
         return False
 
-    def of_its_inputs(function: FlatFunction, manner: Manner) -> Result:
+    def of_its_inputs(function: FlatFunction, options: CheckOptions) -> Result:
         """PyTorch takes a tensor inside a container for a constant, and a test may rely on that."""
-        result, inputs = verdict(function, manner), _as_tuple(arguments["inputs"])
+        result, inputs = verdict(function, options), _as_tuple(arguments["inputs"])
         plain = [name for name in function.variables if any(function.tensors[name] is x for x in inputs)]
         if result.status != "fail" or not 0 < len(plain) < len(function.variables):
             return result
-        alone = verdict(replace(function, variables=plain), manner)
+        alone = verdict(replace(function, variables=plain), options)
         return replace(result, status="inconclusive", reason=None) if alone else alone
 
     flat = partial(_flat, arguments["func"], arguments["inputs"], arguments["masked"])
@@ -149,7 +149,7 @@ def _settle(name: str, arguments: dict[str, Any], verdict: Examine) -> bool:
 
 def _seeds(flat: FlatFunction, grad_outputs: Any, is_strided: bool) -> dict[str, Any]:
     """The cotangents at which the gradient is differentiated."""
-    first = FunctionSubject(flat, ["reverse"], Manner())
+    first = FunctionSubject(flat, ["reverse"], CheckOptions())
     outputs = {name: y for name, y in first.backward.outputs.items() if y.requires_grad}
     if not outputs:
         raise InputError("no output requires a gradient")

@@ -72,10 +72,10 @@ def with_loss(model, problem):
 
 def verdicts(case: Case) -> dict[str, Result]:
     """For each kind of derivative that the case has. A point on a kink or an edge has no Hessian."""
-    instance = instantiate(case, "float64" if "float64" in case.dtypes else case.dtypes[0])
-    problem = Problem(instance.model, instance.inputs, case.wrt, instance.seed, may_be_empty=True)
+    drawn = instantiate(case, "float64" if "float64" in case.dtypes else case.dtypes[0])
+    problem = Problem(drawn.model, drawn.inputs, case.wrt, drawn.seed, may_be_empty=True)
     model, precise = (
-        instance.posed("symbolic" if "symbolic" in case.poses() else "static"),
+        drawn.posed("symbolic" if "symbolic" in case.poses() else "static"),
         open_backend("precise"),
     )
     with warnings.catch_warnings(action="ignore", category=CutGradientWarning):

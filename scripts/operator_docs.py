@@ -5,8 +5,8 @@ import sys
 from collections import Counter
 from pathlib import Path
 
-from gradcheck.autodiff import Account, operator_accounts
-from gradcheck.autodiff.accounting import LABELS
+from gradcheck.autodiff import OperatorSupport, operator_support
+from gradcheck.autodiff.support import LABELS
 from gradcheck.graph import write_atomically
 from gradcheck.rules.registry import REVIEWED_OPSET
 
@@ -45,25 +45,25 @@ SECTIONS = {
 }
 
 
-def row(account: Account) -> str:
-    text = " ".join(account.text.split())
+def row(support: OperatorSupport) -> str:
+    text = " ".join(support.text.split())
     for special in "|*<":
         text = text.replace(special, f"\\{special}")
-    if account.kind == "body" and "function body" not in text:
+    if support.kind == "body" and "function body" not in text:
         text += " Differentiated through its function body."
-    return f"| {account.full_name} | {text} |"
+    return f"| {support.full_name} | {text} |"
 
 
 def render() -> str:
-    accounts = [account for account in operator_accounts(REVIEWED_OPSET) if not account.domain]
-    counts = Counter(account.kind for account in accounts)
+    operators = [support for support in operator_support(REVIEWED_OPSET) if not support.domain]
+    counts = Counter(support.kind for support in operators)
     table = "\n".join(f"| {label} | {counts[kind]} |" for kind, label in LABELS.items() if counts[kind])
     parts = [INTRODUCTION.format(opset=REVIEWED_OPSET, counts=table)]
     for title, kinds in SECTIONS.items():
-        if rows := [row(account) for account in accounts if account.kind in kinds]:
+        if rows := [row(support) for support in operators if support.kind in kinds]:
             heading = "Formula" if "rule" in kinds else "Why"
             parts.append(f"## {title}\n\n| Operator | {heading} |\n|---|---|\n" + "\n".join(rows) + "\n")
-    others = "\n".join(row(account) for account in operator_accounts(REVIEWED_OPSET) if account.domain)
+    others = "\n".join(row(support) for support in operator_support(REVIEWED_OPSET) if support.domain)
     return "\n".join([*parts, OTHERS + others + "\n"])
 
 

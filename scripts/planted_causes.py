@@ -144,7 +144,7 @@ def titles(fault: Planted, **selection: Any) -> list[str]:
         for pose, name in zip(task.poses, task.ids, strict=True):
             result = runners[1].examine(task, pose).result
             if result or (result.status != "unsupported" and runners[0].examine(task, pose).result):
-                records.append(Record(name, task.entry.op, task.dtype, result, expected=bool(result)))
+                records.append(Record(name, task.case.op, task.dtype, result, expected=bool(result)))
     run = with_triggers(Run(BackendInfo.of(engine), tuple(records)), tasks, lambda: engine, config, math.inf)
     return [cause.title for cause in causes_of(run.records)]
 

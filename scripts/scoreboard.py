@@ -35,7 +35,7 @@ def update(column: Column, folder: Path, docs: Path, redo: bool) -> None:
     """Run what the column's report lacks, and measure its faults."""
     path, measured = folder / f"{column.label}.json", folder / f"{column.label}.measured"
     with Suite(column.config()) as suite:
-        groups = groupby(suite.tasks, lambda task: task.entry.op)
+        groups = groupby(suite.tasks, lambda task: task.case.op)
         tasks = [task for _, group in groups for task in islice(group, column.most)]
         ids = {name: (task, pose) for task in tasks for pose, name in zip(task.poses, task.ids, strict=True)}
         earlier = report.load(path) if path.exists() and not redo else None

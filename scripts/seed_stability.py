@@ -47,7 +47,7 @@ def verdicts(index: int, ops: tuple[str, ...], seeds: range) -> dict[tuple[str, 
     task, found = tasks(ops)[index], defaultdict(list)
     engines = {name: Reusing(name) for name in BACKENDS}
     for seed in seeds:
-        check = check_for(task.entry, task.dtype, seed)
+        check = check_for(task.case, task.dtype, seed)
         for name, engine in engines.items():
             for pose, case_id in zip(task.poses, task.ids, strict=True):
                 result = check.examine(pose, engine)

@@ -1,14 +1,14 @@
 """Reverse-mode differentiation of ONNX models, into standard operators."""
 
 from gradcheck.autodiff import optimizers  # noqa: F401 - registers their lowerings
-from gradcheck.autodiff.accounting import Account, operator_accounts
 from gradcheck.autodiff.export import gradient_function
 from gradcheck.autodiff.gradients import active_values, default_of, default_wrt, differentiate, gradient_graph
 from gradcheck.autodiff.jacobians import hessian, jacobian, jvp
 from gradcheck.autodiff.lowering import lower
+from gradcheck.autodiff.support import OperatorSupport, operator_support
 
 __all__ = [
-    "Account",
+    "OperatorSupport",
     "active_values",
     "default_of",
     "default_wrt",
@@ -19,5 +19,5 @@ __all__ = [
     "jacobian",
     "jvp",
     "lower",
-    "operator_accounts",
+    "operator_support",
 ]

@@ -1,8 +1,8 @@
 """The case format: reading it, writing it, and expanding cases over dtypes and poses."""
 
-from gradcheck.catalog.case import EDITION, FLOAT_TYPES, STATIC, Case, Entry, Tensor, case_id
+from gradcheck.catalog.case import EDITION, FLOAT_TYPES, STATIC, AnyCase, Case, Tensor, case_id
 from gradcheck.catalog.derived import derived_cases
-from gradcheck.catalog.instance import instantiate
+from gradcheck.catalog.drawn_case import instantiate
 from gradcheck.catalog.reader import bundled_cases, read_cases
 from gradcheck.catalog.reading import parse_dtype
 from gradcheck.catalog.schemas import installed_opset
@@ -13,8 +13,8 @@ __all__ = [
     "EDITION",
     "FLOAT_TYPES",
     "STATIC",
+    "AnyCase",
     "Case",
-    "Entry",
     "Tensor",
     "bundled_cases",
     "case_from_model",

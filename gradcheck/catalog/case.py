@@ -29,7 +29,7 @@ Wiring = Literal["shared", "summed", "twice"]
 """What `wiring.py` puts around the graph of a derived case."""
 
 
-class Entry(Protocol):
+class AnyCase(Protocol):
     """What the suite needs to list and select a case, of whatever kind, without building it."""
 
     @property
@@ -52,9 +52,9 @@ class Entry(Protocol):
         """The catalogue's edition that first had this pose of the case."""
 
 
-def case_id(entry: Entry, dtype: str, pose: str = STATIC) -> str:
+def case_id(case: AnyCase, dtype: str, pose: str = STATIC) -> str:
     """`Op/name/dtype`, then the pose unless it is the static one."""
-    stem = f"{entry.op}/{entry.name}/{dtype}"
+    stem = f"{case.op}/{case.name}/{dtype}"
     return stem if pose == STATIC else f"{stem}/{pose}"
 
 

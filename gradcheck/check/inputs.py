@@ -8,8 +8,8 @@ import onnx
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import required_inputs
 from gradcheck.graph.convert import type_from_proto
-from gradcheck.inputs.blanks import Blanks, check_size
 from gradcheck.inputs.given import Values, conform, to_array
+from gradcheck.inputs.missing import MissingInputs, check_size
 from gradcheck.inputs.search import Search
 from gradcheck.numeric import Array
 from gradcheck.oracle import tensors_of
@@ -44,8 +44,8 @@ def as_array(what: str, value: Any) -> Array:
 
 def complete_inputs(model: onnx.ModelProto, given: Values, dims: Mapping[str, int], seed: int) -> Values:
     """`given`, and generated values for every other input."""
-    blanks = Blanks(model, given, dims, seed)
+    missing = MissingInputs(model, given, dims, seed)
     try:
-        return Search(model, given, blanks).inputs() if blanks.types else given
+        return Search(model, given, missing).inputs() if missing.types else given
     except UnsupportedError:  # The check itself reports the operator that has no forward.
-        return given | {name: blanks.draw(name, blanks.sizes(), 0) for name in blanks.types}
+        return given | {name: missing.draw(name, missing.sizes(), 0) for name in missing.types}

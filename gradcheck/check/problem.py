@@ -24,7 +24,7 @@ from gradcheck.numeric import (
     is_float,
     output_allowance,
 )
-from gradcheck.oracle import Dispute, Dissent, Evaluator, Step, Trace, Value, tensors_of
+from gradcheck.oracle import Dispute, Evaluator, OtherReading, Step, Trace, Value, tensors_of
 from gradcheck.protos import output_names
 
 Values = dict[str, Value]
@@ -165,7 +165,9 @@ class Problem:
     def shifts(self, disputes: Collection[Dispute]) -> dict[str, Array] | None:
         """How far the other readings move each output. `None` if they change its shape, or one inside."""
         try:
-            runs = (self.evaluator.run(self.inputs, self.of, observer=it) for it in (None, Dissent(disputes)))
+            runs = (
+                self.evaluator.run(self.inputs, self.of, observer=it) for it in (None, OtherReading(disputes))
+            )
             own, other = map(leaves, runs)
         except InputError:
             return None

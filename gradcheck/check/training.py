@@ -16,8 +16,8 @@ from gradcheck.backends import Engine, Session
 from gradcheck.check.answers import REFUSALS, read_answer, weigh, weigh_outputs
 from gradcheck.check.calls import ask
 from gradcheck.check.evidence import Evidence, wrong_form
+from gradcheck.check.graph_test import GraphTest
 from gradcheck.check.problem import Expected, Problem
-from gradcheck.check.trial import Trial
 from gradcheck.check.updates import Arrays, Updates
 from gradcheck.check.verdict import accuses, decide, supports
 from gradcheck.errors import BackendCrashError, BackendTimeoutError
@@ -89,7 +89,7 @@ class TrainingCheck:
             state = {key: results[name] for key, name in self.step.updates.items()}
         return decide(*found)
 
-    def trial(self, pose: str, order: int, mode: str) -> Trial:
+    def graph_test(self, pose: str, order: int, mode: str) -> GraphTest:
         """One step from a state like that of a run in progress."""
         first = self._rounded(self._expected(self._start, self._batches[0]).outputs, self.step.updates)
         state = {key: first[name] for key, name in self.step.updates.items()}
@@ -101,7 +101,7 @@ class TrainingCheck:
         )
         precision = coarsest(it.dtype for it in state.values())
         batch = self._batches[1]
-        return Trial(graph, self._feeds(state, batch), lambda: self._expected(state, batch), precision)
+        return GraphTest(graph, self._feeds(state, batch), lambda: self._expected(state, batch), precision)
 
     def _feeds(self, state: Arrays, batch: Arrays) -> Arrays:
         return {name: (state | batch)[name] for name in required_inputs(self._model)}

@@ -14,7 +14,7 @@ from gradcheck.errors import InputError
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from gradcheck.autodiff import Account
+    from gradcheck.autodiff import OperatorSupport
     from gradcheck.autodiff.export import Argument
 
 # NumPy's limit on the number of axes.
@@ -50,7 +50,7 @@ def command(
     options.check_writable(output)
     import onnx
 
-    from gradcheck.autodiff import gradient_function, operator_accounts
+    from gradcheck.autodiff import gradient_function, operator_support
     from gradcheck.catalog import installed_opset, parse_dtype
     from gradcheck.graph import write_atomically
     from gradcheck.validation import choose
@@ -58,23 +58,23 @@ def command(
     options.import_all(imports)
     if opset and opset > installed_opset():
         raise InputError(f"the installed onnx stops at opset {installed_opset()}")
-    accounts = {account.full_name: account for account in operator_accounts()}
+    operators = {support.full_name: support for support in operator_support()}
     if op is None:
         if output or inputs or attributes:
             raise InputError("name an operator, as in `gradcheck ops Gemm`")
-        _list(operator_accounts(opset))
+        _list(operator_support(opset))
         return
-    account = accounts[choose(op, accounts, "operator")]
-    has_graph = account.kind in ("rule", "body", "zero") and not account.domain
+    support = operators[choose(op, operators, "operator")]
+    has_graph = support.kind in ("rule", "body", "zero") and not support.domain
     if not has_graph and output:
-        cause = "use `gradcheck grad` on a model that calls it" if account.domain else account.text
-        raise InputError(f"there is no gradient function to write for {account.full_name}: {cause}")
-    print(f"{account.full_name}: {account.label}\n\n{account.text}")
+        cause = "use `gradcheck grad` on a model that calls it" if support.domain else support.text
+        raise InputError(f"there is no gradient function to write for {support.full_name}: {cause}")
+    print(f"{support.full_name}: {support.label}\n\n{support.text}")
     if not has_graph:
         return
     given = dict(map(_attribute, attributes or ()))
-    model = _example(account.name, opset, parse_dtype(dtype), inputs or [], given, outputs)
-    function = gradient_function(model, f"{account.name}Grad")
+    model = _example(support.name, opset, parse_dtype(dtype), inputs or [], given, outputs)
+    function = gradient_function(model, f"{support.name}Grad")
     print(
         f"\nFor\n\n{onnx.printer.to_text(model.graph)}\n\nthe gradient is\n\n{onnx.printer.to_text(function)}"
     )
@@ -84,13 +84,13 @@ def command(
         print(f"\nWrote {output}: the function {function.name} of the domain {function.domain!r}.")
 
 
-def _list(accounts: "list[Account]") -> None:
-    width = max(len(account.full_name) for account in accounts)
-    for account in accounts:
-        reason = f": {account.text}" if account.kind in ("zero", "none") else ""
-        print(f"{account.full_name:{width}}  {account.label}{reason}")
-    counts = Counter(account.label for account in accounts).most_common()
-    print(f"\n{len(accounts)} operators. " + ", ".join(f"{label}: {count}" for label, count in counts) + ".")
+def _list(operators: "list[OperatorSupport]") -> None:
+    width = max(len(support.full_name) for support in operators)
+    for support in operators:
+        reason = f": {support.text}" if support.kind in ("zero", "none") else ""
+        print(f"{support.full_name:{width}}  {support.label}{reason}")
+    counts = Counter(support.label for support in operators).most_common()
+    print(f"\n{len(operators)} operators. " + ", ".join(f"{label}: {count}" for label, count in counts) + ".")
 
 
 def _example(
@@ -108,8 +108,8 @@ def _example(
     bundled = () if inputs else bundled_cases()
     if cases := [c for c in bundled if c.op == name and dtype in c.dtypes and opset in (None, c.opset)]:
         case = min(cases, key=lambda case: case.opset < DEFAULT_OPSET)
-        instance = instantiate(case, dtype, avoid_kinks=False)
-        model = instance.posed("symbolic" if "symbolic" in case.poses() else "static")
+        drawn = instantiate(case, dtype, avoid_kinks=False)
+        model = drawn.posed("symbolic" if "symbolic" in case.poses() else "static")
         for node in model.graph.node:
             if node.op_type == name:
                 set_attributes(node, case.opset, attributes)

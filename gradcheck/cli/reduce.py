@@ -53,7 +53,7 @@ def command(
             task = suite.tasks[0]
             if suite.size > 1:
                 raise InputError(f"{failure!r} matches {suite.size} ids. Name one, such as {task.ids[0]}")
-            case, (pose,) = task.entry, task.poses
+            case, (pose,) = task.case, task.poses
             record = suite.examine(task, pose)
             if len(suites) > 1:
                 print(f"In {suite.backend.mode} mode:")

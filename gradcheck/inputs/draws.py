@@ -13,9 +13,9 @@ from gradcheck.graph import without_weights
 from gradcheck.graph.convert import type_from_proto
 from gradcheck.graph.upgrade import inline_functions
 from gradcheck.graph.values import Shape
-from gradcheck.inputs.blanks import MOST_AXES, MOST_ELEMENTS, Blanks
 from gradcheck.inputs.given import Values
 from gradcheck.inputs.meter import MOST_ADDED, Dependence, Meter
+from gradcheck.inputs.missing import MOST_AXES, MOST_ELEMENTS, MissingInputs
 from gradcheck.inputs.roles import ROLES, Reader, Site, forbidden, readers_of
 from gradcheck.numeric import is_float
 from gradcheck.oracle import Evaluator, Frame, LimitError, Observer, Step, Value, near_kink, tensors_of
@@ -47,7 +47,7 @@ class Draw:
 
 
 class DrawRunner(Observer):
-    def __init__(self, model: onnx.ModelProto, given: Values, blanks: Blanks) -> None:
+    def __init__(self, model: onnx.ModelProto, given: Values, missing: MissingInputs) -> None:
         light = inline_functions(without_weights(model))
         self.readers = readers_of(light)
         self.work = self.added = 0  # of all runs, as a `Meter` counts them
@@ -60,10 +60,10 @@ class DrawRunner(Observer):
         self._ends = [name for node in light.graph.node for name in node.output if name and name not in read]
         self._evaluator, fed = Evaluator(light), set(required_inputs(light))
         self._given = {t.name: from_proto(t) for t in model.graph.initializer if t.name in fed} | given
-        self._blanks, self._known, self._rng = blanks, blanks.known, blanks.rng
+        self._missing, self._known, self._rng = missing, missing.known, missing.rng
         self._fed = max((x.size for x in tensors_of(given.values())), default=0)
         self._dependence = Dependence(light.graph)
-        self._by_values, self._most_by_values = self._dependence.nodes("value", blanks.types), MOST_ADDED
+        self._by_values, self._most_by_values = self._dependence.nodes("value", missing.types), MOST_ADDED
 
     def run(self, draw: Draw, pending: set[str], start: int) -> dict[str, Value]:
         """The outputs. A pending input is filled by the first node from `start` on that has a role for it."""
@@ -117,9 +117,9 @@ class DrawRunner(Observer):
     @contextmanager
     def _metered(self, draw: Draw, runs: int = 1) -> Iterator[Meter]:
         """The first sizes are the least that the model or the caller asks for. Any others are guesses."""
-        blanks, sizes = self._blanks, self._blanks.sizes()
-        guessed = [x for x in blanks.types if blanks.shape(x, draw.sizes) != blanks.shape(x, sizes)]
-        fed = max([self._fed, *(math.prod(blanks.shape(name, sizes)) for name in blanks.types)])
+        missing, sizes = self._missing, self._missing.sizes()
+        guessed = [x for x in missing.types if missing.shape(x, draw.sizes) != missing.shape(x, sizes)]
+        fed = max([self._fed, *(math.prod(missing.shape(name, sizes)) for name in missing.types)])
         by_sizes = self._dependence.nodes("size", guessed)
         meter = Meter(self._indices, self._by_values, by_sizes, self._most_by_values, fed, runs)
         token = ELEMENT_LIMIT.set(MAX_ELEMENTS)

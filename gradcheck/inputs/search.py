@@ -7,9 +7,9 @@ import numpy as np
 import onnx
 
 from gradcheck.errors import InputError
-from gradcheck.inputs.blanks import DOMAINS, MOST_AXES, Blanks
 from gradcheck.inputs.draws import BROKEN, FLAT, NOT_FINITE, ODD, Draw, DrawRunner
 from gradcheck.inputs.kinks import kink_margin
+from gradcheck.inputs.missing import DOMAINS, MOST_AXES, MissingInputs
 from gradcheck.oracle import Value
 from gradcheck.progress import announce
 
@@ -31,18 +31,18 @@ _FLOAT_DRAWS, _FEW_FLOATS = 24, 2048
 
 
 class Search:
-    def __init__(self, model: onnx.ModelProto, given: dict[str, Value], blanks: Blanks) -> None:
-        self.model, self.given, self.blanks, self.rng = model, given, blanks, blanks.rng
-        self.runner = DrawRunner(model, given, blanks)
+    def __init__(self, model: onnx.ModelProto, given: dict[str, Value], missing: MissingInputs) -> None:
+        self.model, self.given, self.missing, self.rng = model, given, missing, missing.rng
+        self.runner = DrawRunner(model, given, missing)
         with_role = {name for reader in self.runner.readers for *_, name in reader.roles}
-        self.floats = [name for name in blanks.floats if name not in with_role]
-        self.settings = [name for name in blanks.types if name not in self.floats]
+        self.floats = [name for name in missing.floats if name not in with_role]
+        self.settings = [name for name in missing.types if name not in self.floats]
         self.stale: set[str] | None = None  # What no draw changes is wrongly declared, and not our doing.
         self.draws = 0
 
     def inputs(self) -> dict[str, Value]:
-        names = list(self.blanks.types)
-        best = self._tried(Draw(self.blanks.sizes(), dict.fromkeys(names, 0), {}), names)
+        names = list(self.missing.types)
+        best = self._tried(Draw(self.missing.sizes(), dict.fromkeys(names, 0), {}), names)
         if best.sizes or self.settings:
             best = self._fitted(best)
         attempts = range(1, _FLOAT_DRAWS if self._is_small(best) else len(DOMAINS))
@@ -82,7 +82,7 @@ class Search:
         """With the best sizes and settings that can be found."""
         for size in _EQUAL_SIZES:
             if best.sizes and (best.flaws[BROKEN] or best.flaws[ODD]):
-                draw = self._resized(best, self.blanks.sizes(size))
+                draw = self._resized(best, self.missing.sizes(size))
                 best = draw if not draw.flaws[BROKEN] and draw.flaws < best.flaws else best
         current = best
         for left in self._budget():
@@ -99,10 +99,10 @@ class Search:
         return best
 
     def _is_small(self, draw: Draw) -> bool:
-        return self.blanks.elements(draw.sizes) <= _FEW_FLOATS
+        return self.missing.elements(draw.sizes) <= _FEW_FLOATS
 
     def _badness(self, draw: Draw) -> list[int]:
-        return [*draw.flaws, max(self.blanks.elements(draw.sizes), _FEW_FLOATS)]
+        return [*draw.flaws, max(self.missing.elements(draw.sizes), _FEW_FLOATS)]
 
     def _some(self, names: list[str]) -> dict[str, int]:
         """One, several or all of the names, each with a domain."""
@@ -139,14 +139,14 @@ class Search:
         return min(max(want if self.rng.integers(2) else int(self.rng.choice(rarer)), 1), _MOST_GUESSED)
 
     def _resized(self, best: Draw, sizes: dict[str, int]) -> Draw:
-        fits = self.blanks.elements(sizes) <= _MOST_GUESSED
-        return self._tried(replace(best, sizes=sizes), self.blanks.types) if fits else best
+        fits = self.missing.elements(sizes) <= _MOST_GUESSED
+        return self._tried(replace(best, sizes=sizes), self.missing.types) if fits else best
 
     def _tried(self, base: Draw, names: Collection[str], start: int = 0) -> Draw:
         """`base` with new values for `names`. The first node from `start` on with a role for one fills it."""
         self.draws += 1
         announce(f"choosing inputs, draw {self.draws:,}")
-        fresh = {name: self.blanks.draw(name, base.sizes, base.domains[name]) for name in names}
+        fresh = {name: self.missing.draw(name, base.sizes, base.domains[name]) for name in names}
         draw = Draw(base.sizes, base.domains, base.values | fresh)
         outputs = self.runner.run(draw, set(names), start)
         if self.floats and self._is_small(draw) and not any(draw.flaws):

@@ -8,18 +8,18 @@ from gradcheck.oracle.evaluator import Evaluator, near_kink
 from gradcheck.oracle.jitter import Jitter
 from gradcheck.oracle.program import Frame, Observer, Step
 from gradcheck.oracle.registry import forward, operators_that
-from gradcheck.oracle.trace import Call, Dispute, Dissent, Trace
+from gradcheck.oracle.trace import Call, Dispute, OtherReading, Trace
 from gradcheck.oracle.values import LimitError, Value, tensors_of
 
 __all__ = [
     "Call",
     "Dispute",
-    "Dissent",
     "Evaluator",
     "Frame",
     "Jitter",
     "LimitError",
     "Observer",
+    "OtherReading",
     "Step",
     "Trace",
     "Value",

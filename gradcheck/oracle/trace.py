@@ -37,7 +37,7 @@ class Dispute:
 
 
 @dataclass(frozen=True)
-class Dissent(Observer):
+class OtherReading(Observer):
     """Takes the other reading in some disputes."""
 
     disputes: Collection[Dispute]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from rich.console import Console
 
-from gradcheck.report.reduction import question_text
+from gradcheck.report.reduction import candidate_text
 from gradcheck.report.summary import CATEGORIES, counted
 from gradcheck.report.text import printable, verdict
 from gradcheck.suite.causes.titles import describe
@@ -30,7 +30,7 @@ def progress() -> Iterator[Callable[[Example], None]]:
 
 def show_failure(failure: Example) -> None:
     if reduction := failure.reduction:
-        lines = [f"Trigger: {describe([reduction.trigger])}", question_text(reduction.question)]
+        lines = [f"Trigger: {describe([reduction.trigger])}", candidate_text(reduction.candidate)]
     else:
         tensors = {**failure.case.inputs, **failure.case.constants}
         shapes = ", ".join(f"{name}{list(tensor.shape or ())}" for name, tensor in tensors.items())

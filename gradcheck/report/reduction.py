@@ -17,7 +17,7 @@ from gradcheck.report.reproduction import reproduction
 from gradcheck.report.summary import counted
 from gradcheck.report.text import printable, purpose, verdict
 from gradcheck.suite import Record, Suite
-from gradcheck.suite.causes.question import Question
+from gradcheck.suite.causes.candidate import Candidate
 from gradcheck.suite.causes.reduction import Reduction, as_case
 from gradcheck.suite.causes.titles import describe
 from gradcheck.suite.export_folder import file_names
@@ -38,14 +38,14 @@ class Saved:
 def save_reduction(suite: Suite, record: Record, reduction: Reduction, folder: Path) -> Saved:
     """Write the case file and the script, both named after the id that was reduced."""
     stem, trigger = file_names([record.id])[record.id], describe([reduction.trigger])
-    question, runnable = reduction.question, as_case(reduction, suite.engine)
+    candidate, runnable = reduction.candidate, as_case(reduction, suite.engine)
     path = folder / f"{stem}.toml"
     write_cases(path, [replace(runnable.case, why=f"{trigger}. Reduced from {record.id}.")])
     rerun = replace(suite.config, cases=path, source=None).command_line(runnable.dtype, literal(runnable.id))
-    assert question.check is not None
-    small = Record(record.id, record.op, question.dtype, reduction.result, why=record.why)
+    assert candidate.check is not None
+    small = Record(record.id, record.op, candidate.dtype, reduction.result, why=record.why)
     try:
-        found = reproduction(suite, question.check, question.pose, small, trigger)
+        found = reproduction(suite, candidate.check, candidate.pose, small, trigger)
     except (InputError, UnsupportedError, BackendError) as error:
         return Saved(path, rerun, None, str(error))
     return Saved(path, rerun, save_reproducer(found, suite, folder / stem))
@@ -60,7 +60,7 @@ def show_reduction(record: Record, reduction: Reduction, saved: Saved) -> None:
         *["The time ran out, so it may need more than that. Try more --seconds."] * (not reduction.finished),
         "",
         f"The smallest of {counted(reduction.tried, 'model')} tried:",
-        textwrap.indent(f"{question_text(reduction.question)}\n{reduction.result}", "  "),
+        textwrap.indent(f"{candidate_text(reduction.candidate)}\n{reduction.result}", "  "),
         "",
         f"Wrote {saved.case}. Run it with: {saved.rerun}",
         f"Wrote {saved.script}, with a bug report in Markdown."
@@ -70,13 +70,13 @@ def show_reduction(record: Record, reduction: Reduction, saved: Saved) -> None:
     print(printable("\n".join(lines)))
 
 
-def question_text(question: Question) -> str:
+def candidate_text(candidate: Candidate) -> str:
     """Its graph, its small inputs, and what is asked."""
-    assert question.check is not None
-    values = [f"{name} = {_numbers(it)}" for name, it in question.inputs.items() if it.size <= MOST_SHOWN]
-    asked = f"the gradient of {', '.join(question.wrt)}" if question.wrt else "only its outputs"
-    graph = _graph_text(question.check.model(question.pose))
-    return "\n".join([graph, *values, f"at opset {question.opset}, asking for {asked}"])
+    assert candidate.check is not None
+    values = [f"{name} = {_numbers(it)}" for name, it in candidate.inputs.items() if it.size <= MOST_SHOWN]
+    asked = f"the gradient of {', '.join(candidate.wrt)}" if candidate.wrt else "only its outputs"
+    graph = _graph_text(candidate.check.model(candidate.pose))
+    return "\n".join([graph, *values, f"at opset {candidate.opset}, asking for {asked}"])
 
 
 def show_no_failure(record: Record, words: str) -> None:

@@ -27,7 +27,7 @@ def save_reproducers(suite: Suite, run: Run, folder: Path) -> tuple[list[Path], 
             if name not in failed:
                 continue
             try:
-                check = check or check_for(task.entry, task.dtype, suite.config.seed)
+                check = check or check_for(task.case, task.dtype, suite.config.seed)
                 found = reproduction(suite, check, pose, failed[name])
             except (InputError, UnsupportedError, BackendError) as error:
                 left_out.append(Skipped(name, str(error)))

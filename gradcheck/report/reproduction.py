@@ -7,9 +7,9 @@ import numpy as np
 from gradcheck.backends.excerpt import Call, Role, Tensor
 from gradcheck.check import ModelSubject
 from gradcheck.check.calls import OtherPoint
+from gradcheck.check.graph_test import GraphTest
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.problem import Values
-from gradcheck.check.trial import Trial
 from gradcheck.errors import BackendError, InputError
 from gradcheck.numeric import Array
 from gradcheck.protos import required_inputs
@@ -56,13 +56,13 @@ def _of_case(
         second = next(subject.derivatives())
         assert isinstance(second, ModelSubject)
         subject = second
-    problem, trial = subject.problem, check.trial(pose, result.order, mode)
+    problem, test = subject.problem, check.graph_test(pose, result.order, mode)
     if problem.open_steps and result.status == "fail":
         raise InputError("its right answer depends on the random numbers or the order of the backend")
 
     def call_at(inputs: Values, seeds: Values) -> Call:
         if engine.prepares_gradients:
-            return Call("run", trial.graph.model, trial.feeds(inputs, seeds))
+            return Call("run", test.graph.model, test.feeds(inputs, seeds))
         feeds = {name: inputs[name] for name in required_inputs(subject.model)}
         return Call("jvp" if engine.mode == "forward" else "vjp", subject.model, feeds, seeds, subject.wrt)
 
@@ -71,12 +71,12 @@ def _of_case(
         other = check.other_point(pose, engine)
     witness = None if other else find_witness(subject, result)
     if witness:
-        assertions = [_as_given(witness.assertion, trial)] if witness.assertion else []
+        assertions = [_as_given(witness.assertion, test)] if witness.assertion else []
     elif engine.mode == "forward":
         raise InputError("no single call with one set of tangents shows the fault")
     elif other or result.status == "error":
         witness = Witness(subject.cotangents, None)
-        assertions = _tables(trial, result.tensor, result.in_output) if result.status == "fail" else []
+        assertions = _tables(test, result.tensor, result.in_output) if result.status == "fail" else []
     else:
         raise InputError("no single call for the whole model shows the fault")
     if engine.mode == "forward":
@@ -93,59 +93,59 @@ def _of_case(
 def _of_one_run(suite: Suite, check: Check, pose: str, record: Record) -> tuple[Call, list[Assertion]]:
     """For a training step, or for a model of which only the outputs are in question."""
     result, engine = record.result, suite.engine
-    trial = check.trial(pose, result.order, engine.mode)
-    if trial.graph.gradients and not engine.prepares_gradients:
+    test = check.graph_test(pose, result.order, engine.mode)
+    if test.graph.gradients and not engine.prepares_gradients:
         raise InputError("a training step through a backend's vjp needs gradcheck's own trainer")
-    call = Call("run", trial.graph.model, trial.inputs)
+    call = Call("run", test.graph.model, test.inputs)
     if result.reason == "timeout":
         return call, []
     try:
         results = engine.run(call.model, call.inputs)
     except BackendError:
         return call, []
-    given, allowed = leaves(results), leaves(trial.allowed)
-    for name, value in leaves(trial.expected).items():
-        tensor, expected = tensor_of("output", name, trial.expected), _within_range(value, trial)
+    given, allowed = leaves(results), leaves(test.allowed)
+    for name, value in leaves(test.expected).items():
+        tensor, expected = tensor_of("output", name, test.expected), _within_range(value, test)
         if name not in given or given[name].shape != expected.shape:
             actual = str(given[name].shape) if name in given else "missing"
-            return call, [Form(Tensor("output", tensor.name), trial.expected[tensor.name], None, actual)]
+            return call, [Form(Tensor("output", tensor.name), test.expected[tensor.name], None, actual)]
         whole = Close(
-            tensor, expected, np.broadcast_to(allowed[name], expected.shape), trial.precision, given[name]
+            tensor, expected, np.broadcast_to(allowed[name], expected.shape), test.precision, given[name]
         )
         if (whole.wrong & np.isfinite(expected)).any():
             return call, [whole]
     raise InputError("a script makes one plain run of the model, and that does not show the fault")
 
 
-def _within_range(expected: Array, trial: Trial) -> Array:
-    return np.where(np.abs(expected) <= trial.precision.largest, expected, np.nan)
+def _within_range(expected: Array, test: GraphTest) -> Array:
+    return np.where(np.abs(expected) <= test.precision.largest, expected, np.nan)
 
 
-def _tables(trial: Trial, leaf: str | None, in_output: bool) -> list[Assertion]:
+def _tables(test: GraphTest, leaf: str | None, in_output: bool) -> list[Assertion]:
     """For a fault that was not seen again: the tensor at fault, or all of them if there is none."""
-    answers = trial.answers
+    answers = test.answers
     sides: dict[Role, tuple[Values, Values]] = {
         "output": (answers.outputs, answers.output_allowed),
-        "gradient": ({x: answers.gradients[x] for x in trial.graph.gradients}, answers.allowed),
+        "gradient": ({x: answers.gradients[x] for x in test.graph.gradients}, answers.allowed),
     }
     tables, blamed = [], []
     for role, (values, allowed) in sides.items():
         for name, value in leaves(values).items():
-            expected = _within_range(value, trial)
+            expected = _within_range(value, test)
             bound = np.broadcast_to(leaves(allowed)[name], expected.shape)
-            tables.append(Close(tensor_of(role, name, values), expected, bound, trial.precision))
+            tables.append(Close(tensor_of(role, name, values), expected, bound, test.precision))
             if name == leaf and in_output == (role == "output"):
                 blamed.append(tables[-1])
-    return [_as_given(table, trial) for table in blamed or tables]
+    return [_as_given(table, test) for table in blamed or tables]
 
 
-def _as_given(assertion: Assertion, trial: Trial) -> Assertion:
+def _as_given(assertion: Assertion, test: GraphTest) -> Assertion:
     """A model that computes the gradients has them as outputs."""
 
     def output(tensor: Tensor) -> Tensor:
-        if tensor.role != "gradient" or not trial.graph.cotangents:
+        if tensor.role != "gradient" or not test.graph.cotangents:
             return tensor
-        return Tensor("output", trial.graph.gradients[tensor.name], tensor.item)
+        return Tensor("output", test.graph.gradients[tensor.name], tensor.item)
 
     if isinstance(assertion, Sum):
         return replace(

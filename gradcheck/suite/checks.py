@@ -17,12 +17,12 @@ from gradcheck.backends.builtin import Scope
 from gradcheck.backends.tables.signatures import schema_of
 from gradcheck.catalog import Case, instantiate
 from gradcheck.catalog.case import SIZED
-from gradcheck.catalog.instance import free_sizes, other_inputs
+from gradcheck.catalog.drawn_case import free_sizes, other_inputs
 from gradcheck.catalog.training import TrainingCase
 from gradcheck.check import Expected, ModelSubject, Problem, examine
 from gradcheck.check.calls import OtherPoint, other_point
 from gradcheck.check.evidence import Evidence
-from gradcheck.check.trial import Trial
+from gradcheck.check.graph_test import GraphTest
 from gradcheck.check.verdict import decide
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import without_weights
@@ -58,14 +58,14 @@ class Check(Protocol):
 
     def model(self, pose: str) -> onnx.ModelProto: ...
 
-    def trial(self, pose: str, order: int, mode: str) -> Trial:
+    def graph_test(self, pose: str, order: int, mode: str) -> GraphTest:
         """The answers are the oracle's in every mode."""
 
 
 @singledispatch
-def check_for(entry: object, dtype: str, seed: int) -> Check:
+def check_for(case: object, dtype: str, seed: int) -> Check:
     """Each kind of case registers its own check, in the module that defines the kind or in this one."""
-    raise TypeError(f"no check is registered for {type(entry).__name__}")
+    raise TypeError(f"no check is registered for {type(case).__name__}")
 
 
 @check_for.register
@@ -78,7 +78,7 @@ def _for_training(case: TrainingCase, dtype: str, seed: int) -> Check:
 class CaseCheck:
     def __init__(self, case: Case, dtype: str, seed: int) -> None:
         self.case = case
-        self.instance = it = instantiate(case, dtype, seed)
+        self.drawn = it = instantiate(case, dtype, seed)
         self.problem = Problem(it.model, it.inputs, list(case.wrt), it.seed, may_be_empty=True)
         self._answers: dict[Problem, Expected] = {}
 
@@ -102,20 +102,20 @@ class CaseCheck:
     @cached_property
     def _other_values(self) -> OtherPoint | None:
         """Where values decide a shape, only the cotangents change."""
-        points = (other_point(self.problem, it) for it in (other_inputs(self.instance), self.instance.inputs))
+        points = (other_point(self.problem, it) for it in (other_inputs(self.drawn), self.drawn.inputs))
         return next((it for it in points if it and it.differs_in == "values"), None)
 
     @cached_property
     def _other_sizes(self) -> OtherPoint | None:
         """Axes of one length grow together. If attributes or constants fix some, the first that can does."""
-        sizes = free_sizes(self.instance)
+        sizes = free_sizes(self.drawn)
         choices = [sizes, *([size] for size in sizes)] if len(sizes) > 1 else [sizes]
         return next(
-            filter(None, (other_point(self.problem, other_inputs(self.instance, it)) for it in choices)), None
+            filter(None, (other_point(self.problem, other_inputs(self.drawn, it)) for it in choices)), None
         )
 
     def model(self, pose: str) -> onnx.ModelProto:
-        return self.instance.posed(pose)
+        return self.drawn.posed(pose)
 
     def posed(self, pose: str, order: int, mode: str) -> tuple[Problem, onnx.ModelProto, Sequence[str]]:
         """The problem of some order, its model in a pose, and the variables that a mode asks about."""
@@ -133,7 +133,7 @@ class CaseCheck:
             self._answers[problem] = problem.expected()
         return self._answers[problem]
 
-    def trial(self, pose: str, order: int, mode: str) -> Trial:
+    def graph_test(self, pose: str, order: int, mode: str) -> GraphTest:
         """The rules or a Gradient node make the model. In the mode `vjp` it stays the forward one."""
         problem, model, wrt = self.posed(pose, order, mode)
         seeds = problem.cotangents
@@ -143,8 +143,8 @@ class CaseCheck:
             graph = gradient_node.wrap(model, seeds, wrt)
         else:
             graph = GradientGraph(model, {}, {x: f"gradient of {x}" for x in wrt})
-        trial = Trial(graph, {}, lambda: self.answers(problem), problem.precision)
-        return replace(trial, inputs=trial.feeds(problem.inputs, seeds))
+        test = GraphTest(graph, {}, lambda: self.answers(problem), problem.precision)
+        return replace(test, inputs=test.feeds(problem.inputs, seeds))
 
 
 check_for.register(Case, CaseCheck)
@@ -168,12 +168,12 @@ class CaseRunner:
 
     def _outcome(self, task: Task, pose: str) -> Outcome:
         """A fault on our side costs one result, and is not blamed on the backend."""
-        if _lacks_a_row(self.engine, task.entry.op):
-            return Outcome(decide(Evidence(refusal=UnsupportedError(Scope.lack_of(task.entry.op)))))
+        if _lacks_a_row(self.engine, task.case.op):
+            return Outcome(decide(Evidence(refusal=UnsupportedError(Scope.lack_of(task.case.op)))))
         try:
-            key = task.entry.op, task.entry.name, task.dtype
+            key = task.case.op, task.case.name, task.dtype
             if self._last is None or self._last[0] != key:
-                self._last = key, check_for(task.entry, task.dtype, self._seed)
+                self._last = key, check_for(task.case, task.dtype, self._seed)
             check = self._last[1]
             result = check.examine(pose, self.engine)
             if result.status in ("pass", "unsupported"):

@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 from gradcheck import __version__
 from gradcheck.backends.values import Value
 from gradcheck.catalog import EDITION, Case
-from gradcheck.check.trial import Trial
+from gradcheck.check.graph_test import GraphTest
 from gradcheck.errors import InputError, MissingRuleError, UnsupportedError
 from gradcheck.graph import value_types
 from gradcheck.oracle import tensors_of
@@ -112,12 +112,12 @@ def _build_all(
 
 
 def _build(task: Task, seed: int, mode: str) -> list[_Test | Skipped]:
-    if isinstance(task.entry, Case) and "kink" in task.entry.tags:
+    if isinstance(task.case, Case) and "kink" in task.case.tags:
         return [Skipped(name, KINK) for name in task.ids]
-    check = check_for(task.entry, task.dtype, seed)
+    check = check_for(task.case, task.dtype, seed)
     built: list[_Test | Skipped] = []
     for pose, name in zip(task.poses, task.ids, strict=True):
-        for order in range(1, 1 + (task.entry.order_in(pose) if isinstance(task.entry, Case) else 1)):
+        for order in range(1, 1 + (task.case.order_in(pose) if isinstance(task.case, Case) else 1)):
             try:
                 facts = {"format": export_folder.FORMAT, "id": name, "mode": mode, "order": order}
                 built.append(_Test(name, order, _files(check, pose, order, mode, facts)))
@@ -127,7 +127,7 @@ def _build(task: Task, seed: int, mode: str) -> list[_Test | Skipped]:
     return built
 
 
-def _trial(check: Check, pose: str, order: int, mode: str) -> Trial:
+def _graph_test(check: Check, pose: str, order: int, mode: str) -> GraphTest:
     if isinstance(check, CaseCheck):
         problem = check.posed(pose, order, mode)[0]
         if problem.open_steps:
@@ -138,16 +138,16 @@ def _trial(check: Check, pose: str, order: int, mode: str) -> Trial:
             raise _LeftOutError(KINK)
     elif mode == "vjp":
         raise _LeftOutError(TRAINING)
-    return check.trial(pose, order, mode)
+    return check.graph_test(pose, order, mode)
 
 
 def _files(check: Check, pose: str, order: int, mode: str, facts: dict[str, object]) -> dict[str, bytes]:
-    trial = _trial(check, pose, order, mode)
-    precision, gradients = trial.precision, dict(trial.graph.gradients)
+    test = _graph_test(check, pose, order, mode)
+    precision, gradients = test.precision, dict(test.graph.gradients)
     # One atol must serve every output. Where the forward ones would spoil it, the gradients go alone.
-    for names in (list(trial.expected), list(gradients.values())):
+    for names in (list(test.expected), list(gradients.values())):
         expected, allowed = (
-            tensors_of([table[name] for name in names]) for table in (trial.expected, trial.allowed)
+            tensors_of([table[name] for name in names]) for table in (test.expected, test.allowed)
         )
         if not all((np.abs(value) <= precision.largest).all() for value in expected):
             raise _LeftOutError(NOT_FINITE)
@@ -157,23 +157,23 @@ def _files(check: Check, pose: str, order: int, mode: str, facts: dict[str, obje
     else:
         raise _LeftOutError(NO_TOLERANCE)
 
-    model = copy_of(trial.graph.model)
+    model = copy_of(test.graph.model)
     graph = model.graph
     if mode != "vjp":
         discard(graph.output, lambda value: value.name not in names)
     # Runners pair input_N.pb with the graph's Nth input, so those with initializers go last.
-    graph.input.sort(key=lambda value: value.name not in trial.inputs)
+    graph.input.sort(key=lambda value: value.name not in test.inputs)
     sides = {
-        "input": (graph.input[: len(trial.inputs)], trial.inputs),
-        "output": (list(graph.output), trial.expected),
+        "input": (graph.input[: len(test.inputs)], test.inputs),
+        "output": (list(graph.output), test.expected),
     }
     facts = facts | {"rtol": fitted[0], "atol": fitted[1]}
     if isinstance(check, CaseCheck) and mode == "vjp":
         problem = check.posed(pose, order, mode)[0]
         types = value_types(model)
-        sides["output"] = list(graph.output), {y: it for y, it in trial.expected.items() if y in names}
+        sides["output"] = list(graph.output), {y: it for y, it in test.expected.items() if y in names}
         sides["cotangent"] = list(graph.output), problem.cotangents
-        sides["gradient"] = [helper.make_value_info(x, types[x]) for x in gradients], trial.answers.gradients
+        sides["gradient"] = [helper.make_value_info(x, types[x]) for x in gradients], test.answers.gradients
         facts["wrt"] = list(gradients)
     else:
         facts["gradients"] = gradients

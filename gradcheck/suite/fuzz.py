@@ -114,7 +114,7 @@ def _operators(config: Config) -> tuple[str, ...]:
     """Those that are named, or else those of which a config's patterns select some case."""
     if config.ops or not (config.include or config.exclude):
         return config.ops
-    selected = {task.entry.op for task in Selection(config).plan("lowered")[0]}
+    selected = {task.case.op for task in Selection(config).plan("lowered")[0]}
     found = tuple(op for members in families().values() for op in members if op in selected)
     if not found:
         raise InputError(
@@ -211,8 +211,8 @@ class _Search:
         arguments = case, case.dtypes[0], example.pose, engine, example.result
         if not (reduction := reduce_failure(*arguments, seed=_SEED, seconds=SHRINK_SECONDS)):
             return example
-        question = as_case(reduction, engine)
-        return Example(question.case, question.pose, reduction.result, reduction=reduction)
+        candidate = as_case(reduction, engine)
+        return Example(candidate.case, candidate.pose, reduction.result, reduction=reduction)
 
 
 @contextmanager

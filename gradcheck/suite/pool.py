@@ -49,7 +49,7 @@ def run_in_pool(
                 except (EOFError, OSError):
                     answer = workers.pop(ready).post_mortem()
                     if worker.poses:
-                        waiting.appendleft(Task(task.entry, task.dtype, tuple(worker.poses)))
+                        waiting.appendleft(Task(task.case, task.dtype, tuple(worker.poses)))
                 if isinstance(answer, InputError):
                     raise answer
                 yield task, pose, answer

@@ -142,13 +142,13 @@ class Suite(AbstractContextManager["Suite"]):
             yield from (self._record(*finished) for finished in outcomes)
 
     def _record(self, task: Task, pose: str, outcome: Outcome) -> Record:
-        name = case_id(task.entry, task.dtype, pose)
-        ruling = self._expectations.rule(name, task.entry.edition(pose), outcome.result)
+        name = case_id(task.case, task.dtype, pose)
+        ruling = self._expectations.rule(name, task.case.edition(pose), outcome.result)
         # Without the config file where that works, so that the command can go in a bug report.
         rerun = self.config.command_line(task.dtype, literal(name), with_file=self._needs_config)
         return Record(
             id=name,
-            op=task.entry.op,
+            op=task.case.op,
             dtype=task.dtype,
             result=outcome.result,
             expected=ruling.expected,
@@ -156,7 +156,7 @@ class Suite(AbstractContextManager["Suite"]):
             note=ruling.note,
             graph=outcome.graph,
             rerun="" if outcome.result and ruling.expected else rerun,
-            why=getattr(task.entry, "why", "") if outcome.graph else "",
+            why=getattr(task.case, "why", "") if outcome.graph else "",
             stated_cause=ruling.cause if outcome.result.status in ("fail", "error") else "",
             seconds=outcome.seconds,
         )
@@ -164,10 +164,10 @@ class Suite(AbstractContextManager["Suite"]):
     def _check_cases(self) -> None:
         """Build a user's cases once before the run, so that a mistake in one is reported as bad input."""
         for task in self.tasks:
-            if isinstance(task.entry, Case) and task.entry.path:
-                instance = instantiate(task.entry, task.dtype, avoid_kinks=False)
+            if isinstance(task.case, Case) and task.case.path:
+                drawn = instantiate(task.case, task.dtype, avoid_kinks=False)
                 if "symbolic" in task.poses:
-                    instance.posed("symbolic")
+                    drawn.posed("symbolic")
 
 
 @contextmanager

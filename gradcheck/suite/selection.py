@@ -10,8 +10,8 @@ from packaging.version import Version
 
 from gradcheck.catalog import (
     FLOAT_TYPES,
+    AnyCase,
     Case,
-    Entry,
     bundled_cases,
     case_id,
     derived_cases,
@@ -42,16 +42,16 @@ _KINDS_OF_CASE = (bundled_cases, sized_cases, derived_cases)
 class Task:
     """Poses of one case at one dtype. They run together, because they share the oracle's work."""
 
-    entry: Entry
+    case: AnyCase
     dtype: str
     poses: tuple[str, ...]
 
     @property
     def ids(self) -> list[str]:
-        return [case_id(self.entry, self.dtype, pose) for pose in self.poses]
+        return [case_id(self.case, self.dtype, pose) for pose in self.poses]
 
 
-def bundled_entries() -> list[Entry]:
+def all_bundled_cases() -> list[AnyCase]:
     """Everything that a default run draws on. Another kind of case joins the suite here."""
     return [*(case for kind in _KINDS_OF_CASE for case in kind()), *training_cases()]
 
@@ -65,8 +65,8 @@ class Selection:
     def __init__(self, config: Config) -> None:
         self.config = config
         self._named = _named_operators(config)
-        self.entries, self._left_out = _load(config, self._named)
-        self.index = IdIndex(_all_ids(self.entries))
+        self.cases, self._left_out = _load(config, self._named)
+        self.index = IdIndex(_all_ids(self.cases))
         self._ops = {self._operator(word) for word in config.ops}
         self._check_patterns()
         self._included = self._matching(config.include) if config.include else None
@@ -74,12 +74,12 @@ class Selection:
         spelled = {part for pattern in config.include for part in pattern.split("/")}
         chosen = config.dtypes or (*DEFAULT_DTYPES, *spelled)
         self._dtypes = [dtype for dtype in FLOAT_TYPES if dtype in chosen]
-        if not any(self._tasks(entry, self._dtypes, _all_poses(entry)) for entry in self.entries):
+        if not any(self._tasks(case, self._dtypes, _all_poses(case)) for case in self.cases):
             raise InputError(f"no case is selected by {self._filters()}")
 
     @property
     def imports(self) -> list[str]:
-        return list(dict.fromkeys(module for entry in self.entries for module in entry.imports))
+        return list(dict.fromkeys(module for case in self.cases for module in case.imports))
 
     @property
     def _whole_index(self) -> IdIndex:
@@ -101,55 +101,55 @@ class Selection:
         if offered and not self.config.dtypes:
             dtypes = [dtype for dtype in dtypes if dtype in offered] or list(offered)
 
-        def skipping(entry: Entry, poses: Sequence[str], why: str) -> list[Skipped]:
-            return [Skipped(name, why) for task in self._tasks(entry, dtypes, poses) for name in task.ids]
+        def skipping(case: AnyCase, poses: Sequence[str], why: str) -> list[Skipped]:
+            return [Skipped(name, why) for task in self._tasks(case, dtypes, poses) for name in task.ids]
 
         tasks: list[Task] = []
         skipped, is_native = list(filter(self._selects, self._left_out)), mode != "lowered"
-        for entry in filter(self._is_chosen, self.entries):
-            poses, beyond = entry.poses(is_native), _beyond_poses(entry) if is_native else ()
-            if why := self._obstacle(entry, mode):
-                skipped += skipping(entry, (*entry.poses(), *beyond), why)
+        for case in filter(self._is_chosen, self.cases):
+            poses, beyond = case.poses(is_native), _beyond_poses(case) if is_native else ()
+            if why := self._obstacle(case, mode):
+                skipped += skipping(case, (*case.poses(), *beyond), why)
                 continue
-            tasks += self._tasks(entry, dtypes, (*poses, *beyond))
+            tasks += self._tasks(case, dtypes, (*poses, *beyond))
             if not poses:
-                skipped += skipping(entry, entry.poses(), BEYOND_SPEC)
+                skipped += skipping(case, case.poses(), BEYOND_SPEC)
         if not (tasks or skipped or is_native):
-            for entry in self.entries:
-                skipped += skipping(entry, _beyond_poses(entry), NOT_LOWERED)
+            for case in self.cases:
+                skipped += skipping(case, _beyond_poses(case), NOT_LOWERED)
         index, count = self.config.shard or (1, 1)
         return _shard(tasks, index, count), skipped[index - 1 :: count]
 
-    def _is_chosen(self, entry: Entry) -> bool:
-        return not self._ops or entry.op in self._ops
+    def _is_chosen(self, case: AnyCase) -> bool:
+        return not self._ops or case.op in self._ops
 
-    def _tasks(self, entry: Entry, dtypes: Sequence[str], poses: Sequence[str]) -> list[Task]:
-        if not self._is_chosen(entry):
+    def _tasks(self, case: AnyCase, dtypes: Sequence[str], poses: Sequence[str]) -> list[Task]:
+        if not self._is_chosen(case):
             return []
-        if self.config.quick and isinstance(entry, Case) and entry.tags & {SIZED, DERIVED}:
+        if self.config.quick and isinstance(case, Case) and case.tags & {SIZED, DERIVED}:
             return []
         tasks, kinds = [], self.config.poses or POSE_KINDS
         poses = [pose for pose in poses if pose_kind(pose) in kinds]
         for dtype in dtypes:
-            wanted = tuple(pose for pose in poses if self._wants(case_id(entry, dtype, pose)))
-            if wanted and dtype in entry.dtypes:
-                tasks.append(Task(entry, dtype, wanted))
+            wanted = tuple(pose for pose in poses if self._wants(case_id(case, dtype, pose)))
+            if wanted and dtype in case.dtypes:
+                tasks.append(Task(case, dtype, wanted))
         return [_quickest(tasks)] if self.config.quick and tasks else tasks
 
     def _wants(self, name: str) -> bool:
         return (self._included is None or name in self._included) and name not in self._excluded
 
-    def _obstacle(self, entry: Entry, mode: str) -> str | None:
+    def _obstacle(self, case: AnyCase, mode: str) -> str | None:
         limit = self.config.max_opset
-        if entry.opset > installed_opset():
+        if case.opset > installed_opset():
             return f"needs an opset above {installed_opset()}, the newest in the installed onnx"
-        if isinstance(entry, Case) and entry.min_onnx and Version(onnx.__version__) < Version(entry.min_onnx):
-            return f"needs onnx {entry.min_onnx} or later"
-        if limit is not None and entry.opset > limit:
+        if isinstance(case, Case) and case.min_onnx and Version(onnx.__version__) < Version(case.min_onnx):
+            return f"needs onnx {case.min_onnx} or later"
+        if limit is not None and case.opset > limit:
             return f"needs an opset above max_opset = {limit}"
         if limit is not None and mode == "lowered" and limit < LOWERED_OPSET:
             return f"lowered gradient graphs need opset {LOWERED_OPSET}, above max_opset = {limit}"
-        if mode == "forward" and not isinstance(entry, Case):
+        if mode == "forward" and not isinstance(case, Case):
             return "a training step needs reverse mode"
         return None
 
@@ -164,7 +164,7 @@ class Selection:
         )
 
     def _operator(self, word: str) -> str:
-        present = sorted({entry.op for entry in self.entries})
+        present = sorted({case.op for case in self.cases})
         op = choose(word, [*present, *standard_operators()] if len(present) > 16 else present, "operator")
         if op not in present:
             reasons = sorted({item.why for item in self._left_out if item.id.startswith(f"{op}/")})
@@ -198,24 +198,24 @@ class Selection:
         return " with ".join(words + ["quick, which leaves out the sized and derived cases"] * config.quick)
 
 
-def _beyond_poses(entry: Entry) -> tuple[str, ...]:
-    return entry.beyond_poses() if isinstance(entry, Case) else ()
+def _beyond_poses(case: AnyCase) -> tuple[str, ...]:
+    return case.beyond_poses() if isinstance(case, Case) else ()
 
 
-def _all_poses(entry: Entry) -> tuple[str, ...]:
+def _all_poses(case: AnyCase) -> tuple[str, ...]:
     """Those of any mode."""
-    return (*entry.poses(), *_beyond_poses(entry))
+    return (*case.poses(), *_beyond_poses(case))
 
 
 def _quickest(tasks: Sequence[Task]) -> Task:
     """One id of a case. A new pose never displaces the id that a pinned config relies on."""
     task = min(tasks, key=lambda task: pose_kind(task.poses[0]) == BEYOND)
-    return Task(task.entry, task.dtype, (min(task.poses, key=task.entry.edition),))
+    return Task(task.case, task.dtype, (min(task.poses, key=task.case.edition),))
 
 
 def _shard(tasks: list[Task], index: int, count: int) -> list[Task]:
     """Whole cases are dealt in turn, so that no shard is left with only a dtype that the backend lacks."""
-    cases = [list(group) for _, group in groupby(tasks, lambda task: (task.entry.op, task.entry.name))]
+    cases = [list(group) for _, group in groupby(tasks, lambda task: (task.case.op, task.case.name))]
     hands = cases if len(cases) >= count else [[task] for task in tasks]
     return [task for hand in hands[index - 1 :: count] for task in hand]
 
@@ -229,24 +229,24 @@ def _named_operators(config: Config) -> list[str]:
     return named if {op.lower() for op in named} == words else []
 
 
-def _load(config: Config, operators: Sequence[str] = ()) -> tuple[list[Entry], list[Skipped]]:
-    entries: list[Entry] = []
+def _load(config: Config, operators: Sequence[str] = ()) -> tuple[list[AnyCase], list[Skipped]]:
+    cases: list[AnyCase] = []
     left_out = []
     if config.source == "onnx":
         from gradcheck.catalog.node_tests import node_test_cases
 
-        cases, reasons = node_test_cases()
-        entries += cases
+        node_tests, reasons = node_test_cases()
+        cases += node_tests
         left_out = [Skipped(name, why) for name, why in reasons.items()]
     elif operators:
-        entries += [case for op in operators for kind in _KINDS_OF_CASE for case in kind(op)]
+        cases += [case for op in operators for kind in _KINDS_OF_CASE for case in kind(op)]
     elif config.source or not config.cases:
-        entries += bundled_entries()
+        cases += all_bundled_cases()
     if config.cases:
         own = read_cases(config.cases)
         replaced = {(case.op, case.name) for case in own}
-        entries = [*(entry for entry in entries if (entry.op, entry.name) not in replaced), *own]
-    return sorted(entries, key=lambda entry: entry.op.casefold()), left_out
+        cases = [*(case for case in cases if (case.op, case.name) not in replaced), *own]
+    return sorted(cases, key=lambda case: case.op.casefold()), left_out
 
 
 @cache
@@ -254,7 +254,7 @@ def _index_of(source: str) -> IdIndex:
     return IdIndex(_all_ids(_load(Config(source=source))[0]))
 
 
-def _all_ids(entries: Sequence[Entry]) -> Iterator[str]:
-    for entry in entries:
-        poses = _all_poses(entry)
-        yield from (case_id(entry, dtype, pose) for dtype in entry.dtypes for pose in poses)
+def _all_ids(cases: Sequence[AnyCase]) -> Iterator[str]:
+    for case in cases:
+        poses = _all_poses(case)
+        yield from (case_id(case, dtype, pose) for dtype in case.dtypes for pose in poses)

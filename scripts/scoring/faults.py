@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from gradcheck.backends import Engine, open_backend
-from gradcheck.report.reduction import question_text, save_reduction
+from gradcheck.report.reduction import candidate_text, save_reduction
 from gradcheck.report.summary import does_not_run
 from gradcheck.suite import Record, Suite
 from gradcheck.suite.causes.conditions import VALUES
@@ -112,7 +112,7 @@ class _Prover:
             return unproved("It did not fail alike a second time")
         if is_slight(record.result) or is_slight(reduction.result):
             return unproved("The error is small enough to be a matter of precision")
-        if not any(map(reduction.question.ask, self._witnesses)):
+        if not any(map(reduction.candidate.ask, self._witnesses)):
             return unproved("No engine but our own gets the reduced case right")
         kind = kind_of(reduction.result)
         reproducer = save_reduction(self._suite, record, reduction, self._folder).script
@@ -123,7 +123,7 @@ class _Prover:
             cause.ids,
             record.id,
             title=describe([reduction.trigger]) + ("" if reduction.finished else " (reduced in part)"),
-            case=question_text(reduction.question),
+            case=candidate_text(reduction.candidate),
             outcome=_outcome(reduction),
             script=reproducer.read_text("utf-8") if self._column.is_table else "",
         )
@@ -133,7 +133,7 @@ class _Prover:
         if record.id not in self._reductions and record.result.reason != "timeout":
             task, pose = self._places[record.id]
             self._reductions[record.id] = reduce_failure(
-                task.entry, task.dtype, pose, self._suite.engine, record.result, seconds=REDUCING_SECONDS
+                task.case, task.dtype, pose, self._suite.engine, record.result, seconds=REDUCING_SECONDS
             )
         return self._reductions.get(record.id)
 

@@ -72,13 +72,13 @@ def test_every_bundled_case_holds_when_its_constants_are_only_defaults():
         if not usable or not case.constants or (case.op, case.opset) in seen:
             continue
         seen.add((case.op, case.opset))
-        instance = instantiate(case, case.dtypes[0])
-        listed = copy_of(instance.model)
+        drawn = instantiate(case, case.dtypes[0])
+        listed = copy_of(drawn.model)
         for tensor in listed.graph.initializer:
             listed.graph.input.append(
                 helper.make_tensor_value_info(tensor.name, tensor.data_type, tensor.dims)
             )
-        problem = Problem(instance.model, instance.inputs, list(case.wrt), may_be_empty=True)
+        problem = Problem(drawn.model, drawn.inputs, list(case.wrt), may_be_empty=True)
         if not (result := examine(ModelSubject(problem, engine, listed))):
             wrong.append(f"{case.op}/{case.name}: {result}")
     assert len(seen) > 30

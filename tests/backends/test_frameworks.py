@@ -9,7 +9,7 @@ import pytest
 from gradcheck.catalog import STATIC, Case
 from gradcheck.suite import Config, Selection, check_for
 
-CASES = {f"{case.op}/{case.name}": case for case in Selection(Config()).entries if isinstance(case, Case)}
+CASES = {f"{case.op}/{case.name}": case for case in Selection(Config()).cases if isinstance(case, Case)}
 TESTED = {"torch": "2.13.", "torch-compile": "2.13.", "jax": "0.10.", "mlx": "0.32."}
 MODULES = {"torch-compile": "torch", "mlx": "mlx.core"}
 

@@ -17,10 +17,10 @@ def test_bundled_cases_are_valid_models(op):
         assert case.why, f"{case.path}: {case.name} does not say why it exists"
         assert case.added <= EDITION
         for dtype in case.dtypes:
-            instance = instantiate(case, dtype, avoid_kinks=False)
+            drawn = instantiate(case, dtype, avoid_kinks=False)
             for pose in {"symbolic", "weights"} & set(case.poses()):
                 # Static sizes went through inference when they were built, with its known faults mended.
-                onnx.checker.check_model(as_checked(instance.posed(pose)), full_check=pose == "symbolic")
+                onnx.checker.check_model(as_checked(drawn.posed(pose)), full_check=pose == "symbolic")
 
 
 SMALLER = {

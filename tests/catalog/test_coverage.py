@@ -100,7 +100,7 @@ def versions():
 
 
 @cache
-def instances(op):
+def drawn_cases(op):
     cases = [case for case in bundled_cases() if case.op == op and case.opset <= NEWEST_OPSET]
     return [instantiate(case, case.dtypes[0], avoid_kinks=False) for case in cases]
 
@@ -108,9 +108,9 @@ def instances(op):
 def calls_of(op):
     """Only an operator's own cases count, so that `--op` selects everything that tests it."""
     return [
-        Call(instance.case, node)
-        for instance in instances(op)
-        for node in all_nodes(instance.model.graph)
+        Call(drawn.case, node)
+        for drawn in drawn_cases(op)
+        for node in all_nodes(drawn.model.graph)
         if node.op_type == op and not node.domain
     ]
 
@@ -235,47 +235,45 @@ def test_stated_facts_agree_with_the_schemas():
         assert hole.partition(":")[0] in versions() and reason.endswith(".")
 
 
-def untagged_beyond_spec(instance):
+def untagged_beyond_spec(drawn):
     """The scored inputs that only non-differentiable parameters read."""
     categories = defaultdict(set)
-    for node in all_nodes(instance.model.graph) if instance.case.scored(native=True) else ():
-        formal = [] if node.domain else defs.get_schema(node.op_type, instance.case.opset).inputs
+    for node in all_nodes(drawn.model.graph) if drawn.case.scored(native=True) else ():
+        formal = [] if node.domain else defs.get_schema(node.op_type, drawn.case.opset).inputs
         newest = [] if node.domain else defs.get_schema(node.op_type).inputs
         marked = {p.name for p in (*formal, *newest) if p.differentiation_category == NON_DIFFERENTIABLE}
         for index, name in enumerate(node.input):
             categories[name].add(index < len(formal) and formal[index].name in marked)
-    return [name for name in instance.case.scored(native=True) if categories[name] == {True}]
+    return [name for name in drawn.case.scored(native=True) if categories[name] == {True}]
 
 
-def responds(instance):
+def responds(drawn):
     """Whether any float output changes along a random direction in the values that are differentiated."""
-    evaluator, wrt = Evaluator(instance.model), instance.case.wrt
+    evaluator, wrt = Evaluator(drawn.model), drawn.case.wrt
     rng = np.random.default_rng(0)
-    outputs = [info.name for info in instance.model.graph.output]
-    point = evaluator.run(instance.inputs, [*wrt, *outputs])
+    outputs = [info.name for info in drawn.model.graph.output]
+    point = evaluator.run(drawn.inputs, [*wrt, *outputs])
     moved = []
     for name in wrt:
         x = np.asarray(point[name])
         step = STEP * rng.uniform(0.5, 1, x.shape) * np.where((x == 0) | ~np.isfinite(x), 1, x)
-        moved.append(np.stack([step, -step]) + (x if name in instance.inputs else 0))
+        moved.append(np.stack([step, -step]) + (x if name in drawn.inputs else 0))
     floats = [y for y in outputs if isinstance(point[y], np.ndarray) and point[y].dtype.kind == "f"]
     with np.errstate(invalid="ignore"):
-        results = evaluator.bind(instance.inputs, wrt, floats)(moved)
+        results = evaluator.bind(drawn.inputs, wrt, floats)(moved)
         return any((abs(up - down) > LEAST_CHANGE * abs(up)).any() for up, down in results)
 
 
 @pytest.mark.parametrize("op", sorted({case.op for case in bundled_cases()}))
 def test_tags_tell_the_truth(op):
-    for instance in instances(op):
-        case = instance.case
-        assert "zero" in case.tags or responds(instance), f"{case.name} has no gradient, and no tag zero"
-        assert not untagged_beyond_spec(instance), (
-            f"{case.name} scores what the schema calls non-differentiable"
-        )
+    for drawn in drawn_cases(op):
+        case = drawn.case
+        assert "zero" in case.tags or responds(drawn), f"{case.name} has no gradient, and no tag zero"
+        assert not untagged_beyond_spec(drawn), f"{case.name} scores what the schema calls non-differentiable"
 
 
 def test_a_flat_case_and_an_untagged_bound_are_noticed():
-    flat, bounded = instances("Floor")[0], instances("Clip")[0]
+    flat, bounded = drawn_cases("Floor")[0], drawn_cases("Clip")[0]
     assert not responds(flat) and responds(bounded)
     inputs = {name: replace(tensor, beyond_spec=False) for name, tensor in bounded.case.inputs.items()}
     assert untagged_beyond_spec(replace(bounded, case=replace(bounded.case, inputs=inputs))) == [

@@ -150,7 +150,7 @@ def counts_columns_in_16_bits(model, inputs, cotangents, gradients):
 )
 def test_the_one_case_with_its_trigger_catches_a_fault(fault, cases, caught_by):
     tasks, _ = Selection(Config(include=(cases,))).plan("native")
-    assert {task.entry.order for task in tasks} == {1}
+    assert {task.case.order for task in tasks} == {1}
 
     def not_passed(backend):
         runner = CaseRunner(open_backend(backend), 0)
@@ -183,4 +183,4 @@ def test_every_operator_has_a_short_axis_and_each_wiring():
 def test_derived_cases_are_of_edition_3_and_not_quick():
     assert {case.edition("static") for case in derived_cases()} == {3}
     tasks, _ = Selection(Config(ops=("Relu",), quick=True)).plan("lowered")
-    assert not any("derived" in task.entry.tags for task in tasks)
+    assert not any("derived" in task.case.tags for task in tasks)

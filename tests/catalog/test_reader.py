@@ -22,9 +22,9 @@ def test_every_example_in_the_docs_builds_in_every_pose(tmp_path):
     assert {"pad-reflect-before", "softmax-axis-1-opset13", "function"} <= {case.name for case in cases}
     for case in cases:
         for dtype in case.dtypes:
-            instance = instantiate(case, dtype)
+            drawn = instantiate(case, dtype)
             for pose in case.poses():
-                onnx.checker.check_model(instance.posed(pose), full_check=True)
+                onnx.checker.check_model(drawn.posed(pose), full_check=True)
 
 
 def test_listing_cases_parses_no_graph(read):

@@ -50,10 +50,10 @@ def test_every_operator_with_a_gradient_has_a_strategy():
 def test_each_operator_of_a_family_gives_valid_models_with_finite_outputs(family):
     for op in families()[family]:
         for case in draw(cases(op), 4):
-            instance = instantiate(case, case.dtypes[0], avoid_kinks=False)
-            outputs = Evaluator(instance.posed(case.poses()[-1])).run(instance.inputs)
+            drawn = instantiate(case, case.dtypes[0], avoid_kinks=False)
+            outputs = Evaluator(drawn.posed(case.poses()[-1])).run(drawn.inputs)
             assert case.op == op
-            assert op == "graphs" or any(node.op_type == op for node in instance.model.graph.node)
+            assert op == "graphs" or any(node.op_type == op for node in drawn.model.graph.node)
             assert all(np.isfinite(value).all() for value in outputs.values()), case.graph
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from gradcheck import gradcheck
 from gradcheck.backends import open_backend
-from gradcheck.oracle import Dissent, Evaluator
+from gradcheck.oracle import Evaluator, OtherReading
 
 
 def model(inputs, body, opset=19):
@@ -121,7 +121,7 @@ def test_the_oracle_can_take_the_other_reading(inputs, body, other, words):
     (dispute,) = Evaluator(disputed, rounded=True).trace(feeds, ["x"], ["y"]).disputes
     expected = open_backend("onnxruntime").run(unsized(inputs, other), feeds)["y"]
     np.testing.assert_allclose(
-        Evaluator(disputed).run(feeds, observer=Dissent([dispute]))["y"], expected, atol=1e-5
+        Evaluator(disputed).run(feeds, observer=OtherReading([dispute]))["y"], expected, atol=1e-5
     )
 
 

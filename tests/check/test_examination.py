@@ -77,9 +77,9 @@ def test_the_saved_node_fails_again_on_its_own(network, skewed, tmp_path):
     backend, path = skewed("second", 1.01), tmp_path / "node.toml"
     assert str(path) in quietly(network, weights=True, backend=backend, save_case=path).message
     (case,) = read_cases(path)
-    instance = instantiate(case, "float32", 0)
-    problem = Problem(instance.model, instance.inputs, case.wrt)
-    assert [node.op_type for node in instance.model.graph.node] == ["Conv"]
+    drawn = instantiate(case, "float32", 0)
+    problem = Problem(drawn.model, drawn.inputs, case.wrt)
+    assert [node.op_type for node in drawn.model.graph.node] == ["Conv"]
     assert examine(ModelSubject(problem, open_backend(backend))).status == "fail"
     assert examine(ModelSubject(problem, open_backend("onnxruntime")))
 

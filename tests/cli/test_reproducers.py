@@ -274,7 +274,7 @@ def test_a_frameworks_fault_fits_in_thirty_lines_of_its_own_api(project, backend
             pytest.skip(f"the faults are known in {backend} {version}")
         scripts = []
         for task in suite.tasks:
-            check, record = check_for(task.entry, task.dtype, 0), suite.examine(task, "static")
+            check, record = check_for(task.case, task.dtype, 0), suite.examine(task, "static")
             found = reproduction(suite, check, "static", record)
             scripts.append(save_reproducer(found, suite, Path(f"script{len(scripts)}")))
     assert max(len(script.read_text().splitlines()) for script in scripts) <= 30
@@ -312,7 +312,7 @@ def test_a_built_in_engines_calls_give_its_derivative(project, backend, mode, mo
     Path("cases/Tanh.toml").write_text('[[case]]\nname = "c"\ngraph = "y = Tanh(x)"\ninputs.x = [3]')
     config = Config(backend, mode, python=python, cases=Path("cases"), ops=("Tanh",), quick=True)
     with Suite(config) as suite:
-        check = check_for(suite.tasks[0].entry, "float32", 0)
+        check = check_for(suite.tasks[0].case, "float32", 0)
         record = Record("Tanh/c/float32", "Tanh", "float32", Result("error", "timeout"))
         found = reproduction(suite, check, "static", record)
         seed = found.call.seeds.get("x", check.problem.cotangents["y"])

@@ -57,9 +57,9 @@ FOREIGN = [case for case in bundled_cases() if case.op.startswith((MS, ML))]
 
 @pytest.mark.parametrize("case", FOREIGN, ids=lambda case: f"{case.op}/{case.name}")
 def test_bundled_case(case):
-    instance = instantiate(case, "float32")
+    drawn = instantiate(case, "float32")
     for pose in {"static", "symbolic"} & set(case.poses()):
-        assert_agrees(instance.model, instance.inputs, pose=instance.posed(pose))
+        assert_agrees(drawn.model, drawn.inputs, pose=drawn.posed(pose))
 
 
 def test_probit_has_a_value_and_a_slope_at_one_half():

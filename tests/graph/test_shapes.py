@@ -99,10 +99,10 @@ def test_drawn_cases_have_the_shapes_that_their_gradients_assume(family):
     )
     @hypothesis.given(cases(family, dtypes=["float32"]), st.integers(0, 999))
     def check(case, seed):
-        instance = instantiate(case, "float32", avoid_kinks=False)
-        model = disguised(instance.model, Random(seed))
-        assert not false_beliefs(model, instance.inputs, case.wrt)
-        assert_means_are_right(model, instance.inputs, case.wrt)
+        drawn = instantiate(case, "float32", avoid_kinks=False)
+        model = disguised(drawn.model, Random(seed))
+        assert not false_beliefs(model, drawn.inputs, case.wrt)
+        assert_means_are_right(model, drawn.inputs, case.wrt)
 
     check()
 
@@ -111,8 +111,8 @@ def test_bundled_cases_have_the_shapes_that_their_gradients_assume():
     random = Random(0)
     for case in bundled_cases():
         if case.opset <= installed_opset() and (case.op in CORRECTED or random.randrange(8) == 0):
-            instance = instantiate(case, case.dtypes[0], avoid_kinks=False)
-            assert not false_beliefs(disguised(instance.model, random), instance.inputs, case.wrt), case
+            drawn = instantiate(case, case.dtypes[0], avoid_kinks=False)
+            assert not false_beliefs(disguised(drawn.model, random), drawn.inputs, case.wrt), case
 
 
 def parsed(opset, inputs, body, stored=""):

@@ -31,7 +31,7 @@ from gradcheck.backends import BUILTINS
 from gradcheck.catalog import case_from_model, write_cases
 from gradcheck.graph import load_model
 from gradcheck.strategies import families
-from gradcheck.suite.selection import bundled_entries
+from gradcheck.suite.selection import all_bundled_cases
 
 NETWORK = """
 g (float[N,3] x) => (float[N,2] y) <float[3,2] w = {1, -2, 0.5, 3, -1, 0.25}, float[2] b = {0, 1}> {
@@ -42,8 +42,8 @@ g (float[N,3] x) => (float[N,2] y) <float[3,2] w = {1, -2, 0.5, 3, -1, 0.25}, fl
 def record_ids():
     """A line stands for each of its names in each of its dtypes and poses."""
     groups = defaultdict(list)
-    for entry in bundled_entries():
-        groups[entry.op, " ".join(entry.dtypes), " ".join(entry.poses())].append(entry.name)
+    for case in all_bundled_cases():
+        groups[case.op, " ".join(case.dtypes), " ".join(case.poses())].append(case.name)
     lines = [" | ".join([*key, " ".join(names)]) for key, names in sorted(groups.items())]
     Path("ids.txt").write_text("\n".join(lines) + "\n")
 

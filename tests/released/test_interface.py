@@ -45,7 +45,7 @@ def test_every_id_is_still_selected_and_its_edition_has_gained_none(release, ids
         name
         for task in tasks
         for name, pose in zip(task.ids, task.poses, strict=True)
-        if task.entry.edition(pose) <= edition
+        if task.case.edition(pose) <= edition
     }
     assert selected == ids - {item.id for item in skipped}
 

@@ -33,14 +33,14 @@ def test_a_rule_needs_no_rank(name):
     (case,) = (case for case in bundled_cases() if f"{case.op}/{case.name}" == name)
     if case.opset > installed_opset():
         pytest.skip(f"the installed onnx has no opset {case.opset}")
-    instance = instantiate(case, "float32")
-    model = onnx.ModelProto.FromString(instance.model.SerializeToString())
+    drawn = instantiate(case, "float32")
+    model = onnx.ModelProto.FromString(drawn.model.SerializeToString())
     del model.graph.value_info[:]
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.ClearField("shape")
-    wrt = [name for name, x in instance.inputs.items() if x.dtype == np.float32]
+    wrt = [name for name, x in drawn.inputs.items() if x.dtype == np.float32]
     with open_backend("precise") as engine:
-        result = examine(ModelSubject(Problem(instance.model, instance.inputs, wrt, 0), engine, model))
+        result = examine(ModelSubject(Problem(drawn.model, drawn.inputs, wrt, 0), engine, model))
     assert result, result.message
 
 

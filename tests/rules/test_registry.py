@@ -8,7 +8,7 @@ import pytest
 
 import gradcheck
 from gradcheck import differentiate
-from gradcheck.autodiff import operator_accounts
+from gradcheck.autodiff import operator_support
 from gradcheck.backends import open_backend
 from gradcheck.errors import InputError, MissingRuleError
 from gradcheck.rules import differentiable_inputs, find_rule, registry
@@ -29,8 +29,8 @@ def custom(name, version=1, functions=""):
 
 
 def test_every_standard_operator_is_accounted_for_with_a_text():
-    accounts = [account for account in operator_accounts(registry.REVIEWED_OPSET) if not account.domain]
-    assert [account.name for account in accounts if account.kind == "missing" or not account.text] == []
+    operators = [support for support in operator_support(registry.REVIEWED_OPSET) if not support.domain]
+    assert [support.name for support in operators if support.kind == "missing" or not support.text] == []
 
 
 def test_every_operator_that_the_standard_calls_differentiable_has_a_gradient():
@@ -40,14 +40,14 @@ def test_every_operator_that_the_standard_calls_differentiable_has_a_gradient():
         for schema in onnx.defs.get_all_schemas()
         if not schema.domain and any(formal.differentiation_category == tag for formal in schema.inputs)
     }
-    assert [a.name for a in operator_accounts() if a.name in tagged and a.kind == "none"] == []
+    assert [a.name for a in operator_support() if a.name in tagged and a.kind == "none"] == []
 
 
 def test_an_operator_that_a_later_onnx_adds_has_no_rule_yet():
     schema = onnx.defs.OpSchema("Novelty", "", 18)
     onnx.defs.register_schema(schema)
     try:
-        labels = {account.name: account.label for account in operator_accounts()}
+        labels = {support.name: support.label for support in operator_support()}
     finally:
         onnx.defs.deregister_schema("Novelty", 18, "")
     assert (labels["Novelty"], labels["Add"]) == ("no rule yet", "rule")
@@ -67,7 +67,7 @@ def test_a_users_rule_is_applied_within_its_versions_and_checked():
 
     gradcheck.forward("Cube", domain="test.rules")(lambda x: x**3)
     assert gradcheck.gradcheck(custom("Cube"), backend="precise", order=1)
-    assert operator_accounts()[-1].full_name == "test.rules.Cube"
+    assert operator_support()[-1].full_name == "test.rules.Cube"
     with pytest.raises(MissingRuleError, match="version 3"):
         differentiate(custom("Cube", 3))
 

@@ -113,7 +113,7 @@ def test_an_engine_without_the_gradient_fails_no_derived_case():
     tasks, _ = Selection(Config(include=("DFT/derived-*",))).plan("native")
     runner = CaseRunner(open_backend(Changed(x=np.zeros_like)), 0)
     assert {outcome.result.status for task in tasks for outcome in runner.run(task)} == {"unsupported"}
-    assert not any(task.entry.wiring == "shared" for task in tasks)
+    assert not any(task.case.wiring == "shared" for task in tasks)
 
 
 def test_a_pinned_config_gets_no_new_failure(monkeypatch):
@@ -137,14 +137,14 @@ def test_quick_keeps_its_id_and_lowered_mode_has_no_such_pose():
 
 
 def test_a_reduced_case_still_fails_and_still_excuses_zeros(tmp_path):
-    case, engine = task_of("LSTM/square").entry, open_backend(Changed(h=absent, c=np.negative))
+    case, engine = task_of("LSTM/square").case, open_backend(Changed(h=absent, c=np.negative))
     result = check_for(case, "float32", 0).examine("beyond", engine)
-    question = as_case(reduce_failure(case, "float32", "beyond", engine, result, thorough=False), engine)
-    assert question.pose == "beyond" and "h" not in question.wrt
-    write_cases(tmp_path / "LSTM.toml", [question.case])
+    candidate = as_case(reduce_failure(case, "float32", "beyond", engine, result, thorough=False), engine)
+    assert candidate.pose == "beyond" and "h" not in candidate.wrt
+    write_cases(tmp_path / "LSTM.toml", [candidate.case])
     check = check_for(read_cases(tmp_path)[0], "float32", 0)
-    assert check.examine(question.pose, engine).status == "fail"
-    assert check.examine(question.pose, open_backend(Changed(c=np.zeros_like))).status == "unsupported"
+    assert check.examine(candidate.pose, engine).status == "fail"
+    assert check.examine(candidate.pose, open_backend(Changed(c=np.zeros_like))).status == "unsupported"
 
 
 def test_an_export_names_the_optional_gradients(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from gradcheck.catalog import case_id
 from gradcheck.suite import Config, Expectation, Selection, Suite
-from gradcheck.suite.selection import bundled_entries
+from gradcheck.suite.selection import all_bundled_cases
 
 FIRST_IDS = Path(__file__).parents[1] / "released" / "0.1.0" / "ids.txt"
 
@@ -19,10 +19,10 @@ def test_exactly_the_ids_of_the_first_release_have_edition_1():
         parts = product(*(field.split() for field in line.split("|")))
         released |= {f"{op}/{name}/{dtype}/{pose}".removesuffix("/static") for op, dtype, pose, name in parts}
     first = {
-        case_id(entry, dtype, pose)
-        for entry in bundled_entries()
-        for dtype, pose in product(entry.dtypes, entry.poses())
-        if entry.edition(pose) == 1
+        case_id(case, dtype, pose)
+        for case in all_bundled_cases()
+        for dtype, pose in product(case.dtypes, case.poses())
+        if case.edition(pose) == 1
     }
     assert first ^ released == set()
 
@@ -36,7 +36,7 @@ def test_exactly_the_ids_of_the_first_release_have_edition_1():
     ids=["a new pose does not pass", "a new pose passes against a strict pattern"],
 )
 def test_a_new_pose_of_an_old_case_fails_only_the_unpinned(settings):
-    old = next(e for e in bundled_entries() if e.op == "Conv" and e.poses() == ("static", "weights"))
+    old = next(e for e in all_bundled_cases() if e.op == "Conv" and e.poses() == ("static", "weights"))
     config = Config(include=(f"Conv/{old.name}/*",), **settings)
     with Suite(replace(config, suite=1)) as pinned, Suite(config) as unpinned:
         assert pinned.run().ok

@@ -107,13 +107,13 @@ def test_a_case_that_needs_a_newer_onnx_is_skipped_and_counted(plan, tmp_path):
 
 def test_naming_operators_reads_only_their_cases_and_selects_the_same_ids():
     whole = Selection(Config()).plan("lowered")[0]
-    assert sorted({task.entry.op for task in whole} - {"Training"}) == bundled_operators()
-    wanted = [task.ids for task in whole if task.entry.op in ("Gelu", "com.microsoft.Gelu")]
+    assert sorted({task.case.op for task in whole} - {"Training"}) == bundled_operators()
+    wanted = [task.ids for task in whole if task.case.op in ("Gelu", "com.microsoft.Gelu")]
     for config in (
         Config(ops=("gelu", "com.microsoft.Gelu")),
         Config(include=("Gelu/*", "com.microsoft.Gelu/*")),
     ):
         selection = Selection(config)
         assert [task.ids for task in selection.plan("lowered")[0]] == wanted
-        assert len({entry.op for entry in selection.entries}) == 2
+        assert len({case.op for case in selection.cases}) == 2
         assert selection.knows("Conv/*") and not selection.knows("Conv/no-such-case/*")

@@ -13,7 +13,7 @@ from gradcheck.catalog.training import TrainingCase, training_cases
 from gradcheck.suite import check_for
 from gradcheck.suite.config import Config
 from gradcheck.suite.export import export
-from gradcheck.suite.selection import bundled_entries
+from gradcheck.suite.selection import all_bundled_cases
 
 
 def check(name, dtype="float32"):
@@ -53,7 +53,7 @@ def longer(name, factor):
 
 @pytest.mark.parametrize("case", training_cases(), ids=lambda case: case.name)
 def test_right_backends_pass(case):
-    assert case in bundled_entries()
+    assert case in all_bundled_cases()
     for backend, dtype in (("onnxruntime", "float32"), ("precise", "float64")):
         result = check(case.name, dtype).examine("static", open_backend(backend))
         assert result and result.judged > 100 and not result.unjudged, result
@@ -138,7 +138,7 @@ def test_a_backend_that_runs_the_training_operators_itself_is_judged_on_its_opti
 
 @pytest.mark.parametrize("name", ["mlp-sgd", "cnn-adam", "cnn-adagrad", "transformer-momentum"])
 def test_the_plain_step_holds_a_right_runtime_and_would_show_one_percent(name):
-    step = check(name).trial("static", 1, "lowered")
+    step = check(name).graph_test("static", 1, "lowered")
     session = onnxruntime.InferenceSession(step.graph.model.SerializeToString())
     results = session.run(list(step.expected), step.inputs)
     assert len(results) == len(step.graph.model.graph.output)

@@ -9,7 +9,7 @@ from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
 from gradcheck.check.functions.framework_library import FrameworkLibrary
 from gradcheck.check.functions.libraries import Library, library_of
-from gradcheck.check.functions.subject import FunctionSubject, Manner
+from gradcheck.check.functions.subject import CheckOptions, FunctionSubject
 from gradcheck.check.subject import Mode
 from gradcheck.errors import InputError
 from gradcheck.numeric import Accepted
@@ -59,4 +59,4 @@ def check_function(
         if table and not (table.vjp or flat.vjp):
             asked = {"forward": True}
         modes = [mode for mode, is_asked in asked.items() if is_asked]
-        return examine(FunctionSubject(flat, modes, Manner(accepted=accepted), seed), order)
+        return examine(FunctionSubject(flat, modes, CheckOptions(accepted=accepted), seed), order)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.libraries import Forward, Library, Tensors, home, library_of, real_parts
+from gradcheck.check.functions.libraries import Forward, Library, Tensors, library_of, package_of, real_parts
 from gradcheck.check.functions.names import argument_names
 from gradcheck.check.functions.trees import Rebuild, flatten, holds_numbers
 from gradcheck.check.inputs import as_array
@@ -15,7 +15,7 @@ from gradcheck.errors import InputError
 
 
 def is_torch_module(fn: object) -> bool:
-    return home(fn) == "torch" and hasattr(fn, "named_parameters")
+    return package_of(fn) == "torch" and hasattr(fn, "named_parameters")
 
 
 def flat_function(
@@ -51,7 +51,7 @@ class _Arguments:
         self, fn: Callable[..., Any], given: Sequence[Any], library: Library | None, own: bool
     ) -> None:
         is_module = is_torch_module(fn)
-        if (home(fn) == "torch" and not is_module) or isinstance(fn, type):
+        if (package_of(fn) == "torch" and not is_module) or isinstance(fn, type):
             fn = getattr(fn, "apply", fn)  # An autograd.Function.
         names = argument_names(fn.forward if is_module else fn, len(given))  # type: ignore[attr-defined]
         self.trees = {name: flatten(x, name) for name, x in zip(names, given, strict=True)}
@@ -66,7 +66,7 @@ class _Arguments:
         if is_torch:
             leaves |= self._from_torch(leaves, is_module)
         # Autograd follows tensors alone. With a derivative of its own, a function gets arrays for numbers.
-        usable = {path: x for path, x in leaves.items() if own or not is_torch or home(x) == "torch"}
+        usable = {path: x for path, x in leaves.items() if own or not is_torch or package_of(x) == "torch"}
         if self.library.has_autodiff and not (own or self.library.shows_operations):
             # Beside arrays, a Python number is a setting, as it is for PyTorch.
             numbers = {path for path, x in usable.items() if type(x) in (float, complex)}
@@ -108,7 +108,7 @@ class _Arguments:
                 self.library.loans.borrow(x, held=True)
         stored = {}
         for path, x in leaves.items():
-            if home(x) == "torch" and hasattr(x, "layout") and "sparse" in str(x.layout):
+            if package_of(x) == "torch" and hasattr(x, "layout") and "sparse" in str(x.layout):
                 stored[path], self.converters[path] = torch_library.sparse_values(x)
         return stored
 

@@ -11,14 +11,14 @@ from typing import Any
 
 from gradcheck import stand_in
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.subject import Manner
+from gradcheck.check.functions.subject import CheckOptions
 from gradcheck.errors import FunctionRaisedError, UnconfirmedWarning
 from gradcheck.numeric import Accepted, Effort
 from gradcheck.numeric.precision import FLOAT64
 from gradcheck.phrases import bounded
 from gradcheck.result import Condition, Result
 
-Examine = Callable[[FlatFunction, Manner], Result]
+Examine = Callable[[FlatFunction, CheckOptions], Result]
 
 # A backward that raises under these would do so in any training run, as behind `.sum()`.
 _EVERYDAY: tuple[Condition, ...] = ("strided", "broadcast", "one-sign", "partly-zero")
@@ -70,15 +70,15 @@ class Call:
         return self._left(why, may_be_right=result.status in ("pass", "inconclusive"))
 
     def _verdict(self, flat: FlatFunction, *, is_exact: bool) -> Result:
-        manner = Manner(may_be_empty=True, doubts_nan=True)
+        options = CheckOptions(may_be_empty=True, doubts_nan=True)
         with flat.session():
             if flat.refuses_own:
                 raise FunctionRaisedError
             if not is_exact:  # Mere imprecision is the peer's to decide, so no work goes into proving it.
                 written = self.written(flat)
                 accepted = replace(written, rtol=max(written.rtol, FLOAT64.imprecise))
-                manner = replace(manner, accepted=accepted, effort=self.effort)
-            return self.examine(flat, manner)
+                options = replace(options, accepted=accepted, effort=self.effort)
+            return self.examine(flat, options)
 
     def _confirmed(self, result: Result) -> Any:
         if result.unjudged > result.judged:
@@ -133,5 +133,5 @@ def _tell(outcome: stand_in.Outcome, why: str, warning: str = "") -> None:
 
 def _depth() -> int:
     """The stack level of the code that called the drop-in."""
-    homes = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
-    return next((level for level, home in enumerate(homes, 1) if not home.startswith("gradcheck.")), 1)
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in walk_stack(sys._getframe(1)))
+    return next((level for level, module in enumerate(modules, 1) if not module.startswith("gradcheck.")), 1)

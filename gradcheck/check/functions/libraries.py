@@ -46,12 +46,12 @@ class Library:
 
     def is_inexact(self, value: Any) -> bool:
         """Whether this is a tensor or a number that can have a gradient."""
-        if home(value) == "torch":
+        if package_of(value) == "torch":
             is_number = hasattr(value, "is_complex") and (value.is_floating_point() or value.is_complex())
             return is_number and value.itemsize > 1
         if holds_numbers(value):
             return any(map(self.is_inexact, value))
-        if home(value) not in ("numpy", "jax") and self.is_tensor(value):
+        if package_of(value) not in ("numpy", "jax") and self.is_tensor(value):
             value = self.to_array(value)
         dtype = getattr(value, "dtype", None)
         return isinstance(value, float | complex) or (
@@ -179,13 +179,13 @@ class Library:
         raise NotImplementedError
 
 
-def home(value: Any) -> str:
+def package_of(value: Any) -> str:
     """The package that defines a value's type, or the framework's type from which that derives."""
-    return _home_of(type(value))  # type: ignore[arg-type]
+    return _package_of_type(type(value))  # type: ignore[arg-type]
 
 
 @lru_cache
-def _home_of(kind: type) -> str:
+def _package_of_type(kind: type) -> str:
     packages = [it.__module__.partition(".")[0] for it in kind.__mro__]
     return next(
         (it for it in packages if it in ("torch", "jax", "jaxlib", "mlx", "numpy")), packages[0]
@@ -194,21 +194,21 @@ def _home_of(kind: type) -> str:
 
 def is_foreign(value: Any) -> bool:
     """Whether this is an array of a library that has no class here."""
-    return hasattr(value, "shape") and home(value) not in ("torch", "jax", "numpy")
+    return hasattr(value, "shape") and package_of(value) not in ("torch", "jax", "numpy")
 
 
 def library_of(values: Iterable[Any]) -> Library:
     """A framework is loaded only once one of its tensors appears."""
-    homes = set(map(home, values))
-    if "torch" in homes:
+    packages = set(map(package_of, values))
+    if "torch" in packages:
         from gradcheck.check.functions.torch_library import Torch
 
         return Torch()
-    if "jax" in homes:
+    if "jax" in packages:
         from gradcheck.check.functions.jax_library import Jax
 
         return Jax()
-    if "mlx" in homes:
+    if "mlx" in packages:
         from gradcheck.check.functions.mlx_library import Mlx
 
         return Mlx()

@@ -8,7 +8,7 @@ from typing import Any
 from gradcheck.backends.adapters.frameworks import mlx_autodiff
 from gradcheck.backends.tables.framework import Framework
 from gradcheck.check.functions.framework_library import FrameworkLibrary
-from gradcheck.check.functions.libraries import home
+from gradcheck.check.functions.libraries import package_of
 
 
 class Mlx(FrameworkLibrary):
@@ -23,7 +23,7 @@ class Mlx(FrameworkLibrary):
         if inspect.isfunction(fn):
             found = inspect.getclosurevars(fn)
             held += [*found.nonlocals.values(), *found.globals.values()]
-        modules = [value for value in held if home(value) == "mlx" and isinstance(value, dict)]
+        modules = [value for value in held if package_of(value) == "mlx" and isinstance(value, dict)]
         self._modules += [(module, module.parameters()) for module in modules]  # type: ignore[attr-defined]
 
     def reset(self) -> None:

@@ -41,7 +41,7 @@ from gradcheck.result import Condition
 
 
 @dataclass(frozen=True)
-class Manner:
+class CheckOptions:
     """How a function and its derivatives are examined."""
 
     derived: Sequence[Mode] = ("reverse",)
@@ -59,8 +59,10 @@ class Manner:
 class FunctionSubject(Subject):
     """It is examined inside its library's session."""
 
-    def __init__(self, flat: FlatFunction, modes: Sequence[Mode], manner: Manner, seed: int = 0) -> None:
-        self.flat, self.modes, self.seed, self._manner = flat, modes, seed, manner
+    def __init__(
+        self, flat: FlatFunction, modes: Sequence[Mode], options: CheckOptions, seed: int = 0
+    ) -> None:
+        self.flat, self.modes, self.seed, self._options = flat, modes, seed, options
         if not flat.watched[0] and not flat.is_derived:
             raise InputError("there is nothing to differentiate: the function returns no float array")
         self.backward = Backward(flat)
@@ -94,11 +96,13 @@ class FunctionSubject(Subject):
             **dict.fromkeys(("one-sign", "partly-zero", "huge", "tiny"), True),
             **dict.fromkeys(("writes", "kept"), library.has_strides),
             **dict.fromkeys(("interleaved", "absent"), has_graph),
-            "other-inputs": has_graph and self._manner.effort > Effort.LEAST,
+            "other-inputs": has_graph and self._options.effort > Effort.LEAST,
             **dict.fromkeys(("strided", "broadcast"), has_strides),
         }
         return [
-            name for name, is_possible in possible.items() if is_possible and name not in self._manner.skipped
+            name
+            for name, is_possible in possible.items()
+            if is_possible and name not in self._options.skipped
         ]
 
     @property
@@ -138,7 +142,7 @@ class FunctionSubject(Subject):
 
     def weigh(self, answer: Answer) -> Evidence:
         evidence = self.weigh_other_outputs(answer) if answer.only is None else None
-        return evidence or self._weigh(answer, self.function, self._manner.effort)
+        return evidence or self._weigh(answer, self.function, self._options.effort)
 
     def glance_at(self, answer: Answer) -> Evidence:
         return self._weigh(answer, self.function, Effort.LEAST)
@@ -164,7 +168,7 @@ class FunctionSubject(Subject):
 
     def derivatives(self) -> Iterator[Subject]:
         flat = replace(self.flat, variables=self._variables)
-        for mode in self._manner.derived:
+        for mode in self._options.derived:
             if mode == "reverse":
                 seeds = self.backward.seeds(self.cotangents)
             else:
@@ -172,9 +176,9 @@ class FunctionSubject(Subject):
                 drawn = draw_cotangents(parts, self.dtypes, self.precisions, self.seed)
                 seeds = self._tangents(drawn)
             derivative = flat.derivative(
-                seeds, forward=mode == "forward", with_outputs=self._manner.derives_outputs
+                seeds, forward=mode == "forward", with_outputs=self._options.derives_outputs
             )
-            yield FunctionSubject(derivative, self.modes, self._manner, self.seed + 1)
+            yield FunctionSubject(derivative, self.modes, self._options, self.seed + 1)
 
     def _tangents(self, parts: Arrays) -> Tensors:
         """As the library takes them, for the variables that have one."""
@@ -205,7 +209,7 @@ class FunctionSubject(Subject):
 
     @cached_property
     def _agreement(self) -> Agreement:
-        return Agreement(self.flat, self.function, self._outputs, self._types[1], self._manner.accepted)
+        return Agreement(self.flat, self.function, self._outputs, self._types[1], self._options.accepted)
 
     @property
     def _variables(self) -> list[str]:
@@ -248,7 +252,7 @@ class FunctionSubject(Subject):
         if answer.malformed:
             return Evidence(malformed=answer.malformed)
         is_here = function is self.function and not answer.groups
-        gradient = answer.measured(function, self.precisions, self.seed, self._manner.accepted)
+        gradient = answer.measured(function, self.precisions, self.seed, self._options.accepted)
         beside = partial(self._beside.claims, answer.cotangents) if is_here else lambda power: ()
         comparison = gradient.compare(answer.claims, only=answer.only, beside=beside, effort=effort)
         unclear = comparison.fault or comparison.doubt or comparison.count(State.NO_SLOPE)
@@ -258,7 +262,7 @@ class FunctionSubject(Subject):
             not (comparison.fault or comparison.doubt)
             and comparison.judged >= comparison.count(State.NO_SLOPE) > 0
         )
-        if self._manner.doubts_nan and is_sound and any(np.isnan(x).any() for x in answer.claims.values()):
+        if self._options.doubts_nan and is_sound and any(np.isnan(x).any() for x in answer.claims.values()):
             raise UnansweredError(
                 Evidence(invalid="the gradient is NaN where the function has no finite value or slope")
             )
@@ -275,7 +279,7 @@ class FunctionSubject(Subject):
                 for x, it in self.precisions.items()
                 if x in self.dtypes and it > precision_of(self.dtypes[x])
             },
-            may_be_empty=self._manner.may_be_empty,
+            may_be_empty=self._options.may_be_empty,
             outputs_against="reference" if self.flat.reference else "oracle",
             arguments=["rtol"] if is_precise else ["rtol", "reference"],
             at_unseen_kink=at_a_kink,

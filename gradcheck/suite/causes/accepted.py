@@ -48,10 +48,10 @@ class Accepted:
         suite = self._suite
         for task in suite.tasks:
             listed = (pose for pose, name in zip(task.poses, task.ids, strict=True) if suite.lists(name))
-            if task.entry.op == op and isinstance(task.entry, Case) and (pose := next(listed, None)):
+            if task.case.op == op and isinstance(task.case, Case) and (pose := next(listed, None)):
                 record = suite.examine(task, pose)
                 if record.expected and Symptom.of(record.result):
                     yield (
                         record,
-                        measured(suite, task.entry, task.dtype, pose, record.result, suite.config.seed),
+                        measured(suite, task.case, task.dtype, pose, record.result, suite.config.seed),
                     )

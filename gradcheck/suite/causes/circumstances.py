@@ -18,37 +18,43 @@ from gradcheck.check import Problem
 from gradcheck.errors import InputError
 from gradcheck.graph.editing import extract
 from gradcheck.protos import FLOAT_CODES, canonical_domain, output_names
+from gradcheck.suite.causes.candidate import Candidate, Edit, edited
 from gradcheck.suite.causes.conditions import FED, PLAIN_DTYPE, POSES, Condition, Kind
-from gradcheck.suite.causes.question import Edit, Question, edited
 
 
-def edits(q: Question) -> Iterator[Edit]:
-    if q.symbolic:
-        yield Edit(POSES["symbolic"], lambda: [replace(q, symbolic=False)])
-    if q.stored:
-        yield Edit(POSES["weights"], lambda: [replace(q, stored=frozenset())])
-    if q.dtype != PLAIN_DTYPE:
-        yield Edit(Condition(Kind.DTYPE, value=q.dtype), lambda: [_in_plain_dtype(q)])
-    if q.opset != DEFAULT_OPSET:
-        kind = Kind.OLD_OPSET if q.opset < DEFAULT_OPSET else Kind.NEW_OPSET
-        yield Edit(Condition(kind, value=str(q.opset)), partial(_at_plain_opset, q))
+def edits(candidate: Candidate) -> Iterator[Edit]:
+    if candidate.symbolic:
+        yield Edit(POSES["symbolic"], lambda: [replace(candidate, symbolic=False)])
+    if candidate.stored:
+        yield Edit(POSES["weights"], lambda: [replace(candidate, stored=frozenset())])
+    if candidate.dtype != PLAIN_DTYPE:
+        yield Edit(Condition(Kind.DTYPE, value=candidate.dtype), lambda: [_in_plain_dtype(candidate)])
+    if candidate.opset != DEFAULT_OPSET:
+        kind = Kind.OLD_OPSET if candidate.opset < DEFAULT_OPSET else Kind.NEW_OPSET
+        yield Edit(Condition(kind, value=str(candidate.opset)), partial(_at_plain_opset, candidate))
 
 
-def probes(q: Question) -> Iterator[Edit]:
-    if q.opset < DEFAULT_OPSET:
-        yield Edit(Condition(Kind.OLD_OPSET, value=str(q.opset)), lambda: [_relabelled(q)])
+def probes(candidate: Candidate) -> Iterator[Edit]:
+    if candidate.opset < DEFAULT_OPSET:
+        yield Edit(Condition(Kind.OLD_OPSET, value=str(candidate.opset)), lambda: [_relabelled(candidate)])
     # Many importers take weights only from initializers.
-    weights = frozenset(q.origin.weights).intersection(q.inputs)
-    if "weights" in q.origin.poses() and q.pose == STATIC and weights and weights != q.inputs.keys():
-        yield Edit(FED, lambda: [replace(q, stored=weights)])
+    weights = frozenset(candidate.origin.weights).intersection(candidate.inputs)
+    if (
+        "weights" in candidate.origin.poses()
+        and candidate.pose == STATIC
+        and weights
+        and weights != candidate.inputs.keys()
+    ):
+        yield Edit(FED, lambda: [replace(candidate, stored=weights)])
 
 
-def _in_plain_dtype(q: Question) -> Question:
-    copy, _ = edited(q)
-    _retype(copy.model, FLOAT_CODES[q.dtype])
+def _in_plain_dtype(candidate: Candidate) -> Candidate:
+    copy, _ = edited(candidate)
+    _retype(copy.model, FLOAT_CODES[candidate.dtype])
     with np.errstate(over="ignore"):
         values = {
-            x: it.astype(PLAIN_DTYPE) if it.dtype == numpy_type(q.dtype) else it for x, it in q.values.items()
+            x: it.astype(PLAIN_DTYPE) if it.dtype == numpy_type(candidate.dtype) else it
+            for x, it in candidate.values.items()
         }
     return replace(copy, values=values, dtype=PLAIN_DTYPE)
 
@@ -70,9 +76,9 @@ def _retype(message: Any, code: int) -> None:
                 _retype(child, code)
 
 
-def _relabelled(q: Question) -> Question:
+def _relabelled(candidate: Candidate) -> Candidate:
     """The same nodes at the plain opset, whatever they mean there."""
-    copy, _ = edited(q)
+    copy, _ = edited(candidate)
     for entry in copy.model.opset_import:
         if not canonical_domain(entry.domain):
             entry.version = DEFAULT_OPSET
@@ -81,17 +87,19 @@ def _relabelled(q: Question) -> Question:
     return copy
 
 
-def _at_plain_opset(q: Question) -> Iterator[Question]:
+def _at_plain_opset(candidate: Candidate) -> Iterator[Candidate]:
     """The same nodes if they mean the same there, or else those that they are upgraded to."""
-    copy = _relabelled(q)
-    if q.check and copy.check and _same_outputs(q.check.problem, copy.check.problem):
+    copy = _relabelled(candidate)
+    if candidate.check and copy.check and _same_outputs(candidate.check.problem, copy.check.problem):
         yield copy
-    if q.opset < DEFAULT_OPSET and q.wrt and q.check:
+    if candidate.opset < DEFAULT_OPSET and candidate.wrt and candidate.check:
         with suppress(InputError):
-            problem = q.check.problem
-            upgraded = gradient_graph(problem.model, q.wrt, problem.of).model
-            outputs = {it.name: it.type for it in upgraded.graph.output if it.name in output_names(q.model)}
-            yield q.about(extract(upgraded, outputs), q.inputs, q.wrt)
+            problem = candidate.check.problem
+            upgraded = gradient_graph(problem.model, candidate.wrt, problem.of).model
+            outputs = {
+                it.name: it.type for it in upgraded.graph.output if it.name in output_names(candidate.model)
+            }
+            yield candidate.about(extract(upgraded, outputs), candidate.inputs, candidate.wrt)
 
 
 def _same_outputs(one: Problem, other: Problem) -> bool:

@@ -10,8 +10,8 @@ import onnx
 from gradcheck.catalog.values import Array
 from gradcheck.protos import find_schema
 from gradcheck.suite.causes import shapes
+from gradcheck.suite.causes.candidate import Candidate, Edit
 from gradcheck.suite.causes.conditions import Condition, Kind
-from gradcheck.suite.causes.question import Edit, Question
 
 LARGE, TINY = 10.0, 1e-3
 """Drawn values lie between 0.05 and 3, so a value beyond these was put there for its size."""
@@ -24,66 +24,68 @@ _CLASSES: dict[Kind, Callable[[Array], Array]] = {
 }
 
 
-def edits(q: Question) -> Iterator[Edit]:
-    yield from _forms(q)
-    floats = _wide(q)
-    if any(node.op_type == "Det" for node in q.nodes) and any(map(_is_singular, floats.values())):
-        yield Edit(Condition(Kind.SINGULAR), partial(_shaken, q))
+def edits(candidate: Candidate) -> Iterator[Edit]:
+    yield from _forms(candidate)
+    floats = _wide(candidate)
+    if any(node.op_type == "Det" for node in candidate.nodes) and any(map(_is_singular, floats.values())):
+        yield Edit(Condition(Kind.SINGULAR), partial(_shaken, candidate))
     for kind, select in _CLASSES.items():
         if masks := {name: mask for name, x in floats.items() if (mask := select(x)).any()}:
-            yield Edit(Condition(kind), partial(_replaced, q, masks))
+            yield Edit(Condition(kind), partial(_replaced, candidate, masks))
     if any(mask.any() for mask in _ties(floats).values()):
-        yield Edit(Condition(Kind.PARTICULAR), partial(_bent, q))
-        yield Edit(Condition(Kind.TIE), partial(_untied, q))
+        yield Edit(Condition(Kind.PARTICULAR), partial(_bent, candidate))
+        yield Edit(Condition(Kind.TIE), partial(_untied, candidate))
     if negative := {name: np.abs(x) for name, x in floats.items() if (x < 0).any()}:
-        yield Edit(Condition(Kind.NEGATIVE_INPUTS), lambda: [shapes.with_values(q, negative)])
+        yield Edit(Condition(Kind.NEGATIVE_INPUTS), lambda: [shapes.with_values(candidate, negative)])
 
 
-def probes(q: Question) -> Iterator[Edit]:
-    floats = q.floats
+def probes(candidate: Candidate) -> Iterator[Edit]:
+    floats = candidate.floats
     if floats and not any(x.ndim for x in floats.values()):
         vectors = {name: x.reshape(1) for name, x in floats.items()}
-        yield Edit(Condition(Kind.SCALAR), lambda: [shapes.with_values(q, vectors)])
-    if unit := [axis for axis, size in shapes.axes_of(q).items() if size == 1]:
-        groups = [unit, *(group for group in shapes.linked_axes(q) if group[0] in unit)]
+        yield Edit(Condition(Kind.SCALAR), lambda: [shapes.with_values(candidate, vectors)])
+    if unit := [axis for axis, size in shapes.axes_of(candidate).items() if size == 1]:
+        groups = [unit, *(group for group in shapes.linked_axes(candidate) if group[0] in unit)]
         yield Edit(
             Condition(Kind.UNIT_AXIS),
-            lambda: (next(shapes.resized(q, dict.fromkeys(group, 2))) for group in groups),
+            lambda: (next(shapes.resized(candidate, dict.fromkeys(group, 2))) for group in groups),
         )
     vectors = {name: x for name, x in floats.items() if x.ndim == 1 and len(floats) > 1}
     for name, x in vectors.items():
         matrices = [{name: x[None]}, {name: x[:, None]}]
         if len(vectors) == 2 == len(floats):  # A product of two vectors.
             matrices.append({other: y[None] if other == name else y[:, None] for other, y in vectors.items()})
-        lifted = partial(map, partial(shapes.with_values, q), matrices)
-        yield Edit(Condition(Kind.VECTOR, value=q.formal_name(name)), lifted)
+        lifted = partial(map, partial(shapes.with_values, candidate), matrices)
+        yield Edit(Condition(Kind.VECTOR, value=candidate.formal_name(name)), lifted)
 
 
-def last_resorts(q: Question) -> Iterator[Edit]:
-    yield Edit(Condition(Kind.PARTICULAR), partial(_shaken, q))
+def last_resorts(candidate: Candidate) -> Iterator[Edit]:
+    yield Edit(Condition(Kind.PARTICULAR), partial(_shaken, candidate))
 
 
-def rounded(q: Question) -> Iterator[Question]:
+def rounded(candidate: Candidate) -> Iterator[Candidate]:
     """With numbers that are short to write."""
     for digits in (0, 1, 2):
-        short = {name: np.where(np.abs(x) < TINY, x, x.round(digits)) for name, x in _wide(q).items()}
-        yield shapes.with_values(q, short)
+        short = {name: np.where(np.abs(x) < TINY, x, x.round(digits)) for name, x in _wide(candidate).items()}
+        yield shapes.with_values(candidate, short)
 
 
-def _wide(q: Question) -> dict[str, Array]:
-    return {name: x.astype(np.float64) for name, x in q.floats.items()}
+def _wide(candidate: Candidate) -> dict[str, Array]:
+    return {name: x.astype(np.float64) for name, x in candidate.floats.items()}
 
 
-def _forms(q: Question) -> Iterator[Edit]:
-    if empty := [axis for axis, size in shapes.axes_of(q).items() if not size]:
+def _forms(candidate: Candidate) -> Iterator[Edit]:
+    if empty := [axis for axis, size in shapes.axes_of(candidate).items() if not size]:
         yield Edit(
             Condition(Kind.EMPTY),
-            lambda: (grown for size in (2, 1) for grown in shapes.resized(q, dict.fromkeys(empty, size))),
+            lambda: (
+                grown for size in (2, 1) for grown in shapes.resized(candidate, dict.fromkeys(empty, size))
+            ),
             refit=True,
         )
-    schema = find_schema(q.nodes[0].op_type, q.opset) if len(q.nodes) == 1 else None
+    schema = find_schema(candidate.nodes[0].op_type, candidate.opset) if len(candidate.nodes) == 1 else None
     if schema and _may_broadcast(schema):
-        yield from _broadcasts(q)
+        yield from _broadcasts(candidate)
 
 
 def _may_broadcast(schema: onnx.defs.OpSchema) -> bool:
@@ -92,9 +94,9 @@ def _may_broadcast(schema: onnx.defs.OpSchema) -> bool:
     return "broadcast" in text or "matmul" in text
 
 
-def _broadcasts(q: Question) -> Iterator[Edit]:
-    floats = q.floats
-    is_product = q.nodes[0].op_type == "MatMul"
+def _broadcasts(candidate: Candidate) -> Iterator[Edit]:
+    floats = candidate.floats
+    is_product = candidate.nodes[0].op_type == "MatMul"
     if is_product and any(x.ndim < 2 for x in floats.values()):
         return
     kept = 2 if is_product else 0  # A product's last two axes are not broadcast.
@@ -102,8 +104,8 @@ def _broadcasts(q: Question) -> Iterator[Edit]:
     with suppress(ValueError):
         common = np.broadcast_shapes(*leading.values())
         full = {name: np.broadcast_to(x, common + x.shape[x.ndim - kept :]) for name, x in floats.items()}
-        if len(set(leading.values())) > 1 and (candidate := shapes.with_values(q, full)).check:
-            yield Edit(Condition(Kind.BROADCAST), partial(list, [candidate]))
+        if len(set(leading.values())) > 1 and (expanded := shapes.with_values(candidate, full)).check:
+            yield Edit(Condition(Kind.BROADCAST), partial(list, [expanded]))
 
 
 def _is_singular(x: Array) -> bool:
@@ -111,16 +113,16 @@ def _is_singular(x: Array) -> bool:
     return bool(is_square and (np.linalg.matrix_rank(x) < x.shape[-1]).any())
 
 
-def _replaced(q: Question, masks: dict[str, Array]) -> Iterator[Question]:
+def _replaced(candidate: Candidate, masks: dict[str, Array]) -> Iterator[Candidate]:
     """Equal values stay equal, so that a tie among them is not undone as well."""
-    old = np.unique(np.concatenate([_wide(q)[name][mask] for name, mask in masks.items()]))
+    old = np.unique(np.concatenate([_wide(candidate)[name][mask] for name, mask in masks.items()]))
     new = np.sort(shapes.ordinary(old.shape))
     for offset in (0, 1):  # Some operators need values below 1, and some above.
         values = {}
         for name, mask in masks.items():
-            values[name] = x = _wide(q)[name]
+            values[name] = x = _wide(candidate)[name]
             x[mask] = new[np.searchsorted(old, x[mask])] + offset
-        yield shapes.with_values(q, values)
+        yield shapes.with_values(candidate, values)
 
 
 def _ties(floats: dict[str, Array]) -> dict[str, Array]:
@@ -132,12 +134,12 @@ def _ties(floats: dict[str, Array]) -> dict[str, Array]:
     return {name: part.reshape(x.shape) for (name, x), part in zip(floats.items(), parts, strict=False)}
 
 
-def _untied(q: Question) -> Iterator[Question]:
-    floats = _wide(q)
+def _untied(candidate: Candidate) -> Iterator[Candidate]:
+    floats = _wide(candidate)
     masks, shares = _ties(floats), shapes.ordinary((sum(x.size for x in floats.values()),))
     parts = np.split(shares, np.cumsum([x.size for x in floats.values()]))
     yield shapes.with_values(
-        q,
+        candidate,
         {
             name: np.where(masks[name], x * (1 - part.reshape(x.shape) / 4), x)
             for (name, x), part in zip(floats.items(), parts, strict=False)
@@ -145,16 +147,17 @@ def _untied(q: Question) -> Iterator[Question]:
     )
 
 
-def _bent(q: Question) -> Iterator[Question]:
+def _bent(candidate: Candidate) -> Iterator[Candidate]:
     """Each value a little smaller, in a way that keeps their order and their ties."""
     with np.errstate(invalid="ignore"):
-        bent = {name: x * (1 - np.tanh(np.abs(x)) / LARGE) for name, x in _wide(q).items()}
-    yield shapes.with_values(q, bent)
+        bent = {name: x * (1 - np.tanh(np.abs(x)) / LARGE) for name, x in _wide(candidate).items()}
+    yield shapes.with_values(candidate, bent)
 
 
-def _shaken(q: Question) -> Iterator[Question]:
+def _shaken(candidate: Candidate) -> Iterator[Candidate]:
     """Each value moved by a few per cent, and a zero by as much."""
     moved = {
-        name: x + np.where(x == 0, 1, x) * shapes.ordinary(x.shape) / LARGE for name, x in _wide(q).items()
+        name: x + np.where(x == 0, 1, x) * shapes.ordinary(x.shape) / LARGE
+        for name, x in _wide(candidate).items()
     }
-    yield shapes.with_values(q, moved)
+    yield shapes.with_values(candidate, moved)

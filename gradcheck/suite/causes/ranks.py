@@ -1,4 +1,4 @@
-"""Questions with one axis fewer or one more, and with the settings that go with that."""
+"""Candidates with one axis fewer or one more, and with the settings that go with that."""
 
 from collections.abc import Iterator
 
@@ -6,20 +6,20 @@ import numpy as np
 
 from gradcheck.catalog.values import Array
 from gradcheck.suite.causes import shapes
-from gradcheck.suite.causes.question import Question, edited
+from gradcheck.suite.causes.candidate import Candidate, edited
 
 _PER_AXIS = ("scales", "sizes", "repeats", "shape")
 _PER_SPATIAL_AXIS = {"strides": 1, "dilations": 1, "kernel_shape": 1, "output_padding": 0, "pads": 0}
 """Each with its entry for an axis of length 1."""
 
 
-def rank_of(q: Question) -> int:
-    return max((q.values[name].ndim for name, _ in shapes.axes_of(q)), default=0)
+def rank_of(candidate: Candidate) -> int:
+    return max((candidate.values[name].ndim for name, _ in shapes.axes_of(candidate)), default=0)
 
 
-def lower(q: Question) -> Iterator[tuple[Question, Question]]:
-    """For each axis: the question with that axis at length 1, and the same numbers without the axis."""
-    rank, data = rank_of(q), {name: q.values[name] for name, _ in shapes.axes_of(q)}
+def lower(candidate: Candidate) -> Iterator[tuple[Candidate, Candidate]]:
+    """For each axis: the candidate with that axis at length 1, and the same numbers without the axis."""
+    rank, data = rank_of(candidate), {name: candidate.values[name] for name, _ in shapes.axes_of(candidate)}
     for axis in range(-1, -rank - 1, -1) if rank > 1 else ():
         widest = [name for name, x in data.items() if x.ndim == rank]
         aligned = [name for name, x in data.items() if x.ndim >= -axis]
@@ -27,34 +27,38 @@ def lower(q: Question) -> Iterator[tuple[Question, Question]]:
             if all(data[name].shape[axis] for name in names):
                 cut = {name: np.take(data[name], [0], axis) for name in names}
                 squeezed = {name: x.squeeze(axis) for name, x in cut.items()}
-                if without := _refitted(shapes.with_values(q, squeezed), rank, rank + axis, -1):
-                    yield shapes.with_values(q, cut), without
+                if without := _refitted(shapes.with_values(candidate, squeezed), rank, rank + axis, -1):
+                    yield shapes.with_values(candidate, cut), without
 
 
-def higher(q: Question) -> Iterator[Question]:
+def higher(candidate: Candidate) -> Iterator[Candidate]:
     """The same numbers with a further axis of length 1, in front or behind."""
-    rank = rank_of(q)
+    rank = rank_of(candidate)
     for axis in (0, rank) if rank else ():
-        widest = {name: q.values[name] for name, _ in shapes.axes_of(q) if q.values[name].ndim == rank}
+        widest = {
+            name: candidate.values[name]
+            for name, _ in shapes.axes_of(candidate)
+            if candidate.values[name].ndim == rank
+        }
         wider = {name: np.expand_dims(x, axis) for name, x in widest.items()}
-        if found := _refitted(shapes.with_values(q, wider), rank, axis, 1):
+        if found := _refitted(shapes.with_values(candidate, wider), rank, axis, 1):
             yield found
 
 
-def _refitted(q: Question, rank: int, axis: int, change: int) -> Question | None:
+def _refitted(candidate: Candidate, rank: int, axis: int, change: int) -> Candidate | None:
     """With its settings for an axis that has gone (-1) or come (1). None if one names the axis that went."""
     try:
-        copy, _ = edited(q)
+        copy, _ = edited(candidate)
         for attribute in (attribute for node in copy.model.graph.node for attribute in node.attribute):
             if attribute.name == "axis":
                 attribute.i = int(_renumbered(np.array(attribute.i), rank, axis, change))
             elif attribute.name in ("axes", "perm", *_PER_SPATIAL_AXIS):
                 value = np.array(attribute.ints)
                 attribute.ints[:] = _setting(attribute.name, value, rank, axis, change, first=2).tolist()
-        has_axes = "axes" in q.settings.values()
+        has_axes = "axes" in candidate.settings.values()
         settings = {
-            name: _setting(formal, q.values[name], rank, axis, change, first=0)
-            for name, formal in q.settings.items()
+            name: _setting(formal, candidate.values[name], rank, axis, change, first=0)
+            for name, formal in candidate.settings.items()
             if formal in ("axis", "axes") or not has_axes
         }
     except (IndexError, ValueError):

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from gradcheck.backends import Engine
-from gradcheck.catalog import STATIC, Case, Entry
+from gradcheck.catalog import STATIC, AnyCase, Case
 from gradcheck.catalog.case import pose_kind
 from gradcheck.catalog.training import TrainingCase
 from gradcheck.errors import InputError
 from gradcheck.numeric import is_float
 from gradcheck.result import Result
 from gradcheck.suite.causes import circumstances, data, graphs, operands, settings, shapes, sizes
+from gradcheck.suite.causes.candidate import Candidate, Edit
 from gradcheck.suite.causes.conditions import POSES, SIZES, VALUES, WIRINGS, Condition, Kind, Trigger, topics
-from gradcheck.suite.causes.question import Edit, Question
 from gradcheck.suite.causes.reducer import Effect, OutOfTime, Reducer
 from gradcheck.suite.causes.symptoms import Symptom, reason_of
 
@@ -27,17 +27,17 @@ MOST_REFITS = 24
 @dataclass(frozen=True)
 class Reduction:
     trigger: Trigger
-    question: Question
+    candidate: Candidate
     """The smallest that was found to fail in the same way."""
     result: Result
     tried: int
-    """How many questions the backend was asked."""
+    """How many candidates the backend ran."""
     finished: bool = True
     """False if the time ran out. Conditions may then be missing from the trigger."""
 
 
 def reduce_failure(
-    case: Entry,
+    case: AnyCase,
     dtype: str,
     pose: str,
     engine: Engine,
@@ -56,68 +56,70 @@ def reduce_failure(
     symptom = Symptom.of(result)
     if symptom is None:
         raise InputError(f"only a fail or an error can be reduced, and this is {result.status}")
-    question = _question(case, dtype, pose, seed, engine, result)
-    if not question.check:
+    candidate = _first_candidate(case, dtype, pose, seed, engine, result)
+    if not candidate.check:
         return None
-    reducer = Reducer(engine, question, result, time.monotonic() + seconds)
+    reducer = Reducer(engine, candidate, result, time.monotonic() + seconds)
     inquiry, finished = _Inquiry(reducer, symptom), False
     with suppress(OutOfTime):
         # At a kink the whole may be excused, and the failure be that of the blamed node alone.
-        if not (is_repeated := reducer.shrink([question])) and not result.blame:
+        if not (is_repeated := reducer.shrink([candidate])) and not result.blame:
             return None
         if pose_kind(pose) == "only" and isinstance(case, Case) and result.order == 1:
-            everything = replace(question, wrt=case.scored(STATIC, engine.mode != "lowered"))
+            everything = replace(candidate, wrt=case.scored(STATIC, engine.mode != "lowered"))
             inquiry.note(POSES["only"], reducer.attempt([everything]))
         if thorough or not any(map(inquiry.confirm_in_any_operator, known)):
             inquiry.emitted = graphs.isolate(reducer, result.blame)
-            if not is_repeated and reducer.question is question:
+            if not is_repeated and reducer.candidate is candidate:
                 return None
             if thorough or not any(map(inquiry.confirm, known)):
                 inquiry.explain()
         finished = True
         if thorough:
             inquiry.polish()
-    return Reduction(inquiry.trigger, reducer.question, reducer.result, reducer.tried, finished)
+    return Reduction(inquiry.trigger, reducer.candidate, reducer.result, reducer.tried, finished)
 
 
-def _question(case: Entry, dtype: str, pose: str, seed: int, engine: Engine, result: Result) -> Question:
+def _first_candidate(
+    case: AnyCase, dtype: str, pose: str, seed: int, engine: Engine, result: Result
+) -> Candidate:
     if isinstance(case, TrainingCase):
-        return Question.of_training(case, dtype, seed)
+        return Candidate.of_training(case, dtype, seed)
     assert isinstance(case, Case)
-    question = Question.of(case, dtype, pose, seed, native=engine.mode != "lowered")
+    candidate = Candidate.of(case, dtype, pose, seed, native=engine.mode != "lowered")
     is_rerun = bool(result.second_run) or result.condition == "other-inputs"
-    question = replace(question, redrawn=is_rerun, order=result.order if result.nested else 1)
-    return graphs.second_order(question) if question.check and result.order > question.order else question
+    candidate = replace(candidate, redrawn=is_rerun, order=result.order if result.nested else 1)
+    return graphs.second_order(candidate) if candidate.check and result.order > candidate.order else candidate
 
 
-def as_case(reduction: Reduction, engine: Engine) -> Question:
-    """The reduced question in a form that a case file can hold, which always asks for some gradient."""
-    question = reduction.question
-    if question.wrt:
-        return question
-    for name in (name for name, value in question.inputs.items() if is_float(value.dtype)):
+def as_case(reduction: Reduction, engine: Engine) -> Candidate:
+    """The reduced candidate in a form that a case file can hold, which always asks for some gradient."""
+    reduced = reduction.candidate
+    if reduced.wrt:
+        return reduced
+    for name in (name for name, value in reduced.inputs.items() if is_float(value.dtype)):
         with suppress(InputError):
-            candidate = replace(question, wrt=(name,))
+            candidate = replace(reduced, wrt=(name,))
             if candidate.check and Symptom.of(candidate.ask(engine)) == Symptom.of(reduction.result):
                 return candidate
-    return graphs.with_bystander(question)
+    return graphs.with_bystander(reduced)
 
 
-def _edits(question: Question) -> Iterator[Edit]:
-    """Everything that is special about a question, from how it is posed to its values."""
+def _edits(candidate: Candidate) -> Iterator[Edit]:
+    """Everything that is special about a candidate, from how it is posed to its values."""
     for module in (circumstances, graphs, settings, operands, data):
-        yield from module.edits(question)
+        yield from module.edits(candidate)
 
 
-def _probes(question: Question) -> Iterator[Edit]:
+def _probes(candidate: Candidate) -> Iterator[Edit]:
     """The same for what is no simpler once it is gone, such as an absent input."""
-    yield from circumstances.probes(question)
-    yield from data.probes(question)
-    yield from operands.probes(question)
+    yield from circumstances.probes(candidate)
+    yield from data.probes(candidate)
+    yield from operands.probes(candidate)
 
 
 class _Inquiry:
-    """Each condition is tested both ways: the question that fails has it, and one without it passes."""
+    """Each condition is tested both ways: the candidate that fails has it, and one without it passes."""
 
     def __init__(self, reducer: Reducer, symptom: Symptom) -> None:
         self._reducer, self._asked = reducer, symptom.asked
@@ -131,7 +133,7 @@ class _Inquiry:
         if any(condition.kind is Kind.SECOND_RUN for condition in self._asked):
             # Which poses have a second run is the suite's choice.
             needed = [condition for condition in needed if condition not in POSES.values()]
-        operators = graphs.operators(self._reducer.question) if self._operators is None else self._operators
+        operators = graphs.operators(self._reducer.candidate) if self._operators is None else self._operators
         reason = reason_of(self._reducer.result)
         return Trigger(operators, (*needed, *self._asked), reason, self.emitted, tuple(self._with("unknown")))
 
@@ -144,12 +146,12 @@ class _Inquiry:
 
     def confirm(self, known: Trigger) -> bool:
         """Whether this failure needs each condition of a trigger. One without operators may be any's."""
-        question, before = self._reducer.question, dict(self._effects)
-        if known.operators and known.operators != graphs.operators(question):
+        candidate, before = self._reducer.candidate, dict(self._effects)
+        if known.operators and known.operators != graphs.operators(candidate):
             return False
-        available = {edit.condition.topic: edit for edit in chain(_edits(question), _probes(question))}
+        available = {edit.condition.topic: edit for edit in chain(_edits(candidate), _probes(candidate))}
         for size in (condition for condition in known.conditions if condition.kind in SIZES):
-            available[size.topic] = Edit(size, lambda size=size: sizes.below(question, size))  # type: ignore[misc]
+            available[size.topic] = Edit(size, lambda size=size: sizes.below(candidate, size))  # type: ignore[misc]
         wanted = known.needs - self.trigger.needs
         if wanted <= available.keys():
             for edit in (edit for topic, edit in available.items() if topic in wanted):
@@ -173,42 +175,42 @@ class _Inquiry:
         """Conditions are measured before the shapes shrink: at the least size, everything looks necessary."""
         reducer = self._reducer
         reducer.attempt(
-            shapes.capped(reducer.question, sizes.SMALL_AXIS)
+            shapes.capped(reducer.candidate, sizes.SMALL_AXIS)
         )  # so that all that follows is quick
-        reducer.shrink(settings.rewrites(reducer.question))
+        reducer.shrink(settings.rewrites(reducer.candidate))
         self._narrow()
         for condition, effect in self._simplify().items():
             self.note(condition, effect)
-        question, self._operators = reducer.question, graphs.operators(reducer.question)
+        candidate, self._operators = reducer.candidate, graphs.operators(reducer.candidate)
         untested = topics(self._with("unknown"))
         self._probe(
-            edit for edit in settings.choices(question, at_default=False) if edit.condition.topic in untested
+            edit for edit in settings.choices(candidate, at_default=False) if edit.condition.topic in untested
         )
-        self._probe(_probes(question))
-        self._probe(() if self._needs_values else settings.choices(question, at_default=True))
+        self._probe(_probes(candidate))
+        self._probe(() if self._needs_values else settings.choices(candidate, at_default=True))
         self._explain_rank(strictly=True)
-        if sizes.is_large(reducer.question):
+        if sizes.is_large(reducer.candidate):
             self._explain_size()
         for module in (operands, data):
             if self._is_unexplained:
-                self._probe(module.last_resorts(reducer.question))
+                self._probe(module.last_resorts(reducer.candidate))
         if self._is_unexplained:
             self._explain_rank(strictly=False)
         if self._is_unexplained:
             self._explain_size()
 
     def polish(self) -> None:
-        """Once the trigger is known, make the question short to write."""
+        """Once the trigger is known, make the candidate short to write."""
         reducer = self._reducer
         self._narrow()
         sizes.shrink(reducer, self._keeps)
-        small = reducer.question
+        small = reducer.candidate
         self._simplify()
-        if reducer.question is not small:  # An attribute that has gone may have held some sizes up.
+        if reducer.candidate is not small:  # An attribute that has gone may have held some sizes up.
             sizes.shrink(reducer, self._keeps)
         sizes.lower_rank(reducer, self._keeps)
-        special = _present(reducer.question)
-        reducer.shrink(short for short in data.rounded(reducer.question) if _present(short) == special)
+        special = _present(reducer.candidate)
+        reducer.shrink(short for short in data.rounded(reducer.candidate) if _present(short) == special)
 
     def _with(self, effect: Effect) -> list[Condition]:
         return [condition for condition, found in self._effects.items() if found == effect]
@@ -222,24 +224,24 @@ class _Inquiry:
         """Then nearly any change may cure it, by moving those values out of the way."""
         return any(condition.kind in VALUES for condition in self._with("cured"))
 
-    def _keeps(self, candidate: Question) -> bool:
+    def _keeps(self, candidate: Candidate) -> bool:
         """Whether it still has what the failure needs, so that a cure is due to what else has changed."""
-        needed = topics(self._with("cured")) & _present(self._reducer.question)
+        needed = topics(self._with("cured")) & _present(self._reducer.candidate)
         return not needed or (bool(candidate.check) and needed <= _present(candidate))
 
     def _simplify(self) -> dict[Condition, Effect]:
         """Take every edit that keeps the failure. Gives the effect of each that is left in the end."""
         reducer, taken = self._reducer, set[Condition]()
         while True:
-            start, effects = reducer.question, dict[Condition, Effect]()
-            while edit := _next_edit(reducer.question, effects, taken):
-                before = reducer.question, reducer.result
+            start, effects = reducer.candidate, dict[Condition, Effect]()
+            while edit := _next_edit(reducer.candidate, effects, taken):
+                before = reducer.candidate, reducer.result
                 effects[edit.condition] = reducer.attempt(_with_refits(edit))
-                if len(graphs.operators(reducer.question)) > len(graphs.operators(before[0])):
-                    reducer.question, reducer.result = before  # An upgrade has added some.
+                if len(graphs.operators(reducer.candidate)) > len(graphs.operators(before[0])):
+                    reducer.candidate, reducer.result = before  # An upgrade has added some.
                 if effects[edit.condition] == "fails":
                     taken.add(edit.condition)
-            if reducer.question is start:
+            if reducer.candidate is start:
                 return effects
 
     def _probe(self, edits: Iterable[Edit]) -> None:
@@ -262,30 +264,30 @@ class _Inquiry:
 
     def _narrow(self) -> None:
         """Ask for one gradient, and say which ones are at fault if some are not."""
-        question = self._reducer.question
-        if len(question.wrt) > 1:
+        candidate = self._reducer.candidate
+        if len(candidate.wrt) > 1:
             effects = {
-                x: self._reducer.attempt([replace(question, wrt=(x,))]) for x in reversed(question.wrt)
+                x: self._reducer.attempt([replace(candidate, wrt=(x,))]) for x in reversed(candidate.wrt)
             }
-            wrong = [question.formal_name(x) for x in question.wrt if effects[x] == "fails"]
+            wrong = [candidate.formal_name(x) for x in candidate.wrt if effects[x] == "fails"]
             if wrong and "cured" in effects.values():
                 self.note(Condition(Kind.GRADIENT_OF, value=" or ".join(wrong)), "cured")
 
 
-def _next_edit(question: Question, effects: dict[Condition, Effect], taken: set[Condition]) -> Edit | None:
+def _next_edit(candidate: Candidate, effects: dict[Condition, Effect], taken: set[Condition]) -> Edit | None:
     """Once one kind of value is needed, the later ones only go along with it."""
     has_values = any(condition.kind in VALUES and effect == "cured" for condition, effect in effects.items())
-    for edit in _edits(question):
+    for edit in _edits(candidate):
         if edit.condition not in (*effects, *taken) and not (has_values and edit.condition.kind in VALUES):
             return edit
     return None
 
 
-def _present(question: Question) -> set[tuple[Kind, str]]:
-    return topics(edit.condition for edit in chain(_edits(question), _probes(question)))
+def _present(candidate: Candidate) -> set[tuple[Kind, str]]:
+    return topics(edit.condition for edit in chain(_edits(candidate), _probes(candidate)))
 
 
-def _with_refits(edit: Edit) -> Iterator[Question]:
+def _with_refits(edit: Edit) -> Iterator[Candidate]:
     first = None
     for candidate in edit.candidates():
         first = first or candidate

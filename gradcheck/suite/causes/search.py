@@ -33,7 +33,7 @@ def with_triggers(
 ) -> Run:
     """The run with a trigger on each unexpected failure that there was time for, or before Ctrl-C."""
     places = {name: (task, pose) for task in tasks for pose, name in zip(task.poses, task.ids, strict=True)}
-    # Each question about a hang waits for the whole timeout.
+    # Each candidate that hangs waits for the whole timeout.
     patient = config.timeout < seconds * LARGEST_SHARE
     failures = [
         record
@@ -74,7 +74,7 @@ class _Search:
         self._by_symptom: dict[object, list[Trigger]] = defaultdict(list)
 
     def examine(self, record: Record, task: Task, pose: str) -> None:
-        result, case = record.result, task.entry
+        result, case = record.result, task.case
         symptom = Symptom.of(result)
         siblings = self._by_case[case.op, case.name, symptom]
         if inherited := next((it for it in siblings if _applies(it, task.dtype, pose)), None):

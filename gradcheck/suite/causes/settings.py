@@ -16,8 +16,8 @@ from gradcheck.catalog import bundled_cases
 from gradcheck.catalog.values import Array
 from gradcheck.protos import default_attributes, find_schema, plain_attribute, remove_attribute, used_names
 from gradcheck.suite.causes import shapes
+from gradcheck.suite.causes.candidate import Candidate, Edit, edited, without_outputs
 from gradcheck.suite.causes.conditions import Condition, Kind
-from gradcheck.suite.causes.question import Edit, Question, edited, without_outputs
 
 _PLAINLY_ONE = ("strides", "dilations", "group", "steps")
 _PLAINLY_ZERO = ("pads", "output_padding", "starts")
@@ -26,31 +26,31 @@ _PER_SPATIAL_AXIS = ("strides", "dilations", "kernel_shape")
 _SMALL_INTEGERS = (0, 1, -1)
 
 
-def edits(q: Question) -> Iterator[Edit]:
-    for index in q.subjects:
-        yield from _attributes(q, index)
-    yield from _integers(q)
+def edits(candidate: Candidate) -> Iterator[Edit]:
+    for index in candidate.subjects:
+        yield from _attributes(candidate, index)
+    yield from _integers(candidate)
 
 
-def rewrites(q: Question) -> Iterator[Question]:
+def rewrites(candidate: Candidate) -> Iterator[Candidate]:
     """The same function with its pads written out, so that both spellings of a fault meet."""
-    for index, node in q.subjects.items():
+    for index, node in candidate.subjects.items():
         given = {attribute.name: plain_attribute(attribute) for attribute in node.attribute}
         if given.get("auto_pad", "").startswith("SAME") and node.op_type != "ConvTranspose":
             geometry = {name: given[name] for name in ("auto_pad", *_PER_SPATIAL_AXIS) if name in given}
             with suppress(KeyError, IndexError, NotImplementedError):  # Its inputs are computed.
-                geometry.setdefault("kernel_shape", q.values[node.input[:2][-1]].shape[2:])
-                windows = sliding(q.values[node.input[0]], **geometry)
-                copy, changed = edited(q, index)
+                geometry.setdefault("kernel_shape", candidate.values[node.input[:2][-1]].shape[2:])
+                windows = sliding(candidate.values[node.input[0]], **geometry)
+                copy, changed = edited(candidate, index)
                 remove_attribute(changed, "auto_pad")
                 changed.attribute.append(helper.make_attribute("pads", windows.before + windows.after))
                 yield copy
 
 
-def choices(q: Question, *, at_default: bool) -> Iterator[Edit]:
+def choices(candidate: Candidate, *, at_default: bool) -> Iterator[Edit]:
     """Other values for each flag, axis or word: those that are at their default, or else the others."""
-    for index, node in q.subjects.items():
-        defaults = default_attributes(node.op_type, q.opset, node.domain)
+    for index, node in candidate.subjects.items():
+        defaults = default_attributes(node.op_type, candidate.opset, node.domain)
         given = {attribute.name: plain_attribute(attribute) for attribute in node.attribute}
         for name, value in {**defaults, **given}.items():
             if (
@@ -61,7 +61,7 @@ def choices(q: Question, *, at_default: bool) -> Iterator[Edit]:
                 known = _SMALL_INTEGERS if isinstance(value, int) else _words_for(node.op_type, name)
                 others = [other for other in known if other != value and (other != -1 or "axis" in name)]
                 condition = Condition(Kind.SETTING, name, spelled(value))
-                yield Edit(condition, partial(_with_attribute, q, index, name, others))
+                yield Edit(condition, partial(_with_attribute, candidate, index, name, others))
 
 
 @cache
@@ -71,10 +71,10 @@ def _words_for(op: str, attribute: str) -> list[str]:
     return list(dict.fromkeys(re.findall(rf'\b{attribute} = "(\w+)"', graphs)))
 
 
-def _attributes(q: Question, index: int) -> Iterator[Edit]:
-    node = q.nodes[index]
-    schema = find_schema(node.op_type, q.opset, node.domain)
-    defaults = default_attributes(node.op_type, q.opset, node.domain)
+def _attributes(candidate: Candidate, index: int) -> Iterator[Edit]:
+    node = candidate.nodes[index]
+    schema = find_schema(node.op_type, candidate.opset, node.domain)
+    defaults = default_attributes(node.op_type, candidate.opset, node.domain)
     for attribute in node.attribute:
         name, value = attribute.name, plain_attribute(attribute)
         if attribute.type in (attribute.GRAPH, attribute.GRAPHS):
@@ -82,11 +82,11 @@ def _attributes(q: Question, index: int) -> Iterator[Edit]:
         if not (schema and name in schema.attributes and schema.attributes[name].required):
             is_default = value == defaults.get(name)
             condition = Condition(Kind.WRITTEN_OUT, name) if is_default else presence(name, value)
-            yield Edit(condition, partial(_with_attribute, q, index, name, [None]), refit=True)
+            yield Edit(condition, partial(_with_attribute, candidate, index, name, [None]), refit=True)
         if attribute.type in (attribute.INT, attribute.INTS):
-            for condition, others in _plainer(q, name, np.array(value, np.int64)):
+            for condition, others in _plainer(candidate, name, np.array(value, np.int64)):
                 values = [other.tolist() for other in others]
-                yield Edit(condition, partial(_with_attribute, q, index, name, values), refit=True)
+                yield Edit(condition, partial(_with_attribute, candidate, index, name, values), refit=True)
 
 
 def presence(name: str, value: Any) -> Condition:
@@ -100,29 +100,31 @@ def presence(name: str, value: Any) -> Condition:
     return Condition(Kind.SETTING, name, spelled(value))
 
 
-def _integers(q: Question) -> Iterator[Edit]:
-    for name, value in q.values.items():
+def _integers(candidate: Candidate) -> Iterator[Edit]:
+    for name, value in candidate.values.items():
         if value.dtype.kind != "i":
             continue
-        formal = q.formal_name(name)
-        found = list(_plainer(q, formal, value))
+        formal = candidate.formal_name(name)
+        found = list(_plainer(candidate, formal, value))
         if formal.lower().endswith(("indices", "ids")):
-            found += _distinct(q, name, formal)
+            found += _distinct(candidate, name, formal)
         if formal in _PLAINLY_ONE and np.abs(value).max(initial=0) > 1:
             found.append((Condition(Kind.ABOVE_ONE, formal), [np.sign(value)]))
         for condition, others in found:
             changes = [{name: other} for other in others]
             if condition == Condition(Kind.NEGATIVE, "steps"):
-                changes = [_forwards(q, name)]
-            yield Edit(condition, partial(map, partial(shapes.with_values, q), changes), refit=True)
-        if name not in q.constants:
-            fixed = replace(q, constants=q.constants | {name}, stored=q.stored - {name})
+                changes = [_forwards(candidate, name)]
+            yield Edit(condition, partial(map, partial(shapes.with_values, candidate), changes), refit=True)
+        if name not in candidate.constants:
+            fixed = replace(
+                candidate, constants=candidate.constants | {name}, stored=candidate.stored - {name}
+            )
             yield Edit(Condition(Kind.RUN_TIME, formal), partial(list, [fixed]))
 
 
-def _distinct(q: Question, name: str, formal: str) -> Iterator[tuple[Condition, list[Array]]]:
+def _distinct(candidate: Candidate, name: str, formal: str) -> Iterator[tuple[Condition, list[Array]]]:
     """If some indices name one place twice: others that do not."""
-    indices, node = q.values[name], next(node for node in q.nodes if name in used_names(node))
+    indices, node = candidate.values[name], next(node for node in candidate.nodes if name in used_names(node))
     counted = np.arange(indices.size).reshape(indices.shape)
     if node.op_type.endswith("Elements") and indices.ndim:
         axis = next((attribute.i for attribute in node.attribute if attribute.name == "axis"), 0)
@@ -138,21 +140,21 @@ def _distinct(q: Question, name: str, formal: str) -> Iterator[tuple[Condition, 
         yield Condition(Kind.REPEATED, formal), others
 
 
-def _forwards(q: Question, steps: str) -> dict[str, Array]:
+def _forwards(candidate: Candidate, steps: str) -> dict[str, Array]:
     """A Slice that runs from the second element to the last wherever it ran backwards."""
     ends = {"starts": 1, "ends": np.iinfo(np.int32).max}
-    backwards = q.values[steps] < 0
-    return {steps: np.abs(q.values[steps])} | {
-        name: np.where(backwards, ends[formal], q.values[name])
-        for name, formal in q.settings.items()
+    backwards = candidate.values[steps] < 0
+    return {steps: np.abs(candidate.values[steps])} | {
+        name: np.where(backwards, ends[formal], candidate.values[name])
+        for name, formal in candidate.settings.items()
         if formal in ends
     }
 
 
-def _plainer(q: Question, name: str, value: Array) -> Iterator[tuple[Condition, list[Array]]]:
+def _plainer(candidate: Candidate, name: str, value: Array) -> Iterator[tuple[Condition, list[Array]]]:
     """What is special about some whole numbers, each with values that lack just that."""
     if (value < 0).any():
-        yield Condition(Kind.NEGATIVE, name), _from_the_start(q, name, value)
+        yield Condition(Kind.NEGATIVE, name), _from_the_start(candidate, name, value)
         return
     if name == "pads" and value.ndim == 1 and value.size % 2 == 0:
         starts, ends = value.reshape(2, -1)
@@ -170,11 +172,11 @@ def _plainer(q: Question, name: str, value: Array) -> Iterator[tuple[Condition, 
             yield Condition(Kind.NOT_LEADING, name), [np.arange(value.size)]
 
 
-def _from_the_start(q: Question, name: str, value: Array) -> list[Array]:
+def _from_the_start(candidate: Candidate, name: str, value: Array) -> list[Array]:
     """Negative numbers as they would count from the start of the axes, or of an axis."""
-    lengths: Sequence[int] = sorted(set(shapes.axes_of(q).values()), reverse=True)
+    lengths: Sequence[int] = sorted(set(shapes.axes_of(candidate).values()), reverse=True)
     if name.startswith("ax") or name.endswith(("axis", "axes")):
-        lengths = [x.ndim + more for x in list(q.values.values())[:1] for more in (0, value.size)]
+        lengths = [x.ndim + more for x in list(candidate.values.values())[:1] for more in (0, value.size)]
     elif name == "pads":
         lengths = []
     shifted = [np.where(value < 0, value + length, value) for length in lengths]
@@ -189,9 +191,11 @@ def spelled(value: Any) -> str:
     return f"{value:g}" if isinstance(value, float) else str(value)
 
 
-def _with_attribute(q: Question, index: int, name: str, values: Sequence[Any]) -> Iterator[Question]:
+def _with_attribute(
+    candidate: Candidate, index: int, name: str, values: Sequence[Any]
+) -> Iterator[Candidate]:
     for value in values:
-        copy, node = edited(q, index)
+        copy, node = edited(candidate, index)
         remove_attribute(node, name)
         if value is not None:
             node.attribute.append(helper.make_attribute(name, value))

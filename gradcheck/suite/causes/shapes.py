@@ -1,4 +1,4 @@
-"""Questions with other shapes. Which of them are valid is left to the checker and the oracle."""
+"""Candidates with other shapes. Which of them are valid is left to the checker and the oracle."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -9,7 +9,7 @@ import onnx
 from gradcheck.catalog.values import Array
 from gradcheck.numeric import is_float
 from gradcheck.protos import all_graphs
-from gradcheck.suite.causes.question import Question, edited
+from gradcheck.suite.causes.candidate import Candidate, edited
 
 Axis = tuple[str, int]
 """A value's name, and one of its axes."""
@@ -21,27 +21,27 @@ _NUDGE = 1 / 64
 """Repeated floats differ by this share, which every float type holds, so that growing makes no ties."""
 
 
-def axes_of(question: Question) -> dict[Axis, int]:
+def axes_of(candidate: Candidate) -> dict[Axis, int]:
     """The length of each axis of the data, longest first."""
-    settings = question.settings
+    settings = candidate.settings
     found = {
         (name, axis): size
-        for name, value in question.values.items()
+        for name, value in candidate.values.items()
         if name not in settings
         for axis, size in enumerate(value.shape)
     }
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
-def linked_axes(question: Question) -> list[tuple[Axis, ...]]:
+def linked_axes(candidate: Candidate) -> list[tuple[Axis, ...]]:
     """Sets of axes that an operator may need to be equally long, the larger sets first."""
-    sizes, groups = axes_of(question), []
+    sizes, groups = axes_of(candidate), []
     for (name, axis), size in sizes.items():
         equal = [it for it in sizes if sizes[it] == size]
-        from_end = axis - question.values[name].ndim
+        from_end = axis - candidate.values[name].ndim
         groups += [
             tuple(equal),
-            tuple(it for it in equal if it[1] - question.values[it[0]].ndim == from_end),
+            tuple(it for it in equal if it[1] - candidate.values[it[0]].ndim == from_end),
             tuple(it for it in equal if it[1] == axis),
             *(((name, axis), it) for it in equal if it[0] > name),
             ((name, axis),),
@@ -49,13 +49,13 @@ def linked_axes(question: Question) -> list[tuple[Axis, ...]]:
     return sorted(dict.fromkeys(groups), key=lambda group: (-sizes[group[0]], -len(group)))
 
 
-def resized(question: Question, sizes: Mapping[Axis, int], *, tail: bool = False) -> Iterator[Question]:
+def resized(candidate: Candidate, sizes: Mapping[Axis, int], *, tail: bool = False) -> Iterator[Candidate]:
     """With some axes cut or repeated: as it is, then with indices and stated sizes made to fit."""
-    values, changes = dict(question.values), {}
+    values, changes = dict(candidate.values), {}
     for (name, axis), size in sizes.items():
         changes[values[name].shape[axis]] = size
         values[name] = _along(values[name], axis, size, tail)
-    plain = with_values(question, values)
+    plain = with_values(candidate, values)
     yield plain
     restated, _ = edited(plain)
     for attribute in (attribute for node in restated.model.graph.node for attribute in node.attribute):
@@ -72,34 +72,34 @@ def resized(question: Question, sizes: Mapping[Axis, int], *, tail: bool = False
         {
             name: np.vectorize(lambda n: changes.get(n, n))(it)
             for name, it in integers.items()
-            if name in question.settings
+            if name in candidate.settings
         },
     ):
         if changed := {name: it for name, it in fitted.items() if not np.array_equal(it, values[name])}:
             yield with_values(plain, changed)
 
 
-def capped(question: Question, most: int) -> Iterator[Question]:
+def capped(candidate: Candidate, most: int) -> Iterator[Candidate]:
     """With no axis longer than `most`."""
-    if sizes := {axis: most for axis, size in axes_of(question).items() if size > most}:
-        yield from resized(question, sizes)
+    if sizes := {axis: most for axis, size in axes_of(candidate).items() if size > most}:
+        yield from resized(candidate, sizes)
 
 
-def refitted(question: Question) -> Iterator[Question]:
-    """For a question that an edit has made invalid: with one set of axes as long as some other axis."""
-    sizes = axes_of(question)
-    for group in linked_axes(question):
+def refitted(candidate: Candidate) -> Iterator[Candidate]:
+    """For a candidate that an edit has made invalid: with one set of axes as long as some other axis."""
+    sizes = axes_of(candidate)
+    for group in linked_axes(candidate):
         own = sizes[group[0]]
         for size in sorted({1, *sizes.values()} - {own, 0}, reverse=True):
             if size <= _MOST_GROWTH * max(own, 1):
-                yield next(resized(question, dict.fromkeys(group, size)))
+                yield next(resized(candidate, dict.fromkeys(group, size)))
 
 
-def with_values(question: Question, values: Mapping[str, Array]) -> Question:
+def with_values(candidate: Candidate, values: Mapping[str, Array]) -> Candidate:
     """Values keep their types. Where a shape changes, subgraphs no longer declare their sizes."""
-    typed = {name: np.asarray(value).astype(question.values[name].dtype) for name, value in values.items()}
-    result, _ = edited(replace(question, values={**question.values, **typed}))
-    if any(value.shape != question.values[name].shape for name, value in typed.items()):
+    typed = {name: np.asarray(value).astype(candidate.values[name].dtype) for name, value in values.items()}
+    result, _ = edited(replace(candidate, values={**candidate.values, **typed}))
+    if any(value.shape != candidate.values[name].shape for name, value in typed.items()):
         for graph in all_graphs(result.model.graph):
             del graph.value_info[:]
             for info in (*graph.input, *graph.output):

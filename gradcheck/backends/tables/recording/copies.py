@@ -148,9 +148,9 @@ class Copier:
             return listing.imported(module.__name__, "", alias) + attributes
         name = str(getattr(value, "__name__", ""))
         packages = module_of(value).split(".")
-        for home in (".".join(packages[: depth + 1]) for depth in range(len(packages))):
-            if getattr(sys.modules.get(home), name, None) is value:
-                return listing.imported(home, name, name)
+        for package in (".".join(packages[: depth + 1]) for depth in range(len(packages))):
+            if getattr(sys.modules.get(package), name, None) is value:
+                return listing.imported(package, name, name)
         return ""
 
     def _function(self, function: FunctionType) -> Any:

@@ -23,7 +23,7 @@ _SUCCESSORS = {"Scatter": "ScatterElements", "Upsample": "Resize"}
 
 
 @dataclass(frozen=True)
-class Account:
+class OperatorSupport:
     """One operator's gradient. `text` is the formula and the choice at kinks, or why there is no gradient."""
 
     name: str
@@ -42,21 +42,23 @@ class Account:
         return f"{self.domain}.{self.name}" if self.domain else self.name
 
 
-def operator_accounts(opset: int | None = None) -> list[Account]:
+def operator_support(opset: int | None = None) -> list[OperatorSupport]:
     """Every operator of the default domain at an opset (by default the newest), then those of others."""
     opset = opset or onnx.defs.onnx_opset_version()
     schemas = onnx.defs.get_all_schemas_with_history()
-    accounts = []
+    operators = []
     for name in sorted({s.name for s in schemas if not s.domain and s.since_version <= opset}):
         found = find_rule(_SUCCESSORS.get(name, name), opset)
         text = f"Upgraded to {_SUCCESSORS[name]}. {found.text}" if name in _SUCCESSORS else found.text
-        accounts.append(Account(name, found.kind, text))
+        operators.append(OperatorSupport(name, found.kind, text))
     others = {
-        key: Account(key[1], "definition", it.text, key[0]) for key, it in DEFINITIONS.items() if key[0]
+        key: OperatorSupport(key[1], "definition", it.text, key[0])
+        for key, it in DEFINITIONS.items()
+        if key[0]
     }
     others |= {
-        (domain, name): Account(name, found.kind, found.text, domain)
+        (domain, name): OperatorSupport(name, found.kind, found.text, domain)
         for domain, name, found in own_operators()
         if domain != OWN_DOMAIN
     }
-    return accounts + [others[key] for key in sorted(others)]
+    return operators + [others[key] for key in sorted(others)]

@@ -1,4 +1,4 @@
-"""What a backend is asked, as a value that can be edited and asked again."""
+"""A failing case as the reducer holds it: a value that can be edited and run again."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,9 @@ from gradcheck.catalog.values import Array
 from gradcheck.check import Expected, ModelSubject, Problem, examine
 from gradcheck.check.answers import REFUSALS, open_shape, weigh_outputs
 from gradcheck.check.evidence import Evidence
+from gradcheck.check.graph_test import GraphTest
 from gradcheck.check.leaves import leaves
 from gradcheck.check.training import TrainingCheck
-from gradcheck.check.trial import Trial
 from gradcheck.check.verdict import decide
 from gradcheck.numeric import is_float, signed_uniform
 from gradcheck.protos import (
@@ -46,7 +46,7 @@ STAND_IN = "any operator"
 
 
 @dataclass(frozen=True, eq=False)
-class Question:
+class Candidate:
     """A model in one pose, at given values. Without `wrt` it asks only for the outputs."""
 
     origin: Case
@@ -72,23 +72,23 @@ class Question:
     """The inputs whose gradients an engine need not have."""
 
     @classmethod
-    def of(cls, case: Case, dtype: str, pose: str, seed: int, *, native: bool) -> "Question":
-        instance = instantiate(case, dtype, seed)
+    def of(cls, case: Case, dtype: str, pose: str, seed: int, *, native: bool) -> "Candidate":
+        drawn = instantiate(case, dtype, seed)
         return cls(
             case,
             dtype,
             seed,
-            instance.model,
+            drawn.model,
             {},
             (),
             symbolic=pose == "symbolic",
             hidden={name: tensor.symbolic for name, tensor in case.inputs.items()},
             stored=frozenset(case.weights if pose == "weights" else ()),
             optional=frozenset(case.optional(pose)),
-        ).about(instance.model, instance.inputs, case.scored(pose, native))
+        ).about(drawn.model, drawn.inputs, case.scored(pose, native))
 
     @classmethod
-    def of_training(cls, case: TrainingCase, dtype: str, seed: int) -> "Question":
+    def of_training(cls, case: TrainingCase, dtype: str, seed: int) -> "Candidate":
         """The gradient of the loss in the first step."""
         problem = TrainingCheck(*case.instantiate(dtype, seed), seed).first_loss()
         origin = Case(case.op, case.name, {}, (), opset=case.opset)
@@ -96,7 +96,7 @@ class Question:
             problem.model, problem.inputs, tuple(problem.wrt)
         )
 
-    def about(self, model: onnx.ModelProto, feeds: Mapping[str, Array], wrt: tuple[str, ...]) -> "Question":
+    def about(self, model: onnx.ModelProto, feeds: Mapping[str, Array], wrt: tuple[str, ...]) -> "Candidate":
         """Another model, in this pose."""
         initial = {
             it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.name not in feeds
@@ -116,7 +116,7 @@ class Question:
             stored=self.stored | (initial.keys() & set(wrt)),
         ).tidied()
 
-    def tidied(self) -> "Question":
+    def tidied(self) -> "Candidate":
         """Without the values that nothing reads."""
         nodes = self.model.graph.node
         read = {name for node in nodes for name in used_names(node)}.union(output_names(self.model))
@@ -211,7 +211,7 @@ class Question:
 
     @cached_property
     def check(self) -> "CaseCheck | ForwardCheck | None":
-        """None unless ONNX's checker, its strict inference and the oracle all accept the question."""
+        """None unless ONNX's checker, its strict inference and the oracle all accept the candidate."""
         sizes: dict[str, int] = {}
         for name, value in self.inputs.items() if self.symbolic else ():
             labels = self._tensor(name).symbolic
@@ -275,23 +275,23 @@ class Question:
 
 @dataclass(frozen=True)
 class Edit:
-    """Something that holds for a question, and the same question without it."""
+    """Something that holds for a candidate, and the same candidate without it."""
 
     condition: Condition
-    candidates: Callable[[], Iterable[Question]]
+    candidates: Callable[[], Iterable[Candidate]]
     """The first valid one counts."""
     refit: bool = False
     """Whether shapes may have to change with it."""
 
 
-def edited(question: Question, index: int = -1) -> tuple[Question, onnx.NodeProto]:
+def edited(candidate: Candidate, index: int = -1) -> tuple[Candidate, onnx.NodeProto]:
     """A copy whose model may be changed in place, and one of its nodes."""
-    model = copy_of(question.model)
-    return replace(question, model=model), model.graph.node[index]
+    model = copy_of(candidate.model)
+    return replace(candidate, model=model), model.graph.node[index]
 
 
-def without_outputs(question: Question, names: set[str]) -> Question:
-    copy, _ = edited(question)
+def without_outputs(candidate: Candidate, names: set[str]) -> Candidate:
+    copy, _ = edited(candidate)
     discard(copy.model.graph.output, lambda output: output.name in names)
     return copy
 
@@ -300,9 +300,9 @@ class ForwardCheck:
     """A case's outputs alone, for a node that a backend gets wrong whatever is differentiated."""
 
     def __init__(self, case: Case, dtype: str, seed: int) -> None:
-        self.instance = it = instantiate(case, dtype, seed)
-        floats = [name for name, value in it.inputs.items() if is_float(value.dtype)]
-        self.problem = Problem(it.model, it.inputs, floats[:1], it.seed, may_be_empty=True)
+        self.drawn = drawn = instantiate(case, dtype, seed)
+        floats = [name for name, value in drawn.inputs.items() if is_float(value.dtype)]
+        self.problem = Problem(drawn.model, drawn.inputs, floats[:1], drawn.seed, may_be_empty=True)
 
     def examine(self, pose: str, engine: Engine) -> Result:
         model = self.model(pose)
@@ -315,11 +315,11 @@ class ForwardCheck:
         return decide((evidence.malformed and open_shape(self.problem)) or evidence)
 
     def model(self, pose: str) -> onnx.ModelProto:
-        return self.instance.posed(pose)
+        return self.drawn.posed(pose)
 
-    def trial(self, pose: str, order: int, mode: str) -> Trial:
+    def graph_test(self, pose: str, order: int, mode: str) -> GraphTest:
         problem, model = self.problem, self.model(pose)
         inputs = {name: problem.inputs[name] for name in required_inputs(model)}
         answers = Expected(problem.outputs, problem.output_allowed(), {}, {})
         precision = max(map(problem.output_precision, problem.of))
-        return Trial(GradientGraph(model, {}, {}), inputs, lambda: answers, precision)
+        return GraphTest(GradientGraph(model, {}, {}), inputs, lambda: answers, precision)

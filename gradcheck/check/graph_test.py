@@ -10,7 +10,7 @@ from gradcheck.protos import GradientGraph, required_inputs
 
 
 @dataclass(frozen=True)
-class Trial:
+class GraphTest:
     """A model whose outputs include gradients, its inputs, and what it should give."""
 
     graph: GradientGraph

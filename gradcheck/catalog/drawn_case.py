@@ -19,7 +19,9 @@ _GROWTH = 2
 
 
 @dataclass(frozen=True)
-class Instance:
+class DrawnCase:
+    """A case with its model built and its inputs drawn."""
+
     case: Case
     dtype: str
     seed: int
@@ -35,7 +37,7 @@ class Instance:
         return weights_pose(self.case, self.model, self.inputs) if pose == "weights" else self.model
 
 
-def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = True) -> Instance:
+def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = True) -> DrawnCase:
     """Build the case. Drawn inputs are drawn again while they lie within rounding of a kink."""
     seed = derive_seed(case_id(case, dtype), seed)
     with located(_where(case)):
@@ -55,30 +57,30 @@ def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = Tr
                 inputs | {name: realize(name, t, dtype, s) for name, t in drawn.items()} for s in seeds
             )
             inputs = clear_of_kinks(model, inputs, redraws)
-    return Instance(case, dtype, seed, model, inputs)
+    return DrawnCase(case, dtype, seed, model, inputs)
 
 
 def _where(case: Case) -> str:
     return f"{case.path}: case {case.name!r}" if case.path else f"{case.op}/{case.name}"
 
 
-def free_sizes(instance: Instance) -> list[int]:
+def free_sizes(drawn: DrawnCase) -> list[int]:
     """The lengths that the symbolic pose hides. Those of 0 and 1 are what their cases are about."""
-    tensors = instance.case.inputs
-    found = {x.shape[axis] for name, x in instance.inputs.items() for axis in _free_axes(tensors[name], x)}
+    tensors = drawn.case.inputs
+    found = {x.shape[axis] for name, x in drawn.inputs.items() for axis in _free_axes(tensors[name], x)}
     return sorted(found - {0, 1})
 
 
-def other_inputs(instance: Instance, grown: Collection[int] = ()) -> dict[str, Array]:
+def other_inputs(drawn: DrawnCase, grown: Collection[int] = ()) -> dict[str, Array]:
     """The inputs drawn anew, with the hidden axes of some lengths longer. Listed values repeat."""
-    seed, inputs = derive_seed(instance.seed, "other"), {}
-    for name, x in instance.inputs.items():
-        tensor = instance.case.inputs[name]
+    seed, inputs = derive_seed(drawn.seed, "other"), {}
+    for name, x in drawn.inputs.items():
+        tensor = drawn.case.inputs[name]
         for axis in _free_axes(tensor, x):
             if x.shape[axis] in grown:
                 x = np.take(x, np.arange(x.shape[axis] + _GROWTH), axis, mode="wrap")
         inputs[name] = (
-            realize(name, replace(tensor, shape=x.shape), instance.dtype, seed) if tensor.is_drawn else x
+            realize(name, replace(tensor, shape=x.shape), drawn.dtype, seed) if tensor.is_drawn else x
         )
     return inputs
 

@@ -30,7 +30,9 @@ def check_size(what: str, shape: tuple[int, ...]) -> None:
         raise InputError(f"{what} of shape {list(shape)} has more than {MOST_ELEMENTS:,} elements")
 
 
-class Blanks:
+class MissingInputs:
+    """The required inputs that were not given."""
+
     def __init__(
         self, model: onnx.ModelProto, given: Mapping[str, Value], dims: Mapping[str, int], seed: int
     ) -> None:

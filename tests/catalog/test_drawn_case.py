@@ -69,8 +69,8 @@ def test_literals_in_graph_text_have_their_value_in_every_dtype(read, dtype):
     (case,) = read(
         'graph = "k = Constant<value = $T[2] {0.5, -3}>()  y = Mul(x, k)"\ninputs.x.values = [2.0, 1.0]'
     )
-    instance = instantiate(case, dtype)
-    assert Evaluator(instance.model).run(instance.inputs)["y"].tolist() == [1, -3]
+    drawn = instantiate(case, dtype)
+    assert Evaluator(drawn.model).run(drawn.inputs)["y"].tolist() == [1, -3]
 
 
 def test_outputs_are_the_unread_values_with_inferred_types(read):
@@ -86,16 +86,16 @@ def test_poses_hide_sizes_or_store_weights(read):
     (case,) = read(
         'graph = "y = MatMul(x, w)"\ninputs = { x = { shape = [2, 3], symbolic = ["N", 3] }, w = [3, 4] }'
     )
-    instance = instantiate(case, "float32")
-    symbolic, weights = instance.posed("symbolic").graph, instance.posed("weights").graph
+    drawn = instantiate(case, "float32")
+    symbolic, weights = drawn.posed("symbolic").graph, drawn.posed("weights").graph
     assert [shape_of(value) for value in (*symbolic.input, *symbolic.output)] == [
         ["N", 3],
         ["w_0", "w_1"],
         ["N", "w_1"],
     ]
     assert [value.name for value in weights.input] == ["x"]
-    np.testing.assert_array_equal(onnx.numpy_helper.to_array(weights.initializer[0]), instance.inputs["w"])
-    assert shape_of(instance.model.graph.output[0]) == [2, 4]
+    np.testing.assert_array_equal(onnx.numpy_helper.to_array(weights.initializer[0]), drawn.inputs["w"])
+    assert shape_of(drawn.model.graph.output[0]) == [2, 4]
 
 
 def test_a_written_case_file_reads_back_the_same(read, tmp_path):
@@ -127,11 +127,11 @@ def test_a_node_of_a_real_model_is_saved_bit_for_bit(tmp_path, size, name, dtype
     )
 
     (case,) = read_cases(tmp_path)
-    instance = instantiate(case, *case.dtypes)
+    drawn = instantiate(case, *case.dtypes)
     assert (case.op, case.opset, case.wrt) == ("Mul", 19, (name, "w"))
-    assert {key: value.tobytes() for key, value in instance.inputs.items()} == {
+    assert {key: value.tobytes() for key, value in drawn.inputs.items()} == {
         name: x.tobytes(),
         "w": w.tobytes(),
     }
-    assert instance.model.graph.node[1].attribute[0].f == np.float32(1 / 3)
+    assert drawn.model.graph.node[1].attribute[0].f == np.float32(1 / 3)
     assert (tmp_path / "found.toml").stat().st_size < 2000
