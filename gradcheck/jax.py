@@ -15,11 +15,11 @@ import numpy as np
 
 from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
-from gradcheck.check.functions.drop_in import Call, Examine
+from gradcheck.check.functions.drop_in import DropInCall, Examine
 from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.jax_library import Jax
+from gradcheck.check.functions.jax_library import JaxLibrary
 from gradcheck.check.functions.subject import CheckOptions, FunctionSubject
-from gradcheck.check.subject import Mode
+from gradcheck.check.subject import AutodiffMode
 from gradcheck.errors import GradcheckError, InputError
 from gradcheck.numeric import Accepted
 from gradcheck.result import Result
@@ -29,7 +29,7 @@ __all__ = ["check_grads", "check_jvp", "check_vjp"]
 Tolerance = float | Mapping[Any, float] | None
 
 _PEERS = {name: inspect.unwrap(getattr(jax.test_util, name)) for name in __all__}
-_MODES: dict[str, Mode] = {"rev": "reverse", "fwd": "forward", "lin": "forward"}
+_MODES: dict[str, AutodiffMode] = {"rev": "reverse", "fwd": "forward", "lin": "forward"}
 
 
 def check_grads(
@@ -52,7 +52,7 @@ def check_grads(
         results = []
         for own in (("rev", "fwd"), ("lin",)):
             if chosen := [_MODES[name] for name in own if name in names]:
-                function = replace(flat, library=Jax(linearize=True)) if "lin" in own else flat
+                function = replace(flat, library=JaxLibrary(linearize=True)) if "lin" in own else flat
                 subject = FunctionSubject(
                     function, chosen, replace(options, derived=chosen, derives_outputs=True)
                 )
@@ -107,7 +107,7 @@ def check_vjp(
     )
 
 
-def _verdict(mode: Mode, flat: FlatFunction, options: CheckOptions) -> Result:
+def _verdict(mode: AutodiffMode, flat: FlatFunction, options: CheckOptions) -> Result:
     return examine(FunctionSubject(flat, [mode], options))
 
 
@@ -115,7 +115,7 @@ def _settle(name: str, arguments: dict[str, Any], verdict: Examine, **given: Any
     __tracebackhide__ = True
 
     def flat() -> FlatFunction:
-        return flat_function(arguments["f"], tuple(arguments["args"]), library=Jax(), **given)
+        return flat_function(arguments["f"], tuple(arguments["args"]), library=JaxLibrary(), **given)
 
     def written(function: FlatFunction) -> Accepted:
         dtypes = {function.library.to_array(y).dtype for y in function.watched[0].values()}
@@ -127,7 +127,7 @@ def _settle(name: str, arguments: dict[str, Any], verdict: Examine, **given: Any
         lines = filter(None, (result.message, arguments.get("err_msg")))
         raise GradcheckError(replace(result, message="\n".join(lines)))
 
-    Call(
+    DropInCall(
         f"jax.test_util.{name}", partial(_PEERS[name], **arguments), flat, verdict, written, None, failed
     ).settle()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pytest
 
-from gradcheck.stand_in import Outcome, replacing
+from gradcheck.stand_in import Confirmation, replacing
 
 # Without -v, so many tests are listed under each heading.
 _MOST_LISTED = 20
@@ -17,8 +17,8 @@ class Replacement:
     """The calls travel on the tests' reports, which xdist carries back from its workers."""
 
     def __init__(self, config: pytest.Config) -> None:
-        self._pending: list[tuple[Outcome, str]] = []
-        self._calls: list[tuple[str, Outcome, str]] = []
+        self._pending: list[tuple[Confirmation, str]] = []
+        self._calls: list[tuple[str, Confirmation, str]] = []
         stack = ExitStack()
         stack.enter_context(replacing(lambda outcome, why: self._pending.append((outcome, why))))
         config.add_cleanup(stack.close)

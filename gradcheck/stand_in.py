@@ -13,8 +13,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any, Literal
 
-Outcome = Literal["confirmed", "mostly unjudged", "found wrong", "left to the old checker"]
-Listener = Callable[[Outcome, str], None]
+Confirmation = Literal["confirmed", "mostly unjudged", "found wrong", "left to the old checker"]
+Listener = Callable[[Confirmation, str], None]
 
 # Where each framework defines its checkers, with the module of our drop-ins and their names.
 _CHECKERS = {

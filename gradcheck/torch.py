@@ -17,10 +17,10 @@ from torch.autograd.gradcheck import GradcheckError
 
 from gradcheck.check.examination import examine
 from gradcheck.check.functions.arguments import flat_function
-from gradcheck.check.functions.drop_in import Call, Examine
+from gradcheck.check.functions.drop_in import DropInCall, Examine
 from gradcheck.check.functions.flat import FlatFunction
 from gradcheck.check.functions.subject import CheckOptions, FunctionSubject
-from gradcheck.check.subject import Mode
+from gradcheck.check.subject import AutodiffMode
 from gradcheck.errors import InputError
 from gradcheck.numeric import Accepted, Effort
 from gradcheck.result import Condition, Result
@@ -143,7 +143,9 @@ def _settle(name: str, arguments: dict[str, Any], verdict: Examine) -> bool:
     peer = partial(_PEERS[name], **arguments)
     effort = Effort.LEAST if arguments["fast_mode"] else Effort.FRUGAL
     return bool(
-        Call(f"torch.autograd.{name}", peer, flat, of_its_inputs, written, True, failed, effort).settle()
+        DropInCall(
+            f"torch.autograd.{name}", peer, flat, of_its_inputs, written, True, failed, effort
+        ).settle()
     )
 
 
@@ -166,11 +168,11 @@ def _as_tuple(value: Any) -> tuple[Any, ...]:
     return tuple(value) if isinstance(value, tuple | list) else (value,)
 
 
-def _modes(**wanted: bool) -> list[Mode]:
+def _modes(**wanted: bool) -> list[AutodiffMode]:
     """The modes for two keywords, of which the first asks for reverse mode."""
     if not any(wanted.values()):
         raise InputError(f"at least one of {' and '.join(wanted)} must be true")
-    modes: tuple[Mode, Mode] = "reverse", "forward"
+    modes: tuple[AutodiffMode, AutodiffMode] = "reverse", "forward"
     return [mode for mode, is_wanted in zip(modes, wanted.values(), strict=True) if is_wanted]
 
 

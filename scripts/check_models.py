@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradcheck import CutGradientWarning, InputError, gradcheck
-from gradcheck.backends import Value, open_backend
+from gradcheck.backends import RuntimeValue, open_backend
 from gradcheck.check.leaves import leaves
 
 # The least faults that a pass promises to rule out: see docs/verdicts.md.
@@ -66,7 +66,7 @@ class Spoilt:
         return outputs, {name: _times(g, factor) for name, g in gradients.items()}
 
 
-def _times(value: Value, factor: float) -> Value:
+def _times(value: RuntimeValue, factor: float) -> RuntimeValue:
     if isinstance(value, list):
         return [_times(item, factor) for item in value]
     return np.asarray(value * factor, value.dtype)

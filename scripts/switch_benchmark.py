@@ -70,8 +70,8 @@ class Pairing:
         if torch := sys.modules.get("torch"):
             torch.manual_seed(0)
 
-    def paired(self, settle: Callable[[drop_in.Call], Any]) -> Callable[[drop_in.Call], Any]:
-        def both(call: drop_in.Call) -> Any:
+    def paired(self, settle: Callable[[drop_in.DropInCall], Any]) -> Callable[[drop_in.DropInCall], Any]:
+        def both(call: drop_in.DropInCall) -> Any:
             if drop_in.is_deferring.get():
                 return call.peer()
             self._calls += 1
@@ -116,7 +116,7 @@ def main() -> int:
     parser.add_argument("--calls", type=int, help="compare only so many calls of each test")
     options, for_pytest = parser.parse_known_args()
     pairing = Pairing(options.calls)
-    drop_in.Call.settle = pairing.paired(drop_in.Call.settle)
+    drop_in.DropInCall.settle = pairing.paired(drop_in.DropInCall.settle)
     sys.path.insert(0, ".")
     pytest.main(["--gradcheck-replace", *for_pytest], [pairing])
     return int(report(pairing.pairs) > 0)

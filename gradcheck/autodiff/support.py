@@ -7,9 +7,9 @@ import onnx
 from gradcheck.graph.definitions import DEFINITIONS
 from gradcheck.graph.editing import OWN_DOMAIN
 from gradcheck.rules import find_rule
-from gradcheck.rules.registry import Kind, own_operators
+from gradcheck.rules.registry import RuleKind, own_operators
 
-LABELS: dict[Kind, str] = {
+LABELS: dict[RuleKind, str] = {
     "rule": "rule",
     "body": "through its function body",
     "definition": "through its definition in standard operators",
@@ -27,7 +27,7 @@ class OperatorSupport:
     """One operator's gradient. `text` is the formula and the choice at kinks, or why there is no gradient."""
 
     name: str
-    kind: Kind
+    kind: RuleKind
     text: str
     domain: str = ""
 

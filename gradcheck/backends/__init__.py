@@ -12,9 +12,9 @@ from gradcheck.backends.loading import import_module
 
 if TYPE_CHECKING:
     from gradcheck.backends.engine import Engine, Session, open_backend
-    from gradcheck.backends.values import Value
+    from gradcheck.backends.values import RuntimeValue
 
-_HOMES = {"Engine": "engine", "Session": "engine", "open_backend": "engine", "Value": "values"}
+_HOMES = {"Engine": "engine", "Session": "engine", "open_backend": "engine", "RuntimeValue": "values"}
 
 __all__ = [
     "BUILTINS",
@@ -22,8 +22,8 @@ __all__ = [
     "Command",
     "Engine",
     "Mode",
+    "RuntimeValue",
     "Session",
-    "Value",
     "import_module",
     "open_backend",
 ]

@@ -11,14 +11,14 @@ import onnx
 import onnx.parser
 
 from gradcheck.backends.builtin import Mode, Scope
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
 from gradcheck.backends.loading import import_module, load, offers
-from gradcheck.backends.values import Value, Values, by_name, to_value
+from gradcheck.backends.values import RuntimeValue, RuntimeValues, by_name, to_value
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 from gradcheck.phrases import bounded
 from gradcheck.protos import copy_of, output_names
 
-Runner = Callable[[Sequence[Value]], Values]
+Runner = Callable[[Sequence[RuntimeValue]], RuntimeValues]
 """A prepared model: the required inputs in order, to outputs by name."""
 
 
@@ -37,16 +37,18 @@ class Driver(Protocol):
 
     def prepare(self, model: onnx.ModelProto) -> Runner: ...
 
-    def run(self, model: onnx.ModelProto, inputs: Values) -> Values:
+    def run(self, model: onnx.ModelProto, inputs: RuntimeValues) -> RuntimeValues:
         """`inputs` has the required ones, in order."""
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]: ...
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]: ...
 
-    def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]: ...
+    def jvp(
+        self, model: onnx.ModelProto, inputs: RuntimeValues, tangents: RuntimeValues
+    ) -> tuple[RuntimeValues, RuntimeValues]: ...
 
-    def excerpt(self, call: Call) -> Excerpt | None:
+    def excerpt(self, call: EngineCall) -> Excerpt | None:
         """`None` if the backend writes none. `UnsupportedError` says why it cannot for this call."""
 
     def close(self) -> None: ...
@@ -89,33 +91,35 @@ class LocalDriver:
         with _translated():
             prepared = self._backend.prepare(copy_of(model) if self._copy else model)
 
-        def run(inputs: Sequence[Value]) -> Values:
+        def run(inputs: Sequence[RuntimeValue]) -> RuntimeValues:
             arguments = [to_value(value, copy=self._copy) for value in inputs]
             with _translated():
                 return by_name(prepared.run(arguments), names, "outputs", copy=self._copy)
 
         return run
 
-    def run(self, model: onnx.ModelProto, inputs: Values) -> Values:
+    def run(self, model: onnx.ModelProto, inputs: RuntimeValues) -> RuntimeValues:
         return self.prepare(model)(list(inputs.values()))
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         names = output_names(model)
         inputs, cotangents = to_value(inputs, copy=self._copy), to_value(cotangents, copy=self._copy)
         with _translated():
             pair = self._backend.vjp(copy_of(model) if self._copy else model, inputs, cotangents, list(wrt))
             return self._read(pair, names, "vjp", "gradients", wrt)
 
-    def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]:
+    def jvp(
+        self, model: onnx.ModelProto, inputs: RuntimeValues, tangents: RuntimeValues
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         names = output_names(model)
         inputs, tangents = to_value(inputs, copy=self._copy), to_value(tangents, copy=self._copy)
         with _translated():
             pair = self._backend.jvp(copy_of(model) if self._copy else model, inputs, tangents)
             return self._read(pair, names, "jvp", "tangents", names)
 
-    def excerpt(self, call: Call, draft: Draft = lambda excerpt: None) -> Excerpt | None:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter = lambda excerpt: None) -> Excerpt | None:
         if not offers(self._backend, "excerpt"):
             return None
         with _translated():
@@ -131,7 +135,7 @@ class LocalDriver:
 
     def _read(
         self, pair: object, outputs: Sequence[str], method: str, what: str, names: Sequence[str]
-    ) -> tuple[Values, Values]:
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         if isinstance(pair, Mapping) or not isinstance(pair, tuple | list) or len(pair) != 2:
             raise TypeError(f"{method} must return (outputs, {what}), got {type(pair).__name__}")
         return (

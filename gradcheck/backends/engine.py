@@ -13,9 +13,9 @@ from onnx import numpy_helper
 from gradcheck.backends import gradient_node
 from gradcheck.backends.builtin import Command, Mode
 from gradcheck.backends.driver import Driver, LocalDriver, Runner
-from gradcheck.backends.excerpt import Call, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt
 from gradcheck.backends.loading import switch_off_telemetry
-from gradcheck.backends.values import Value, Values, to_value
+from gradcheck.backends.values import RuntimeValue, RuntimeValues, to_value
 from gradcheck.backends.weights import as_inputs, with_initializers
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.protos import GradientGraph, output_names, required_inputs
@@ -37,7 +37,7 @@ class Session:
         self._runner = driver.prepare(model)
         self._overriding: dict[frozenset[str], tuple[list[str], Runner]] = {}
 
-    def run(self, feeds: Mapping[str, Value]) -> Values:
+    def run(self, feeds: Mapping[str, RuntimeValue]) -> RuntimeValues:
         """The outputs by name. Feeds may override initializers."""
         overridden = frozenset(_overrides(self._model, self._required, feeds))
         names, runner = self._required, self._runner
@@ -73,7 +73,7 @@ class Engine(AbstractContextManager["Engine"]):
         self.prepares_gradients = mode == "lowered" or (mode == "native" and not driver.can_vjp)
         """Whether the gradients are outputs of a model that the backend prepares."""
 
-    def run(self, model: onnx.ModelProto, feeds: Mapping[str, Value]) -> Values:
+    def run(self, model: onnx.ModelProto, feeds: Mapping[str, RuntimeValue]) -> RuntimeValues:
         """The outputs by name. Feeds may override initializers."""
         self._require_prepare()
         return self._driver.run(*_bind(model, feeds))
@@ -85,13 +85,13 @@ class Engine(AbstractContextManager["Engine"]):
     def vjp(
         self,
         model: onnx.ModelProto,
-        inputs: Mapping[str, Value],
-        cotangents: Mapping[str, Value],
+        inputs: Mapping[str, RuntimeValue],
+        cotangents: Mapping[str, RuntimeValue],
         wrt: Sequence[str],
-    ) -> tuple[Values, Values]:
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         """The outputs and the gradients by name, as the backend gave them. One it did not give is absent."""
         model, feeds = _bind(model, inputs)
-        seeds: Values = to_value(cotangents, copy=False)
+        seeds: RuntimeValues = to_value(cotangents, copy=False)
         if not seeds or not wrt:
             raise InputError("a gradient needs at least one cotangent and one value to differentiate by")
         if self.mode == "forward":
@@ -103,8 +103,8 @@ class Engine(AbstractContextManager["Engine"]):
         return outputs, {x: value for x, value in gradients.items() if value is not None}
 
     def jvp(
-        self, model: onnx.ModelProto, inputs: Mapping[str, Value], tangents: Mapping[str, Value]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: Mapping[str, RuntimeValue], tangents: Mapping[str, RuntimeValue]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         """In forward mode: the outputs and their tangents by name. One that it did not give is absent."""
         if self.mode != "forward":
             raise InputError("jvp needs an engine that was opened in the mode 'forward'")
@@ -112,13 +112,15 @@ class Engine(AbstractContextManager["Engine"]):
         return outputs, {y: value for y, value in found.items() if value is not None}
 
     def prepare_vjp(
-        self, model: onnx.ModelProto, cotangents: Mapping[str, Value], wrt: Sequence[str]
-    ) -> Callable[[Mapping[str, Value], Mapping[str, Value]], tuple[Values, Values]]:
+        self, model: onnx.ModelProto, cotangents: Mapping[str, RuntimeValue], wrt: Sequence[str]
+    ) -> Callable[
+        [Mapping[str, RuntimeValue], Mapping[str, RuntimeValue]], tuple[RuntimeValues, RuntimeValues]
+    ]:
         """If `prepares_gradients`: `vjp` from one prepared model, for any values like these."""
         graph = self._gradient_graph(model, to_value(cotangents, copy=False), wrt)
         return partial(_run_vjp, self.prepare(graph.model).run, model, graph)
 
-    def excerpt(self, call: Call) -> Excerpt | None:
+    def excerpt(self, call: EngineCall) -> Excerpt | None:
         """The call in the engine's own API, if the backend writes that. See `Driver.excerpt`."""
         return self._driver.excerpt(call)
 
@@ -137,7 +139,9 @@ class Engine(AbstractContextManager["Engine"]):
     def __repr__(self) -> str:
         return f"<Engine {self.name} {self.version}, {self.mode}>"
 
-    def _gradient_graph(self, model: onnx.ModelProto, seeds: Values, wrt: Sequence[str]) -> GradientGraph:
+    def _gradient_graph(
+        self, model: onnx.ModelProto, seeds: RuntimeValues, wrt: Sequence[str]
+    ) -> GradientGraph:
         if self.mode == "lowered":
             from gradcheck.autodiff import gradient_graph
 
@@ -200,8 +204,12 @@ def open_backend(
 
 
 def _by_gradient_node(
-    driver: Driver, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-) -> Values:
+    driver: Driver,
+    model: onnx.ModelProto,
+    inputs: RuntimeValues,
+    cotangents: RuntimeValues,
+    wrt: Sequence[str],
+) -> RuntimeValues:
     graph = gradient_node.wrap(model, cotangents, wrt)
     names = required_inputs(graph.model)
     return _run_vjp(
@@ -210,18 +218,20 @@ def _by_gradient_node(
 
 
 def _run_vjp(
-    run: Callable[[Values], Values],
+    run: Callable[[RuntimeValues], RuntimeValues],
     model: onnx.ModelProto,
     graph: GradientGraph,
-    inputs: Mapping[str, Value],
-    cotangents: Mapping[str, Value],
-) -> tuple[Values, Values]:
+    inputs: Mapping[str, RuntimeValue],
+    cotangents: Mapping[str, RuntimeValue],
+) -> tuple[RuntimeValues, RuntimeValues]:
     results = run({**inputs, **{graph.cotangents[y]: it for y, it in cotangents.items()}})
     outputs = {y: results[y] for y in output_names(model) if y in results}
     return outputs, {x: results[it] for x, it in graph.gradients.items() if results.get(it) is not None}
 
 
-def _overrides(model: onnx.ModelProto, required: Sequence[str], feeds: Mapping[str, Value]) -> set[str]:
+def _overrides(
+    model: onnx.ModelProto, required: Sequence[str], feeds: Mapping[str, RuntimeValue]
+) -> set[str]:
     """The initializers among the feeds. Refuses feeds that do not fit the model."""
     if missing := [name for name in required if name not in feeds]:
         raise InputError(f"no value for the model's input {', '.join(map(repr, missing))}")
@@ -231,7 +241,7 @@ def _overrides(model: onnx.ModelProto, required: Sequence[str], feeds: Mapping[s
     return extra
 
 
-def _bind(model: onnx.ModelProto, feeds: Mapping[str, Value]) -> tuple[onnx.ModelProto, Values]:
+def _bind(model: onnx.ModelProto, feeds: Mapping[str, RuntimeValue]) -> tuple[onnx.ModelProto, RuntimeValues]:
     """The model with the fed initializers written in, and its required inputs in order."""
     required = required_inputs(model)
     if overridden := _overrides(model, required, feeds):

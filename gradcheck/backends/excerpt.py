@@ -10,12 +10,12 @@ from typing import Literal, NamedTuple
 
 import onnx
 
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 
 Role = Literal["output", "gradient", "tangent"]
 
 
-class Tensor(NamedTuple):
+class ResultTensor(NamedTuple):
     """One of a call's results. `item` is its place in a sequence."""
 
     role: Role
@@ -28,14 +28,14 @@ class Tensor(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class EngineCall:
     kind: Literal["run", "vjp", "jvp"]
     model: onnx.ModelProto
-    inputs: Values
-    seeds: Values = field(default_factory=dict)
+    inputs: RuntimeValues
+    seeds: RuntimeValues = field(default_factory=dict)
     """The cotangents or the tangents."""
     wrt: Sequence[str] = ()
-    wanted: Sequence[Tensor] = ()
+    wanted: Sequence[ResultTensor] = ()
     """The results that the script looks at."""
     is_about_dtypes: bool = False
     """Whether these must keep their types on the way to NumPy."""
@@ -59,7 +59,7 @@ class Excerpt:
     source: str
     """It starts with its imports and a blank line, and may use `np`."""
     model: onnx.ModelProto | None = None
-    inputs: Values = field(default_factory=dict)
+    inputs: RuntimeValues = field(default_factory=dict)
     """The model's. Without one, the large arrays that the lines read from `data`."""
     results: Sequence[str] = ()
     """Without a model: the name of each wanted tensor."""
@@ -67,5 +67,5 @@ class Excerpt:
     """As the backend's own onnx prints it, if that also reads it."""
 
 
-Draft = Callable[[Excerpt], None]
+ExcerptWriter = Callable[[Excerpt], None]
 """Keeps the lines so far, in case the next of them is the end of the process."""

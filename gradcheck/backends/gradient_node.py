@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.protos import (
     TRAINING_DOMAIN,
@@ -33,7 +33,9 @@ _WRAPPER_TOLERANCE = 4 * float(np.finfo(np.float32).eps)
 _DEFAULT_OPSET = 13
 
 
-def with_loss(model: onnx.ModelProto, cotangents: Values) -> tuple[onnx.ModelProto, dict[str, str], str]:
+def with_loss(
+    model: onnx.ModelProto, cotangents: RuntimeValues
+) -> tuple[onnx.ModelProto, dict[str, str], str]:
     """A copy that computes the scalar, the input that takes each cotangent, and the scalar's name."""
     if sequences := [name for name, value in cotangents.items() if not isinstance(value, np.ndarray)]:
         raise UnsupportedError(f"only tensors can be summed into a scalar loss, not {sequences[0]!r}")
@@ -64,7 +66,7 @@ def with_loss(model: onnx.ModelProto, cotangents: Values) -> tuple[onnx.ModelPro
     return wrapped, seeds, loss
 
 
-def wrap(model: onnx.ModelProto, cotangents: Values, wrt: Sequence[str]) -> GradientGraph:
+def wrap(model: onnx.ModelProto, cotangents: RuntimeValues, wrt: Sequence[str]) -> GradientGraph:
     """A copy of the model that also computes the gradients, with Gradient nodes."""
     types = _types(model, wrt)
     wrapped, seeds, loss = with_loss(model, cotangents)
@@ -92,11 +94,13 @@ class Wrapper:
     its inputs, the cotangents and the variables.
     """
 
-    def __init__(self, gradients: Callable[[onnx.ModelProto, Values, Values, list[str]], Values]) -> None:
+    def __init__(
+        self, gradients: Callable[[onnx.ModelProto, RuntimeValues, RuntimeValues, list[str]], RuntimeValues]
+    ) -> None:
         self._gradients = gradients
         self._sound: set[object] = set()
 
-    def prove(self, like: onnx.ModelProto, cotangents: Values) -> None:
+    def prove(self, like: onnx.ModelProto, cotangents: RuntimeValues) -> None:
         """Raise unless the bare wrapper gets the right gradient at these shapes and dtypes."""
         opset = opsets_of(like).get("")
         signature = opset, tuple((seed.dtype, seed.shape) for seed in cotangents.values())
@@ -105,7 +109,9 @@ class Wrapper:
             self._sound.add(signature)
 
 
-def _check_wrapper(gradients: Callable[..., Values], like: onnx.ModelProto, cotangents: Values) -> None:
+def _check_wrapper(
+    gradients: Callable[..., RuntimeValues], like: onnx.ModelProto, cotangents: RuntimeValues
+) -> None:
     seeds = {f"y{index}": value for index, value in enumerate(cotangents.values())}
     graph = helper.make_graph([], "wrapper", [declaration(name, value) for name, value in seeds.items()], [])
     opsets = [entry for entry in like.opset_import if not canonical_domain(entry.domain)]

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import onnx
 
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.errors import UnsupportedError
 from gradcheck.oracle import Evaluator
 
@@ -24,7 +24,9 @@ def evaluate(graph, feeds):
 EVALUATE_IMPORTS = "import onnxruntime\nfrom onnx.reference import ReferenceEvaluator\n"
 
 
-def run_on_precise(graph: onnx.ModelProto, feeds: Values, *, source: onnx.ModelProto | None = None) -> Values:
+def run_on_precise(
+    graph: onnx.ModelProto, feeds: RuntimeValues, *, source: onnx.ModelProto | None = None
+) -> RuntimeValues:
     """The outputs of an engine's graph by name, so that no runtime's gap or fault counts against the engine.
 
     The graph must first pass ONNX's checker, since a runtime would have to accept it. Shape inference
@@ -33,13 +35,15 @@ def run_on_precise(graph: onnx.ModelProto, feeds: Values, *, source: onnx.ModelP
     return prepare_on_precise(graph, source)(feeds)
 
 
-def prepare_on_precise(graph: onnx.ModelProto, source: onnx.ModelProto | None) -> Callable[[Values], Values]:
+def prepare_on_precise(
+    graph: onnx.ModelProto, source: onnx.ModelProto | None
+) -> Callable[[RuntimeValues], RuntimeValues]:
     """`run_on_precise` for many runs of one graph."""
     onnx.checker.check_model(graph, full_check=source is None or _infers(source))
     with _own_gaps():
         evaluator = Evaluator(graph, rounded=True)
 
-    def run(feeds: Values) -> Values:
+    def run(feeds: RuntimeValues) -> RuntimeValues:
         with _own_gaps():
             return evaluator.run(feeds)
 

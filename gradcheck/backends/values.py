@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-Value = Any
+RuntimeValue = Any
 """An array, a list of values for a sequence, a dict for a map, or None for an empty optional."""
-Values = dict[str, Value]
+RuntimeValues = dict[str, RuntimeValue]
 
 
-def to_value(value: Any, *, copy: bool = True) -> Value:
+def to_value(value: Any, *, copy: bool = True) -> RuntimeValue:
     """Turn anything tensor-like into C-ordered arrays of the same dtype and shape.
 
     With `copy`, the result shares no memory with `value`.
@@ -28,7 +28,7 @@ def to_value(value: Any, *, copy: bool = True) -> Value:
     return array.copy() if copy else array
 
 
-def by_name(results: Any, names: Sequence[str], what: str, *, copy: bool = True) -> Values:
+def by_name(results: Any, names: Sequence[str], what: str, *, copy: bool = True) -> RuntimeValues:
     """Read what a backend returned: a dict by name, a list or tuple in order, or a lone tensor."""
     if isinstance(results, Mapping):
         return {name: to_value(results[name], copy=copy) for name in names if name in results}

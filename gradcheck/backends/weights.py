@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import onnx
 from onnx import numpy_helper
 
-from gradcheck.backends.values import Value
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.protos import SMALL_TENSOR, copy_except, copy_of, free_initializers
 
 PROTOBUF_BYTES = 2**31
@@ -26,7 +26,7 @@ def weight_bytes(model: onnx.ModelProto) -> int:
     return sum(math.prod(t.dims) * sizes.get(t.data_type, 4) for t in model.graph.initializer)
 
 
-def with_initializers(model: onnx.ModelProto, values: Mapping[str, Value]) -> onnx.ModelProto:
+def with_initializers(model: onnx.ModelProto, values: Mapping[str, RuntimeValue]) -> onnx.ModelProto:
     """A copy in which the named initializers have other values."""
     model = copy_of(model)
     for tensor in model.graph.initializer:
@@ -35,7 +35,9 @@ def with_initializers(model: onnx.ModelProto, values: Mapping[str, Value]) -> on
     return model
 
 
-def as_inputs(model: onnx.ModelProto, names: Collection[str]) -> tuple[onnx.ModelProto, dict[str, Value]]:
+def as_inputs(
+    model: onnx.ModelProto, names: Collection[str]
+) -> tuple[onnx.ModelProto, dict[str, RuntimeValue]]:
     """A copy in which the named initializers are required inputs, and the values that they had."""
     model = copy_of(model)
     values = {t.name: numpy_helper.to_array(t).copy() for t in model.graph.initializer if t.name in names}

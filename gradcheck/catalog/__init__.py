@@ -1,6 +1,6 @@
 """The case format: reading it, writing it, and expanding cases over dtypes and poses."""
 
-from gradcheck.catalog.case import EDITION, FLOAT_TYPES, STATIC, AnyCase, Case, Tensor, case_id
+from gradcheck.catalog.case import EDITION, FLOAT_TYPES, STATIC, AnyCase, Case, TensorSpec, case_id
 from gradcheck.catalog.derived import derived_cases
 from gradcheck.catalog.drawn_case import instantiate
 from gradcheck.catalog.reader import bundled_cases, read_cases
@@ -15,7 +15,7 @@ __all__ = [
     "STATIC",
     "AnyCase",
     "Case",
-    "Tensor",
+    "TensorSpec",
     "bundled_cases",
     "case_from_model",
     "case_id",

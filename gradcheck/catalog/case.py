@@ -64,7 +64,7 @@ def pose_kind(pose: str) -> str:
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSpec:
     """How to get one input or constant: from `values`, from `file`, or else by drawing it."""
 
     shape: tuple[int, ...] | None = None
@@ -107,13 +107,13 @@ class Case:
 
     op: str
     name: str
-    inputs: Mapping[str, Tensor]
+    inputs: Mapping[str, TensorSpec]
     wrt: tuple[str, ...]
     graph: str | None = None
     """Nodes in ONNX text syntax. A case has either this or `model`."""
     model: str | Path | bytes | None = field(default=None, repr=False)
     """A whole model: as text, as the path of a file, or serialized."""
-    constants: Mapping[str, Tensor] = field(default_factory=dict)
+    constants: Mapping[str, TensorSpec] = field(default_factory=dict)
     outputs: tuple[str, ...] = ()
     opset: int = DEFAULT_OPSET
     dtypes: tuple[str, ...] = FLOAT_TYPES

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from gradcheck.catalog.case import DERIVED, SIZED, STATIC, Case, Tensor, Wiring
+from gradcheck.catalog.case import DERIVED, SIZED, STATIC, Case, TensorSpec, Wiring
 from gradcheck.catalog.sizes import bundled_sizes
 from gradcheck.catalog.sizes.table import Sizes
 from gradcheck.catalog.values import DOMAINS
@@ -92,7 +92,7 @@ def _shifted(case: Case, names: Sequence[str], offset: float) -> Case | None:
     return replace(case, inputs={**case.inputs, **{name: _plus(x, offset) for name, x in tensors.items()}})
 
 
-def _plus(tensor: Tensor, offset: float) -> Tensor:
+def _plus(tensor: TensorSpec, offset: float) -> TensorSpec:
     if not tensor.is_drawn:
         return replace(tensor, values=np.add(tensor.values, float(offset)).tolist())
     intervals = [tensor.range] if tensor.range else DOMAINS[tensor.domain or "any"]

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 
 from gradcheck.backends import import_module
-from gradcheck.catalog.case import STATIC, Case, Tensor, case_id
+from gradcheck.catalog.case import STATIC, Case, TensorSpec, case_id
 from gradcheck.catalog.models import build_model, symbolic_pose, weights_pose
 from gradcheck.catalog.values import Array, derive_seed, realize
 from gradcheck.validation import located
@@ -85,7 +85,7 @@ def other_inputs(drawn: DrawnCase, grown: Collection[int] = ()) -> dict[str, Arr
     return inputs
 
 
-def _free_axes(tensor: Tensor, x: Array) -> list[int]:
+def _free_axes(tensor: TensorSpec, x: Array) -> list[int]:
     if isinstance(tensor.symbolic, tuple):
         return [axis for axis, size in enumerate(tensor.symbolic) if isinstance(size, str)]
     return list(range(x.ndim)) if tensor.varies_in_shape else []

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 from gradcheck.catalog import schemas
-from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
+from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, TensorSpec
 from gradcheck.catalog.reading import parse_dtype, read_toml
 from gradcheck.catalog.tensors import fits, read_constant, read_input, side_file
 from gradcheck.catalog.variants import variants
@@ -225,8 +225,8 @@ def _outline(model: onnx.ModelProto) -> str:
 
 
 def _tensors(
-    entries: dict[str, Any], key: str, read: Callable[[object, Path], Tensor], folder: Path
-) -> dict[str, Tensor]:
+    entries: dict[str, Any], key: str, read: Callable[[object, Path], TensorSpec], folder: Path
+) -> dict[str, TensorSpec]:
     tensors = {}
     for name, entry in entries.items():
         with located(f"{key}.{name}"):

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES, Tensor
+from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES, TensorSpec
 from gradcheck.catalog.reading import parse_type
 from gradcheck.catalog.values import DOMAINS, float_info, numpy_type
 from gradcheck.errors import InputError
@@ -38,7 +38,7 @@ class _Input(_Constant, frozen=True):
     symbolic: list[Any] | bool | None = None
 
 
-def read_input(entry: object, folder: Path) -> Tensor:
+def read_input(entry: object, folder: Path) -> TensorSpec:
     """A bare list is a shape."""
     if not isinstance(entry, list | dict):
         raise InputError(f"expected a shape such as [2, 3], or {{ values = {entry!r} }}")
@@ -49,7 +49,7 @@ def read_input(entry: object, folder: Path) -> Tensor:
     return replace(tensor, frozen=table.frozen, beyond_spec=bool(tags), symbolic=symbolic)
 
 
-def read_constant(entry: object, folder: Path) -> Tensor:
+def read_constant(entry: object, folder: Path) -> TensorSpec:
     """A bare list or number is the values."""
     return _read(convert(entry if isinstance(entry, dict) else {"values": entry}, _Constant), folder)
 
@@ -64,7 +64,7 @@ def side_file(name: str, folder: Path) -> Path:
     return (folder / text).resolve()
 
 
-def fits(tensor: Tensor, dtype: str) -> bool:
+def fits(tensor: TensorSpec, dtype: str) -> bool:
     """Whether the numbers that the case spells out survive in `dtype`, neither overflowing nor vanishing."""
     if tensor.type is not None or tensor.file:
         return True
@@ -77,7 +77,7 @@ def fits(tensor: Tensor, dtype: str) -> bool:
     return all(smallest <= abs(x) <= largest for x in numbers if x and math.isfinite(x))
 
 
-def _read(table: _Constant, folder: Path) -> Tensor:
+def _read(table: _Constant, folder: Path) -> TensorSpec:
     sources = [key for key in ("values", "file", "domain", "range") if getattr(table, key) is not None]
     if len(sources) > 1:
         raise InputError(f"{sources[0]} and {sources[1]} cannot be combined")
@@ -87,7 +87,7 @@ def _read(table: _Constant, folder: Path) -> Tensor:
         shape, element = _literal(table.values, shape, element, typed=table.type is not None)
     elif shape is None and table.file is None:
         raise InputError("needs a shape, values or a file")
-    tensor = Tensor(
+    tensor = TensorSpec(
         shape=shape,
         type=element,
         domain=None if table.domain is None else choose(table.domain, DOMAINS, "domain"),
@@ -100,7 +100,7 @@ def _read(table: _Constant, folder: Path) -> Tensor:
     return tensor
 
 
-def _check_drawing(tensor: Tensor) -> None:
+def _check_drawing(tensor: TensorSpec) -> None:
     if (tensor.scale != 1 or tensor.domain) and not (tensor.is_drawn and tensor.is_float):
         raise InputError("domain and scale apply only to floats that are drawn")
     if tensor.is_drawn and tensor.type in INTEGER_TYPES:

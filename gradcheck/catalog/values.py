@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from gradcheck.catalog.case import Tensor
+from gradcheck.catalog.case import TensorSpec
 from gradcheck.catalog.feeds import read_arrays
 from gradcheck.errors import InputError
 
@@ -44,7 +44,7 @@ def derive_seed(*parts: object) -> int:
     return int.from_bytes(digest[:8]) >> 1
 
 
-def realize(name: str, tensor: Tensor, dtype: str, seed: int) -> Array:
+def realize(name: str, tensor: TensorSpec, dtype: str, seed: int) -> Array:
     """The tensor's values, rounded to its type."""
     if tensor.is_drawn:
         values = _draw(tensor, np.random.default_rng(derive_seed(seed, name)))
@@ -59,7 +59,7 @@ def realize(name: str, tensor: Tensor, dtype: str, seed: int) -> Array:
         return np.array(values).astype(numpy_type(tensor.type or dtype))
 
 
-def _draw(tensor: Tensor, rng: np.random.Generator) -> Array:
+def _draw(tensor: TensorSpec, rng: np.random.Generator) -> Array:
     shape = tensor.shape or ()
     count = math.prod(shape)
     if tensor.type == "bool":
@@ -86,7 +86,7 @@ def _spread(intervals: Intervals, count: int, rng: np.random.Generator) -> Array
     return rng.permutation(np.concatenate(parts))
 
 
-def _load(name: str, tensor: Tensor) -> Array:
+def _load(name: str, tensor: TensorSpec) -> Array:
     assert tensor.file is not None
     arrays = read_arrays(tensor.file)
     if name not in arrays and "" not in arrays:

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from gradcheck.backends.weights import as_inputs
-from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, Tensor
+from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, TensorSpec
 from gradcheck.catalog.values import Array
 from gradcheck.errors import InputError
 from gradcheck.graph.writing import check_room_beside, write_together
@@ -45,7 +45,7 @@ def case_from_model(
     if dtype is None:
         raise InputError("a case needs a float input")
     tensors = {
-        key: Tensor(value.shape, None if value.dtype.name == dtype else value.dtype.name, values=value)
+        key: TensorSpec(value.shape, None if value.dtype.name == dtype else value.dtype.name, values=value)
         for key, value in arrays.items()
     }
     return Case(
@@ -148,7 +148,7 @@ def _numbers(message: Any) -> list[Any]:
     return found
 
 
-def _tensor(tensor: Tensor, side: Path, sides: _SideFiles) -> Any:
+def _tensor(tensor: TensorSpec, side: Path, sides: _SideFiles) -> Any:
     fields: dict[str, Any] = {"shape": None if tensor.shape is None else list(tensor.shape)}
     if tensor.file:
         fields["file"] = _bring(tensor.file, side.parent, sides)

@@ -9,11 +9,11 @@ import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed, wrong_form
 from gradcheck.check.leaves import leaves, rebuild
-from gradcheck.check.problem import Problem, Values
+from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.check.subject import Answer, Arrays
 from gradcheck.errors import BackendError, UnsupportedError
 from gradcheck.numeric import Array, Discrepancy, Excuse, coarsest, compare_output
-from gradcheck.oracle import Dispute, Value
+from gradcheck.oracle import Dispute, RuntimeValue
 
 REFUSALS = (UnsupportedError, BackendError)
 """What an engine raises in place of an answer."""
@@ -31,7 +31,11 @@ _WEIGHED: WeakKeyDictionary[Problem, dict[Hashable, Evidence]] = WeakKeyDictiona
 
 
 def read_answer(
-    problem: Problem, outputs: Values, gradients: Values, wrt: Sequence[str], cotangents: Arrays | None = None
+    problem: Problem,
+    outputs: RuntimeValues,
+    gradients: RuntimeValues,
+    wrt: Sequence[str],
+    cotangents: Arrays | None = None,
 ) -> Answer:
     """What an engine gave, for the problem's own cotangents unless there are others."""
     cotangents = cotangents or problem.flat_cotangents
@@ -64,7 +68,7 @@ def weigh(problem: Problem, answer: Answer, wrt: Sequence[str]) -> Evidence:
     return weighed[key]
 
 
-def _bits(values: Mapping[str, Value]) -> Hashable:
+def _bits(values: Mapping[str, RuntimeValue]) -> Hashable:
     arrays = {name: np.asarray(tensor) for name, tensor in leaves(values).items()}
     return tuple((name, x.dtype, x.shape, x.tobytes()) for name, x in arrays.items())
 
@@ -85,7 +89,10 @@ def _weigh(problem: Problem, answer: Answer, wrt: Sequence[str]) -> Evidence:
 
 
 def weigh_outputs(
-    problem: Problem, outputs: Mapping[str, Value], wrt: Sequence[str] = (), settled: Collection[Dispute] = ()
+    problem: Problem,
+    outputs: Mapping[str, RuntimeValue],
+    wrt: Sequence[str] = (),
+    settled: Collection[Dispute] = (),
 ) -> Evidence:
     """Compare the outputs alone."""
     if malformed := malformed_output(problem, outputs):
@@ -157,7 +164,7 @@ def open_shape(problem: Problem) -> Evidence | None:
     return None
 
 
-def _follows_no_reading(problem: Problem, outputs: Mapping[str, Value]) -> bool:
+def _follows_no_reading(problem: Problem, outputs: Mapping[str, RuntimeValue]) -> bool:
     """Whether the outputs are wrong however the disputes are settled."""
     disputes, given = problem.trace.disputes, leaves({y: outputs[y] for y in problem.of})
     if len(disputes) > _MOST_DISPUTES or any(it.is_open for it in disputes):
@@ -187,7 +194,7 @@ def _structure(tensors: Mapping[str, Array]) -> str:
     return f"a sequence of {len(tensors)}" if any("#" in name for name in tensors) else "a tensor"
 
 
-def malformed_output(problem: Problem, outputs: Mapping[str, Value]) -> Malformed | None:
+def malformed_output(problem: Problem, outputs: Mapping[str, RuntimeValue]) -> Malformed | None:
     given, expected = leaves({name: outputs.get(name) for name in problem.of}), problem.function.outputs
     for name in sorted(given.keys() - expected.keys()):
         return Malformed("output", name, "shape", "none", "one")

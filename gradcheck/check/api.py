@@ -28,14 +28,14 @@ from gradcheck.check.inputs import complete_inputs, take_inputs
 from gradcheck.check.kernels import KernelCheck, against_kernels
 from gradcheck.check.model_subject import ModelSubject
 from gradcheck.check.pieces import label
-from gradcheck.check.problem import Problem, Values
+from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.check.verdict import decide
 from gradcheck.errors import GradcheckError, InputError, UnsupportedError
 from gradcheck.graph import ModelSource, opsets_of, required_inputs
 from gradcheck.graph.editing import without_maps
 from gradcheck.graph.files import holding_model
 from gradcheck.graph.opened import expanded
-from gradcheck.numeric import Accepted, is_float
+from gradcheck.numeric import Accepted, is_float_dtype
 from gradcheck.oracle.compiler import has_kernel
 from gradcheck.phrases import did_you_mean
 from gradcheck.progress import announce
@@ -171,7 +171,7 @@ def _check_model(
     return replace(result, message="\n".join(filter(None, lines)))
 
 
-def _posed(model: onnx.ModelProto, inputs: object) -> tuple[onnx.ModelProto, Values]:
+def _posed(model: onnx.ModelProto, inputs: object) -> tuple[onnx.ModelProto, RuntimeValues]:
     """The model that a backend is asked about, and the inputs that were given for it."""
     if TRAINING_DOMAIN in opsets_of(model):
         model = lower(model)
@@ -216,7 +216,7 @@ def _named(model: onnx.ModelProto, wrt: Any) -> list[str]:
         if not isinstance(name, str) or name not in values:
             hint = did_you_mean(name, values)
             raise InputError(f"`wrt` names {name!r}, which is not a value of the model.{hint}")
-        if (dtype := types[name]) is not None and not is_float(dtype):
+        if (dtype := types[name]) is not None and not is_float_dtype(dtype):
             raise InputError(f"`wrt` names {name!r}, which holds {dtype} and so has no gradient")
     return names
 

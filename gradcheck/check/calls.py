@@ -12,16 +12,16 @@ from gradcheck.check import pinning
 from gradcheck.check.answers import REFUSALS
 from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.pieces import exposing
-from gradcheck.check.problem import Problem, Values
+from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.errors import BackendTimeoutError, InputError, UnsupportedError
-from gradcheck.numeric import Array, is_float, signed_uniform
+from gradcheck.numeric import Array, is_float_dtype, signed_uniform
 from gradcheck.numeric.probes import nudged
-from gradcheck.oracle import Value, tensors_of
+from gradcheck.oracle import RuntimeValue, tensors_of
 from gradcheck.oracle.values import each
 from gradcheck.protos import required_inputs
 from gradcheck.result import SecondRun
 
-Pair = tuple[Values, Values]
+Pair = tuple[RuntimeValues, RuntimeValues]
 """Outputs, and gradients or tangents."""
 
 
@@ -30,11 +30,11 @@ class OtherPoint:
     """Valid inputs and cotangents that are not the problem's."""
 
     differs_in: SecondRun
-    inputs: Values
-    cotangents: Values
+    inputs: RuntimeValues
+    cotangents: RuntimeValues
 
 
-def other_point(problem: Problem, inputs: Values) -> OtherPoint | None:
+def other_point(problem: Problem, inputs: RuntimeValues) -> OtherPoint | None:
     """The point with these inputs, unless the oracle refuses them or they leave an output empty."""
     try:
         outputs = problem.evaluator.run(inputs, problem.of)
@@ -56,7 +56,7 @@ def point_nearby(problem: Problem) -> OtherPoint | None:
     rng = np.random.default_rng(problem.seed)
 
     def moved(values: Array) -> Array:
-        return nudged(values, rng) if is_float(values.dtype) else values
+        return nudged(values, rng) if is_float_dtype(values.dtype) else values
 
     inputs = {name: each(moved, value) for name, value in problem.inputs.items()}
     try:
@@ -85,15 +85,15 @@ class Calls:
         self._problem, self._engine, self._model, self._wrt = problem, engine, model, wrt
         posed, self.shown = pinning.showing_choices(problem, model)
         self._asked = exposing(posed, [*self.shown.values(), *pinning.deciding_values(problem)])
-        self._prepared: Callable[[Values, Values], Pair] | None = None
+        self._prepared: Callable[[RuntimeValues, RuntimeValues], Pair] | None = None
         self._has_answered = False
 
     @property
     def is_prepared(self) -> bool:
         return self._prepared is not None
 
-    def vjp(self, inputs: Values, cotangents: Values) -> Pair:
-        def call(feeds: Values) -> Pair:
+    def vjp(self, inputs: RuntimeValues, cotangents: RuntimeValues) -> Pair:
+        def call(feeds: RuntimeValues) -> Pair:
             if not self._engine.prepares_gradients:
                 return self._engine.vjp(self._asked, feeds, cotangents, self._wrt)
             if self._prepared is None:
@@ -104,7 +104,7 @@ class Calls:
         variables = {name: inputs.get(name, self._problem.variables[name]) for name in self._optional}
         return outputs, self._zeros_like(variables) | gradients
 
-    def jvp(self, tangents: Values) -> Pair:
+    def jvp(self, tangents: RuntimeValues) -> Pair:
         problem = self._problem
         outputs, moved = self._patiently(
             lambda feeds: self._engine.jvp(self._asked, feeds, tangents), problem.inputs
@@ -115,13 +115,13 @@ class Calls:
         excused = [name for name, event in problem.trace.outputs.items() if required.isdisjoint(event.paths)]
         return outputs, self._zeros_like({name: problem.cotangents[name] for name in excused}) | moved
 
-    def _zeros_like(self, values: Values) -> Values:
+    def _zeros_like(self, values: RuntimeValues) -> RuntimeValues:
         types = self._problem.types
         return {
             name: each(partial(np.zeros_like, dtype=types[name]), value) for name, value in values.items()
         }
 
-    def _patiently(self, call: Callable[[Values], Pair], inputs: Values) -> Pair:
+    def _patiently(self, call: Callable[[RuntimeValues], Pair], inputs: RuntimeValues) -> Pair:
         feeds = {name: inputs[name] for name in required_inputs(self._model)}
         try:
             found = call(feeds)
@@ -140,7 +140,7 @@ def ask(problem: Problem, engine: Engine, model: onnx.ModelProto, wrt: Sequence[
     return engine.vjp(model, feeds, problem.cotangents, wrt)
 
 
-def are_equal(one: Mapping[str, Value], other: Mapping[str, Value]) -> bool:
+def are_equal(one: Mapping[str, RuntimeValue], other: Mapping[str, RuntimeValue]) -> bool:
     """To the bit."""
     first, second = leaves(one), leaves(other)
     return first.keys() == second.keys() and all(
@@ -148,9 +148,9 @@ def are_equal(one: Mapping[str, Value], other: Mapping[str, Value]) -> bool:
     )
 
 
-def _sizes(values: Values) -> list[int]:
+def _sizes(values: RuntimeValues) -> list[int]:
     return [x.size for x in leaves(values).values()]
 
 
-def _shapes(values: Values) -> dict[str, tuple[int, ...]]:
+def _shapes(values: RuntimeValues) -> dict[str, tuple[int, ...]]:
     return {name: x.shape for name, x in leaves(values).items()}

@@ -13,7 +13,7 @@ import numpy as np
 
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.forward import Tangents
-from gradcheck.check.subject import Answer, Arrays, Mode, Subject, UnansweredError
+from gradcheck.check.subject import Answer, Arrays, AutodiffMode, Subject, UnansweredError
 from gradcheck.check.verdict import objects
 from gradcheck.numeric import Array, Precision, coarsest, tolerance
 from gradcheck.numeric.differences import FLOAT64_TARGET
@@ -29,7 +29,7 @@ _PARTS: tuple[Condition, ...] = ("huge", "partly-zero", "tiny")
 
 
 def tried(
-    subject: Subject, mode: Mode, first: Answer, done: Collection[Condition] = ()
+    subject: Subject, mode: AutodiffMode, first: Answer, done: Collection[Condition] = ()
 ) -> Iterator[Evidence]:
     """The evidence of each condition under which the subject gives another answer than it should."""
     inquiry = _Inquiry(subject, mode, first)
@@ -78,7 +78,7 @@ def _types(subject: Subject) -> set[Precision]:
 class _Inquiry:
     """A subject whose ordinary answer is right."""
 
-    def __init__(self, subject: Subject, mode: Mode, first: Answer) -> None:
+    def __init__(self, subject: Subject, mode: AutodiffMode, first: Answer) -> None:
         self.subject, self.mode, self.first = subject, mode, first
         self._answers: dict[Condition, Answer] = {}
 
@@ -231,9 +231,11 @@ def _largest(claims: Array) -> float:
 
 
 _AT_ONCE = (_Inquiry.again, _Inquiry.part, _Inquiry.broadcast)
-_BOTH: tuple[Mode, ...] = ("reverse", "forward")
+_BOTH: tuple[AutodiffMode, ...] = ("reverse", "forward")
 _REVERSE, _FORWARD = _BOTH[:1], _BOTH[1:]
-_CONDITIONS: Sequence[tuple[Condition, Sequence[Mode], Callable[[_Inquiry, Condition], Evidence | None]]] = (
+_CONDITIONS: Sequence[
+    tuple[Condition, Sequence[AutodiffMode], Callable[[_Inquiry, Condition], Evidence | None]]
+] = (
     ("integer-outputs", _BOTH, _Inquiry.other_outputs),
     ("together", _FORWARD, _Inquiry.together),
     ("small-outputs", _BOTH, _Inquiry.small_outputs),

@@ -7,7 +7,7 @@ from functools import partial
 from gradcheck.check import conditions
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.forward import Tangents
-from gradcheck.check.subject import Answer, Mode, Subject, UnansweredError
+from gradcheck.check.subject import Answer, AutodiffMode, Subject, UnansweredError
 from gradcheck.check.verdict import accuses, decide, objects, supports
 from gradcheck.result import Condition, Result
 
@@ -34,7 +34,7 @@ def _in_turn(subject: Subject, order: int) -> Iterator[tuple[Subject, Evidence]]
             yield inner, replace(evidence, order=evidence.order + 1, place=("second order", *evidence.place))
 
 
-def _examined(subject: Subject, mode: Mode, earlier: Examined | None) -> Examined:
+def _examined(subject: Subject, mode: AutodiffMode, earlier: Examined | None) -> Examined:
     """The evidence for the ordinary question, unless that is right and another condition shows a fault."""
     try:
         implied = _implied(subject, *earlier) if mode == "forward" and earlier else None
@@ -59,7 +59,7 @@ def _implied(subject: Subject, reverse: Answer | None, evidence: Evidence) -> tu
     return (reverse, found) if reverse and found and supports(found) else None
 
 
-def first_answer(subject: Subject, mode: Mode) -> tuple[Answer, Evidence]:
+def first_answer(subject: Subject, mode: AutodiffMode) -> tuple[Answer, Evidence]:
     """The answer for random cotangents, and the evidence on it."""
     return subject.first(
         Tangents(subject).answer if mode == "forward" else partial(subject.vjp, subject.cotangents)

@@ -12,7 +12,7 @@ import numpy as np
 from gradcheck.check.evidence import Evidence, Malformed
 from gradcheck.check.subject import Answer, Arrays, Subject
 from gradcheck.numeric import Array, State, signed_uniform, tolerance
-from gradcheck.numeric.groups import Group
+from gradcheck.numeric.groups import VariableGroup
 from gradcheck.numeric.precision import FLOAT32, FLOAT64
 from gradcheck.numeric.probes import Part, step_scales
 from gradcheck.numeric.projection import root_sum_square
@@ -42,7 +42,7 @@ class Tangents:
         rng = np.random.default_rng([subject.seed, 0, 2])
         self._weights = {name: self._draw(name, rng) for name in self._zeros}
         self._groups = {
-            _steps_of(name): Group({name: weights}, GROUPS)
+            _steps_of(name): VariableGroup({name: weights}, GROUPS)
             for name, weights in self._weights.items()
             if weights.size > MOST_SINGLE
         }
@@ -129,7 +129,7 @@ class Tangents:
             for name, weights in chosen.items()
         ]
         slope = {ALL_TANGENTS: np.array([weighed(moved, first.cotangents)])}
-        answer = Answer(first.cotangents, slope, outputs, groups={ALL_TANGENTS: Group(chosen, 1)})
+        answer = Answer(first.cotangents, slope, outputs, groups={ALL_TANGENTS: VariableGroup(chosen, 1)})
         return answer, np.concatenate([np.zeros(0), *parts])
 
     def as_transpose(self, reverse: Answer, evidence: Evidence) -> Evidence | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from gradcheck.check.problem import Expected, Values
+from gradcheck.check.problem import Expected, RuntimeValues
 from gradcheck.numeric import Precision
 from gradcheck.protos import GradientGraph, required_inputs
 
@@ -14,7 +14,7 @@ class GraphTest:
     """A model whose outputs include gradients, its inputs, and what it should give."""
 
     graph: GradientGraph
-    inputs: Values
+    inputs: RuntimeValues
     work_out: Callable[[], Expected]
     precision: Precision
 
@@ -23,18 +23,18 @@ class GraphTest:
         """They take each element in turn."""
         return self.work_out()
 
-    def feeds(self, inputs: Values, cotangents: Values) -> Values:
+    def feeds(self, inputs: RuntimeValues, cotangents: RuntimeValues) -> RuntimeValues:
         """The model's inputs at another point, or with other cotangents."""
         values = inputs | {name: cotangents[y] for y, name in self.graph.cotangents.items()}
         return {name: values[name] for name in required_inputs(self.graph.model)}
 
     @property
-    def expected(self) -> Values:
+    def expected(self) -> RuntimeValues:
         """By output, in float64. NaN where there is no single right value."""
         return self.answers.outputs | {y: self.answers.gradients[x] for x, y in self.graph.gradients.items()}
 
     @property
-    def allowed(self) -> Values:
+    def allowed(self) -> RuntimeValues:
         return self.answers.output_allowed | {
             y: self.answers.allowed[x] for x, y in self.graph.gradients.items()
         }

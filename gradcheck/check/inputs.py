@@ -8,7 +8,7 @@ import onnx
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import required_inputs
 from gradcheck.graph.convert import type_from_proto
-from gradcheck.inputs.given import Values, conform, to_array
+from gradcheck.inputs.given import RuntimeValues, conform, to_array
 from gradcheck.inputs.missing import MissingInputs, check_size
 from gradcheck.inputs.search import Search
 from gradcheck.numeric import Array
@@ -16,7 +16,7 @@ from gradcheck.oracle import tensors_of
 from gradcheck.protos import initializer_types
 
 
-def take_inputs(model: onnx.ModelProto, given: object) -> Values:
+def take_inputs(model: onnx.ModelProto, given: object) -> RuntimeValues:
     """The given inputs as arrays of the model's own types, checked against its declarations."""
     if given is None:
         return {}
@@ -42,7 +42,9 @@ def as_array(what: str, value: Any) -> Array:
     return array
 
 
-def complete_inputs(model: onnx.ModelProto, given: Values, dims: Mapping[str, int], seed: int) -> Values:
+def complete_inputs(
+    model: onnx.ModelProto, given: RuntimeValues, dims: Mapping[str, int], seed: int
+) -> RuntimeValues:
     """`given`, and generated values for every other input."""
     missing = MissingInputs(model, given, dims, seed)
     try:

@@ -11,12 +11,12 @@ from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.numeric import Array, Discrepancy, signed_uniform, tolerance
 from gradcheck.numeric.discrepancy import worst_element
 from gradcheck.numeric.function import JITTER_DRAWS, LEAST_JITTER, typical
-from gradcheck.oracle import Evaluator, Frame, Observer, Step, Value
+from gradcheck.oracle import Evaluator, Frame, Observer, RuntimeValue, Step
 from gradcheck.oracle.values import each
 from gradcheck.protos import FLOATS, output_names
 
 
-def weigh_integers(problem: Problem, outputs: Mapping[str, Value]) -> Evidence | None:
+def weigh_integers(problem: Problem, outputs: Mapping[str, RuntimeValue]) -> Evidence | None:
     """An element that differs, and that no tie, rounding, draw or open reading could have changed."""
     names = [
         name
@@ -39,7 +39,7 @@ def weigh_integers(problem: Problem, outputs: Mapping[str, Value]) -> Evidence |
     return None
 
 
-def _is_whole(value: Value) -> bool:
+def _is_whole(value: RuntimeValue) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.kind in "iub"
 
 
@@ -72,5 +72,5 @@ class _Shaker(Observer):
         reach = np.where(np.isfinite(wide), np.abs(wide), 0) + (typical(wide) or 1.0)
         return np.asarray(wide + self.size * reach * signed_uniform(self.rng, wide.shape))
 
-    def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+    def see(self, frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
         return [each(self.shake, result) for result in results]

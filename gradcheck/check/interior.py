@@ -14,18 +14,18 @@ from gradcheck.numeric import Array, Batch, Evaluate, Excuse, Function, batch_si
 from gradcheck.numeric.central import bends
 from gradcheck.numeric.function import LEAST_JITTER
 from gradcheck.numeric.precision import FLOAT64, KINK_RADIUS
-from gradcheck.oracle import Evaluator, Frame, Jitter, Observer, Step, Trace, Value, tensors_of
+from gradcheck.oracle import Evaluator, Frame, Jitter, Observer, RuntimeValue, Step, Trace, tensors_of
 from gradcheck.protos import FLOATS
 
 Branches = Mapping[str, Array]
-Look = Callable[[Frame, Step, Sequence[Value]], None]
+Look = Callable[[Frame, Step, Sequence[RuntimeValue]], None]
 
 
 class _Watch(Observer):
     def __init__(self, look: Look) -> None:
         self._look = look
 
-    def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+    def see(self, frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
         self._look(frame, step, results)
         return results
 
@@ -41,8 +41,8 @@ class ModelInterior:
     def __init__(
         self,
         evaluator: Evaluator,
-        inputs: Mapping[str, Value],
-        variables: Mapping[str, Value],
+        inputs: Mapping[str, RuntimeValue],
+        variables: Mapping[str, RuntimeValue],
         trace: Trace,
         pins: Branches,
         lost: Mapping[str, Array],
@@ -80,7 +80,7 @@ class ModelInterior:
         """An engine's own branches are followed through `pins`."""
 
     def values(self) -> Iterator[Array]:
-        seen: list[Value] = []
+        seen: list[RuntimeValue] = []
         self._branches(observer=_Watch(lambda frame, step, results: seen.extend(results)))
         return (x for x in tensors_of(seen) if x.dtype in FLOATS)
 
@@ -88,7 +88,7 @@ class ModelInterior:
         events = self._trace.events
         opaque: dict[str, list[Array]] = {}
 
-        def look(frame: Frame, step: Step, results: Sequence[Value]) -> None:
+        def look(frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> None:
             if step.kernel.opaque:
                 floats = [y.reshape(-1) for y in tensors_of(results) if y.dtype in FLOATS]
                 opaque.setdefault(frame.scope + step.name, []).append(np.concatenate([[], *floats]))
@@ -119,7 +119,7 @@ class ModelInterior:
         ends = {y for y, event in self._trace.outputs.items() if name in event.paths}
         found: list[Excuse] = []
 
-        def look(frame: Frame, step: Step, results: Sequence[Value]) -> None:
+        def look(frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> None:
             lost = []
             for y, result in zip(step.outputs, results, strict=False):
                 if not frame.scope and y in ends:
@@ -137,7 +137,7 @@ class ModelInterior:
     def fan_out(self, point: Batch) -> float:
         spread: dict[Step, float] = defaultdict(float)
 
-        def look(frame: Frame, step: Step, results: Sequence[Value]) -> None:
+        def look(frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> None:
             given, made = (
                 max((np.isnan(x).sum() for x in tensors_of(it) if x.dtype in FLOATS), default=0)
                 for it in (step.arguments(frame), results)
@@ -209,7 +209,7 @@ class ModelInterior:
         bound = self._evaluator.bind(self._inputs, list(self._variables), self._of, jitter=jitter, pins=pins)
         return lambda batch: tensors_of(bound(list(self._changes(batch).values()))), bound.work
 
-    def _changes(self, batch: Batch) -> dict[str, Value]:
+    def _changes(self, batch: Batch) -> dict[str, RuntimeValue]:
         """A batch of points as the evaluator takes them: offsets, for computed values."""
         moved, changes = dict(zip(self._point, batch, strict=True)), {}
         if self._is_plain:
@@ -236,7 +236,7 @@ def _fits(other: Array | None, own: Array) -> bool:
     return other is not None and other.shape == own.shape
 
 
-def _has_nan(value: Value, mask: Array) -> bool:
+def _has_nan(value: RuntimeValue, mask: Array) -> bool:
     return (
         isinstance(value, np.ndarray)
         and value.shape[1:] == mask.shape

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from gradcheck.numeric import Array
-from gradcheck.oracle import Value
+from gradcheck.oracle import RuntimeValue
 
 
-def leaves(values: Mapping[str, Value]) -> dict[str, Array]:
+def leaves(values: Mapping[str, RuntimeValue]) -> dict[str, Array]:
     """Each tensor by name, the items of a sequence as `name#0`, `name#1` and so on."""
     found = {}
     for name, value in values.items():
@@ -17,7 +17,7 @@ def leaves(values: Mapping[str, Value]) -> dict[str, Array]:
     return found
 
 
-def rebuild(name: str, like: Value, tensors: Mapping[str, Value]) -> Value:
+def rebuild(name: str, like: RuntimeValue, tensors: Mapping[str, RuntimeValue]) -> RuntimeValue:
     """The inverse of `leaves` for one value with the structure of `like`."""
     if isinstance(like, list):
         return [rebuild(f"{name}#{index}", item, tensors) for index, item in enumerate(like)]

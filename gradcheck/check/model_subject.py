@@ -22,7 +22,7 @@ from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.locate.emitted import blame_operator
 from gradcheck.check.locate.nodes import Nodes, blame_node, needs_nodes
 from gradcheck.check.optional import weigh_without, withheld_in
-from gradcheck.check.problem import Problem, Values
+from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.check.subject import Answer, Arrays, Subject, UnansweredError
 from gradcheck.check.verdict import accuses, objects, supports
 from gradcheck.errors import BackendError, UnsupportedError
@@ -73,7 +73,7 @@ class ModelSubject(Subject):
         self.model, self.wrt = problem.model if model is None else model, problem.wrt if wrt is None else wrt
         self.seed, self.modes = problem.seed, ["forward" if engine.mode == "forward" else "reverse"]
         self._at_other: Pair | None = None
-        self._drawn: Values | None = None
+        self._drawn: RuntimeValues | None = None
         self._compared = problem
         """The problem as the last answer was compared: following the engine's draws and branches."""
 
@@ -120,7 +120,7 @@ class ModelSubject(Subject):
         with self._refusals():
             return read_answer(problem, *self._calls.vjp(problem.inputs, nested), self.wrt, cotangents)
 
-    def jvp(self, tangents: Arrays) -> tuple[Values, Arrays | Malformed]:
+    def jvp(self, tangents: Arrays) -> tuple[RuntimeValues, Arrays | Malformed]:
         problem = self.problem
         with self._refusals():
             if inner := [name for name in self.wrt if name in problem.computed]:
@@ -138,7 +138,7 @@ class ModelSubject(Subject):
                     return outputs, malformed
         return outputs, {name: given[name] for name in self.cotangents}
 
-    def nested(self, tangents: Arrays) -> Values:
+    def nested(self, tangents: Arrays) -> RuntimeValues:
         """A tangent for each variable, in that variable's structure."""
         return {name: rebuild(name, self.problem.variables[name], tangents) for name in self.wrt}
 

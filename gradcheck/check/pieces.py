@@ -9,7 +9,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.graph import value_types
-from gradcheck.oracle import Call, Value
+from gradcheck.oracle import Call, RuntimeValue
 from gradcheck.protos import FREE_INITIALIZERS_IR, copy_of, describe, operator_of, output_names, used_names
 from gradcheck.result import Blame, Result
 
@@ -31,7 +31,7 @@ def blamed(result: Result, node: onnx.NodeProto, line: str, *, emitted: bool = F
 
 
 def exposing(
-    model: onnx.ModelProto, names: Iterable[str], like: Mapping[str, Value] | None = None
+    model: onnx.ModelProto, names: Iterable[str], like: Mapping[str, RuntimeValue] | None = None
 ) -> onnx.ModelProto:
     """The model with further outputs. Where no type can be inferred, it is that of the value in `like`."""
     present = set(output_names(model))
@@ -49,7 +49,7 @@ def exposing(
 
 def excerpt_of(
     model: onnx.ModelProto, call: Call, fed: Collection[str]
-) -> tuple[onnx.ModelProto, dict[str, Value]]:
+) -> tuple[onnx.ModelProto, dict[str, RuntimeValue]]:
     """`excerpt`, for one run of a node at any depth."""
     piece, feeds = excerpt(model, [call.step.proto], call.inputs, fed, call.outputs)
     del piece.opset_import[:]
@@ -60,10 +60,10 @@ def excerpt_of(
 def excerpt(
     model: onnx.ModelProto,
     nodes: Sequence[onnx.NodeProto],
-    values: Mapping[str, Value],
+    values: Mapping[str, RuntimeValue],
     fed: Collection[str],
-    outputs: Mapping[str, Value],
-) -> tuple[onnx.ModelProto, dict[str, Value]]:
+    outputs: Mapping[str, RuntimeValue],
+) -> tuple[onnx.ModelProto, dict[str, RuntimeValue]]:
     """A model of some nodes, and its inputs.
 
     What the nodes read comes from `values`: as inputs if named in `fed`, and otherwise as initializers.
@@ -88,7 +88,7 @@ def excerpt(
     return piece, inputs
 
 
-def _type_of(value: Value) -> onnx.TypeProto:
+def _type_of(value: RuntimeValue) -> onnx.TypeProto:
     if isinstance(value, np.ndarray):
         return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
     if not value:

@@ -14,7 +14,7 @@ from gradcheck.check.pieces import UntypedError, excerpt
 from gradcheck.check.problem import Problem
 from gradcheck.errors import InputError
 from gradcheck.numeric import Array
-from gradcheck.oracle import Evaluator, Step, Value
+from gradcheck.oracle import Evaluator, RuntimeValue, Step
 from gradcheck.protos import copy_of, namer
 
 # With fewer branches than this, inputs that keep clear of all of them are easy to find, and the judge can
@@ -65,7 +65,9 @@ def deciding_values(problem: Problem) -> list[str]:
     return [name for step in steps for name in step.reads if name in problem.computed]
 
 
-def shown_choices(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, str]) -> dict[str, Array]:
+def shown_choices(
+    problem: Problem, seen: Mapping[str, RuntimeValue], shown: Mapping[Step, str]
+) -> dict[str, Array]:
     """The pins that follow from a backend's values. An order is taken only if it has the right items."""
     pins = {}
     for step, name in shown.items():
@@ -78,7 +80,7 @@ def shown_choices(problem: Problem, seen: Mapping[str, Value], shown: Mapping[St
     return pins
 
 
-def following(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, str]) -> Problem:
+def following(problem: Problem, seen: Mapping[str, RuntimeValue], shown: Mapping[Step, str]) -> Problem:
     """The problem pinned to what a backend's values show."""
     pins = shown_choices(problem, seen, shown)
     if is_deep(problem):
@@ -94,7 +96,7 @@ def following(problem: Problem, seen: Mapping[str, Value], shown: Mapping[Step, 
     return pinned
 
 
-def _observed_branches(problem: Problem, observed: Mapping[str, Value]) -> dict[str, Array] | None:
+def _observed_branches(problem: Problem, observed: Mapping[str, RuntimeValue]) -> dict[str, Array] | None:
     """The branches that follow from a backend's own values, or `None` if it did not show them all."""
     pins: dict[str, Array] = {}
     for step in _piecewise(problem):

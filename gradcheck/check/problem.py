@@ -21,13 +21,13 @@ from gradcheck.numeric import (
     Precision,
     coarsest,
     draw_cotangents,
-    is_float,
+    is_float_dtype,
     output_allowance,
 )
-from gradcheck.oracle import Dispute, Evaluator, OtherReading, Step, Trace, Value, tensors_of
+from gradcheck.oracle import Dispute, Evaluator, OtherReading, RuntimeValue, Step, Trace, tensors_of
 from gradcheck.protos import output_names
 
-Values = dict[str, Value]
+RuntimeValues = dict[str, RuntimeValue]
 
 # A length that is random shows another value within this many draws, unless it nearly never has one.
 _REDRAWS = 8
@@ -37,11 +37,11 @@ _REDRAWS = 8
 class Expected:
     """What a backend should give, in float64, and by how much each element may differ."""
 
-    outputs: Values
-    output_allowed: Values
-    gradients: Values
+    outputs: RuntimeValues
+    output_allowed: RuntimeValues
+    gradients: RuntimeValues
     """NaN where there is no single right value."""
-    allowed: Values
+    allowed: RuntimeValues
 
     @property
     def kinked(self) -> bool:
@@ -59,11 +59,11 @@ class Problem:
     def __init__(
         self,
         model: onnx.ModelProto,
-        inputs: Mapping[str, Value],
+        inputs: Mapping[str, RuntimeValue],
         wrt: Sequence[str],
         seed: int = 0,
         *,
-        cotangents: Mapping[str, Value] | None = None,
+        cotangents: Mapping[str, RuntimeValue] | None = None,
         pins: Mapping[str, Array] | None = None,
         may_be_empty: bool = False,
         accepted: Accepted | None = None,
@@ -96,7 +96,7 @@ class Problem:
     def of(self) -> list[str]:
         """The outputs that get a cotangent."""
         names = dict.fromkeys(output_names(self.model))
-        found = [name for name in names if (dtype := self.types[name]) is None or is_float(dtype)]
+        found = [name for name in names if (dtype := self.types[name]) is None or is_float_dtype(dtype)]
         if not found:
             raise InputError("there is nothing to differentiate: the model has no float output")
         return found
@@ -107,7 +107,7 @@ class Problem:
         return {name for node in self.model.graph.node for name in node.output if name}
 
     @cached_property
-    def variables(self) -> Values:
+    def variables(self) -> RuntimeValues:
         """The value of everything in `wrt`, in float64."""
         return self.evaluator.run(self.inputs, self.wrt)
 
@@ -121,7 +121,7 @@ class Problem:
         return self.interior.function
 
     @property
-    def outputs(self) -> Values:
+    def outputs(self) -> RuntimeValues:
         """The outputs in `of`, in float64."""
         return {name: rebuild(name, y, self.function.outputs) for name, y in self.trace.results.items()}
 
@@ -177,7 +177,7 @@ class Problem:
             return {name: np.where(other[name] == y, 0, other[name] - y) for name, y in own.items()}
 
     @cached_property
-    def cotangents(self) -> Values:
+    def cotangents(self) -> RuntimeValues:
         """One random cotangent for each output in `of`, in that output's dtype."""
         outputs, dtypes, precisions = self.outputs, {}, {}
         for name, result in self.trace.results.items():
@@ -227,7 +227,7 @@ class Problem:
             )
         return self._second[tuple(wrt)]
 
-    def output_allowed(self) -> Values:
+    def output_allowed(self) -> RuntimeValues:
         """The error allowed in each element of each output."""
         allowed = {}
         for name, output in self.outputs.items():

@@ -9,12 +9,12 @@ import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
 from gradcheck.numeric import Accepted, Array, Function, NumericGradient, Precision, State
-from gradcheck.numeric.groups import Group, in_groups
+from gradcheck.numeric.groups import VariableGroup, in_groups
 from gradcheck.result import Condition, Result
 
 Arrays = Mapping[str, Array]
 """Real tensors by name. The items of a sequence and the parts of a complex tensor each have their own."""
-Mode = Literal["reverse", "forward"]
+AutodiffMode = Literal["reverse", "forward"]
 
 
 class UnansweredError(Exception):
@@ -33,7 +33,7 @@ class Answer:
     outputs: Mapping[str, Any] = field(default_factory=dict)
     """Those that came with the gradients. An engine's have the values that show its draws and branches."""
     malformed: Malformed | None = None
-    groups: Mapping[str, Group] = field(default_factory=dict)
+    groups: Mapping[str, VariableGroup] = field(default_factory=dict)
     """In forward mode: the variables that moved in groups, by the name of their steps."""
     only: Arrays | None = None
     """If not all elements are in question: those that are, in the variables that have any."""
@@ -74,7 +74,7 @@ class Subject(ABC):
     Whatever it is asked may raise `UnansweredError`. Nothing else that the code under test does raises.
     """
 
-    modes: Sequence[Mode]
+    modes: Sequence[AutodiffMode]
     seed: int
 
     @property
@@ -128,7 +128,7 @@ class Subject(ABC):
         answer = ask()
         return answer, self.weigh(answer)
 
-    def place(self, mode: Mode) -> tuple[str, ...]:
+    def place(self, mode: AutodiffMode) -> tuple[str, ...]:
         """The words with which a message says that it is about this mode, if it needs any."""
         return ()
 

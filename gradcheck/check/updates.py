@@ -8,7 +8,7 @@ import onnx
 
 from gradcheck.check.evidence import Evidence, wrong_form
 from gradcheck.graph.editing import extract
-from gradcheck.numeric import Array, Discrepancy, coarsest, is_float, tolerance
+from gradcheck.numeric import Array, Discrepancy, coarsest, is_float_dtype, tolerance
 from gradcheck.numeric.discrepancy import worst_element
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import TRAINING_DOMAIN, upstream
@@ -60,7 +60,7 @@ class Updates:
         `doubt` is the error allowed in the gradients, where they are not the backend's own.
         """
         point = self._rates | self.feeds(state, gradients)
-        point = {name: x.astype(np.float64) if is_float(x.dtype) else x for name, x in point.items()}
+        point = {name: x.astype(np.float64) if is_float_dtype(x.dtype) else x for name, x in point.items()}
         values = self._run(point)
         moves = [self._run(point | {x: point[x] * (1 + _STEP) for x in names}) for names in self._roles()]
         allowed = {}
@@ -73,7 +73,7 @@ class Updates:
                 + tolerance.update_rounding(by_rate, precision, self._decays(point))
                 + precision.smallest
             )
-            allowed[name] = error * is_float(state[key].dtype)
+            allowed[name] = error * is_float_dtype(state[key].dtype)
         if doubt:
             shifts = [{name: gradients[name] + t * doubt[name] for name in gradients} for t in _SPREAD]
             runs = [self._run(point | self.feeds(point, shifted)) for shifted in shifts]

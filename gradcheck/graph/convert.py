@@ -26,7 +26,7 @@ INVENTED = "unk__"
 # needs, and with tensors of at most SMALL_TENSOR elements it bounds a cache at tens of megabytes.
 CACHED = 4096
 
-Scope = MutableMapping[str, Value]
+ValuesByName = MutableMapping[str, Value]
 
 
 class Frozen(NamedTuple):
@@ -124,7 +124,7 @@ def declared_types(graph: GraphProto) -> dict[str, TypeProto]:
     return types
 
 
-def read_graph(builder: Owner, proto: GraphProto, scope: Scope, *, nested: bool = False) -> Graph:
+def read_graph(builder: Owner, proto: GraphProto, scope: ValuesByName, *, nested: bool = False) -> Graph:
     """A graph's objects. `scope` resolves outer names, and receives the graph's own."""
     types = {value.name: value.type for value in (*proto.value_info, *proto.output)}
     inputs = [Value(builder, type_from_proto(value.type), value.name) for value in proto.input]

@@ -13,12 +13,12 @@ from gradcheck.graph import without_weights
 from gradcheck.graph.convert import type_from_proto
 from gradcheck.graph.upgrade import inline_functions
 from gradcheck.graph.values import Shape
-from gradcheck.inputs.given import Values
+from gradcheck.inputs.given import RuntimeValues
 from gradcheck.inputs.meter import MOST_ADDED, Dependence, Meter
 from gradcheck.inputs.missing import MOST_AXES, MOST_ELEMENTS, MissingInputs
 from gradcheck.inputs.roles import ROLES, Reader, Site, forbidden, readers_of
-from gradcheck.numeric import is_float
-from gradcheck.oracle import Evaluator, Frame, LimitError, Observer, Step, Value, near_kink, tensors_of
+from gradcheck.numeric import is_float_dtype
+from gradcheck.oracle import Evaluator, Frame, LimitError, Observer, RuntimeValue, Step, near_kink, tensors_of
 from gradcheck.oracle.evaluator import KINK_DRAWS
 from gradcheck.oracle.values import ELEMENT_LIMIT, MAX_ELEMENTS, each, from_proto, shared
 from gradcheck.protos import required_inputs, used_names
@@ -39,7 +39,7 @@ _UNFIT = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)
 class Draw:
     sizes: dict[str, int]
     domains: dict[str, int]
-    values: dict[str, Value]
+    values: dict[str, RuntimeValue]
     flaws: list[int] = field(default_factory=list)
     causes: list[str] = field(default_factory=list)  # of the flaws that rule it out
     clues: list[int] = field(default_factory=list)  # sizes that met where it went wrong
@@ -47,7 +47,7 @@ class Draw:
 
 
 class DrawRunner(Observer):
-    def __init__(self, model: onnx.ModelProto, given: Values, missing: MissingInputs) -> None:
+    def __init__(self, model: onnx.ModelProto, given: RuntimeValues, missing: MissingInputs) -> None:
         light = inline_functions(without_weights(model))
         self.readers = readers_of(light)
         self.work = self.added = 0  # of all runs, as a `Meter` counts them
@@ -65,12 +65,12 @@ class DrawRunner(Observer):
         self._dependence = Dependence(light.graph)
         self._by_values, self._most_by_values = self._dependence.nodes("value", missing.types), MOST_ADDED
 
-    def run(self, draw: Draw, pending: set[str], start: int) -> dict[str, Value]:
+    def run(self, draw: Draw, pending: set[str], start: int) -> dict[str, RuntimeValue]:
         """The outputs. A pending input is filled by the first node from `start` on that has a role for it."""
         feeds, waiting, first = self._given | draw.values, len(pending), not self.work
         self._draw, self._pending, self._start = draw, pending, start
-        self._unreached, self._last = set(range(len(self.readers))), list[Value]()
-        outputs: Values = {name: feeds.get(name) for name in self._declared}
+        self._unreached, self._last = set(range(len(self.readers))), list[RuntimeValue]()
+        outputs: RuntimeValues = {name: feeds.get(name) for name in self._declared}
         self._outputs = outputs
         draw.flaws = [0] * (FLAT + 1)
         try:
@@ -95,13 +95,13 @@ class DrawRunner(Observer):
         )
         for y in tensors_of(outputs.values()):
             draw.flaws[ODD] += not y.size
-            draw.flaws[NOT_FINITE] += is_float(y.dtype) and int((~np.isfinite(y)).sum())
+            draw.flaws[NOT_FINITE] += is_float_dtype(y.dtype) and int((~np.isfinite(y)).sum())
         for name, y in outputs.items():
             if (declared := self._declared[name]) is not None and isinstance(y, np.ndarray):
                 self._compare(draw, name, declared, y.shape)
         return outputs
 
-    def is_flat(self, draw: Draw, floats: list[str], outputs: dict[str, Value]) -> bool:
+    def is_flat(self, draw: Draw, floats: list[str], outputs: dict[str, RuntimeValue]) -> bool:
         """Whether no output moves with the floats."""
         rng, data = np.random.default_rng(0), {x: np.asarray(draw.values[x]) for x in floats}
         moved = {name: x * (1 + _STEP * rng.random(x.shape)) for name, x in data.items()}
@@ -135,10 +135,12 @@ class DrawRunner(Observer):
         if (index := self._indices.get(step.proto.name)) is not None:
             self._unreached.discard(index)
             self._draw.node, self._last = index, step.plain_arguments(frame)
-            self._draw.flaws[ODD] += any(is_float(x.dtype) and not x.size for x in tensors_of(self._last[:1]))
+            self._draw.flaws[ODD] += any(
+                is_float_dtype(x.dtype) and not x.size for x in tensors_of(self._last[:1])
+            )
             self._serve(self.readers[index], frame, step, self._pending if index >= self._start else set())
 
-    def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+    def see(self, frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
         self._meter.see(frame, step, results)
         for name, y in zip(step.outputs, results, strict=False):
             if name in self._outputs and not frame.scope:

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.backends.values import Value, to_value
+from gradcheck.backends.values import RuntimeValue, to_value
 from gradcheck.errors import InputError
 from gradcheck.graph import Type
 from gradcheck.graph.convert import INVENTED
-from gradcheck.numeric import Array, is_float
+from gradcheck.numeric import Array, is_float_dtype
 from gradcheck.phrases import did_you_mean
 
-Values = dict[str, Value]
+RuntimeValues = dict[str, RuntimeValue]
 
 
 class ShapeError(InputError):
@@ -21,7 +21,7 @@ class ShapeError(InputError):
     name: str
 
 
-def conform(feeds: Mapping[str, Any], types: Mapping[str, Type], required: Collection[str]) -> Values:
+def conform(feeds: Mapping[str, Any], types: Mapping[str, Type], required: Collection[str]) -> RuntimeValues:
     """The feeds as arrays of their declared types. Any may be left out."""
     for name in feeds.keys() - types.keys():
         hint = did_you_mean(name, types) or f" It takes {', '.join(required) or 'none'}"
@@ -32,7 +32,7 @@ def conform(feeds: Mapping[str, Any], types: Mapping[str, Type], required: Colle
 
 
 def named_sizes(
-    values: Mapping[str, Value], types: Mapping[str, Type], dims: Mapping[str, int]
+    values: Mapping[str, RuntimeValue], types: Mapping[str, Type], dims: Mapping[str, int]
 ) -> dict[str, int]:
     """`dims`, and the sizes that the values give to symbolic dimensions."""
     found = {symbol: (size, "`dims`") for symbol, size in dims.items()}
@@ -60,7 +60,7 @@ def to_array(what: str, value: Any) -> Array:
     return array
 
 
-def _conform(name: str, value: Any, type_: Type) -> Value:
+def _conform(name: str, value: Any, type_: Type) -> RuntimeValue:
     if type_.containers[:1] == ("optional",):
         return None if value is None else _conform(name, value, type_.element)
     if type_.containers:
@@ -88,7 +88,7 @@ def _cast(name: str, array: Array, dtype: np.dtype[Any] | None) -> Array:
         )
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
-    lost = np.isfinite(array) != np.isfinite(cast) if is_float(dtype) else cast != array
+    lost = np.isfinite(array) != np.isfinite(cast) if is_float_dtype(dtype) else cast != array
     if lost.any():
         raise InputError(f"input {name!r} holds {array[lost].flat[0]}, which does not fit its type {dtype}")
     return cast

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from gradcheck.oracle import Frame, Observer, Step, Value, tensors_of
+from gradcheck.oracle import Frame, Observer, RuntimeValue, Step, tensors_of
 from gradcheck.oracle.registry import KERNELS
 from gradcheck.oracle.values import ELEMENT_LIMIT, MAX_ELEMENTS, Array, TooMuchError
 from gradcheck.protos import all_nodes, canonical_domain, subgraphs
@@ -97,7 +97,7 @@ class Meter(Observer):
             self.work += _call_work(frame, step)
             ELEMENT_LIMIT.set(_MOST_TENSOR * self._scale if self._is_added(step) else MAX_ELEMENTS)
 
-    def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+    def see(self, frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
         tensors = tensors_of(results)
         if not self._is_added(step):
             if step.proto.name in self.nodes:

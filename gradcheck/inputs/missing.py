@@ -10,8 +10,8 @@ from gradcheck.errors import InputError
 from gradcheck.graph import Type, required_inputs
 from gradcheck.graph.convert import type_from_proto
 from gradcheck.inputs.given import named_sizes
-from gradcheck.numeric import Array, is_float
-from gradcheck.oracle import Value
+from gradcheck.numeric import Array, is_float_dtype
+from gradcheck.oracle import RuntimeValue
 
 # 1 GiB of float64. Inputs of real models are a few hundred times smaller.
 MOST_ELEMENTS = 2**27
@@ -34,7 +34,7 @@ class MissingInputs:
     """The required inputs that were not given."""
 
     def __init__(
-        self, model: onnx.ModelProto, given: Mapping[str, Value], dims: Mapping[str, int], seed: int
+        self, model: onnx.ModelProto, given: Mapping[str, RuntimeValue], dims: Mapping[str, int], seed: int
     ) -> None:
         required = set(required_inputs(model))
         types = {info.name: _declared(info.type) for info in model.graph.input if info.name in required}
@@ -48,7 +48,9 @@ class MissingInputs:
                 raise InputError(f"the dimension {name!r} must be a whole number, not {size!r}")
         self.known, self.rng = named_sizes(given, types, dims), np.random.default_rng([seed, 0, 0, 1])
         self.types = {name: type_ for name, type_ in types.items() if name not in given}
-        self.floats = [name for name, it in self.types.items() if it.dtype is not None and is_float(it.dtype)]
+        self.floats = [
+            name for name, it in self.types.items() if it.dtype is not None and is_float_dtype(it.dtype)
+        ]
         self.shapes: dict[str, list[int | str]] = {}  # with a key for each size that is free
         for name, type_ in self.types.items():
             sizes = enumerate([None] * _FEWEST if type_.shape is None else type_.shape)
@@ -69,7 +71,7 @@ class MissingInputs:
     def elements(self, sizes: Mapping[str, int]) -> int:
         return sum(math.prod(self.shape(name, sizes)) for name in self.shapes)
 
-    def draw(self, name: str, sizes: Mapping[str, int], domain: int) -> Value:
+    def draw(self, name: str, sizes: Mapping[str, int], domain: int) -> RuntimeValue:
         if "sequence" in self.types[name].containers:
             return [self._tensor(name, self.shape(name, sizes), domain) for _ in range(_FEWEST)]
         return self._tensor(name, self.shape(name, sizes), domain)
@@ -78,7 +80,7 @@ class MissingInputs:
         if (dtype := self.types[name].dtype) is None or dtype.kind in "Oc":
             raise InputError(f"values of the type of input {name!r} cannot be generated; pass it as an input")
         check_size(f"input {name!r}", shape)
-        if is_float(dtype):
+        if is_float_dtype(dtype):
             bounds = DOMAINS[domain]
             return (self.rng.uniform(*bounds, shape) if bounds else self.rng.standard_normal(shape)).astype(
                 dtype

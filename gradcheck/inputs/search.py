@@ -10,7 +10,7 @@ from gradcheck.errors import InputError
 from gradcheck.inputs.draws import BROKEN, FLAT, NOT_FINITE, ODD, Draw, DrawRunner
 from gradcheck.inputs.kinks import kink_margin
 from gradcheck.inputs.missing import DOMAINS, MOST_AXES, MissingInputs
-from gradcheck.oracle import Value
+from gradcheck.oracle import RuntimeValue
 from gradcheck.progress import announce
 
 # Free sizes are made equal if distinct ones do not run: small, and then as image networks need them.
@@ -31,7 +31,9 @@ _FLOAT_DRAWS, _FEW_FLOATS = 24, 2048
 
 
 class Search:
-    def __init__(self, model: onnx.ModelProto, given: dict[str, Value], missing: MissingInputs) -> None:
+    def __init__(
+        self, model: onnx.ModelProto, given: dict[str, RuntimeValue], missing: MissingInputs
+    ) -> None:
         self.model, self.given, self.missing, self.rng = model, given, missing, missing.rng
         self.runner = DrawRunner(model, given, missing)
         with_role = {name for reader in self.runner.readers for *_, name in reader.roles}
@@ -40,7 +42,7 @@ class Search:
         self.stale: set[str] | None = None  # What no draw changes is wrongly declared, and not our doing.
         self.draws = 0
 
-    def inputs(self) -> dict[str, Value]:
+    def inputs(self) -> dict[str, RuntimeValue]:
         names = list(self.missing.types)
         best = self._tried(Draw(self.missing.sizes(), dict.fromkeys(names, 0), {}), names)
         if best.sizes or self.settings:

@@ -13,7 +13,7 @@ from gradcheck.numeric.probes import Direction
 from gradcheck.numeric.slopes import Slopes
 from gradcheck.numeric.tolerance import PASSING_SHARE, Scale, rounding
 
-Kind = Literal["agrees", "vague", "differs"]
+FindingKind = Literal["agrees", "vague", "differs"]
 """`vague`: rounding explains the error, but would explain a fault as well."""
 
 
@@ -47,7 +47,7 @@ class State(IntEnum):
 class Finding:
     """What a second look at one claimed slope showed."""
 
-    kind: Kind
+    kind: FindingKind
     state: State
     cause: Excuse | None
     """Why a right backend may differ here."""

@@ -10,7 +10,7 @@ from gradcheck.numeric.precision import Precision
 
 
 @dataclass(frozen=True)
-class Group:
+class VariableGroup:
     """Variables that move along flat weights. Element i takes the step numbered i modulo `count`."""
 
     weights: Mapping[str, Array]
@@ -21,7 +21,7 @@ class Group:
         return np.arange(self.weights[name].size) % self.count
 
 
-def in_groups(function: Function, groups: Mapping[str, Group]) -> Function:
+def in_groups(function: Function, groups: Mapping[str, VariableGroup]) -> Function:
     """The function with each group's steps, plus 1, in place of its variables."""
     if not groups:
         return function
@@ -37,7 +37,7 @@ def in_groups(function: Function, groups: Mapping[str, Group]) -> Function:
 
 
 class _Grouped:
-    def __init__(self, function: Function, groups: Mapping[str, Group]) -> None:
+    def __init__(self, function: Function, groups: Mapping[str, VariableGroup]) -> None:
         self.function, self.groups = function, groups
         steps = {name: label for label, group in groups.items() for name in group.weights}
         self.point = {

@@ -56,16 +56,16 @@ def _name(dtype: np.dtype[Any]) -> str:
     return dtype.name  # NumPy spells the name anew on each call.
 
 
-def is_float(dtype: DTypeLike) -> bool:
+def is_float_dtype(dtype: DTypeLike) -> bool:
     """Whether gradients can be judged at this dtype."""
     return _name(np.dtype(dtype)) in _BY_NAME
 
 
 def precision_of(dtype: DTypeLike) -> Precision:
-    """The precision of a dtype for which `is_float` holds."""
+    """The precision of a dtype for which `is_float_dtype` holds."""
     return _BY_NAME[_name(np.dtype(dtype))]
 
 
 def coarsest(dtypes: Iterable[DTypeLike | None]) -> Precision:
     """The precision that limits a computation in these dtypes. Those that are not floats are ignored."""
-    return max((precision_of(it) for it in dtypes if it is not None and is_float(it)), default=FLOAT64)
+    return max((precision_of(it) for it in dtypes if it is not None and is_float_dtype(it)), default=FLOAT64)

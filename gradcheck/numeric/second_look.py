@@ -7,7 +7,7 @@ import numpy as np
 
 from gradcheck.numeric import reach, tolerance
 from gradcheck.numeric.differences import Differences
-from gradcheck.numeric.findings import Finding, Kind, State
+from gradcheck.numeric.findings import Finding, FindingKind, State
 from gradcheck.numeric.function import JITTER_DRAWS, Array
 from gradcheck.numeric.hull import widen
 from gradcheck.numeric.ladder import Sides
@@ -123,7 +123,7 @@ def _weighed(
     error = np.minimum(error, FLOAT64.largest)  # Infinity is kept for claims that are not finite.
     findings = []
     for row, state in enumerate(map(State, states)):
-        kind: Kind = "vague" if state == State.FAINT else "differs"
+        kind: FindingKind = "vague" if state == State.FAINT else "differs"
         cause = None
         if agrees[row] or state == State.NO_SLOPE:
             kind = "agrees"

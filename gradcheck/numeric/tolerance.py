@@ -14,7 +14,7 @@ from gradcheck.numeric.probes import Direction, Probes
 from gradcheck.numeric.projection import LARGEST_COTANGENT, Projection, root_sum_square
 from gradcheck.numeric.slopes import Slopes
 
-Sizes = Array | float
+Magnitudes = Array | float
 
 # A right answer may show this many times the largest shift that jitter caused, or the dtype's slack if
 # that is less. Rounding errs by a fifth of an eps on average, so this is forty standard deviations.
@@ -112,7 +112,7 @@ def vanishes(slopes: Slopes) -> Array:
     return slopes.scale <= _ZERO * slopes.bound
 
 
-def rounding(size: Sizes, precision: Precision) -> Sizes:
+def rounding(size: Magnitudes, precision: Precision) -> Magnitudes:
     """What a kernel may add to terms of some size, underflow included."""
     return precision.slack * precision.eps * size + precision.smallest
 
@@ -122,7 +122,7 @@ def first_look(slopes: Slopes, precision: Precision) -> Array:
     return slopes.bound + rounding(slopes.scale, precision)
 
 
-def passing_limit(slopes: Slopes, reference: Sizes, precision: Precision) -> Array:
+def passing_limit(slopes: Slopes, reference: Magnitudes, precision: Precision) -> Array:
     """However much rounding could explain, only an error under this rules out the fault that a pass must."""
     return PASSING_SHARE * precision.resolution * np.maximum(slopes.scale, reference)
 
@@ -148,12 +148,12 @@ def cancellation(slopes: Slopes, natural: Array, scale: Scale, precision: Precis
     return np.asarray(inside + precision.eps * slopes.terms**0.5 * slopes.scale)
 
 
-def conditioning(shift: Sizes, precision: Precision) -> Sizes:
+def conditioning(shift: Magnitudes, precision: Precision) -> Magnitudes:
     """The error that rounding explains, given how far one eps in every value moves the answer."""
     return min(_SENSITIVITY_MARGIN, precision.slack) * shift
 
 
-def long_sum(terms: Sizes, size: Array, precision: Precision) -> Array:
+def long_sum(terms: Magnitudes, size: Array, precision: Precision) -> Array:
     """The bias of adding terms of one sign in turn: half an eps of each partial sum, on average half of all.
 
     A 16-bit type gets float32's, since a sum that is kept in 16 bits stalls, which is a fault.
@@ -161,7 +161,7 @@ def long_sum(terms: Sizes, size: Array, precision: Precision) -> Array:
     return min(precision.eps, FLOAT32.eps) * terms / 4 * size
 
 
-def constant_outputs(size: Sizes, eps: float) -> Sizes:
+def constant_outputs(size: Magnitudes, eps: float) -> Magnitudes:
     """An output such as x / |x| is constant because terms of the size of output / x cancel."""
     return ROUNDINGS * eps * size
 
@@ -218,7 +218,7 @@ def is_steady(slopes: Slopes, secants: Array) -> Array:
     )
 
 
-def is_residue(claimed: Array, terms: Sizes, precision: Precision) -> Array:
+def is_residue(claimed: Array, terms: Magnitudes, precision: Precision) -> Array:
     """Where a claim has the size of what rounding leaves when terms of some size cancel."""
     size = np.abs(claimed)
     return (size >= _LEAST_RESIDUE * precision.eps * terms) & (size <= rounding(terms, precision))

@@ -9,7 +9,7 @@ from gradcheck.oracle.jitter import Jitter
 from gradcheck.oracle.program import Frame, Observer, Step
 from gradcheck.oracle.registry import forward, operators_that
 from gradcheck.oracle.trace import Call, Dispute, OtherReading, Trace
-from gradcheck.oracle.values import LimitError, Value, tensors_of
+from gradcheck.oracle.values import LimitError, RuntimeValue, tensors_of
 
 __all__ = [
     "Call",
@@ -20,9 +20,9 @@ __all__ = [
     "LimitError",
     "Observer",
     "OtherReading",
+    "RuntimeValue",
     "Step",
     "Trace",
-    "Value",
     "forward",
     "near_kink",
     "operators_that",

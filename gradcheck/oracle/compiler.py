@@ -19,7 +19,7 @@ from gradcheck.graph.opened import expanded
 from gradcheck.oracle.program import Frame, Program, Step
 from gradcheck.oracle.registry import KERNELS, Kernel
 from gradcheck.oracle.rounding import Signature, as_inferred, type_of
-from gradcheck.oracle.values import FLOAT64, Value, each, from_proto, widen
+from gradcheck.oracle.values import FLOAT64, RuntimeValue, each, from_proto, widen
 from gradcheck.protos import (
     FLOATS,
     canonical_domain,
@@ -173,12 +173,12 @@ class Compiler:
         return step(kernel, function, signature, attributes=attributes)
 
 
-def _call(*inputs: Value, body: Program, label: str, frame: Frame) -> tuple[Value, ...]:
+def _call(*inputs: RuntimeValue, body: Program, label: str, frame: Frame) -> tuple[RuntimeValue, ...]:
     omitted = [None] * (len(body.inputs) - len(inputs))
     return tuple(frame.call(body, [*inputs, *omitted], label))
 
 
-def _standard_body(node: NodeInfo, inputs: Sequence[Value]) -> Program:
+def _standard_body(node: NodeInfo, inputs: Sequence[RuntimeValue]) -> Program:
     """The function body that the operator's schema gives for these inputs, to be run in float64."""
     schema: Any = node.schema
     if schema.has_function:
@@ -199,8 +199,8 @@ def _standard_body(node: NodeInfo, inputs: Sequence[Value]) -> Program:
 
 
 def _call_standard(
-    *inputs: Value, node: NodeInfo, bodies: dict[object, Program], frame: Frame
-) -> tuple[Value, ...]:
+    *inputs: RuntimeValue, node: NodeInfo, bodies: dict[object, Program], frame: Frame
+) -> tuple[RuntimeValue, ...]:
     key = tuple(None if x is None else (x.dtype, x.shape[1:]) for x in inputs)
     if key not in bodies:
         bodies[key] = _standard_body(node, inputs)

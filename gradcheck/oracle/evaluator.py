@@ -15,7 +15,7 @@ from gradcheck.oracle.jitter import Jitter
 from gradcheck.oracle.program import Frame, Observer, Program, Schedule
 from gradcheck.oracle.rounding import check_declared
 from gradcheck.oracle.trace import Trace
-from gradcheck.oracle.values import Array, DivergedError, Value, each, lift, spread, tensors_of, widen
+from gradcheck.oracle.values import Array, DivergedError, RuntimeValue, each, lift, spread, tensors_of, widen
 from gradcheck.protos import FLOATS
 
 # Intermediate values that one bound function keeps for reuse: a ResNet-50's at batch 1, with room to spare.
@@ -44,11 +44,11 @@ class Evaluator:
 
     def run(
         self,
-        feeds: Mapping[str, Value],
+        feeds: Mapping[str, RuntimeValue],
         outputs: Sequence[str] | None = None,
         *,
         observer: Observer | None = None,
-    ) -> dict[str, Value]:
+    ) -> dict[str, RuntimeValue]:
         """The graph's outputs, or any top-level values. Feeds may override initializers."""
         program = self._program
         names = program.outputs if outputs is None else self._known(outputs)
@@ -62,7 +62,7 @@ class Evaluator:
 
     def bind(
         self,
-        feeds: Mapping[str, Value],
+        feeds: Mapping[str, RuntimeValue],
         varied: Sequence[str],
         outputs: Sequence[str],
         *,
@@ -78,7 +78,7 @@ class Evaluator:
 
     def branches(
         self,
-        feeds: Mapping[str, Value],
+        feeds: Mapping[str, RuntimeValue],
         *,
         jitter: Jitter | None = None,
         offsets: Mapping[str, Array] | None = None,
@@ -102,7 +102,7 @@ class Evaluator:
 
     def trace(
         self,
-        feeds: Mapping[str, Value],
+        feeds: Mapping[str, RuntimeValue],
         variables: Sequence[str],
         outputs: Sequence[str],
         *,
@@ -128,13 +128,13 @@ class Evaluator:
             raise InputError(f"the model has no value named {', '.join(map(repr, unknown))}")
         return names
 
-    def _admit(self, feeds: Mapping[str, Value]) -> dict[str, Value]:
+    def _admit(self, feeds: Mapping[str, RuntimeValue]) -> dict[str, RuntimeValue]:
         program = self._program
         if computed := [name for name in self._known(feeds) if name in program.producers]:
             raise InputError(f"{computed[0]!r} is computed by a node, so it cannot be fed")
         return {name: lift(x) if program.rounded else each(widen, lift(x)) for name, x in feeds.items()}
 
-    def _check_types(self, infos: Iterable[onnx.ValueInfoProto], values: Mapping[str, Value]) -> None:
+    def _check_types(self, infos: Iterable[onnx.ValueInfoProto], values: Mapping[str, RuntimeValue]) -> None:
         try:
             for info in infos if self._program.rounded else ():
                 check_declared(info, values.get(info.name))
@@ -158,7 +158,7 @@ class BoundFunction:
         frame.limit.most = _MORE_TRIPS * (frame.limit.seen + _MORE_TRIPS)
         self._base = [values[name] for name in outputs]
 
-    def _keep(self, name: str, value: Value) -> Value:
+    def _keep(self, name: str, value: RuntimeValue) -> RuntimeValue:
         tensors = tensors_of(value)
         self.work += sum(x.size for x in tensors)
         self._largest = max([self._largest, *(x.size for x in tensors)])
@@ -167,7 +167,7 @@ class BoundFunction:
             self._kept[name] = value
         return value
 
-    def __call__(self, arrays: Sequence[Value]) -> list[Value]:
+    def __call__(self, arrays: Sequence[RuntimeValue]) -> list[RuntimeValue]:
         """The outputs at B points, each with a leading axis of length B.
 
         `arrays` has an entry for each varied name: None to leave it, or B values along a leading axis. They
@@ -206,7 +206,7 @@ class BoundFunction:
             for index, base in enumerate(self._base)
         ]
 
-    def _evaluate(self, changes: dict[str, Value]) -> list[Value]:
+    def _evaluate(self, changes: dict[str, RuntimeValue]) -> list[RuntimeValue]:
         key = tuple(changes)
         if key not in self._schedules:
             reusable = self._kept.keys() - self._program.downstream(key)
@@ -218,11 +218,11 @@ class BoundFunction:
         return [values[name] for name in self._outputs]
 
 
-def _execute(program: Program, schedule: Schedule, frame: Frame, changes: Mapping[str, Value]) -> None:
+def _execute(program: Program, schedule: Schedule, frame: Frame, changes: Mapping[str, RuntimeValue]) -> None:
     offsets = {name: x for name, x in changes.items() if name in program.producers}
     frame.values.update((name, x) for name, x in changes.items() if name not in offsets)
 
-    def shifted(name: str, value: Value) -> Value:
+    def shifted(name: str, value: RuntimeValue) -> RuntimeValue:
         if name not in offsets:
             return value
         if isinstance(value, list):
@@ -243,7 +243,7 @@ def _plain(x: Array) -> Array:
     return x[0, ...] if x.flags.writeable and x.flags.c_contiguous else x[0, ...].copy()
 
 
-def _assemble(base: Value, count: int, parts: list[tuple[Array, Value]]) -> Value:
+def _assemble(base: RuntimeValue, count: int, parts: list[tuple[Array, RuntimeValue]]) -> RuntimeValue:
     """One output at all points from its parts, with NaN where there is none that is shaped like `base`."""
     if isinstance(base, list):
         parts = [
@@ -267,7 +267,7 @@ def _assemble(base: Value, count: int, parts: list[tuple[Array, Value]]) -> Valu
 
 def near_kink(
     model: onnx.ModelProto | Evaluator,
-    feeds: Mapping[str, Value],
+    feeds: Mapping[str, RuntimeValue],
     eps: float,
     observer: Observer | None = None,
 ) -> bool:

@@ -20,8 +20,8 @@ from gradcheck.oracle.values import (
     Array,
     DivergedError,
     LimitError,
+    RuntimeValue,
     TooMuchError,
-    Value,
     each,
     from_proto,
     lift,
@@ -41,7 +41,7 @@ class Observer:
     def before(self, frame: Frame, step: Step) -> None:
         """The node is about to run. An InputError stops the evaluation."""
 
-    def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+    def see(self, frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
         """The results to go on with. The node's inputs are still in `frame.values`."""
         return results
 
@@ -49,7 +49,7 @@ class Observer:
         """The running node has met a point that can be read in two ways. Whether to take the other."""
         return False
 
-    def made_of(self, value: Value, parts: Sequence[Value]) -> Value:
+    def made_of(self, value: RuntimeValue, parts: Sequence[RuntimeValue]) -> RuntimeValue:
         """The value to go on with, where control flow has cut or stacked it from others."""
         return value
 
@@ -66,7 +66,7 @@ class TripLimit:
 class Frame:
     """The state of one evaluation of one graph."""
 
-    values: dict[str, Value]
+    values: dict[str, RuntimeValue]
     jitter: Jitter | None = None
     pins: Mapping[str, Array] = field(default_factory=dict)
     taken: dict[str, Array] | None = None  # where to record branches
@@ -75,13 +75,13 @@ class Frame:
     observer: Observer | None = None
     limit: TripLimit = field(default_factory=TripLimit)
 
-    def made_of(self, value: Value, *parts: Value) -> Value:
+    def made_of(self, value: RuntimeValue, *parts: RuntimeValue) -> RuntimeValue:
         return self.observer.made_of(value, parts) if self.observer else value
 
     def disputed(self, step: Step, why: str) -> bool:
         return self.observer is not None and self.observer.disputed(step, why)
 
-    def call(self, program: Program, inputs: Sequence[Value], label: str) -> list[Value]:
+    def call(self, program: Program, inputs: Sequence[RuntimeValue], label: str) -> list[RuntimeValue]:
         """Run a subgraph or a function body."""
         values = {name: self.values[name] for name in program.captured}
         values.update(zip(program.inputs, inputs, strict=False))
@@ -122,10 +122,10 @@ class Step:
     def description(self) -> str:
         return describe(self.proto)
 
-    def arguments(self, frame: Frame) -> list[Value]:
+    def arguments(self, frame: Frame) -> list[RuntimeValue]:
         return [frame.values[name] if name else None for name in self.inputs]
 
-    def plain_arguments(self, frame: Frame) -> list[Value]:
+    def plain_arguments(self, frame: Frame) -> list[RuntimeValue]:
         """Without their points axis, in an evaluation of one point."""
         return each(shared, self.arguments(frame))
 
@@ -133,7 +133,7 @@ class Step:
         """What one of the kernel's traits says, in an evaluation of one point."""
         return apply_trait(trait, self.plain_arguments(frame), self.attributes) if callable(trait) else trait
 
-    def run(self, frame: Frame, jitter: Jitter | None) -> Sequence[Value]:
+    def run(self, frame: Frame, jitter: Jitter | None) -> Sequence[RuntimeValue]:
         kernel, function, key = self.kernel, self.function, frame.scope + self.name
         given = arguments = self.arguments(frame)
         inside = jitter if jitter is not None and jitter.inside else None
@@ -146,7 +146,7 @@ class Step:
                 else each(partial(jitter.apply, use=f"{key}:{index}"), x)
                 for index, x in enumerate(arguments)
             ]
-        results: Sequence[Value]
+        results: Sequence[RuntimeValue]
         if kernel.pointwise:
             results = _point_by_point(function, arguments, self.rounded)
             if kernel.branches and frame.taken is not None:
@@ -180,23 +180,25 @@ class Step:
         return results
 
 
-def _count_points(value: Value) -> int:
+def _count_points(value: RuntimeValue) -> int:
     if isinstance(value, list):
         return max(map(_count_points, value), default=1)
     return len(value) if isinstance(value, np.ndarray) else 1
 
 
-def _shapes(value: Value) -> object:
+def _shapes(value: RuntimeValue) -> object:
     return tuple(map(_shapes, value)) if isinstance(value, list) else getattr(value, "shape", None)
 
 
-def _joined(points: Sequence[Value]) -> Value:
+def _joined(points: Sequence[RuntimeValue]) -> RuntimeValue:
     if isinstance(points[0], list):
         return [_joined(items) for items in zip(*points, strict=True)]
     return np.concatenate(points) if isinstance(points[0], np.ndarray) else points[0]
 
 
-def _point_by_point(function: Callable[..., Any], arguments: list[Value], rounded: bool) -> list[Value]:
+def _point_by_point(
+    function: Callable[..., Any], arguments: list[RuntimeValue], rounded: bool
+) -> list[RuntimeValue]:
     def at(point: int, x: Array) -> Array:
         return x[point % len(x), ...]
 
@@ -309,7 +311,7 @@ class Program:
         self,
         schedule: Schedule,
         frame: Frame,
-        amend: Callable[[str, Value], Value] | None = None,
+        amend: Callable[[str, RuntimeValue], RuntimeValue] | None = None,
     ) -> None:
         """Run the steps on `frame.values`. Each computed value passes through `amend`."""
         values = frame.values

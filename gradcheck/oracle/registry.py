@@ -8,7 +8,7 @@ from functools import cache, cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from gradcheck.errors import InputError
-from gradcheck.oracle.values import Array, Value
+from gradcheck.oracle.values import Array, RuntimeValue
 from gradcheck.protos import canonical_domain
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -90,7 +90,7 @@ def _wanted(trait: Callable[..., Any]) -> Collection[str] | None:
     return None if _takes_any(trait) else inspect.signature(trait).parameters
 
 
-def apply_trait(trait: Trait, inputs: Sequence[Value], attributes: Mapping[str, Any]) -> Any:
+def apply_trait(trait: Trait, inputs: Sequence[RuntimeValue], attributes: Mapping[str, Any]) -> Any:
     """What a trait says of one call. The inputs have no points axis."""
     if not callable(trait):
         return trait

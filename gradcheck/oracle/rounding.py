@@ -9,7 +9,7 @@ import onnx
 from onnx.defs import OpSchema
 
 from gradcheck.graph import allowed_types
-from gradcheck.oracle.values import Value
+from gradcheck.oracle.values import RuntimeValue
 from gradcheck.protos import FLOATS
 
 
@@ -28,7 +28,7 @@ class Signature:
         self._inputs = [(it.type_str, it.is_homogeneous, allowed_types(schema, it)) for it in schema.inputs]
         self._outputs = [formal.type_str if formal.is_homogeneous else "" for formal in schema.outputs]
 
-    def output_types(self, inputs: Sequence[Value], count: int) -> list[np.dtype[Any] | None]:
+    def output_types(self, inputs: Sequence[RuntimeValue], count: int) -> list[np.dtype[Any] | None]:
         """The dtype of each output that shares its type with an input. TypeError for invalid inputs."""
         bound: dict[str, np.dtype[Any]] = {}
         for index, x in enumerate(inputs):
@@ -44,8 +44,8 @@ class Signature:
 
 
 def round_outputs(
-    signature: Signature | None, inputs: Sequence[Value], outputs: Sequence[Value]
-) -> list[Value]:
+    signature: Signature | None, inputs: Sequence[RuntimeValue], outputs: Sequence[RuntimeValue]
+) -> list[RuntimeValue]:
     """Outputs in their ONNX types. Without a schema, floats take the type of the first float input."""
     if signature is None:
         first = next((x.dtype for x in inputs if isinstance(x, np.ndarray) and x.dtype in FLOATS), None)
@@ -58,15 +58,15 @@ def round_outputs(
     ]
 
 
-def type_of(x: Value) -> onnx.TypeProto:
+def type_of(x: RuntimeValue) -> onnx.TypeProto:
     if x is None:
         return onnx.TypeProto()
     return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape[1:])
 
 
 def as_inferred(
-    schema: OpSchema, node: onnx.NodeProto, inputs: Sequence[Value], outputs: Sequence[Value]
-) -> tuple[Value, ...]:
+    schema: OpSchema, node: onnx.NodeProto, inputs: Sequence[RuntimeValue], outputs: Sequence[RuntimeValue]
+) -> tuple[RuntimeValue, ...]:
     """Float outputs in the types that ONNX infers, for operators whose kernel cannot know them."""
     given = {name: type_of(x) for name, x in zip(node.input, inputs, strict=False) if name}
     inferred = onnx.shape_inference.infer_node_outputs(schema, node, given)
@@ -78,7 +78,7 @@ def as_inferred(
     )
 
 
-def check_declared(info: onnx.ValueInfoProto, value: Value) -> None:
+def check_declared(info: onnx.ValueInfoProto, value: RuntimeValue) -> None:
     """TypeError if a tensor has another element type than its graph declares."""
     declared = info.type.tensor_type.elem_type
     if declared and isinstance(value, np.ndarray):

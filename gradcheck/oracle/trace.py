@@ -16,7 +16,7 @@ import onnx
 from gradcheck.numeric.precision import FLOAT64, Precision, coarsest
 from gradcheck.oracle.program import Frame, Observer, Program, Step
 from gradcheck.oracle.registry import OpenPoint
-from gradcheck.oracle.values import Array, Value, each, shared, tensors_of
+from gradcheck.oracle.values import Array, RuntimeValue, each, shared, tensors_of
 from gradcheck.protos import FLOATS
 
 # Attributes that name the type in which a node computes.
@@ -100,9 +100,9 @@ class Call:
 
     step: Step
     scope: str
-    inputs: dict[str, Value]
+    inputs: dict[str, RuntimeValue]
     """What its subgraphs capture included."""
-    outputs: dict[str, Value]
+    outputs: dict[str, RuntimeValue]
     varying: list[str]
     """The inputs through which the gradient of a variable flows."""
     is_open: bool
@@ -121,7 +121,7 @@ class Trace(Observer):
     def __init__(
         self,
         program: Program,
-        values: dict[str, Value],
+        values: dict[str, RuntimeValue],
         variables: Sequence[str],
         outputs: Sequence[str],
         keep: bool,
@@ -130,7 +130,9 @@ class Trace(Observer):
         self._all: list[Event] = []
         self._variables = set(variables)
         self._met: set[Dispute] = set()  # by the node that is running
-        self._kept: dict[tuple[Step, bool], tuple[Call, dict[str, Value]]] | None = {} if keep else None
+        self._kept: dict[tuple[Step, bool], tuple[Call, dict[str, RuntimeValue]]] | None = (
+            {} if keep else None
+        )
         for name in self._variables - program.producers.keys():
             values[name] = self._named(name, values[name] if name in values else program.initializer(name))
         program.execute(program.schedule(outputs), Frame(values, observer=self), self._named)
@@ -162,7 +164,7 @@ class Trace(Observer):
         self._met.add(Dispute(step.description, why))
         return False
 
-    def see(self, frame: Frame, step: Step, results: Sequence[Value]) -> Sequence[Value]:
+    def see(self, frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
         kernel, arguments = step.kernel, step.arguments(frame)
         settings = [x for index, x in enumerate(arguments) if index in kernel.fixed]
         event, met = None, bool(self._met)
@@ -191,14 +193,14 @@ class Trace(Observer):
             self._kept[key] = Call(step, frame.scope, plain[0], plain[1], varying, bool(fresh)), outputs
         return results
 
-    def _paths(self, value: Value) -> list[Event]:
+    def _paths(self, value: RuntimeValue) -> list[Event]:
         """The events behind a value through which a variable's gradient flows."""
         return [it for x in tensors_of(value) if x.dtype in FLOATS and (it := self._event_of(x)) and it.paths]
 
-    def made_of(self, value: Value, parts: Sequence[Value]) -> Value:
+    def made_of(self, value: RuntimeValue, parts: Sequence[RuntimeValue]) -> RuntimeValue:
         return each(partial(self._marked, self._joined(parts)), value)
 
-    def _named(self, name: str, value: Value) -> Value:
+    def _named(self, name: str, value: RuntimeValue) -> RuntimeValue:
         """Start a path if a top-level value is a variable."""
         return each(partial(self._started, name), value) if name in self._variables else value
 
@@ -216,7 +218,7 @@ class Trace(Observer):
         self._known[id(view)] = weakref.ref(view), event
         return view
 
-    def _joined(self, data: Iterable[Value], settings: Iterable[Value] = ()) -> Event:
+    def _joined(self, data: Iterable[RuntimeValue], settings: Iterable[RuntimeValue] = ()) -> Event:
         """A new event with the history of some values. Only floats among `data` carry gradients."""
         found = [(x, it) for x in tensors_of([*data]) if (it := self._event_of(x))]
         deciding = [it for x, it in found if x.dtype not in FLOATS]
@@ -234,7 +236,9 @@ class Trace(Observer):
             event.computed |= source.computed
         return event
 
-    def _note(self, event: Event, frame: Frame, step: Step, data: Value, results: Value) -> None:
+    def _note(
+        self, event: Event, frame: Frame, step: Step, data: RuntimeValue, results: RuntimeValue
+    ) -> None:
         """Add a node's own traits to the history of what it reads."""
         kernel = step.kernel
         event.key, event.step = frame.scope + step.name, step

@@ -18,7 +18,7 @@ from gradcheck.errors import InputError
 from gradcheck.protos import FLOATS
 
 Array: TypeAlias = NDArray[Any]
-Value: TypeAlias = Any  # Array | list[Array] | None
+RuntimeValue: TypeAlias = Any  # Array | list[Array] | None
 Ints: TypeAlias = Sequence[int] | Array  # an attribute in old opsets, an input in new ones
 
 FLOAT64 = np.dtype(np.float64)
@@ -46,7 +46,7 @@ class DivergedError(Exception):
         self.labels = labels
 
 
-def each(function: Callable[[Array], Array], value: Value) -> Value:
+def each(function: Callable[[Array], Array], value: RuntimeValue) -> RuntimeValue:
     """Apply `function` to a tensor, or to every tensor of a sequence."""
     if isinstance(value, np.ndarray):
         return function(value)
@@ -55,7 +55,7 @@ def each(function: Callable[[Array], Array], value: Value) -> Value:
     return value
 
 
-def tensors_of(value: Value) -> list[Array]:
+def tensors_of(value: RuntimeValue) -> list[Array]:
     """Those of a tensor, a sequence or an optional, or of several."""
     if isinstance(value, list | tuple | ValuesView):
         return [x for item in value for x in tensors_of(item)]
@@ -66,7 +66,7 @@ def widen(x: Array) -> Array:
     return x.astype(FLOAT64) if x.dtype in NARROW_FLOATS else x
 
 
-def lift(value: Value) -> Value:
+def lift(value: RuntimeValue) -> RuntimeValue:
     """Give a plain value its points axis."""
     if isinstance(value, list | tuple):
         return [lift(item) for item in value]

@@ -15,7 +15,7 @@ _START_IN_PAD = "before opset 22 the text keeps a window that starts in the end 
 
 
 @dataclass(frozen=True)
-class Axis:
+class WindowAxis:
     """The windows along one spatial axis."""
 
     size: int
@@ -37,8 +37,8 @@ class Axis:
 
 
 @dataclass(frozen=True)
-class Windows:
-    axes: tuple[Axis, ...]
+class WindowGrid:
+    axes: tuple[WindowAxis, ...]
 
     @property
     def sizes(self) -> list[int]:
@@ -98,7 +98,7 @@ class Windows:
 
 
 # The index tables of a model's layers, or of a case's many calls, are built once.
-shared_windows = lru_cache(maxsize=64)(Windows)
+shared_windows = lru_cache(maxsize=64)(WindowGrid)
 
 
 def per_axis(values: Ints | None, rank: int, default: int = 1) -> list[int]:
@@ -119,7 +119,7 @@ def sliding(
     *,
     disputed: Disputed = lambda why: False,
     may_start_in_pad: bool = False,
-) -> Windows:
+) -> WindowGrid:
     """The windows of a convolution or a pool, from its attributes. The disputes are about the pools' text."""
     rank = len(sizes)
     pads = per_axis(pads, 2 * rank, 0)
@@ -150,5 +150,5 @@ def sliding(
             count = (size + before + after - span) // stride + 1
         if count < 0:
             raise ValueError(f"a window of {span} does not fit a padded size of {size + before + after}")
-        axes.append(Axis(size, kernel, stride, dilation, before, after, count))
+        axes.append(WindowAxis(size, kernel, stride, dilation, before, after, count))
     return shared_windows(tuple(axes))

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.backends.excerpt import Tensor
+from gradcheck.backends.excerpt import ResultTensor
 from gradcheck.backends.literals import MOST_SPELLED, Literals, plain
-from gradcheck.backends.values import Value
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.numeric import Array, Precision
 from gradcheck.suite import tolerances
 
-Names = Mapping[Tensor, str]
+TensorNames = Mapping[ResultTensor, str]
 """The variable that holds each result in the script."""
 
 # A sum of up to so many elements is written out term by term.
@@ -23,14 +23,14 @@ _MOST_TERMS = 6
 class Close:
     """A whole tensor. `expected` is NaN where no single value is right."""
 
-    tensor: Tensor
+    tensor: ResultTensor
     expected: Array
     allowed: Array
     precision: Precision
     actual: Array | None = None
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[ResultTensor]:
         return [self.tensor]
 
     @property
@@ -38,7 +38,7 @@ class Close:
         """The elements of `actual` that are beyond their allowance."""
         return ~(np.abs(np.asarray(self.actual, np.float64) - self.expected) <= self.allowed)
 
-    def lines(self, names: Names, literals: Literals) -> list[str]:
+    def lines(self, names: TensorNames, literals: Literals) -> list[str]:
         """With one rtol and atol as an exported test has them, unless those would let the fault pass."""
         name, known, lines = names[self.tensor], np.isfinite(self.expected), []
         expected, allowed = tolerances.shortened(self.expected, self.allowed)
@@ -67,17 +67,17 @@ class Close:
 class Sum:
     """One element, or several with weights. At a kink, anything within `width` of `expected` is right."""
 
-    weights: Mapping[Tensor, Array]
+    weights: Mapping[ResultTensor, Array]
     expected: float
     width: float
     allowed: float
     actual: float
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[ResultTensor]:
         return list(self.weights)
 
-    def lines(self, names: Names, literals: Literals) -> list[str]:
+    def lines(self, names: TensorNames, literals: Literals) -> list[str]:
         is_element = not self.width and sum(map(np.count_nonzero, self.weights.values())) == 1
         total = self._terms(names, "{}" if is_element else "float({})") or " + ".join(
             f"np.dot({names[tensor]}.ravel()[{literals.of(np.flatnonzero(weights))}], "
@@ -121,7 +121,7 @@ class Sum:
             (value, self.allowed) if abs(self.actual - short) <= allowed else (float(short), float(allowed))
         )
 
-    def _terms(self, names: Names, widened: str) -> str:
+    def _terms(self, names: TensorNames, widened: str) -> str:
         """Empty if there are too many."""
         if sum(map(np.count_nonzero, self.weights.values())) > _MOST_TERMS:
             return ""
@@ -138,16 +138,16 @@ class Sum:
 class Form:
     """That a result is there, with the shape of `like` and a dtype."""
 
-    tensor: Tensor
-    like: Value
+    tensor: ResultTensor
+    like: RuntimeValue
     dtype: str | None
     actual: str
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[ResultTensor]:
         return [self.tensor]
 
-    def lines(self, names: Names, literals: Literals) -> list[str]:
+    def lines(self, names: TensorNames, literals: Literals) -> list[str]:
         name = names[self.tensor]
         if self.like is None:
             return [f"assert {name} is None"]

@@ -22,7 +22,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class RunComparison:
     before: Run
     after: Run
     changes: tuple[Change, ...]
@@ -43,7 +43,7 @@ class Comparison:
         return any(change.kind == "regressed" for change in self.changes)
 
 
-def compare(before: Run, after: Run) -> Comparison:
+def compare(before: Run, after: Run) -> RunComparison:
     """Verdicts are compared, not messages or expectations."""
     old, new = ({record.id: record.result for record in run.records} for run in (before, after))
     changes = []
@@ -51,10 +51,10 @@ def compare(before: Run, after: Run) -> Comparison:
         was, now = (verdict(results[name]) if name in results else "not run" for results in (old, new))
         if was != now:
             changes.append(Change(name, _kind(old.get(name), new.get(name)), was, now))
-    return Comparison(before, after, tuple(sorted(changes, key=lambda change: KINDS.index(change.kind))))
+    return RunComparison(before, after, tuple(sorted(changes, key=lambda change: KINDS.index(change.kind))))
 
 
-def comparisons(runs: Sequence[Run], baselines: Sequence[Run] = ()) -> list[Comparison]:
+def comparisons(runs: Sequence[Run], baselines: Sequence[Run] = ()) -> list[RunComparison]:
     """Each run against its backend's baseline. Without baselines, against that backend's previous run."""
     if len(runs) == len(baselines) == 1:
         return [compare(baselines[0], runs[0])]

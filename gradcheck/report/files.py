@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gradcheck.errors import InputError
 from gradcheck.graph import write_atomically
-from gradcheck.report.changes import Comparison
+from gradcheck.report.changes import RunComparison
 from gradcheck.report.html import render as as_html
 from gradcheck.report.json import render as as_json
 from gradcheck.report.junit import render as as_junit
@@ -16,7 +16,7 @@ from gradcheck.suite import Run
 
 def write_reports(
     runs: Sequence[Run],
-    comparisons: Sequence[Comparison] = (),
+    comparisons: Sequence[RunComparison] = (),
     *,
     json: Path | None = None,
     junit: Path | None = None,

@@ -15,7 +15,7 @@ from typing import Any
 import onnx
 
 from gradcheck import __version__
-from gradcheck.report.changes import Comparison
+from gradcheck.report.changes import RunComparison
 from gradcheck.report.summary import (
     CATEGORIES,
     HEADINGS,
@@ -52,7 +52,7 @@ class _Table:
         return self.places.setdefault(text, len(self.places))
 
 
-def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
+def render(runs: Sequence[Run], comparisons: Sequence[RunComparison] = ()) -> str:
     page, style, *scripts = (
         (files(__package__) / "page" / name).read_text(encoding="utf-8")
         for name in ("page.html", "page.css", "figures.js", "page.js")
@@ -69,7 +69,7 @@ def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
     )
 
 
-def _data(runs: Sequence[Run], comparisons: Sequence[Comparison]) -> dict[str, Any]:
+def _data(runs: Sequence[Run], comparisons: Sequence[RunComparison]) -> dict[str, Any]:
     texts, drawing = _Table(), cache(_drawing)
     cases = {record.id: record for run in runs for record in run.records}
     places = {name: place for place, name in enumerate(cases)}

@@ -14,11 +14,10 @@ from gradcheck import __version__
 from gradcheck.errors import InputError
 from gradcheck.graph.reading import read_text
 from gradcheck.report.summary import does_not_run
-from gradcheck.result import Condition as Asking
-from gradcheck.result import Mismatch, Reason, Result, SecondRun, Status
+from gradcheck.result import Condition, Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
-from gradcheck.suite.causes.conditions import Condition, Kind, Trigger
 from gradcheck.suite.causes.grouping import Cause, causes_of
+from gradcheck.suite.causes.requirements import Kind, Requirement, Trigger
 from gradcheck.suite.records import together
 from gradcheck.validation import choose, convert, located
 
@@ -29,7 +28,7 @@ _NUMBERS = ("expected", "allowed", "actual")
 _TENSORS = ("expected_values", "allowed_values", "actual_values")
 _LISTS = ("causes", "results", "skipped")
 _Seconds = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
-_CHOICES = {"status": Status, "reason": Reason, "second_run": SecondRun, "condition": Asking}
+_CHOICES = {"status": Status, "reason": Reason, "second_run": SecondRun, "condition": Condition}
 
 
 class _Report(Struct):
@@ -55,7 +54,7 @@ class _SeveralModes(Struct):
     skipped: list[dict[str, Any]] = []
 
 
-class _Condition(Struct):
+class _Requirement(Struct):
     words: str
     value: str
     kind: str = ""
@@ -63,23 +62,23 @@ class _Condition(Struct):
     bound: int = 0
     minor: bool = False
 
-    def condition(self) -> Condition:
+    def requirement(self) -> Requirement:
         """One of a kind that this release does not know keeps its words, in which `{}` is its value."""
         if kind := Kind.__members__.get(self.kind.upper().replace("-", "_")):
-            return Condition(kind, self.subject, self.value, self.bound)
-        return Condition(Kind.MINOR_WORDS if self.minor else Kind.WORDS, self.words, self.value)
+            return Requirement(kind, self.subject, self.value, self.bound)
+        return Requirement(Kind.MINOR_WORDS if self.minor else Kind.WORDS, self.words, self.value)
 
 
 class _Trigger(Struct):
     operators: tuple[str, ...]
-    conditions: list[_Condition]
+    conditions: list[_Requirement]
     reason: str
     emitted: bool = False
-    untested: list[_Condition] = []
+    untested: list[_Requirement] = []
 
     def trigger(self) -> Trigger:
-        conditions = tuple(stored.condition() for stored in self.conditions)
-        untested = tuple(stored.condition() for stored in self.untested)
+        conditions = tuple(stored.requirement() for stored in self.conditions)
+        untested = tuple(stored.requirement() for stored in self.untested)
         return Trigger(self.operators, conditions, self.reason, self.emitted, untested)
 
 
@@ -199,15 +198,15 @@ def _entry(record: Record) -> dict[str, Any]:
 
 def _trigger_entry(trigger: Trigger) -> dict[str, Any]:
     conditions = {
-        key: list(map(_condition_entry, getattr(trigger, key))) for key in ("conditions", "untested")
+        key: list(map(_requirement_entry, getattr(trigger, key))) for key in ("conditions", "untested")
     }
     return asdict(trigger) | conditions
 
 
-def _condition_entry(condition: Condition) -> dict[str, Any]:
-    kind = condition.kind.name.lower().replace("_", "-")
-    words = condition.subject if condition.kind in (Kind.WORDS, Kind.MINOR_WORDS) else str(condition)
-    return asdict(condition) | {"kind": kind, "words": words, "minor": condition.minor}
+def _requirement_entry(requirement: Requirement) -> dict[str, Any]:
+    kind = requirement.kind.name.lower().replace("_", "-")
+    words = requirement.subject if requirement.kind in (Kind.WORDS, Kind.MINOR_WORDS) else str(requirement)
+    return asdict(requirement) | {"kind": kind, "words": words, "minor": requirement.minor}
 
 
 def _mismatch_entry(mismatch: Mismatch) -> dict[str, Any]:

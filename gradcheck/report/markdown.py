@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from gradcheck.phrases import without_middle
-from gradcheck.report.changes import Comparison
+from gradcheck.report.changes import RunComparison
 from gradcheck.report.summary import (
     absence,
     by_operator,
@@ -45,7 +45,7 @@ _RESERVE = 100
 _MARKUP = re.compile(r"[\\`*_\[\]<>|&~$#!]|:(?=\S)|(?<=www)\.|@", re.IGNORECASE)
 
 
-def render(runs: Sequence[Run], comparisons: Sequence[Comparison] = ()) -> str:
+def render(runs: Sequence[Run], comparisons: Sequence[RunComparison] = ()) -> str:
     """At most `MAX_BYTES`. What does not fit is counted."""
     names = labels(runs)
     sections = [(f"# gradcheck: {inline(heading(runs))}\n\n", [_overview(run) for run in runs])]
@@ -93,7 +93,7 @@ def _overview(run: Run) -> str:
     return f"- {mark} {inline(run.backend.whose_gradients)} {words}\n"
 
 
-def _changes(comparison: Comparison) -> tuple[str, list[str]]:
+def _changes(comparison: RunComparison) -> tuple[str, list[str]]:
     head = f"## {inline(comparison.title)}\n\n{comparison.summary}\n\n"
     rows = [_row([c.kind, inline(c.id), c.before, c.after]) for c in comparison.changes]
     return head + (_header(["Change", "Case", "Before", "After"]) if rows else ""), rows

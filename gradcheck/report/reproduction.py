@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gradcheck.backends.excerpt import Call, Role, Tensor
+from gradcheck.backends.excerpt import EngineCall, ResultTensor, Role
 from gradcheck.check import ModelSubject
 from gradcheck.check.calls import OtherPoint
 from gradcheck.check.graph_test import GraphTest
 from gradcheck.check.leaves import leaves, rebuild
-from gradcheck.check.problem import Values
+from gradcheck.check.problem import RuntimeValues
 from gradcheck.errors import BackendError, InputError
 from gradcheck.numeric import Array
 from gradcheck.protos import required_inputs
@@ -21,10 +21,10 @@ from gradcheck.suite import CaseCheck, Check, Record, Suite
 @dataclass(frozen=True)
 class Reproduction:
     record: Record
-    call: Call
+    call: EngineCall
     assertions: list[Assertion]
     """None where any answer would do."""
-    other: Call | None = None
+    other: EngineCall | None = None
     """The call that comes first, on other inputs. A prepared model also gets it afterwards."""
     trigger: str = ""
     """Of a reduced failure."""
@@ -47,7 +47,7 @@ def reproduction(suite: Suite, check: Check, pose: str, record: Record, trigger:
 
 def _of_case(
     suite: Suite, check: CaseCheck, pose: str, record: Record
-) -> tuple[Call, list[Assertion], Call | None]:
+) -> tuple[EngineCall, list[Assertion], EngineCall | None]:
     result, engine = record.result, suite.engine
     mode = engine.mode if engine.prepares_gradients else "vjp"
     wrt, optional = check.posed(pose, 1, mode)[2], check.case.optional(pose)
@@ -60,11 +60,13 @@ def _of_case(
     if problem.open_steps and result.status == "fail":
         raise InputError("its right answer depends on the random numbers or the order of the backend")
 
-    def call_at(inputs: Values, seeds: Values) -> Call:
+    def call_at(inputs: RuntimeValues, seeds: RuntimeValues) -> EngineCall:
         if engine.prepares_gradients:
-            return Call("run", test.graph.model, test.feeds(inputs, seeds))
+            return EngineCall("run", test.graph.model, test.feeds(inputs, seeds))
         feeds = {name: inputs[name] for name in required_inputs(subject.model)}
-        return Call("jvp" if engine.mode == "forward" else "vjp", subject.model, feeds, seeds, subject.wrt)
+        return EngineCall(
+            "jvp" if engine.mode == "forward" else "vjp", subject.model, feeds, seeds, subject.wrt
+        )
 
     other: OtherPoint | None = None
     if result.second_run or result.condition == "other-inputs":
@@ -90,13 +92,13 @@ def _of_case(
     )
 
 
-def _of_one_run(suite: Suite, check: Check, pose: str, record: Record) -> tuple[Call, list[Assertion]]:
+def _of_one_run(suite: Suite, check: Check, pose: str, record: Record) -> tuple[EngineCall, list[Assertion]]:
     """For a training step, or for a model of which only the outputs are in question."""
     result, engine = record.result, suite.engine
     test = check.graph_test(pose, result.order, engine.mode)
     if test.graph.gradients and not engine.prepares_gradients:
         raise InputError("a training step through a backend's vjp needs gradcheck's own trainer")
-    call = Call("run", test.graph.model, test.inputs)
+    call = EngineCall("run", test.graph.model, test.inputs)
     if result.reason == "timeout":
         return call, []
     try:
@@ -108,7 +110,7 @@ def _of_one_run(suite: Suite, check: Check, pose: str, record: Record) -> tuple[
         tensor, expected = tensor_of("output", name, test.expected), _within_range(value, test)
         if name not in given or given[name].shape != expected.shape:
             actual = str(given[name].shape) if name in given else "missing"
-            return call, [Form(Tensor("output", tensor.name), test.expected[tensor.name], None, actual)]
+            return call, [Form(ResultTensor("output", tensor.name), test.expected[tensor.name], None, actual)]
         whole = Close(
             tensor, expected, np.broadcast_to(allowed[name], expected.shape), test.precision, given[name]
         )
@@ -124,7 +126,7 @@ def _within_range(expected: Array, test: GraphTest) -> Array:
 def _tables(test: GraphTest, leaf: str | None, in_output: bool) -> list[Assertion]:
     """For a fault that was not seen again: the tensor at fault, or all of them if there is none."""
     answers = test.answers
-    sides: dict[Role, tuple[Values, Values]] = {
+    sides: dict[Role, tuple[RuntimeValues, RuntimeValues]] = {
         "output": (answers.outputs, answers.output_allowed),
         "gradient": ({x: answers.gradients[x] for x in test.graph.gradients}, answers.allowed),
     }
@@ -142,10 +144,10 @@ def _tables(test: GraphTest, leaf: str | None, in_output: bool) -> list[Assertio
 def _as_given(assertion: Assertion, test: GraphTest) -> Assertion:
     """A model that computes the gradients has them as outputs."""
 
-    def output(tensor: Tensor) -> Tensor:
+    def output(tensor: ResultTensor) -> ResultTensor:
         if tensor.role != "gradient" or not test.graph.cotangents:
             return tensor
-        return Tensor("output", test.graph.gradients[tensor.name], tensor.item)
+        return ResultTensor("output", test.graph.gradients[tensor.name], tensor.item)
 
     if isinstance(assertion, Sum):
         return replace(

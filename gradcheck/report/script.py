@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 
 from gradcheck.backends import BUILTINS
-from gradcheck.backends.excerpt import Excerpt, Tensor
+from gradcheck.backends.excerpt import Excerpt, ResultTensor
 from gradcheck.backends.literals import WIDTH, Literals, plain, wrapped
 from gradcheck.backends.loading import ENTRY_POINT_GROUP
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.catalog.writer import faithful_text
 from gradcheck.errors import BackendError, UnsupportedError
 from gradcheck.protos import copy_of
@@ -146,13 +146,13 @@ def _imports(lines: list[str]) -> str:
     return "\n".join(["import os", "", *settings, *(line for line in ordered if line != "import os")])
 
 
-def _variables(found: Reproduction) -> dict[Tensor, str]:
+def _variables(found: Reproduction) -> dict[ResultTensor, str]:
     wanted = found.call.wanted
     return {tensor: f"actual{number if len(wanted) > 1 else ''}" for number, tensor in enumerate(wanted, 1)}
 
 
 def _around(
-    calls: str, excerpt: Excerpt, found: Reproduction, names: dict[Tensor, str], literals: Literals
+    calls: str, excerpt: Excerpt, found: Reproduction, names: dict[ResultTensor, str], literals: Literals
 ) -> Iterator[str]:
     """The values that an excerpt with a model needs, its calls, and the results that are asserted."""
     call, other, seeds = found.call, found.other, "tangents" if found.call.kind == "jvp" else "cotangents"
@@ -181,7 +181,7 @@ def _around(
     yield "\n".join(lines)
 
 
-def _table(variable: str, values: Values, literals: Literals) -> str:
+def _table(variable: str, values: RuntimeValues, literals: Literals) -> str:
     items = [f"{name!a}: {literals.of(value)}" for name, value in values.items()]
     if len(line := f"{variable} = {{{', '.join(items)}}}") <= WIDTH:
         return wrapped(line)

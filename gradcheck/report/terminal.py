@@ -18,7 +18,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from gradcheck.progress import listening
-from gradcheck.report.changes import Comparison
+from gradcheck.report.changes import RunComparison
 from gradcheck.report.summary import (
     CATEGORIES,
     HEADINGS,
@@ -244,7 +244,7 @@ def show_runs(runs: Sequence[Run]) -> None:
             _say(Text(f"  {gaps}", "dim"))
 
 
-def show_changes(comparison: Comparison) -> None:
+def show_changes(comparison: RunComparison) -> None:
     """Each verdict that changed. Ids that only one of the runs has are counted."""
     _say("", Text(printable(comparison.title), "bold"))
     for change in comparison.changes:

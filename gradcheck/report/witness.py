@@ -6,18 +6,18 @@ from functools import cached_property
 
 import numpy as np
 
-from gradcheck.backends.excerpt import Role, Tensor
+from gradcheck.backends.excerpt import ResultTensor, Role
 from gradcheck.check import ModelSubject
 from gradcheck.check.conditions import cotangents_by_condition
 from gradcheck.check.evidence import Evidence, Malformed
 from gradcheck.check.examination import first_answer
 from gradcheck.check.forward import ALL_TANGENTS, Tangents, weighed
 from gradcheck.check.leaves import leaves
-from gradcheck.check.problem import Values
+from gradcheck.check.problem import RuntimeValues
 from gradcheck.check.subject import Answer, Arrays, UnansweredError
 from gradcheck.check.verdict import accuses, decide
 from gradcheck.numeric import Array, Discrepancy, NumericGradient
-from gradcheck.numeric.groups import Group
+from gradcheck.numeric.groups import VariableGroup
 from gradcheck.numeric.precision import FLOAT16
 from gradcheck.numeric.probes import step_scales
 from gradcheck.report.assertions import Assertion, Close, Form, Sum
@@ -51,13 +51,13 @@ def find_witness(subject: ModelSubject, result: Result) -> Witness | None:
     return other
 
 
-def tensor_of(role: Role, leaf: str, values: Values) -> Tensor:
+def tensor_of(role: Role, leaf: str, values: RuntimeValues) -> ResultTensor:
     """For the name under which the judge knows a tensor, which may be an item of one of the values."""
     name, item = leaf, []
     while name not in values and "#" in name:
         name, _, index = name.rpartition("#")
         item.append(int(index))
-    return Tensor(role, name, tuple(reversed(item)))
+    return ResultTensor(role, name, tuple(reversed(item)))
 
 
 _Try = tuple[Arrays, Evidence, Assertion | None]
@@ -157,7 +157,7 @@ class _Push:
             name: tangent.reshape(-1).astype(float) * self._step for name, tangent in self.tangents.items()
         }
         slope = {ALL_TANGENTS: np.array([weighed(self.moved, cotangents) * self._step])}
-        return Answer(cotangents, slope, self.outputs, groups={ALL_TANGENTS: Group(steps, 1)})
+        return Answer(cotangents, slope, self.outputs, groups={ALL_TANGENTS: VariableGroup(steps, 1)})
 
     @cached_property
     def _step(self) -> float:
@@ -205,7 +205,7 @@ class _Push:
     def _one_hot(self, name: str, at: int) -> Arrays:
         return _only({y: np.ones_like(seed) for y, seed in self.subject.cotangents.items()}, [(name, at)])
 
-    def _tensor(self, leaf: str) -> Tensor:
+    def _tensor(self, leaf: str) -> ResultTensor:
         return tensor_of("tangent", leaf, self.subject.problem.cotangents)
 
 
@@ -232,7 +232,7 @@ def _on_form_or_outputs(subject: ModelSubject, answer: Answer, evidence: Evidenc
         values = problem.variables if role == "gradient" else problem.outputs
         name = tensor_of(role, malformed.name, values).name
         dtype = np.dtype(malformed.expected).name if malformed.reason == "dtype" else None  # type: ignore[call-overload]
-        return Form(Tensor(role, name), values[name], dtype, str(malformed.given or malformed.reason))
+        return Form(ResultTensor(role, name), values[name], dtype, str(malformed.given or malformed.reason))
     for fault in evidence.outputs:
         if fault.mismatch is verdict.mismatch:
             return _on_output(subject, answer, fault)
@@ -279,7 +279,7 @@ def _spread(subject: ModelSubject, fault: Discrepancy) -> dict[str, Array]:
     return weights
 
 
-def _sum(weights: Mapping[Tensor, Array], fault: Discrepancy, scale: float = 1.0) -> Sum:
+def _sum(weights: Mapping[ResultTensor, Array], fault: Discrepancy, scale: float = 1.0) -> Sum:
     expected, width = fault.kink or (fault.mismatch.expected, 0.0)
     numbers = expected, width, fault.mismatch.allowed, fault.mismatch.actual
     return Sum(weights, *(float(number) * scale for number in numbers))

@@ -9,7 +9,7 @@ from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.positions import around, fit, positions
 
 
-class Reduction:
+class ReduceNode:
     """A Reduce node's input `x`, with its output `y` and cotangent `g` shaped to broadcast against it."""
 
     def __init__(self, b: Builder, op: Op) -> None:
@@ -52,14 +52,14 @@ class Reduction:
 @rule("ReduceSum")
 def reduce_sum(b: Builder, op: Op) -> Gradients:
     """dX = dY, repeated along the reduced axes."""
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     return b.expand_like(r.g, r.x)
 
 
 @rule("ReduceMean")
 def reduce_mean(b: Builder, op: Op) -> Gradients:
     """dX = dY / n, repeated along the reduced axes, which hold n elements."""
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     count = b.maximum(r.count(), 1)
     g = b.widen(r.g)
     return b.expand_like(b.cast(g / b.scalar(count, g), r.x), r.x)
@@ -68,7 +68,7 @@ def reduce_mean(b: Builder, op: Op) -> Gradients:
 @rule("ReduceMax", "ReduceMin")
 def reduce_extremum(b: Builder, op: Op) -> Gradients:
     """dY goes to the element that equals Y. Elements that tie share it evenly."""
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     chosen, g = b.Equal(r.x, r.y), b.widen(r.g)
     return b.Where(chosen, b.cast(g / b.Max(r.sum(b.cast(chosen, g)), 1), r.x), 0)
 
@@ -76,35 +76,35 @@ def reduce_extremum(b: Builder, op: Op) -> Gradients:
 @rule("ReduceL1")
 def reduce_l1(b: Builder, op: Op) -> Gradients:
     """dX = dY * sign X, which is 0 at the kink."""
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     return r.g * b.Sign(r.x)
 
 
 @rule("ReduceL2")
 def reduce_l2(b: Builder, op: Op) -> Gradients:
     """dX = dY * X / Y, and 0 at the kink where all of X is 0."""
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     return r.g * (r.x / b.Where(b.Equal(r.y, 0), math.inf, r.y))
 
 
 @rule("ReduceSumSquare")
 def reduce_sum_square(b: Builder, op: Op) -> Gradients:
     """dX = 2 dY * X."""
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     return r.g * 2 * r.x
 
 
 @rule("ReduceLogSum")
 def reduce_log_sum(b: Builder, op: Op) -> Gradients:
     """dX = dY / sum(X), repeated along the reduced axes."""
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     return b.expand_like(b.cast(b.widen(r.g) / r.sum(b.widen(r.x)), r.x), r.x)
 
 
 @rule("ReduceLogSumExp")
 def reduce_log_sum_exp(b: Builder, op: Op) -> Gradients:
     """dX = dY * softmax(X) over the reduced axes, and 0 where all of X is minus infinity."""
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     x, y, g = b.widen(r.x), b.widen(r.y), b.widen(r.g)
     masked = b.Equal(y, -math.inf)
     # Y has been rounded, so exp(X - Y) is only proportional to the softmax.
@@ -119,7 +119,7 @@ def reduce_prod(b: Builder, op: Op) -> Gradients:
     The smallest element is never divided by, so zeros are exact (up to the third derivative), and a
     product that underflows loses no gradient that does not.
     """
-    r = Reduction(b, op)
+    r = ReduceNode(b, op)
     return r.g * b.cast(product_of_others(b, b.widen(r.x), r.over), r.x)
 
 

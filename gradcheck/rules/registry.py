@@ -22,7 +22,7 @@ from gradcheck.rules.context import Builder, Gradients, Op, Update
 REVIEWED_OPSET = 29
 
 RuleFunction = Callable[[Builder, Op], Gradients | Update]
-Kind = Literal["rule", "body", "definition", "zero", "none", "missing"]
+RuleKind = Literal["rule", "body", "definition", "zero", "none", "missing"]
 _Rule = TypeVar("_Rule", bound=RuleFunction)
 _Slope = TypeVar("_Slope", bound=Callable[..., Value])
 
@@ -35,7 +35,7 @@ class Rule:
     means every float input.
     """
 
-    kind: Kind
+    kind: RuleKind
     text: str
     function: RuleFunction | None = None
     inputs: tuple[int, ...] | None = None

@@ -15,7 +15,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck import __version__
-from gradcheck.backends.values import Value
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.catalog import EDITION, Case
 from gradcheck.check.graph_test import GraphTest
 from gradcheck.errors import InputError, MissingRuleError, UnsupportedError
@@ -192,7 +192,7 @@ def _files(check: Check, pose: str, order: int, mode: str, facts: dict[str, obje
 
 
 def _proto(
-    value: Value, declared: onnx.TypeProto, name: str
+    value: RuntimeValue, declared: onnx.TypeProto, name: str
 ) -> onnx.TensorProto | onnx.SequenceProto | onnx.OptionalProto:
     """A value in the type that the model declares for it."""
     if declared.HasField("sequence_type"):

@@ -19,7 +19,7 @@ from gradcheck.catalog.strategies import cases, families
 from gradcheck.catalog.values import derive_seed
 from gradcheck.errors import InputError
 from gradcheck.result import Result
-from gradcheck.suite.causes.accepted import Accepted, measured
+from gradcheck.suite.causes.accepted import AcceptedCauses, measured
 from gradcheck.suite.causes.faults import Fault
 from gradcheck.suite.causes.reduction import Reduction, as_case, reduce_failure
 from gradcheck.suite.checks import CaseRunner
@@ -143,7 +143,7 @@ class _Search:
         self.failures: list[Example] = []
         self._suite, self._poses, self._examples, self._on_example = suite, poses, examples, on_example
         self._deadline, self._keep_going = self.started + (seconds or math.inf), keep_going
-        self._accepted, self._unscored = Accepted(suite), 0
+        self._accepted, self._unscored = AcceptedCauses(suite), 0
         self._reported: list[Fault] = []
 
     def run(self, strategy: hypothesis.strategies.SearchStrategy[Case], seed: int) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from gradcheck.backends import Engine
 from gradcheck.backends.loading import UNKNOWN_VERSION
 from gradcheck.result import Result
-from gradcheck.suite.causes.conditions import Trigger
+from gradcheck.suite.causes.requirements import Trigger
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from gradcheck.graph import all_names
 from gradcheck.protos import claim, discard
 
 Array = NDArray[Any]
-Step = tuple[str, Sequence[Array], dict[str, Any]]
+NodeSpec = tuple[str, Sequence[Array], dict[str, Any]]
 """An operator, its inputs after the first, and its attributes."""
 
 # The axes of a tensor of higher rank have too many orders to try.
@@ -29,7 +29,7 @@ def edge(x: Array, axis: int) -> Array:
     return np.moveaxis(x, axis, -1)[(0,) * (x.ndim - 1)]
 
 
-def steps_between(base: Array, copy: Array) -> list[Step] | None:
+def steps_between(base: Array, copy: Array) -> list[NodeSpec] | None:
     """How `copy` is a rearrangement of `base` or of a run of its slices, if it is one."""
     if base.dtype != copy.dtype or not 0 < copy.size <= base.size or base.ndim > _MOST_AXES:
         return None
@@ -51,7 +51,7 @@ def steps_between(base: Array, copy: Array) -> list[Step] | None:
     return None
 
 
-def _parts(base: Array, copy: Array) -> Iterator[tuple[Array, list[Step]]]:
+def _parts(base: Array, copy: Array) -> Iterator[tuple[Array, list[NodeSpec]]]:
     """The runs of slices that have the size and the first element of `copy`."""
     if base.size == copy.size:
         yield base, []
@@ -64,14 +64,14 @@ def _parts(base: Array, copy: Array) -> Iterator[tuple[Array, list[Step]]]:
             yield base.take(rows, axis), [("Gather", [rows], {"axis": axis})]
 
 
-def without_repeats(x: Array) -> tuple[Array, list[Step]] | None:
+def without_repeats(x: Array) -> tuple[Array, list[NodeSpec]] | None:
     """The distinct rows of a tensor that was looked up or tiled, and how it is made of them."""
     choices = []
     for axis in (axis for axis, size in enumerate(x.shape) if size > 1):
         moved = np.moveaxis(x, axis, -1)
         rows, places = np.unique(moved.reshape(-1, x.shape[axis]), axis=0, return_inverse=True)
         order = np.argsort([*(other for other in range(x.ndim) if other != axis), axis]).tolist()
-        lookup: Step = ("Gather", [places.reshape(moved.shape[:-1]).astype(np.int64)], {})
+        lookup: NodeSpec = ("Gather", [places.reshape(moved.shape[:-1]).astype(np.int64)], {})
         choices.append((rows, [lookup, ("Transpose", [], {"perm": order})]))
     values, places = np.unique(x, return_inverse=True)
     # A few equal values among thousands are chance.
@@ -101,7 +101,7 @@ class Initializers:
         self._tensors[name] = self._graph.initializer[-1]
         return name
 
-    def compute(self, name: str, base: str, steps: Sequence[Step]) -> None:
+    def compute(self, name: str, base: str, steps: Sequence[NodeSpec]) -> None:
         """Replace an initializer with nodes that compute it from another. They go first, unsorted."""
         for field in (self._graph.initializer, self._graph.input):
             discard(field, lambda entry: entry.name == name)

@@ -6,14 +6,14 @@ from typing import Any, Literal
 import numpy as np
 from onnx import ModelProto, NodeProto
 
-from gradcheck.backends import Value
+from gradcheck.backends import RuntimeValue
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import used_names
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import all_nodes, copy_of, uses_batch_statistics
 from gradcheck.training.modes import stop_dropout
 
-Reduction = Literal["mean", "sum"]
+LossReduction = Literal["mean", "sum"]
 
 # The probe splits this many samples into one and the rest, so that a mean of means shows too.
 _PROBED_SAMPLES = 4
@@ -47,8 +47,8 @@ def refuse_coupling_operators(model: ModelProto) -> None:
 
 
 def find_reduction(
-    model: ModelProto, values: Mapping[str, Value], sharded: Collection[str], weights: Collection[str]
-) -> Reduction:
+    model: ModelProto, values: Mapping[str, RuntimeValue], sharded: Collection[str], weights: Collection[str]
+) -> LossReduction:
     """Whether the model's one output is a mean or a sum over the samples, by trying a few of them.
 
     `sharded` names the values that have two or more samples on axis 0.
@@ -95,7 +95,7 @@ def _divisors_from_data(model: ModelProto, sharded: Collection[str]) -> dict[str
 
 
 def _first_coupling(
-    model: ModelProto, evaluator: Evaluator, batches: Sequence[dict[str, Value]]
+    model: ModelProto, evaluator: Evaluator, batches: Sequence[dict[str, RuntimeValue]]
 ) -> NodeProto:
     """The first node whose values on the shards are not its values on the whole batch."""
     names = [name for node in model.graph.node for name in node.output if name]

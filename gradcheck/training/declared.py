@@ -8,7 +8,14 @@ from onnx import GraphProto, NodeProto
 
 from gradcheck.graph.convert import type_from_proto
 from gradcheck.protos import all_nodes
-from gradcheck.training.copies import Array, Initializers, Step, is_uniform, steps_between, without_repeats
+from gradcheck.training.copies import (
+    Array,
+    Initializers,
+    NodeSpec,
+    is_uniform,
+    steps_between,
+    without_repeats,
+)
 from gradcheck.training.origins import Parameters, call_of, record_sources
 from gradcheck.training.removed import lost_parameters, restore_removed
 from gradcheck.training.uses import MOVES, PARTS, REPEATS, TRANSPOSITIONS, Origin, Use, Uses, stem
@@ -102,7 +109,7 @@ def _dropped_bias(node: NodeProto, uses: Uses) -> str | None:
     return path if path in uses.signature.parameters else None
 
 
-def _unfold(name: str, x: Array, origin: Origin, batch: int) -> tuple[Array, list[Step], str]:
+def _unfold(name: str, x: Array, origin: Origin, batch: int) -> tuple[Array, list[NodeSpec], str]:
     """The parameter behind a folded value, the steps from it, and the reason for doubt if there is any."""
     calls = origin.calls - MOVES
     doubt = f"in place of {' and '.join(origin.parameters)}, which it was folded from; {_UNFOLDED}"
@@ -113,7 +120,7 @@ def _unfold(name: str, x: Array, origin: Origin, batch: int) -> tuple[Array, lis
     if calls <= _SHIFTS:
         return x, [], "" if origin.calls.isdisjoint(TRANSPOSITIONS) else doubt
     if calls == {"mul"} and origin.has_buffer and not x.all() and x.any():
-        mask: Step = ("Mul", [(x != 0).astype(x.dtype)], {})
+        mask: NodeSpec = ("Mul", [(x != 0).astype(x.dtype)], {})
         return x, [mask], f"as a product with a mask of zeros and ones, which it seems to be; {_UNFOLDED}"
     spreads = calls & (REPEATS | _LOOKUPS | _INDICES)
     base, steps, is_sure = _undo_spreading(x, spreads, batch) if spreads else (x, [], True)
@@ -124,7 +131,7 @@ def _unfold(name: str, x: Array, origin: Origin, batch: int) -> tuple[Array, lis
     return base, steps, "" if is_sure else doubt
 
 
-def _undo_spreading(x: Array, calls: frozenset[str], batch: int) -> tuple[Array, list[Step], bool]:
+def _undo_spreading(x: Array, calls: frozenset[str], batch: int) -> tuple[Array, list[NodeSpec], bool]:
     """Each value of a lookup or a repetition once, and whether that is sure."""
     if not is_uniform(x):
         return *(without_repeats(x) or (x, [])), True
@@ -137,7 +144,7 @@ def _undo_spreading(x: Array, calls: frozenset[str], batch: int) -> tuple[Array,
     return x.take([0], axes[0]), [("Expand", [np.array(x.shape, np.int64)], {})], len(axes) == 1
 
 
-def _undo_function(name: str, y: Array, calls: frozenset[str]) -> tuple[Array, list[Step]] | None:
+def _undo_function(name: str, y: Array, calls: frozenset[str]) -> tuple[Array, list[NodeSpec]] | None:
     """The argument of a function that can be inverted. Its result may have been negated, as in `-exp(a)`."""
     function, *others = sorted(calls, key=lambda call: call == "neg")
     if function not in _INVERSES or others not in ([], ["neg"]):
@@ -145,7 +152,7 @@ def _undo_function(name: str, y: Array, calls: frozenset[str]) -> tuple[Array, l
     (op_type, inverse), negated = _INVERSES[function], bool(others) and stem(name) != function
     with np.errstate(all="ignore"):
         x = inverse((-y if negated else y).astype(np.float64)).astype(y.dtype)
-    steps: list[Step] = [(op_type, [], {}), ("Neg", [], {})]
+    steps: list[NodeSpec] = [(op_type, [], {}), ("Neg", [], {})]
     return (x, steps if negated else steps[:1]) if np.isfinite(x).all() else None
 
 
@@ -175,7 +182,7 @@ def _tie(origins: dict[str, Origin], tensors: Initializers, found: Parameters) -
             found.guesses |= dict.fromkeys(kept, f"apart, though all are made of {path}; {_UNFOLDED}")
 
 
-def _steps(origin: Origin, base: Array, copy_origin: Origin, copy: Array) -> list[Step] | None:
+def _steps(origin: Origin, base: Array, copy_origin: Origin, copy: Array) -> list[NodeSpec] | None:
     """Equal values do not show where in the parameter a part lies."""
     is_part = not PARTS.isdisjoint(origin.calls | copy_origin.calls)
     return None if is_part and is_uniform(base) else steps_between(base, copy)

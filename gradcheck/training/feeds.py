@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnx import ModelProto
 
-from gradcheck.backends import Value
+from gradcheck.backends import RuntimeValue
 from gradcheck.backends.values import to_value
 from gradcheck.errors import InputError
 from gradcheck.graph import Type, is_float, required_inputs, value_types
@@ -58,7 +58,7 @@ class FeedValidator:
         declared = (value for graph in graphs for value in graph.input if value.name not in fixed)
         self._optional |= {value.name: type_from_proto(value.type) for value in declared}
 
-    def check(self, feeds: Mapping[str, Any]) -> dict[str, Value]:
+    def check(self, feeds: Mapping[str, Any]) -> dict[str, RuntimeValue]:
         """The feeds in the model's dtypes."""
         takes = f"A step takes: {', '.join(self.required) or 'nothing'}"
         if not isinstance(feeds, Mapping):

@@ -15,7 +15,7 @@ from gradcheck.graph.values import INT64
 from gradcheck.oracle import operators_that
 from gradcheck.protos import FLOATS, canonical_domain, producers_of
 from gradcheck.training.algorithm import Algorithm
-from gradcheck.training.probabilities import Kind, trace_scores
+from gradcheck.training.probabilities import ScoreKind, trace_scores
 
 TARGET = "target"
 LOSSES = ("cross-entropy", "mse")
@@ -98,14 +98,14 @@ def _plan_cross_entropy(
 ) -> Loss:
     found = trace_scores(model, types)
     kind, own = found.get(output, (None, None))
-    if kind is Kind.UNCLEAR and from_logits is None:
+    if kind is ScoreKind.UNCLEAR and from_logits is None:
         raise InputError(
             f"{output!r} is computed from a softmax, but need not hold probabilities. "
             "Pass `from_logits=False` (--no-from-logits) if it does, "
             "or `from_logits=True` (--from-logits) if it holds logits"
         )
     if from_logits is None:
-        from_logits = kind is not Kind.PROBABILITIES
+        from_logits = kind is not ScoreKind.PROBABILITIES
     plan = Loss("cross-entropy", output, types[output], from_logits=from_logits)
     if tail := _softmax_tail(model, output):
         softmax, *rest = tail

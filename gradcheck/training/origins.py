@@ -33,7 +33,7 @@ class Parameters:
     """Each former initializer that is now computed, with the one that it is computed from."""
 
 
-class Signature(NamedTuple):
+class ExportedSignature(NamedTuple):
     """The inputs and outputs of the program that the dynamo exporter translated."""
 
     stored: dict[str, str]
@@ -42,7 +42,7 @@ class Signature(NamedTuple):
     outputs: list[str]
 
 
-class Call(NamedTuple):
+class ExportedCall(NamedTuple):
     """The call in that program which a node is a part of."""
 
     name: str
@@ -51,23 +51,23 @@ class Call(NamedTuple):
     """The names of its tensors, in order."""
 
 
-def signature_of(graph: GraphProto) -> Signature:
+def signature_of(graph: GraphProto) -> ExportedSignature:
     text = _metadata(graph, _SIGNATURE)
     entries = re.findall(r"(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^']*)'", text)
     parameters = [path for _, kind, path in entries if kind == "PARAMETER"]
-    return Signature(
+    return ExportedSignature(
         {name: path for name, _, path in entries}, parameters, re.findall(r"(\w+): USER_OUTPUT", text)
     )
 
 
-def call_of(node: NodeProto) -> Call | None:
+def call_of(node: NodeProto) -> ExportedCall | None:
     match = re.match(
         r"%(\w+) .*?target=(?:torch\.ops\.\w+\.)?(\w+)[^\]]*\](.*)", _metadata(node, _CALL), re.DOTALL
     )
-    return match and Call(match[1], match[2], tuple(re.findall(r"%(\w+)", match[3])))
+    return match and ExportedCall(match[1], match[2], tuple(re.findall(r"%(\w+)", match[3])))
 
 
-def record_place(node: NodeProto, module: str, call: Call | None) -> None:
+def record_place(node: NodeProto, module: str, call: ExportedCall | None) -> None:
     """Note in the exporter's way which module and call a new node belongs to, in place of all other notes."""
     del node.metadata_props[:]
     node.metadata_props.add(key=_SCOPES, value=repr([module, node.op_type]))

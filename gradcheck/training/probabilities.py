@@ -28,7 +28,7 @@ _LAYERS = operators_that("contract", "recur") | {"Attention"}
 _NO_AMOUNTS = operators_that("measure", "compare")
 
 
-class Kind(Enum):
+class ScoreKind(Enum):
     PROBABILITIES = auto()
     LOGARITHMS = auto()
     """Of probabilities. They are their own logits."""
@@ -39,7 +39,7 @@ class Kind(Enum):
 
 
 class Scores(NamedTuple):
-    kind: Kind
+    kind: ScoreKind
     axis: int | None = None
     """That of the classes, counted from the end, if it is known."""
 
@@ -93,8 +93,10 @@ class _Tracer:
         for name, *branches in zip(node.output, *results, strict=False):
             if len(set(branches)) == 1 and branches[0]:
                 self.found[name] = branches[0]
-            elif any(scores and scores.kind in (Kind.PROBABILITIES, Kind.UNCLEAR) for scores in branches):
-                self.found[name] = Scores(Kind.UNCLEAR)
+            elif any(
+                scores and scores.kind in (ScoreKind.PROBABILITIES, ScoreKind.UNCLEAR) for scores in branches
+            ):
+                self.found[name] = Scores(ScoreKind.UNCLEAR)
 
     def _started_by(self, node: NodeProto) -> Scores | None:
         """A softmax, in any of its spellings, or a gate."""
@@ -102,9 +104,9 @@ class _Tracer:
         if op in ("Softmax", "LogSoftmax", "QLinearSoftmax", "BiasSoftmax"):
             axis, shape = attributes["axis"].i if "axis" in attributes else -1, self._shape(node.input[0])
             from_end = axis if axis < 0 else axis - len(shape) if shape else None
-            return Scores(Kind.LOGARITHMS if op == "LogSoftmax" else Kind.PROBABILITIES, from_end)
+            return Scores(ScoreKind.LOGARITHMS if op == "LogSoftmax" else ScoreKind.PROBABILITIES, from_end)
         if "post_transform" in attributes and plain_attribute(attributes["post_transform"]) != "NONE":
-            return Scores(Kind.PROBABILITIES, -1)
+            return Scores(ScoreKind.PROBABILITIES, -1)
         if op in ("Div", "Mul", "Sub", "Normalizer", "LpNormalization") and node.input[0] not in self.found:
             exponential = self._made_by(node.input[0], "Exp")
             total = self._made_by(node.input[-1], "ReduceSum", "ReduceLogSumExp", "ReduceLogSum")
@@ -113,19 +115,19 @@ class _Tracer:
                 and total
                 and (total.op_type != "ReduceSum" or self._made_by(total.input[0], "Exp"))
             ):
-                return Scores(Kind.LOGARITHMS, self._reduced_axis(total))
+                return Scores(ScoreKind.LOGARITHMS, self._reduced_axis(total))
             if exponential and len(node.input) == 1:
-                return Scores(Kind.PROBABILITIES)
+                return Scores(ScoreKind.PROBABILITIES)
             if exponential and total and self._made_by(total.input[0], "Exp"):
-                return Scores(Kind.PROBABILITIES, self._reduced_axis(total))
+                return Scores(ScoreKind.PROBABILITIES, self._reduced_axis(total))
         if op == "Concat" and len(node.input) == 2:  # A classifier of two classes gives 1 - p beside p.
             for rest, share in (node.input, node.input[::-1]):
                 if rest in self.found and (sub := self._made_by(rest, "Sub")) and sub.input[1] == share:
-                    return Scores(Kind.PROBABILITIES)
+                    return Scores(ScoreKind.PROBABILITIES)
         source = self._types.get(node.input[0]) if node.input else None
         is_mask = op == "Cast" and source and source.dtype is not None and source.dtype.kind in "bi"
         return (
-            Scores(Kind.FRACTIONS)
+            Scores(ScoreKind.FRACTIONS)
             if op == "Sigmoid" or (is_mask and node.input[0] not in self.found)
             else None
         )
@@ -137,23 +139,23 @@ class _Tracer:
         others = [name for name in operands if name and name not in self.found]
         if not kinds or not self._features.isdisjoint(others):
             return None
-        carrier = next((name for name in operands if self._kind(name) not in (None, Kind.FRACTIONS)), "")
+        carrier = next((name for name in operands if self._kind(name) not in (None, ScoreKind.FRACTIONS)), "")
         keeps = op in (*_KEEP_FIRST, *_KEEP_ALL) and all(self._is_factor(name, op) for name in others)
         if not carrier:
             is_rest = op == "Sub" and node.input[1] in self.found
-            return Scores(Kind.FRACTIONS) if is_rest or (keeps and op not in _LAYERS) else None
+            return Scores(ScoreKind.FRACTIONS) if is_rest or (keeps and op not in _LAYERS) else None
         axis = self._follow_axis(node, carrier)
         total = self._made_by(node.input[1], "ReduceSum") if op == "Div" else None
         if total and total.input[0] == carrier:
-            return Scores(Kind.PROBABILITIES, axis)
+            return Scores(ScoreKind.PROBABILITIES, axis)
         if op == "Log":
-            return Scores(Kind.LOGARITHMS, axis)
-        if Kind.LOGARITHMS in kinds:
-            kind = Kind.PROBABILITIES if op == "Exp" else Kind.LOGARITHMS
+            return Scores(ScoreKind.LOGARITHMS, axis)
+        if ScoreKind.LOGARITHMS in kinds:
+            kind = ScoreKind.PROBABILITIES if op == "Exp" else ScoreKind.LOGARITHMS
             return Scores(kind, axis) if op == "Exp" or (keeps and op not in _LAYERS) else None
         if keeps:
-            return Scores(Kind.UNCLEAR if Kind.UNCLEAR in kinds else Kind.PROBABILITIES, axis)
-        return None if op in _LAYERS or op.endswith("Normalization") else Scores(Kind.UNCLEAR, axis)
+            return Scores(ScoreKind.UNCLEAR if ScoreKind.UNCLEAR in kinds else ScoreKind.PROBABILITIES, axis)
+        return None if op in _LAYERS or op.endswith("Normalization") else Scores(ScoreKind.UNCLEAR, axis)
 
     def _is_factor(self, name: str, op: str) -> bool:
         """Whether this is a stored number of at least 0, or a matrix that regroups the classes."""
@@ -196,7 +198,7 @@ class _Tracer:
             name = node.input[0]
         return node
 
-    def _kind(self, name: str) -> Kind | None:
+    def _kind(self, name: str) -> ScoreKind | None:
         return self.found[name].kind if name in self.found else None
 
     def _shape(self, name: str) -> tuple[int | str | None, ...]:

@@ -5,21 +5,21 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from onnx import helper
 
-from gradcheck.backends import Engine, Value
+from gradcheck.backends import Engine, RuntimeValue
 from gradcheck.errors import InputError
-from gradcheck.training.coupling import Reduction, find_reduction
+from gradcheck.training.coupling import LossReduction, find_reduction
 from gradcheck.training.groups import Array, Group
 from gradcheck.training.partitioning import Partition
-from gradcheck.training.running import SelectiveSession, State, assigned, require_finite
+from gradcheck.training.running import SelectiveSession, TrainingState, assigned, require_finite
 from gradcheck.training.stages import Stage
 
 
 class Partitioned:
     """Every process is given the whole batch, and each rank takes its shard of it."""
 
-    def __init__(self, stages: Sequence[Stage], state: State, engine: Engine, group: Group) -> None:
+    def __init__(self, stages: Sequence[Stage], state: TrainingState, engine: Engine, group: Group) -> None:
         self._group = group
-        self._reduction: Reduction | None = None
+        self._reduction: LossReduction | None = None
         with group.together():
             if len(stages) != 1:
                 raise InputError(f"partitioning needs one stage of training, and the model has {len(stages)}")
@@ -43,7 +43,7 @@ class Partitioned:
         }
         """The optimizer state of each local rank."""
 
-    def gradients(self, feeds: Mapping[str, Value]) -> tuple[float, State]:
+    def gradients(self, feeds: Mapping[str, RuntimeValue]) -> tuple[float, TrainingState]:
         """The loss of the whole batch, and the gradients of the weights that local ranks own."""
         group, plan = self._group, self.plan
         with group.together():
@@ -69,7 +69,7 @@ class Partitioned:
         )
         return float(sum(group.broadcast(loss, rank) for rank, loss in enumerate(losses))), gradients
 
-    def step(self, feeds: Mapping[str, Value]) -> float:
+    def step(self, feeds: Mapping[str, RuntimeValue]) -> float:
         group, plan = self._group, self.plan
         loss, gradients = self.gradients(feeds)
         common, private = dict(self._common), {rank: dict(it) for rank, it in self.private.items()}
@@ -89,7 +89,7 @@ class Partitioned:
         self._common, self.private = common, private
         return loss
 
-    def state(self) -> State:
+    def state(self) -> TrainingState:
         """All variables, gathered from their owners."""
         state = {}
         for name, form in self._forms.items():
@@ -100,14 +100,14 @@ class Partitioned:
                 state[name] = self._group.broadcast(mine, rank)
         return state
 
-    def _count(self, feeds: Mapping[str, Value]) -> int:
+    def _count(self, feeds: Mapping[str, RuntimeValue]) -> int:
         lengths = {name: len(feeds[name]) for name in self._sharded}
         if len(set(lengths.values())) > 1:
             listed = ", ".join(f"{length} in {name!r}" for name, length in lengths.items())
             raise InputError(f"cannot shard the batch along axis 0, which has the size {listed}")
         return lengths[self._sharded[0]]
 
-    def _contribution(self, feeds: Mapping[str, Value], count: int, rank: int) -> Mapping[str, Array]:
+    def _contribution(self, feeds: Mapping[str, RuntimeValue], count: int, rank: int) -> Mapping[str, Array]:
         """One rank's share of the loss and of each gradient."""
         plan, size = self.plan, self._group.size
         start, stop = count * rank // size, count * (rank + 1) // size

@@ -18,7 +18,7 @@ from gradcheck.graph.convert import type_from_proto
 from gradcheck.graph.editing import sort_nodes
 from gradcheck.protos import claim, copy_of, discard, producers_of, rename, trace
 from gradcheck.training.copies import Initializers
-from gradcheck.training.origins import Call, call_of, module_of, record_place
+from gradcheck.training.origins import ExportedCall, call_of, module_of, record_place
 from gradcheck.training.uses import MOVES, Uses, leaf, stem
 
 # For each call that a scalar can make idle, its operator and that scalar.
@@ -113,7 +113,9 @@ def _restore_scalars(graph: GraphProto, uses: Uses) -> None:
             graph.node.append(
                 helper.make_node(op_type, [source, scalar], [result := claim(name, all_names(graph))])
             )
-            record_place(graph.node[-1], path.rpartition(".")[0], Call(name, stem(name), (arguments[path],)))
+            record_place(
+                graph.node[-1], path.rpartition(".")[0], ExportedCall(name, stem(name), (arguments[path],))
+            )
             for gap in gaps:
                 _fill(graph, gap, result)
 
@@ -190,7 +192,7 @@ class _Twins:
                     if name in stored
                 }
                 arguments = tuple(self._arguments.get(paths.get(name, ""), name) for name in call.arguments)
-                call = Call(
+                call = ExportedCall(
                     gap.call if call == last and gap.call else f"{call.name}_0", call.operator, arguments
                 )
             record_place(node, twin + module_of(node).removeprefix(module), call)

@@ -9,19 +9,19 @@ from numpy.typing import NDArray
 from onnx import ModelProto
 
 from gradcheck.autodiff import lower
-from gradcheck.backends import Engine, Value
+from gradcheck.backends import Engine, RuntimeValue
 from gradcheck.errors import InputError, NotFiniteError
 from gradcheck.training.stages import Stage
 
-State = dict[str, NDArray[Any]]
+TrainingState = dict[str, NDArray[Any]]
 
 
 class Stepper(Protocol):
     """Holds the variables, and takes steps. A step that raises changes nothing."""
 
-    def step(self, feeds: Mapping[str, Value]) -> float: ...
+    def step(self, feeds: Mapping[str, RuntimeValue]) -> float: ...
 
-    def state(self) -> State: ...
+    def state(self) -> TrainingState: ...
 
 
 class SelectiveSession:
@@ -31,11 +31,11 @@ class SelectiveSession:
         self._session = engine.prepare(model)
         self._names = {it.name for it in (*model.graph.input, *model.graph.initializer)}
 
-    def run(self, values: Mapping[str, Value]) -> dict[str, Value]:
+    def run(self, values: Mapping[str, RuntimeValue]) -> dict[str, RuntimeValue]:
         return self._session.run({name: value for name, value in values.items() if name in self._names})
 
 
-def assigned(key: str, old: NDArray[Any], new: Value) -> NDArray[Any]:
+def assigned(key: str, old: NDArray[Any], new: RuntimeValue) -> NDArray[Any]:
     """`new`, if the variable `key` can take it."""
     if not isinstance(new, np.ndarray) or (new.dtype, new.shape) != (old.dtype, old.shape):
         got = f"{new.dtype}{list(new.shape)}" if isinstance(new, np.ndarray) else type(new).__name__
@@ -43,7 +43,7 @@ def assigned(key: str, old: NDArray[Any], new: Value) -> NDArray[Any]:
     return new
 
 
-def require_finite(loss: float | None, old: State, new: State) -> None:
+def require_finite(loss: float | None, old: TrainingState, new: TrainingState) -> None:
     """Refuse a step whose loss is not finite, or that would make a variable so."""
     if loss is not None and not math.isfinite(loss):
         raise NotFiniteError(f"the loss is {loss}, so the step was not taken")
@@ -55,14 +55,14 @@ def require_finite(loss: float | None, old: State, new: State) -> None:
 class Unpartitioned:
     """Runs the stages in order. Each sees what those before it assigned."""
 
-    def __init__(self, stages: Sequence[Stage], state: State, engine: Engine) -> None:
+    def __init__(self, stages: Sequence[Stage], state: TrainingState, engine: Engine) -> None:
         self._state = state
         self._stages = [
             (SelectiveSession(engine, lower(stage.model)), stage.variables, stage.updates, stage.loss)
             for stage in stages
         ]
 
-    def step(self, feeds: Mapping[str, Value]) -> float:
+    def step(self, feeds: Mapping[str, RuntimeValue]) -> float:
         state, losses = dict(self._state), []
         for session, variables, updates, loss in self._stages:
             results = session.run({**feeds, **{name: state[name] for name in variables}})
@@ -72,5 +72,5 @@ class Unpartitioned:
         self._state = state
         return losses[0] if losses else math.nan
 
-    def state(self) -> State:
+    def state(self) -> TrainingState:
         return dict(self._state)

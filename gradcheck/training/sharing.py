@@ -10,7 +10,7 @@ from onnx import GraphProto, ModelProto, NodeProto
 
 from gradcheck.graph import is_float
 from gradcheck.protos import all_nodes
-from gradcheck.training.copies import Array, Initializers, Step, edge, is_uniform, steps_between
+from gradcheck.training.copies import Array, Initializers, NodeSpec, edge, is_uniform, steps_between
 from gradcheck.training.origins import INVENTED, Parameters, module_of
 
 _UNFOLDED = "an export with do_constant_folding=False tells"
@@ -81,7 +81,7 @@ class _Copies:
                 return True
         return False
 
-    def _steps(self, base: str, name: str) -> list[Step] | None:
+    def _steps(self, base: str, name: str) -> list[NodeSpec] | None:
         """How one tensor is made of another, if both are the same parameter."""
         x, same_module = self._tensors[name], self._from_torch and self._is_same_module(base, name)
         if is_uniform(x):

@@ -21,7 +21,7 @@ from gradcheck.training.checkpoints import EPOCHS_KEY, ORIGIN_KEY, PROGRESS_KEYS
 from gradcheck.training.feeds import FeedValidator
 from gradcheck.training.groups import Group, open_group
 from gradcheck.training.modes import switch_to_inference
-from gradcheck.training.running import SelectiveSession, State, Stepper, Unpartitioned, assigned
+from gradcheck.training.running import SelectiveSession, Stepper, TrainingState, Unpartitioned, assigned
 from gradcheck.training.stages import stages_of
 
 FilePath = str | os.PathLike[str]
@@ -111,7 +111,7 @@ class Trainer:
             (loss,) = self._evaluation.run({**checked, **state}).values()
         return float(np.sum(np.asarray(loss, np.float64)))
 
-    def state(self) -> State:
+    def state(self) -> TrainingState:
         """A copy of every initializer that training changes: weights, statistics and optimizer state."""
         return {name: value.copy() for name, value in self._stepper.state().items()}
 
@@ -184,7 +184,7 @@ def initialize(model: ModelProto, engine: Engine, group: Group) -> None:
         info.ClearField("initialization_binding")
 
 
-def variables_of(model: ModelProto) -> State:
+def variables_of(model: ModelProto) -> TrainingState:
     """The stored value of each initializer that training changes."""
     return {tensor.name: _load(tensor) for tensor in _variable_tensors(model)}
 

@@ -16,7 +16,7 @@ from gradcheck.graph import is_float
 from gradcheck.oracle import operators_that
 from gradcheck.protos import all_nodes
 from gradcheck.training.copies import is_uniform
-from gradcheck.training.origins import Call, call_of, folded_from, module_of, signature_of
+from gradcheck.training.origins import ExportedCall, call_of, folded_from, module_of, signature_of
 
 TRANSPOSITIONS = frozenset(("t", "numpy_t", "m_t", "transpose", "permute", "swapaxes", "movedim", "flip"))
 PARTS = frozenset(("slice", "select", "narrow", "getitem", "split", "split_with_sizes", "chunk", "unbind"))
@@ -66,8 +66,8 @@ class Uses:
         self._folded = folded_from(graph)
         self._tensors = {tensor.name: tensor for tensor in graph.initializer if is_float(tensor.data_type)}
         self.all: list[Use] = []
-        self.calls: dict[Call | None, list[NodeProto]] = defaultdict(list)
-        by_call: dict[Call | None, list[Use]] = defaultdict(list)
+        self.calls: dict[ExportedCall | None, list[NodeProto]] = defaultdict(list)
+        by_call: dict[ExportedCall | None, list[Use]] = defaultdict(list)
         for node in all_nodes(graph):
             self.calls[call := call_of(node)].append(node)
             uses = [Use(node, index, name) for index, name in enumerate(node.input) if name in self._tensors]
@@ -97,7 +97,7 @@ class Uses:
             return Origin(has_buffer=not self._buffers.isdisjoint(sources))
         return Origin(parameters, frozenset(calls - _INTERNAL), not self._buffers.isdisjoint(sources))
 
-    def _match(self, call: Call, uses: list[Use]) -> None:
+    def _match(self, call: ExportedCall, uses: list[Use]) -> None:
         """Pair the uses in a call's nodes with its arguments."""
         stored = [self.signature.stored[name] for name in call.arguments if name in self.signature.stored]
         for use in uses:
@@ -169,7 +169,7 @@ class Uses:
             else:
                 use.origin = Origin()
 
-    def _folded_arguments(self, call: Call, use: Use, own: Origin) -> tuple[str, ...]:
+    def _folded_arguments(self, call: ExportedCall, use: Use, own: Origin) -> tuple[str, ...]:
         """Those that a use may stand for. A view of a computed value may vanish too, beside a literal."""
         is_scalar = math.prod(self._tensors[use.name].dims) == 1
         if (is_scalar and not own.calls) or (len(self.calls[call]) > 1 and not own.parameters):
@@ -211,7 +211,7 @@ class Uses:
         folded = {name for result, sources in self._folded.items() for name in (result, *sources)}
         return names.union(self.signature.outputs) - folded - self.surviving
 
-    def _vanished(self, call: Call, use: Use | None = None) -> list[str]:
+    def _vanished(self, call: ExportedCall, use: Use | None = None) -> list[str]:
         """The arguments that no node computes: they were folded, or changed nothing."""
         names = call.arguments
         if use and use.node.op_type == "Concat" and len(use.node.input) == len(names):

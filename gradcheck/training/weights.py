@@ -20,7 +20,7 @@ from gradcheck.training.origins import Parameters, module_paths
 
 
 @dataclass(frozen=True)
-class Selection:
+class WeightSelection:
     """What the caller asks to train, before it is known which tensors have a gradient."""
 
     chosen: set[str]
@@ -33,7 +33,7 @@ class Selection:
     """These two hold what `train` and `freeze` leave open of the doubts in `Parameters`."""
 
 
-def select(model: ModelProto, found: Parameters, train: Names | None, freeze: Names) -> Selection:
+def select(model: ModelProto, found: Parameters, train: Names | None, freeze: Names) -> WeightSelection:
     """A name may be any tensor's. A glob pattern or a module's path chooses among the parameters."""
     paths = module_paths(model.graph, found.copies)
     stored = [name for graph in all_graphs(model.graph) for name, _ in stored_tensors(graph)]
@@ -56,7 +56,7 @@ def select(model: ModelProto, found: Parameters, train: Names | None, freeze: Na
     named = {name for name in wanted if not set(patterns).isdisjoint(names[name])}
     for name in named.intersection(found.lost):
         raise InputError(f"cannot train {name!r}: the exporter removed it; export with optimize=False")
-    return Selection(
+    return WeightSelection(
         named | wanted.intersection(parameters),
         named,
         parameters,
@@ -65,7 +65,7 @@ def select(model: ModelProto, found: Parameters, train: Names | None, freeze: Na
     )
 
 
-def choose_weights(model: ModelProto, loss: str, selection: Selection) -> list[TensorProto]:
+def choose_weights(model: ModelProto, loss: str, selection: WeightSelection) -> list[TensorProto]:
     """The initializers to train, in the model's order. `loss` names a value of the model."""
     tensors = {tensor.name: tensor for tensor in model.graph.initializer}
     editable = EditableModel(model, passes_straight_through(model))

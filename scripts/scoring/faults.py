@@ -11,9 +11,9 @@ from gradcheck.backends import Engine, open_backend
 from gradcheck.report.reduction import candidate_text, save_reduction
 from gradcheck.report.summary import does_not_run
 from gradcheck.suite import Record, Suite
-from gradcheck.suite.causes.conditions import VALUES
 from gradcheck.suite.causes.grouping import Cause, causes_of
 from gradcheck.suite.causes.reduction import Reduction, reduce_failure
+from gradcheck.suite.causes.requirements import VALUES
 from gradcheck.suite.causes.symptoms import headline, is_slight, kind_of, signature
 from gradcheck.suite.causes.titles import describe, shortened
 from scoring.columns import Column, is_fault

@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 import gradcheck
-from gradcheck.backends.excerpt import Tensor
+from gradcheck.backends.excerpt import ResultTensor
 from gradcheck.numeric.precision import FLOAT32
 from gradcheck.report.assertions import Close
 from gradcheck.report.reproducer import save_reproducer
@@ -318,7 +318,7 @@ def test_a_built_in_engines_calls_give_its_derivative(project, backend, mode, mo
         seed = found.call.seeds.get("x", check.problem.cotangents["y"])
         slope = seed / np.cosh(check.problem.variables["x"]) ** 2
         tensor = {"lowered": ("output", "x_grad"), "native": ("gradient", "x"), "forward": ("tangent", "y")}
-        call = replace(found.call, wanted=[Tensor(*tensor[mode])], is_fatal=False)
+        call = replace(found.call, wanted=[ResultTensor(*tensor[mode])], is_fatal=False)
         scripts = []
         for expected in (slope, slope * 1.01):
             assertions = [Close(call.wanted[0], expected, np.full(3, 1e-4), FLOAT32)]

@@ -8,8 +8,8 @@ from gradcheck.report import json as report
 from gradcheck.report.terminal import show_run
 from gradcheck.result import Mismatch, Result
 from gradcheck.suite import BackendInfo, Record, Run, Skipped
-from gradcheck.suite.causes.conditions import Condition, Kind, Trigger
 from gradcheck.suite.causes.grouping import causes_of
+from gradcheck.suite.causes.requirements import Kind, Requirement, Trigger
 
 MISMATCH = Mismatch(
     "w", (1,), 2.0, 1e-6, math.inf, "a flipped sign", (2,), (math.nan, 2.0), (0, 1e-6), (1, math.inf)
@@ -90,8 +90,8 @@ def test_the_terminal_shows_a_backends_text_as_text(capsys):
 
 
 def with_trigger():
-    conditions = Condition(Kind.SETTING, "mode", "edge"), Condition(Kind.RANK_FROM, bound=3)
-    trigger = Trigger(("Pad",), conditions, "wrong-value", untested=(Condition(Kind.NO_INPUT, "axes"),))
+    conditions = Requirement(Kind.SETTING, "mode", "edge"), Requirement(Kind.RANK_FROM, bound=3)
+    trigger = Trigger(("Pad",), conditions, "wrong-value", untested=(Requirement(Kind.NO_INPUT, "axes"),))
     result = Result("fail", "wrong-value", order=2, nested=True, condition="huge")
     record = Record("Pad/a/float32", "Pad", "float32", result, False, trigger=trigger)
     return Run(BackendInfo("engine", "1", "native"), (record,))

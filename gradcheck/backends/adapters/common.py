@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from gradcheck.backends.values import Value, Values
+from gradcheck.backends.values import RuntimeValue, RuntimeValues
 from gradcheck.backends.weights import as_inputs
 from gradcheck.protos import copy_of, required_inputs
 
@@ -35,7 +35,7 @@ _PYTHON_BUG = re.compile(r"not supported between instances|object does not suppo
 class Prepared:
     """What `prepare` returns."""
 
-    run: Callable[[Sequence[Value]], Sequence[Value]]
+    run: Callable[[Sequence[RuntimeValue]], Sequence[RuntimeValue]]
 
 
 class Latest:
@@ -45,7 +45,7 @@ class Latest:
         self._key: object = None
 
     def get(
-        self, model: onnx.ModelProto, inputs: Values, wrt: Iterable[str], build: Callable[[], Any]
+        self, model: onnx.ModelProto, inputs: RuntimeValues, wrt: Iterable[str], build: Callable[[], Any]
     ) -> Any:
         require_tensors(model)
         point = [(name, it.dtype, it.shape, it.tobytes()) for name, it in inputs.items()]
@@ -108,8 +108,8 @@ def require_numpy_tensors(model: onnx.ModelProto) -> None:
 
 
 def with_variables(
-    model: onnx.ModelProto, inputs: Values, wrt: Iterable[str]
-) -> tuple[onnx.ModelProto, Values]:
+    model: onnx.ModelProto, inputs: RuntimeValues, wrt: Iterable[str]
+) -> tuple[onnx.ModelProto, RuntimeValues]:
     """A copy in which everything in `wrt` is an input, and the values of all its inputs, in order."""
     require_tensors(model)
     model, weights = as_inputs(model, set(wrt))
@@ -119,7 +119,7 @@ def with_variables(
     return model, {name: values[name] for name in required_inputs(model)}
 
 
-def with_static_shapes(model: onnx.ModelProto, inputs: Values) -> onnx.ModelProto:
+def with_static_shapes(model: onnx.ModelProto, inputs: RuntimeValues) -> onnx.ModelProto:
     """A copy that declares the shapes of these inputs, for engines that compile for one set of shapes."""
     model = copy_of(model)
     for value in model.graph.input:
@@ -133,13 +133,14 @@ def with_static_shapes(model: onnx.ModelProto, inputs: Values) -> onnx.ModelProt
 
 
 def per_shape(
-    model: onnx.ModelProto, build: Callable[[onnx.ModelProto], Callable[[Sequence[Value]], Sequence[Value]]]
+    model: onnx.ModelProto,
+    build: Callable[[onnx.ModelProto], Callable[[Sequence[RuntimeValue]], Sequence[RuntimeValue]]],
 ) -> Prepared:
     """Build at the first run, for the shapes that it brings, and again whenever they change."""
     names = required_inputs(model)
-    built: dict[object, Callable[[Sequence[Value]], Sequence[Value]]] = {}
+    built: dict[object, Callable[[Sequence[RuntimeValue]], Sequence[RuntimeValue]]] = {}
 
-    def run(inputs: Sequence[Value]) -> Sequence[Value]:
+    def run(inputs: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
         shapes = tuple(value.shape for value in inputs)
         if shapes not in built:
             built.clear()

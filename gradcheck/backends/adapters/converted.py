@@ -13,8 +13,8 @@ from onnx import numpy_helper
 
 from gradcheck.backends.adapters.common import quietly, refusals, require_tensors
 from gradcheck.backends.adapters.frameworks.torch_autodiff import array, gradients, to_numpy
-from gradcheck.backends.excerpt import Call, Excerpt
-from gradcheck.backends.values import Values
+from gradcheck.backends.excerpt import EngineCall, Excerpt
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.backends.weights import with_initializers
 from gradcheck.protos import copy_of, output_names, required_inputs
 
@@ -73,8 +73,12 @@ def import_converter(name: str) -> Any:
 
 
 def converted_vjp(
-    convert: Convert, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-) -> tuple[Values, Values]:
+    convert: Convert,
+    model: onnx.ModelProto,
+    inputs: RuntimeValues,
+    cotangents: RuntimeValues,
+    wrt: Sequence[str],
+) -> tuple[RuntimeValues, RuntimeValues]:
     """Stored weights stay stored, since that is all that some operators are converted with."""
     require_tensors(model)
     stored = {it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.name in wrt}
@@ -100,7 +104,7 @@ def converted_vjp(
         return arrays, dict(zip(wrt, map(to_numpy, found), strict=True))
 
 
-def converted_excerpt(call: Call, package: str, module: str) -> Excerpt:
+def converted_excerpt(call: EngineCall, package: str, module: str) -> Excerpt:
     """`module` is the source that converts the model."""
     if not call.inputs.keys() >= set(call.wrt):
         raise NotImplementedError("its modules do not keep the names of stored weights")
@@ -124,8 +128,8 @@ def _tensors(module: Any) -> dict[str, Any]:
 
 
 def _linked(
-    convert: Convert, model: onnx.ModelProto, stored: Values, own: dict[str, Any], weights: Any
-) -> Values:
+    convert: Convert, model: onnx.ModelProto, stored: RuntimeValues, own: dict[str, Any], weights: Any
+) -> RuntimeValues:
     """The module's tensors that hold stored weights, as selections from `weights`.
 
     They have lost their names and may be reordered, so a model whose weights count 1, 2, ... shows the way.

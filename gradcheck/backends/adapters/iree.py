@@ -16,8 +16,8 @@ from gradcheck.backends.adapters.common import (
     require_numpy_tensors,
     with_static_shapes,
 )
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Value
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.protos import copy_of
 
 _FLAGS = ("--iree-llvmcpu-target-cpu=host", "--iree-input-demote-f64-to-f32=false")
@@ -50,13 +50,13 @@ class Iree:
         require_numpy_tensors(model)
         return per_shape(model, _build)
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         model = with_static_shapes(call.model, call.inputs)
         model.graph.name = "main"
         return Excerpt(_SCRIPT.format(flags=list(_FLAGS)), model, call.inputs)
 
 
-def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
+def _build(model: onnx.ModelProto) -> Callable[[Sequence[RuntimeValue]], list[RuntimeValue]]:
     model = copy_of(model)
     model.graph.name = "main"
     with refusals(*_MISSING):
@@ -73,7 +73,7 @@ def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
             ) from None
     loaded = runtime.load_vm_flatbuffer(code, driver="local-sync")
 
-    def run(inputs: Sequence[Value]) -> list[Value]:
+    def run(inputs: Sequence[RuntimeValue]) -> list[RuntimeValue]:
         results = loaded["main"](*inputs)
         return [np.array(it.to_host()) for it in (results if isinstance(results, tuple) else [results])]
 

@@ -20,7 +20,7 @@ def _with_64_bits() -> Iterator[None]:
 
 
 @lru_cache(maxsize=4)
-def _jitted(transform: Any, f: autodiff.Function) -> Any:
+def _jitted(transform: Any, f: autodiff.TensorFunction) -> Any:
     return jax.jit(partial(transform, f))
 
 

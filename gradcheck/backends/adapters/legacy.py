@@ -14,7 +14,7 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.backends.adapters.common import with_static_shapes
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.protos import (
     canonical_domain,
     copy_of,
@@ -38,7 +38,11 @@ Shapes = dict[str, list[int | None]]
 
 
 def respelled(
-    model: onnx.ModelProto, inputs: Values, opset: int, frozen: Collection[str], operators: Collection[str]
+    model: onnx.ModelProto,
+    inputs: RuntimeValues,
+    opset: int,
+    frozen: Collection[str],
+    operators: Collection[str],
 ) -> onnx.ModelProto:
     """A copy for that opset, with static shapes, named nodes, and initializers for constants and `frozen`.
 
@@ -102,7 +106,7 @@ def plain_batch_norms(model: onnx.ModelProto) -> set[str]:
     return training
 
 
-def unused_gradients(model: onnx.ModelProto, inputs: Values, wrt: Collection[str]) -> Values:
+def unused_gradients(model: onnx.ModelProto, inputs: RuntimeValues, wrt: Collection[str]) -> RuntimeValues:
     """Zeros for the inputs that no output depends on, which never get onto these engines' tapes."""
     used = upstream(model.graph.node, output_names(model))
     return {name: np.zeros_like(inputs[name]) for name in wrt if name not in used}
@@ -113,7 +117,7 @@ def with_rank(array: np.ndarray, scalar: bool) -> np.ndarray:
     return array.reshape(()) if scalar and array.size == 1 else array
 
 
-def scalar_outputs(model: onnx.ModelProto, cotangents: Values) -> set[str]:
+def scalar_outputs(model: onnx.ModelProto, cotangents: RuntimeValues) -> set[str]:
     tensors = {value.name: value.type.tensor_type for value in model.graph.output}
     declared = {name for name, tensor in tensors.items() if tensor.HasField("shape") and not tensor.shape.dim}
     return declared | {name for name, value in cotangents.items() if value.ndim == 0}

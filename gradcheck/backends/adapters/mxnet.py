@@ -22,8 +22,8 @@ from gradcheck.backends.adapters.legacy import (
     unused_gradients,
     with_rank,
 )
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Values
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.protos import output_names
 
 # The newest opset that its importer distinguishes.
@@ -76,8 +76,8 @@ class MxNet:
         self.version = mxnet.__version__
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         mx = self._mx
         model, inputs, training = self._posed(model, inputs, cotangents, wrt)
         values = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer} | inputs
@@ -106,8 +106,8 @@ class MxNet:
             return outputs, gradients
 
     def _posed(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[onnx.ModelProto, Values, bool]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[onnx.ModelProto, RuntimeValues, bool]:
         """The model as its importer wants it, its inputs, and whether it runs in training mode."""
         require_numpy_tensors(model)
         model, inputs = with_variables(model, inputs, wrt)
@@ -124,7 +124,7 @@ class MxNet:
     def _array(self, value: np.ndarray) -> Any:
         return self._mx.nd.array(np.atleast_1d(value), dtype=value.dtype)
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         model, inputs, training = self._posed(call.model, call.inputs, call.seeds, call.wrt)
         source = _FORWARD_SCRIPT + ("" if call.is_about_outputs else _BACKWARD_SCRIPT)
         return Excerpt(source.format(training=training), model, inputs)

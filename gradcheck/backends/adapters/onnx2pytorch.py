@@ -6,8 +6,8 @@ from importlib.metadata import version
 import onnx
 
 from gradcheck.backends.adapters.converted import converted_excerpt, converted_vjp, import_converter
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Values
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValues
 
 
 class Onnx2PyTorch:
@@ -17,8 +17,8 @@ class Onnx2PyTorch:
         self._package = import_converter("onnx2pytorch")
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         return converted_vjp(
             lambda it: self._package.ConvertModel(it, experimental=True).eval(),
             model,
@@ -27,6 +27,6 @@ class Onnx2PyTorch:
             wrt,
         )
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         module = "onnx2pytorch.ConvertModel(model, experimental=True).eval()"
         return converted_excerpt(call, "onnx2pytorch", module)

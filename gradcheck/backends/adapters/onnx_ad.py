@@ -7,9 +7,9 @@ import onnx
 import onnx_ad
 
 from gradcheck.backends.adapters.common import Latest, quietly, with_variables
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
 from gradcheck.backends.graphs import EVALUATE_IMPORTS, EVALUATE_SCRIPT, prepare_on_precise
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.protos import is_float, output_names, required_inputs
 
 _SCRIPT = """\
@@ -31,18 +31,20 @@ class OnnxAd:
         self._latest = Latest()
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         return _derived(onnx_ad.reverse, model, inputs, wrt, list(cotangents))(cotangents)
 
-    def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]:
+    def jvp(
+        self, model: onnx.ModelProto, inputs: RuntimeValues, tangents: RuntimeValues
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         of = [it.name for it in model.graph.output if is_float(it.type.tensor_type.elem_type)]
         run = self._latest.get(
             model, inputs, tangents, lambda: _derived(onnx_ad.forward, model, inputs, list(tangents), of)
         )
         return run(tangents)
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         model, feeds = with_variables(call.model, call.inputs, call.wrt)
         floats = [y.name for y in model.graph.output if is_float(y.type.tensor_type.elem_type)]
         ys = floats if call.kind == "jvp" else [y for y in output_names(model) if y in call.seeds]
@@ -57,10 +59,10 @@ class OnnxAd:
 def _derived(
     transform: Callable[..., onnx.ModelProto],
     model: onnx.ModelProto,
-    inputs: Values,
+    inputs: RuntimeValues,
     wrt: Sequence[str],
     of: Sequence[str],
-) -> Callable[[Values], tuple[Values, Values]]:
+) -> Callable[[RuntimeValues], tuple[RuntimeValues, RuntimeValues]]:
     """The function from the cotangents or the tangents to the outputs and the derivatives."""
     model, feeds = with_variables(model, inputs, wrt)
     outputs = output_names(model)
@@ -74,7 +76,7 @@ def _derived(
     seeded, derived = (ys, xs) if transform is onnx_ad.reverse else (xs, ys)
     run_graph = prepare_on_precise(graph, model)
 
-    def run(seeds: Values) -> tuple[Values, Values]:
+    def run(seeds: RuntimeValues) -> tuple[RuntimeValues, RuntimeValues]:
         # Seeds and derivatives have a last axis that counts the seeds.
         slots = zip(required_inputs(graph)[-len(seeded) :], seeded, strict=True)
         results = run_graph(feeds | {it: seeds[x][..., np.newaxis] for it, x in slots})

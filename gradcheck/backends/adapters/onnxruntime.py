@@ -12,8 +12,8 @@ import onnxruntime as ort
 from onnx import TensorProto, helper
 
 from gradcheck.backends.adapters.common import refusals
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Value
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.backends.weights import (
     HUGE_ELEMENTS,
     PROTOBUF_BYTES,
@@ -76,17 +76,17 @@ class OnnxRuntime:
     pure = True
     optimize = True
 
-    def prepare(self, model: onnx.ModelProto) -> "Session":
+    def prepare(self, model: onnx.ModelProto) -> "OrtSession":
         try:
-            return Session(model, optimize=self.optimize)
+            return OrtSession(model, optimize=self.optimize)
         except NotImplementedError as error:
             # The optimiser names every node that it makes.
             if not self.optimize or re.search("node with name ''|official support for", str(error)):
                 raise
-            Session(model, optimize=False)  # raises if the gap is in the model as it was given
+            OrtSession(model, optimize=False)  # raises if the gap is in the model as it was given
             raise RuntimeError(f"the optimiser made a graph that the runtime cannot run: {error}") from error
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         source = _SCRIPT.format(level="ORT_ENABLE_ALL" if self.optimize else "ORT_DISABLE_ALL")
         values = (*call.model.graph.input, *call.model.graph.output)
         if any(value.type.tensor_type.elem_type >= _FIRST_EXOTIC_TYPE for value in values):
@@ -98,7 +98,7 @@ class Unoptimized(OnnxRuntime):
     optimize = False
 
 
-class Session:
+class OrtSession:
     def __init__(self, model: onnx.ModelProto, *, optimize: bool) -> None:
         self._inputs = required_inputs(model)
         self._exotic_outputs = any(
@@ -124,7 +124,7 @@ class Session:
                 model.SerializeToString(), options, ["CPUExecutionProvider"], enable_fallback=0
             )
 
-    def run(self, inputs: Sequence[Value]) -> Sequence[Value]:
+    def run(self, inputs: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
         with refusals(*MISSING):
             feeds = {
                 name: _to_ort(value) if self._exotic_outputs or _is_exotic(value) else value
@@ -154,7 +154,7 @@ def _externalize(model: onnx.ModelProto, options: Any) -> tuple[onnx.ModelProto,
     return light, buffers
 
 
-def _is_exotic(value: Value) -> bool:
+def _is_exotic(value: RuntimeValue) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.type.__module__ != "numpy"
 
 
@@ -163,7 +163,7 @@ def _require_whole_bytes(dtype: np.dtype[Any]) -> None:
         raise NotImplementedError(f"its Python API cannot exchange {dtype}, which it packs into fewer bits")
 
 
-def _to_ort(value: Value) -> Any:
+def _to_ort(value: RuntimeValue) -> Any:
     if not isinstance(value, np.ndarray):
         raise NotImplementedError("its Python API cannot take a sequence or an optional beside bfloat16")
     if not _is_exotic(value):
@@ -173,7 +173,7 @@ def _to_ort(value: Value) -> Any:
     return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(value.view(f"u{value.itemsize}"), elem_type)
 
 
-def _from_ort(value: Any) -> Value:
+def _from_ort(value: Any) -> RuntimeValue:
     if not value.is_tensor():
         raise NotImplementedError("its Python API cannot return a sequence or an optional beside bfloat16")
     if value.element_type() < _FIRST_EXOTIC_TYPE:

@@ -9,9 +9,9 @@ from onnx import helper
 from onnxsim import graph_grad, qat_graph
 
 from gradcheck.backends.adapters.common import with_variables
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
 from gradcheck.backends.graphs import EVALUATE_IMPORTS, EVALUATE_SCRIPT, run_on_precise
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import copy_of, declaration, namer, output_names, upstream, used_names
 
@@ -47,8 +47,8 @@ class OnnxSim:
     version = version("onnxsim")
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         model, feeds = with_variables(model, inputs, wrt)
         values = _every_value(model, feeds)
         if any(values[name].dtype != np.float32 for name in (*wrt, *cotangents)):
@@ -70,7 +70,7 @@ class OnnxSim:
         gradients = {x: results[found[x]] if x in found else np.zeros_like(values[x]) for x in wrt}
         return {y: values[y] for y in output_names(model)}, gradients
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         model, feeds = with_variables(call.model, call.inputs, call.wrt)
         nodes, variables = _between(model, call.wrt, call.seeds)
         calls = _SCRIPT.format(nodes=nodes, variables=ascii(variables), opset=_EMITTED_OPSET, ir=_EMITTED_IR)
@@ -78,7 +78,9 @@ class OnnxSim:
         return Excerpt(f"{imports}\n{EVALUATE_SCRIPT}{calls}", model, feeds)
 
 
-def _between(model: onnx.ModelProto, wrt: Sequence[str], cotangents: Values) -> tuple[list[int], list[str]]:
+def _between(
+    model: onnx.ModelProto, wrt: Sequence[str], cotangents: RuntimeValues
+) -> tuple[list[int], list[str]]:
     """The places of the nodes between variables and outputs, which are all it wants, and their variables."""
     needed, varying, places = upstream(model.graph.node, cotangents), set(wrt), []
     for place, node in enumerate(model.graph.node):
@@ -88,7 +90,7 @@ def _between(model: onnx.ModelProto, wrt: Sequence[str], cotangents: Values) -> 
     return places, [x for x in wrt if x in needed]
 
 
-def _every_value(model: onnx.ModelProto, feeds: Values) -> Values:
+def _every_value(model: onnx.ModelProto, feeds: RuntimeValues) -> RuntimeValues:
     """Its backward pass reads the values of the forward one by name."""
     whole, known = copy_of(model), set(output_names(model))
     names = [*feeds, *(it.name for it in model.graph.initializer)]
@@ -100,7 +102,7 @@ def _every_value(model: onnx.ModelProto, feeds: Values) -> Values:
         raise NotImplementedError(f"gradcheck cannot run the forward pass for it: {error}") from error
 
 
-def _run_backward(builder: qat_graph.GraphBuilder, values: Values, wanted: list[str]) -> Values:
+def _run_backward(builder: qat_graph.GraphBuilder, values: RuntimeValues, wanted: list[str]) -> RuntimeValues:
     read = {*wanted, *(name for node in builder.nodes for name in node.input)}
     feeds = {name: it for name, it in values.items() if name in read}
     inputs = [declaration(*it) for it in feeds.items()]

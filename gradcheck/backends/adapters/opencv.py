@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from gradcheck.backends.adapters.common import Prepared, refusals, require_numpy_tensors
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Value
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.protos import output_names, required_inputs
 
 _SCRIPT = """\
@@ -36,7 +36,7 @@ class OpenCv:
                 np.frombuffer(model.SerializeToString(), np.uint8), cv2.dnn.ENGINE_OPENCV
             )
 
-        def run(inputs: Sequence[Value]) -> Sequence[Value]:
+        def run(inputs: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
             with refusals():
                 for name, value in zip(names, inputs, strict=True):
                     # A bare array of rank 3 would be read as an image with channels.
@@ -45,5 +45,5 @@ class OpenCv:
 
         return Prepared(run)
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         return Excerpt(_SCRIPT, call.model, call.inputs)

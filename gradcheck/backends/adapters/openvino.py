@@ -9,8 +9,8 @@ import onnx
 import openvino as ov
 
 from gradcheck.backends.adapters.common import Prepared, refusals, require_tensors
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Value
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.protos import required_inputs
 
 # Left alone, it computes float32 models in bfloat16 or float16 on processors that have them.
@@ -51,7 +51,7 @@ class OpenVino:
             )
             request = compiled.create_infer_request()
 
-        def run(inputs: Sequence[Value]) -> list[Value]:
+        def run(inputs: Sequence[RuntimeValue]) -> list[RuntimeValue]:
             feeds = dict(zip(names, inputs, strict=True))
             with refusals(*_MISSING):
                 for index, port in enumerate(compiled.inputs):
@@ -64,7 +64,7 @@ class OpenVino:
 
         return Prepared(run)
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         tensor, array = "ov.Tensor(x)", "y.data"
         values = (*call.model.graph.input, *call.model.graph.output)
         if any(value.type.tensor_type.elem_type == onnx.TensorProto.BFLOAT16 for value in values):

@@ -8,8 +8,8 @@ from onnxruntime.capi._pybind_state import GradientGraphBuilder, get_optimized_m
 
 from gradcheck.backends.adapters.common import refusals, with_variables
 from gradcheck.backends.adapters.onnxruntime import FATAL, MISSING, OnnxRuntime
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Values
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.protos import (
     all_names,
     namer,
@@ -70,8 +70,8 @@ class OrtTraining:
         ort.set_default_logger_severity(FATAL)
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         model, feeds = with_variables(model, inputs, wrt)
         _require_trainable(model.graph)
         _spell_out(model.graph)
@@ -100,7 +100,7 @@ class OrtTraining:
             {name: named.get(f"{renamed[name]}_grad") for name in wrt},
         )
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         model, feeds = with_variables(call.model, call.inputs, call.wrt)
         is_read = any(name in call.seeds for node in model.graph.node for name in node.input)
         _spell_out(model.graph)

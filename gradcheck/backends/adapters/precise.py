@@ -6,7 +6,7 @@ import onnx
 
 import gradcheck
 from gradcheck.backends.adapters.common import Prepared
-from gradcheck.backends.values import Value
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import output_names, required_inputs
 
@@ -18,7 +18,7 @@ class Precise:
         evaluator = Evaluator(model, rounded=True)
         inputs, outputs = required_inputs(model), output_names(model)
 
-        def run(values: Sequence[Value]) -> list[Value]:
+        def run(values: Sequence[RuntimeValue]) -> list[RuntimeValue]:
             results = evaluator.run(dict(zip(inputs, values, strict=True)))
             return [results[name] for name in outputs]
 

@@ -8,8 +8,8 @@ from onnx.reference import ReferenceEvaluator
 from onnx.reference.op_run import RuntimeImplementationError
 
 from gradcheck.backends.adapters.common import Prepared, quietly, refusals
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Value
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.protos import required_inputs
 
 _SCRIPT = """\
@@ -31,13 +31,13 @@ class Reference:
             evaluator = ReferenceEvaluator(model)
         names = required_inputs(model)
 
-        def run(inputs: Sequence[Value]) -> Sequence[Value]:
+        def run(inputs: Sequence[RuntimeValue]) -> Sequence[RuntimeValue]:
             with _calling():
                 return list(evaluator.run(None, dict(zip(names, inputs, strict=True))))
 
         return Prepared(run)
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         return Excerpt(_SCRIPT, call.model, call.inputs)
 
 

@@ -21,8 +21,8 @@ from gradcheck.backends.adapters.legacy import (
     unused_gradients,
     with_rank,
 )
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Values
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.protos import FLOAT_CODES, output_names, required_inputs
 
 # It uses three names that Python and onnx have since removed. polish_model only tidied a model.
@@ -107,8 +107,8 @@ class Singa:
     version = "{}.{}.{}".format(*map(int, re.findall(r"^(.+)(.)(..)$", str(singa_wrap.SINGA_VERSION))[0]))
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         model, inputs = _posed(model, inputs, cotangents, wrt)
         with quietly(), refusals("no gradient for backward"):
             prepared = sonnx.prepare(model, device="CPU")
@@ -143,14 +143,14 @@ class Singa:
                     gradients[name] = gradients[name] + share if name in gradients else share
         return outputs, gradients
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         model, inputs = _posed(call.model, call.inputs, call.seeds, call.wrt)
         return Excerpt(_FORWARD_SCRIPT + ("" if call.is_about_outputs else _BACKWARD_SCRIPT), model, inputs)
 
 
 def _posed(
-    model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-) -> tuple[onnx.ModelProto, Values]:
+    model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+) -> tuple[onnx.ModelProto, RuntimeValues]:
     """The model as its importer wants it, and its inputs."""
     model, inputs = with_variables(model, inputs, wrt)
     _require_float32(model, [*inputs.values(), *cotangents.values()])

@@ -22,8 +22,8 @@ from gradcheck.backends.adapters.common import (
     with_static_shapes,
     with_variables,
 )
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Value, Values
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValue, RuntimeValues
 from gradcheck.errors import InputError
 from gradcheck.protos import output_names, required_inputs
 
@@ -92,7 +92,7 @@ class Tinygrad:
             ) from error
 
     def prepare(self, model: onnx.ModelProto) -> Prepared:
-        def run(inputs: Sequence[Value]) -> list[Value]:
+        def run(inputs: Sequence[RuntimeValue]) -> list[RuntimeValue]:
             with quietly(), refusals(*_MISSING), Context(DEV=self._device):
                 arrays = dict(zip(required_inputs(model), inputs, strict=True))
                 feeds = {name: _to_tensor(value) for name, value in arrays.items()}
@@ -105,8 +105,8 @@ class Tinygrad:
         return Prepared(run)
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         model, inputs = with_variables(with_static_shapes(model, inputs), inputs, wrt)
         with quietly(), refusals(*_MISSING), Context(DEV=self._device):
             leaves = {name: _leaf(value) for name, value in inputs.items()}
@@ -127,7 +127,7 @@ class Tinygrad:
                 {name: _from_tensor(gradient) for name, gradient in gradients.items()},
             )
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         model, source = with_static_shapes(call.model, call.inputs), _SCRIPT.format(device=self._device)
         if call.kind == "run":
             require_tensors(model)
@@ -155,13 +155,13 @@ def _leaf(array: np.ndarray) -> Any:
     return Tensor(array).realize()
 
 
-def _to_tensor(value: Value) -> Any:
+def _to_tensor(value: RuntimeValue) -> Any:
     if isinstance(value, list):
         return [_to_tensor(item) for item in value]
     return None if value is None else _leaf(value).reshape(value.shape)
 
 
-def _from_tensor(value: Any) -> Value:
+def _from_tensor(value: Any) -> RuntimeValue:
     if isinstance(value, list):
         return [_from_tensor(item) for item in value]
     if not isinstance(value, Tensor):

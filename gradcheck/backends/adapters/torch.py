@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from gradcheck.backends.adapters.frameworks import torch_autodiff as autodiff
-from gradcheck.backends.adapters.frameworks.torch_autodiff import Function
+from gradcheck.backends.adapters.frameworks.torch_autodiff import TensorFunction
 from gradcheck.backends.adapters.frameworks.torch_rows import ROWS
 from gradcheck.backends.tables import OperatorTable
 
-_compiled: dict[tuple[str, Function], Function] = {}
+_compiled: dict[tuple[str, TensorFunction], TensorFunction] = {}
 """The last function that was compiled."""
 
 
@@ -25,7 +25,7 @@ def _seeded() -> Iterator[None]:
         yield
 
 
-def _compile(function: Function, arguments: Sequence[Any]) -> Function:
+def _compile(function: TensorFunction, arguments: Sequence[Any]) -> TensorFunction:
     """The table's Python is traced away first, so that all that is left is compiled."""
     from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -37,13 +37,13 @@ def _compile(function: Function, arguments: Sequence[Any]) -> Function:
     return torch.compile(traced, fullgraph=True, dynamic=False)
 
 
-def _compiled_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> Any:
+def _compiled_vjp(f: TensorFunction, inputs: list[Any], cotangents: list[Any]) -> Any:
     if ("vjp", f) not in _compiled:
         _compiled["vjp", f] = _compile(f, [x.detach().requires_grad_() for x in inputs])
     return autodiff.vjp(_compiled["vjp", f], inputs, cotangents)
 
 
-def _compiled_jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> Any:
+def _compiled_jvp(f: TensorFunction, inputs: list[Any], tangents: list[Any]) -> Any:
     def pushed(*both: Any) -> Any:
         return autodiff.jvp(f, list(both[: len(inputs)]), list(both[len(inputs) :]))
 
@@ -52,11 +52,11 @@ def _compiled_jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> Any:
     return _compiled["jvp", f](*inputs, *tangents)
 
 
-def _plain_compiled_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> Any:
+def _plain_compiled_vjp(f: TensorFunction, inputs: list[Any], cotangents: list[Any]) -> Any:
     return autodiff.plain_vjp(torch.compile(f, fullgraph=True, dynamic=False), inputs, cotangents)
 
 
-def _plain_compiled_jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> Any:
+def _plain_compiled_jvp(f: TensorFunction, inputs: list[Any], tangents: list[Any]) -> Any:
     pushed = torch.compile(lambda xs, ts: autodiff.jvp(f, xs, ts), fullgraph=True, dynamic=False)
     return pushed(inputs, tangents)
 

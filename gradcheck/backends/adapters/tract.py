@@ -16,8 +16,8 @@ from gradcheck.backends.adapters.common import (
     require_numpy_tensors,
     with_static_shapes,
 )
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
-from gradcheck.backends.values import Value
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
+from gradcheck.backends.values import RuntimeValue
 from gradcheck.protos import SHORTCUT, copy_of, required_inputs
 
 _MISSING = (
@@ -65,7 +65,7 @@ class Tract:
         require_numpy_tensors(model)
         return per_shape(_without_shortcuts(model), _build)
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         return Excerpt(_SCRIPT, with_static_shapes(_without_shortcuts(call.model), call.inputs), call.inputs)
 
 
@@ -84,14 +84,14 @@ def _without_shortcuts(model: onnx.ModelProto) -> onnx.ModelProto:
     return result
 
 
-def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
+def _build(model: onnx.ModelProto) -> Callable[[Sequence[RuntimeValue]], list[RuntimeValue]]:
     names = required_inputs(model)
     with refusals(*_MISSING), model_file(model) as path:
         loaded = tract.onnx().load(path)
         order = [names.index(loaded.input_name(index)) for index in range(loaded.input_count())]
         runnable = loaded.into_model().into_runnable()
 
-    def run(inputs: Sequence[Value]) -> list[Value]:
+    def run(inputs: Sequence[RuntimeValue]) -> list[RuntimeValue]:
         with refusals():
             return [_to_numpy(tensor) for tensor in runnable.run([inputs[index] for index in order])]
 

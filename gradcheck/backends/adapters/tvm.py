@@ -20,9 +20,9 @@ from gradcheck.backends.adapters.common import (
     with_static_shapes,
     with_variables,
 )
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
 from gradcheck.backends.gradient_node import Wrapper, with_loss
-from gradcheck.backends.values import Value, Values
+from gradcheck.backends.values import RuntimeValue, RuntimeValues
 from gradcheck.protos import all_nodes, required_inputs, uses_batch_statistics
 
 _MISSING = (
@@ -85,13 +85,13 @@ class Tvm:
         return per_shape(model, _build)
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
     ) -> tuple[Any, Any]:
         model, feeds = with_variables(model, inputs, wrt)
         self._wrapper.prove(model, cotangents)
         return _through_loss(model, feeds, cotangents, wrt)
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         is_run = call.kind == "run"
         source = _SCRIPT.format(phase="Training" if _trains(call.model, not is_run) else "Inference")
         if is_run:
@@ -100,15 +100,17 @@ class Tvm:
         return Excerpt(source + _VJP_SCRIPT, *_ending_in_loss(model, feeds, call.seeds))
 
 
-def _of_bare_loss(model: onnx.ModelProto, feeds: Values, cotangents: Values, wrt: Sequence[str]) -> Values:
+def _of_bare_loss(
+    model: onnx.ModelProto, feeds: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+) -> RuntimeValues:
     """The importer returns a tuple only if the loss is not the only output."""
     model.graph.output.extend(model.graph.input)
     return _through_loss(model, feeds, cotangents, wrt)[1]
 
 
 def _ending_in_loss(
-    model: onnx.ModelProto, feeds: Values, cotangents: Values
-) -> tuple[onnx.ModelProto, Values]:
+    model: onnx.ModelProto, feeds: RuntimeValues, cotangents: RuntimeValues
+) -> tuple[onnx.ModelProto, RuntimeValues]:
     """And its inputs in order."""
     model, seeds, loss = with_loss(with_static_shapes(model, feeds), cotangents)
     feeds = feeds | {seeds[name]: value for name, value in cotangents.items()}
@@ -117,8 +119,8 @@ def _ending_in_loss(
 
 
 def _through_loss(
-    model: onnx.ModelProto, feeds: Values, cotangents: Values, wrt: Sequence[str]
-) -> tuple[Any, Values]:
+    model: onnx.ModelProto, feeds: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+) -> tuple[Any, RuntimeValues]:
     model, feeds = _ending_in_loss(model, feeds, cotangents)
     names = list(feeds)
     with _calling():
@@ -130,11 +132,11 @@ def _through_loss(
     return outputs[:-1], dict(zip(wrt, gradients, strict=True))
 
 
-def _build(model: onnx.ModelProto) -> Callable[[Sequence[Value]], list[Value]]:
+def _build(model: onnx.ModelProto) -> Callable[[Sequence[RuntimeValue]], list[RuntimeValue]]:
     with _calling():
         function = _compile(_import(model), "main")
 
-    def run(inputs: Sequence[Value]) -> list[Value]:
+    def run(inputs: Sequence[RuntimeValue]) -> list[RuntimeValue]:
         with _calling():
             results = function(inputs)
         return [results] if len(model.graph.output) == 1 else results
@@ -178,12 +180,12 @@ def _returning_each(function: Any) -> Any:
     return builder.get()
 
 
-def _compile(module: Any, name: str) -> Callable[[Sequence[Value]], Any]:
+def _compile(module: Any, name: str) -> Callable[[Sequence[RuntimeValue]], Any]:
     machine = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())
     return lambda inputs: _from_tvm(machine[name](*map(tvm.runtime.tensor, inputs)))
 
 
-def _from_tvm(value: Any) -> Value:
+def _from_tvm(value: Any) -> RuntimeValue:
     if hasattr(value, "numpy"):
         return value.numpy()
     if isinstance(value, int | float | tvm.runtime.ShapeTuple):  # Shape and Size give no tensors there

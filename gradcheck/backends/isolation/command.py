@@ -12,12 +12,12 @@ import onnx
 
 from gradcheck.backends.builtin import Command
 from gradcheck.backends.driver import Runner
-from gradcheck.backends.excerpt import Call, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.driver import IsolatedDriver, Wanted
 from gradcheck.backends.isolation.protocol import Message
 from gradcheck.backends.nested import unnest
-from gradcheck.backends.values import Value, Values
+from gradcheck.backends.values import RuntimeValue, RuntimeValues
 from gradcheck.backends.weights import PROTOBUF_BYTES, weight_bytes
 from gradcheck.errors import BackendError, GarbledError, InputError, UnsupportedError
 from gradcheck.protos import output_names, required_inputs
@@ -54,14 +54,14 @@ class CommandDriver(IsolatedDriver):
     def prepare(self, model: onnx.ModelProto) -> Runner:
         user, names, wanted = object(), required_inputs(model), {"outputs": output_names(model)}
 
-        def run(inputs: Sequence[Value]) -> Values:
+        def run(inputs: Sequence[RuntimeValue]) -> RuntimeValues:
             return self._evaluate("run", model, wanted, user, inputs=dict(zip(names, inputs, strict=True)))[0]
 
         return run
 
-    def excerpt(self, call: Call) -> Excerpt:
+    def excerpt(self, call: EngineCall) -> Excerpt:
         """The line of the request."""
-        parts: dict[str, Values | list[str]] = {"inputs": call.inputs}
+        parts: dict[str, RuntimeValues | list[str]] = {"inputs": call.inputs}
         if call.kind == "vjp":
             parts |= {"cotangents": call.seeds, "wrt": list(call.wrt)}
         elif call.kind == "jvp":
@@ -90,8 +90,8 @@ class CommandDriver(IsolatedDriver):
         model: onnx.ModelProto,
         wanted: Wanted,
         user: object = None,
-        **parts: Values | list[str],
-    ) -> list[Values]:
+        **parts: RuntimeValues | list[str],
+    ) -> list[RuntimeValues]:
         if weight_bytes(model) >= PROTOBUF_BYTES:
             raise UnsupportedError("the command protocol cannot carry a model of over 2 GB")
         if self._takes_graphs:

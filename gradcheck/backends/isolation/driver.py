@@ -11,13 +11,13 @@ from typing import TypeVar, get_args
 import onnx
 
 from gradcheck.backends.builtin import Mode, Scope
-from gradcheck.backends.excerpt import Call, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.channel import Channel, surplus
 from gradcheck.backends.isolation.process import Launch, Process, memory_limit, start
 from gradcheck.backends.isolation.protocol import Message
 from gradcheck.backends.loading import UNKNOWN_VERSION
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.backends.weights import weight_bytes
 from gradcheck.errors import BackendCrashError, BackendError, GarbledError, InputError
 from gradcheck.phrases import bounded_line
@@ -58,30 +58,32 @@ class IsolatedDriver(ABC):
 
     @abstractmethod
     def _evaluate(
-        self, kind: str, model: onnx.ModelProto, wanted: Wanted, **parts: Values | list[str]
-    ) -> list[Values]:
+        self, kind: str, model: onnx.ModelProto, wanted: Wanted, **parts: RuntimeValues | list[str]
+    ) -> list[RuntimeValues]:
         """Take a turn, and ask about a model."""
 
     def _is_spent(self) -> bool:
         """Whether a living process should be replaced all the same."""
         return False
 
-    def run(self, model: onnx.ModelProto, inputs: Values) -> Values:
+    def run(self, model: onnx.ModelProto, inputs: RuntimeValues) -> RuntimeValues:
         return self._evaluate("run", model, {"outputs": output_names(model)}, inputs=inputs)[0]
 
     def vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         wanted = {"outputs": output_names(model), "gradients": wrt}
         found = self._evaluate("vjp", model, wanted, inputs=inputs, cotangents=cotangents, wrt=list(wrt))
         return found[0], found[1]
 
-    def jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]:
+    def jvp(
+        self, model: onnx.ModelProto, inputs: RuntimeValues, tangents: RuntimeValues
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         wanted = dict.fromkeys(("outputs", "tangents"), output_names(model))
         found = self._evaluate("jvp", model, wanted, inputs=inputs, tangents=tangents)
         return found[0], found[1]
 
-    def excerpt(self, call: Call) -> Excerpt | None:
+    def excerpt(self, call: EngineCall) -> Excerpt | None:
         return None
 
     def confirm(self) -> None:
@@ -150,8 +152,8 @@ class IsolatedDriver(ABC):
             self.default_modes = self.modes if answer.get("graph") is True else self.modes[:1]
         self.version = bounded_line(str(answer.get("version") or UNKNOWN_VERSION))
 
-    def _ask_for(self, request: Message, wanted: Wanted) -> list[Values]:
-        def read(answer: Message) -> list[Values]:
+    def _ask_for(self, request: Message, wanted: Wanted) -> list[RuntimeValues]:
+        def read(answer: Message) -> list[RuntimeValues]:
             tables = [(protocol.values_in(answer, key), names) for key, names in wanted.items()]
             return [{name: table[name] for name in names if name in table} for table, names in tables]
 

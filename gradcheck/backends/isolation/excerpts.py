@@ -5,23 +5,23 @@ from pathlib import Path
 
 import onnx
 
-from gradcheck.backends.excerpt import Call, Excerpt, Tensor
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ResultTensor
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.isolation.protocol import Message
 
 
-def request_for(call: Call, draft: Path) -> Message:
+def request_for(call: EngineCall, draft: Path) -> Message:
     request: Message = {"kind": "excerpt", "attached": [], "draft": str(draft)}
     protocol.attach_model(request, call.model)
     request["call"] = [call.kind, list(call.wrt), list(call.wanted), call.is_about_dtypes, call.is_fatal]
     return protocol.with_parts(request, inputs=call.inputs, seeds=call.seeds)
 
 
-def call_in(request: Message) -> Call:
+def call_in(request: Message) -> EngineCall:
     kind, wrt, wanted, *flags = request["call"]
     inputs, seeds = (protocol.values_in(request, key) for key in ("inputs", "seeds"))
-    tensors = [Tensor(role, name, tuple(item)) for role, name, item in wanted]
-    return Call(kind, protocol.attached_model(request), inputs, seeds, wrt, tensors, *flags)
+    tensors = [ResultTensor(role, name, tuple(item)) for role, name, item in wanted]
+    return EngineCall(kind, protocol.attached_model(request), inputs, seeds, wrt, tensors, *flags)
 
 
 def answer_with(excerpt: Excerpt) -> Message:

@@ -11,7 +11,7 @@ import onnx
 from gradcheck.backends.builtin import Scope
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.tables.graph import normalised
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.errors import UnsupportedError
 from gradcheck.protos import FLOATS
 
@@ -40,7 +40,7 @@ class GraphRequest:
             raise UnsupportedError("an attribute or a setting has a value that JSON cannot hold") from None
         self.message = protocol.request(kind, None, graph.inner, **sent) | {"graph": form}
 
-    def completed(self, answer: list[Values]) -> list[Values]:
+    def completed(self, answer: list[RuntimeValues]) -> list[RuntimeValues]:
         """The program's answer, with what gradcheck has worked out."""
         outputs, *derivatives = answer
         if self._kind == "jvp":

@@ -19,7 +19,7 @@ import numpy as np
 import onnx
 
 from gradcheck.backends.nested import Inner
-from gradcheck.backends.values import Value, Values, to_value
+from gradcheck.backends.values import RuntimeValue, RuntimeValues, to_value
 from gradcheck.backends.weights import HUGE_ELEMENTS, split_weights, weight_count
 from gradcheck.errors import BackendError, GarbledError, UnsupportedError
 from gradcheck.phrases import bounded, bounded_line
@@ -35,7 +35,7 @@ _JOIN_BYTES = 2**16
 
 
 def request(
-    kind: str, model: bytes | None, inner: Inner | None = None, **parts: Values | list[str]
+    kind: str, model: bytes | None, inner: Inner | None = None, **parts: RuntimeValues | list[str]
 ) -> Message:
     """For a command. `model` is serialized, or None where it is left out."""
     message: Message = {"kind": kind}
@@ -46,7 +46,7 @@ def request(
     return with_parts(message, **parts)
 
 
-def with_parts(message: Message, **parts: Values | list[str]) -> Message:
+def with_parts(message: Message, **parts: RuntimeValues | list[str]) -> Message:
     """The message, after these tables of values and lists of names have been put into it."""
     attached = message.get("attached")
     for key, part in parts.items():
@@ -57,7 +57,7 @@ def with_parts(message: Message, **parts: Values | list[str]) -> Message:
     return message
 
 
-def values_in(message: Message, key: str) -> Values:
+def values_in(message: Message, key: str) -> RuntimeValues:
     """The tensors under one key of a message."""
     if not isinstance(table := message.get(key), dict):
         keys = bounded_line(", ".join(map(json.dumps, message))) or "none"
@@ -146,7 +146,7 @@ def _packed(data: Buffer, attached: list[Buffer] | None) -> str | int:
     return len(attached) - 1
 
 
-def _encoded(name: str, value: Value, attached: list[Buffer] | None) -> Any:
+def _encoded(name: str, value: RuntimeValue, attached: list[Buffer] | None) -> Any:
     if type(value) is not np.ndarray or value.dtype.kind == "O":
         value = to_value(value, copy=False)
     if value is None or isinstance(value, list):
@@ -166,7 +166,7 @@ def _encoded(name: str, value: Value, attached: list[Buffer] | None) -> Any:
     return {"dtype": _name_of(value.dtype), "shape": value.shape, "data": data}
 
 
-def _decoded(tensor: Any, attached: list[bytearray] | None, key: str, *path: object) -> Value:
+def _decoded(tensor: Any, attached: list[bytearray] | None, key: str, *path: object) -> RuntimeValue:
     if tensor is None or isinstance(tensor, list):
         return tensor and [_decoded(item, attached, key, *path, index) for index, item in enumerate(tensor)]
     try:

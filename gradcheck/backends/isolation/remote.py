@@ -15,11 +15,11 @@ from pathlib import Path
 import onnx
 
 from gradcheck.backends.driver import Runner
-from gradcheck.backends.excerpt import Call, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt
 from gradcheck.backends.isolation import excerpts, launcher, protocol
 from gradcheck.backends.isolation.driver import IsolatedDriver, Wanted
 from gradcheck.backends.isolation.protocol import Message
-from gradcheck.backends.values import Value, Values
+from gradcheck.backends.values import RuntimeValue, RuntimeValues
 from gradcheck.errors import BackendCrashError, BackendError, BackendTimeoutError, InputError
 from gradcheck.protos import output_names, required_inputs
 
@@ -48,7 +48,7 @@ class RemoteDriver(IsolatedDriver):
                 self._ask_for(_request("prepare", model, key=key), {})
                 self._prepared.add(key)
 
-        def run(inputs: Sequence[Value]) -> Values:
+        def run(inputs: Sequence[RuntimeValue]) -> RuntimeValues:
             feeds = dict(zip(names, inputs, strict=True))
             with self._turn():
                 load()
@@ -59,7 +59,7 @@ class RemoteDriver(IsolatedDriver):
         weakref.finalize(run, self._released.append, key)
         return run
 
-    def excerpt(self, call: Call) -> Excerpt | None:
+    def excerpt(self, call: EngineCall) -> Excerpt | None:
         """If it ends the worker, the last draft has the lines that did."""
 
         def read(answer: Message) -> Excerpt | None:
@@ -89,8 +89,8 @@ class RemoteDriver(IsolatedDriver):
         self._ask(self._opening | {"attached": []}, take, timeout)
 
     def _evaluate(
-        self, kind: str, model: onnx.ModelProto, wanted: Wanted, **parts: Values | list[str]
-    ) -> list[Values]:
+        self, kind: str, model: onnx.ModelProto, wanted: Wanted, **parts: RuntimeValues | list[str]
+    ) -> list[RuntimeValues]:
         with self._turn(model):
             return self._ask_for(protocol.with_parts(_request(kind, model), **parts), wanted)
 

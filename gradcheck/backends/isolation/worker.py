@@ -11,7 +11,7 @@ from typing import NoReturn
 from gradcheck.backends.driver import LocalDriver, Runner
 from gradcheck.backends.isolation import excerpts, protocol
 from gradcheck.backends.isolation.protocol import Message
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.errors import BackendCrashError, BackendError, InputError, UnsupportedError
 
 
@@ -46,7 +46,7 @@ class _Server:
         facts = "name", "version", "modes", "default_modes", "can_prepare", "can_vjp"
         return {fact: getattr(self._driver, fact) for fact in facts} | asdict(self._driver.scope)
 
-    def _evaluate(self, request: Message) -> dict[str, Values]:
+    def _evaluate(self, request: Message) -> dict[str, RuntimeValues]:
         kind, key = request["kind"], request["key"]
         if kind == "prepare":
             self._runners[key] = self._driver.prepare(protocol.attached_model(request))

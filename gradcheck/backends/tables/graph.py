@@ -10,7 +10,7 @@ import onnx
 from gradcheck.backends.builtin import Scope
 from gradcheck.backends.nested import Inner, unnest
 from gradcheck.backends.tables.signatures import as_setting, defaults_of, is_setting
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph.opened import in_newest_form
 from gradcheck.oracle import Evaluator
@@ -33,7 +33,7 @@ _PLAIN_ATTRIBUTES = (int, float, str, list, type(None))
 
 
 @dataclass(frozen=True)
-class Node:
+class TableNode:
     op: str
     inputs: list[str]
     """An absent one is ""."""
@@ -46,18 +46,18 @@ class Node:
 
 
 @dataclass(frozen=True)
-class Graph:
-    nodes: list[Node]
-    inputs: Values
+class TableGraph:
+    nodes: list[TableNode]
+    inputs: RuntimeValues
     """The variables, and every constant that a node reads."""
     outputs: dict[str, np.dtype[Any]]
     """Those that the engine computes, with their types."""
-    known: Values
+    known: RuntimeValues
     """The other outputs, through which no gradient flows."""
     inner: Inner | None
     is_random: bool
 
-    def completed(self, outputs: Values) -> Values:
+    def completed(self, outputs: RuntimeValues) -> RuntimeValues:
         """An engine's outputs with the known ones. It may have its own type for indices."""
         indices = {
             name: y.astype(self.outputs[name])
@@ -67,7 +67,7 @@ class Graph:
         return outputs | indices | self.known
 
 
-def normalised(model: onnx.ModelProto, feeds: Values, wrt: Sequence[str], scope: Scope) -> Graph:
+def normalised(model: onnx.ModelProto, feeds: RuntimeValues, wrt: Sequence[str], scope: Scope) -> TableGraph:
     """What depends on no variable is worked out. So is a whole number or a truth value that has no row.
 
     It raises `UnsupportedError` for a model that is beyond the `scope`.
@@ -113,11 +113,11 @@ def normalised(model: onnx.ModelProto, feeds: Values, wrt: Sequence[str], scope:
     dtypes |= {name: values[x].dtype for x, name in inner.gradients.items()} if inner else {}
     known = {name: values[name] for name in output_names(model) if name not in dtypes}
     inputs = {name: values[name] for name in read if name not in made}
-    return Graph(nodes, inputs, dtypes, known, inner, bool(drawn))
+    return TableGraph(nodes, inputs, dtypes, known, inner, bool(drawn))
 
 
 def _is_the_engines(
-    proto: onnx.NodeProto, values: Values, varying: set[str], drawn: set[str], scope: Scope
+    proto: onnx.NodeProto, values: RuntimeValues, varying: set[str], drawn: set[str], scope: Scope
 ) -> bool:
     reads = used_names(proto)
     if operator_of(proto) in _SHAPE_READERS or varying.isdisjoint(reads):
@@ -127,7 +127,7 @@ def _is_the_engines(
     return not is_discrete or scope.has(operator_of(proto)) or not drawn.isdisjoint(reads)
 
 
-def _node(proto: onnx.NodeProto, values: Values, varying: set[str], scope: Scope) -> Node:
+def _node(proto: onnx.NodeProto, values: RuntimeValues, varying: set[str], scope: Scope) -> TableNode:
     op, inputs = operator_of(proto), list(proto.input)
     if not scope.has(op):
         raise UnsupportedError(scope.lack_of(op))
@@ -144,17 +144,17 @@ def _node(proto: onnx.NodeProto, values: Values, varying: set[str], scope: Scope
         raise UnsupportedError(f"{op} has a graph or a tensor as an attribute, which no row can take")
     changed = [name for name, value in given.items() if value not in ([], defaults.get(name))]
     attributes = defaults | {name: given[name] for name in changed}
-    return Node(op, inputs, list(proto.output), attributes, changed, settings)
+    return TableNode(op, inputs, list(proto.output), attributes, changed, settings)
 
 
-def _draws(node: Node, values: Values) -> bool:
+def _draws(node: TableNode, values: RuntimeValues) -> bool:
     domain, _, name = node.op.rpartition(".")
     kernel = KERNELS.get((domain, name))
     arguments = [values.get(name) for name in node.inputs]
     return bool(kernel and apply_trait(kernel.random, arguments, node.attributes))
 
 
-def _needed(nodes: Sequence[Node], outputs: Collection[str]) -> Iterator[Node]:
+def _needed(nodes: Sequence[TableNode], outputs: Collection[str]) -> Iterator[TableNode]:
     """Last first. A node is left over where only something that was worked out reads it."""
     wanted = set(outputs)
     for node in reversed(nodes):
@@ -163,7 +163,7 @@ def _needed(nodes: Sequence[Node], outputs: Collection[str]) -> Iterator[Node]:
             yield node
 
 
-def _require_tensors(values: Values, scope: Scope) -> None:
+def _require_tensors(values: RuntimeValues, scope: Scope) -> None:
     for name, value in values.items():
         if not isinstance(value, np.ndarray) or value.dtype.kind in "OSU":
             raise UnsupportedError(f"a row takes tensors of numbers only, and {name!r} is none")

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 
 from gradcheck.backends.tables.framework import Framework
-from gradcheck.backends.tables.graph import Graph, Node
+from gradcheck.backends.tables.graph import TableGraph, TableNode
 from gradcheck.backends.tables.rows import Row, Tensor, call_row, require
 
 Tensors = dict[str, Tensor]
 
 
-class Program:
+class TableProgram:
     """`function` takes the variables in `wrt` and returns the outputs in `of`.
 
     It stays the same object, so an engine that compiles it may keep the result.
@@ -20,7 +20,7 @@ class Program:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: TableGraph,
         rows: Mapping[str, Row],
         framework: Framework,
         wrt: Sequence[str],
@@ -30,7 +30,7 @@ class Program:
         self._rows, self._framework = rows, framework
         self.latest: Tensors = {}
         """Of a random graph: the values in its last run, which no second run would give again."""
-        self.node: Node | None = None
+        self.node: TableNode | None = None
         """The one whose row is running, or has raised."""
 
         def function(*variables: Tensor) -> list[Tensor]:

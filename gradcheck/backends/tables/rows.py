@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
-from gradcheck.backends.tables.graph import Node
+from gradcheck.backends.tables.graph import TableNode
 from gradcheck.backends.tables.signatures import input_names, schema_of
 from gradcheck.errors import InputError
 from gradcheck.oracle.registry import KERNELS
@@ -66,7 +66,7 @@ def _check_keywords(op: str, row: Row, attributes: Sequence[str]) -> None:
             )
 
 
-def call_row(row: Row, node: Node, inputs: Sequence[Any], varies: Sequence[bool]) -> Sequence[Tensor]:
+def call_row(row: Row, node: TableNode, inputs: Sequence[Any], varies: Sequence[bool]) -> Sequence[Tensor]:
     """The results. A node with an input or a changed attribute that the row does not take is unsupported."""
     parameters, node = _parameters(row), deepcopy(node)  # A row may change the lists that it gets.
     inputs = [x if setting is None else setting for x, setting in zip(inputs, node.settings, strict=True)]
@@ -87,7 +87,7 @@ def call_row(row: Row, node: Node, inputs: Sequence[Any], varies: Sequence[bool]
 
 
 def _fitted(
-    parameters: Mapping[str, _Parameter], node: Node, inputs: Sequence[Any]
+    parameters: Mapping[str, _Parameter], node: TableNode, inputs: Sequence[Any]
 ) -> tuple[list[Any], dict[str, Any]]:
     kinds = {parameter.kind for parameter in parameters.values()}
     places = [name for name, parameter in parameters.items() if parameter.kind in _BY_POSITION]

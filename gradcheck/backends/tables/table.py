@@ -12,13 +12,13 @@ import onnx
 
 from gradcheck.backends.adapters.common import quietly, refusals
 from gradcheck.backends.builtin import Mode, Scope
-from gradcheck.backends.excerpt import Call, Draft, Excerpt
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter
 from gradcheck.backends.loading import UNKNOWN_VERSION
 from gradcheck.backends.tables.framework import Framework, Idiom, Transform
-from gradcheck.backends.tables.graph import Graph, normalised
-from gradcheck.backends.tables.program import Program
+from gradcheck.backends.tables.graph import TableGraph, normalised
+from gradcheck.backends.tables.program import TableProgram
 from gradcheck.backends.tables.rows import Row, check_rows
-from gradcheck.backends.values import Values
+from gradcheck.backends.values import RuntimeValues
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.protos import FLOAT_CODES, FLOATS
 
@@ -69,8 +69,8 @@ class OperatorTable:
         self.idioms: Sequence[Idiom] = ()
         """A reproducer takes the first that gives the table's answer, and otherwise the table's own calls."""
         self._refuses, self._version = refuses, version
-        self._graphs: dict[object, Graph] = {}
-        self._programs: dict[object, Program] = {}
+        self._graphs: dict[object, TableGraph] = {}
+        self._programs: dict[object, TableProgram] = {}
         self._tried: set[np.dtype[Any]] = set()
 
     @cached_property
@@ -85,8 +85,12 @@ class OperatorTable:
         return UNKNOWN_VERSION
 
     def program(
-        self, model: onnx.ModelProto, inputs: Values, wrt: Sequence[str], of: Iterable[str] | None = None
-    ) -> tuple[Graph, Program]:
+        self,
+        model: onnx.ModelProto,
+        inputs: RuntimeValues,
+        wrt: Sequence[str],
+        of: Iterable[str] | None = None,
+    ) -> tuple[TableGraph, TableProgram]:
         """The model at a point, and as a function of `wrt`. `of` defaults to its float outputs."""
         try:
             key = model.SerializeToString(), _fingerprint(inputs), tuple(wrt)
@@ -99,30 +103,32 @@ class OperatorTable:
         forms = [(name, graph.inputs[name].shape, graph.inputs[name].dtype) for name in wrt]
         same = repr((graph.nodes, graph.inner, forms, outputs)), _fingerprint(constants)
         return graph, _kept(
-            self._programs, same, lambda: Program(graph, self.rows, self.framework, wrt, outputs)
+            self._programs, same, lambda: TableProgram(graph, self.rows, self.framework, wrt, outputs)
         )
 
-    def excerpt(self, call: Call, draft: Draft) -> Excerpt:
+    def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         from gradcheck.backends.tables.recording.script import recorded
 
         return recorded(self, call, draft)
 
     def _vjp(
-        self, model: onnx.ModelProto, inputs: Values, cotangents: Values, wrt: Sequence[str]
-    ) -> tuple[Values, Values]:
+        self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         graph, program = self.program(model, inputs, wrt, cotangents)
         outputs, gradients = self._derive("vjp", graph, program, [cotangents[name] for name in program.of])
         return outputs, _or_zeros(gradients, {name: graph.inputs[name] for name in wrt})
 
-    def _jvp(self, model: onnx.ModelProto, inputs: Values, tangents: Values) -> tuple[Values, Values]:
+    def _jvp(
+        self, model: onnx.ModelProto, inputs: RuntimeValues, tangents: RuntimeValues
+    ) -> tuple[RuntimeValues, RuntimeValues]:
         graph, program = self.program(model, inputs, list(tangents))
         outputs, moved = self._derive("jvp", graph, program, list(tangents.values()))
         still = {name: np.zeros_like(y) for name, y in graph.known.items()}
         return outputs, still | _or_zeros(moved, {name: outputs[name] for name in program.of})
 
     def _derive(
-        self, kind: str, graph: Graph, program: Program, seeds: Sequence[np.ndarray]
-    ) -> tuple[Values, list[np.ndarray | None] | None]:
+        self, kind: str, graph: TableGraph, program: TableProgram, seeds: Sequence[np.ndarray]
+    ) -> tuple[RuntimeValues, list[np.ndarray | None] | None]:
         """All outputs, and the derivatives unless the outputs do not even fit their cotangents."""
         if not program.of:
             raise NotImplementedError("no gradient flows through any of its operators")
@@ -148,7 +154,7 @@ class OperatorTable:
             outputs = self._forward(graph, program) | outputs
         return graph.completed(outputs), derivatives
 
-    def _forward(self, graph: Graph, program: Program) -> Values:
+    def _forward(self, graph: TableGraph, program: TableProgram) -> RuntimeValues:
         """The outputs with no derivative asked for. What goes wrong here is no fault of a gradient."""
         gradients = graph.inner.gradients.values() if graph.inner else ()
         names = [name for name in graph.outputs if name not in gradients]
@@ -163,7 +169,7 @@ class OperatorTable:
             error.add_note(f"{place}the forward pass raises this, with no derivative asked for")
             raise
 
-    def _require_types(self, graph: Graph, program: Program) -> None:
+    def _require_types(self, graph: TableGraph, program: TableProgram) -> None:
         """Integers may narrow, but with another float type it would be another case."""
         for dtype in FLOATS.intersection(x.dtype for x in graph.inputs.values()) - self._tried:
             with self._calling():
@@ -191,12 +197,12 @@ def _names(dtypes: Iterable[Any]) -> tuple[str, ...]:
     return names
 
 
-def _or_zeros(found: Sequence[np.ndarray | None] | None, like: Values) -> Values:
+def _or_zeros(found: Sequence[np.ndarray | None] | None, like: RuntimeValues) -> RuntimeValues:
     pairs = zip(like.items(), found, strict=True) if found is not None else ()
     return {name: np.zeros_like(value) if given is None else given for (name, value), given in pairs}
 
 
-def _fingerprint(values: Values) -> tuple[object, ...]:
+def _fingerprint(values: RuntimeValues) -> tuple[object, ...]:
     return tuple(
         (name, value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else object()
         for name, value in values.items()

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from msgspec.structs import asdict
 
-from gradcheck.catalog.case import DERIVED, SIZED, Case, Tensor
+from gradcheck.catalog.case import DERIVED, SIZED, Case, TensorSpec
 from gradcheck.catalog.sizes.formulas import Formula, evaluate
 from gradcheck.validation import Table, check_keys, choose, convert, located
 
@@ -126,13 +126,13 @@ def _broadcasting(case: Case) -> dict[str, Any]:
     }
 
 
-def _tensor(old: Tensor, entry: Shape | _NewTensor, lengths: Lengths) -> Tensor:
+def _tensor(old: TensorSpec, entry: Shape | _NewTensor, lengths: Lengths) -> TensorSpec:
     if isinstance(entry, list):
         shape = _shape(entry, lengths)
         # Literal values were chosen to keep clear of kinks, so they are repeated.
         values = None if old.is_drawn else _repeated(old.values, math.prod(shape))
         return replace(old, shape=shape, values=values, symbolic=None)
-    new = Tensor(type=entry.type or old.type, frozen=old.frozen, beyond_spec=old.beyond_spec)
+    new = TensorSpec(type=entry.type or old.type, frozen=old.frozen, beyond_spec=old.beyond_spec)
     if entry.values is not None:
         array = _literal(entry.values, entry.shape, lengths)
         return replace(new, shape=array.shape, values=array.tolist())

@@ -16,7 +16,7 @@ import numpy as np
 from hypothesis import assume
 from onnx import defs
 
-from gradcheck.catalog.case import Case, Tensor
+from gradcheck.catalog.case import Case, TensorSpec
 from gradcheck.catalog.schemas import allowed_dtypes, operators_in
 from gradcheck.graph import allowed_types
 
@@ -79,8 +79,8 @@ class Draft:
         self.outputs: list[str] = []
         self.inner_wrt: list[str] = []
         self.tags: set[str] = set()
-        self._inputs: dict[str, Tensor] = {}
-        self._constants: dict[str, Tensor] = {}
+        self._inputs: dict[str, TensorSpec] = {}
+        self._constants: dict[str, TensorSpec] = {}
         self._lines: list[str] = []
         self._counts: dict[str, int] = {}
         self._rng = np.random.default_rng(self.salt)
@@ -143,11 +143,11 @@ class Draft:
     ) -> str:
         """A differentiable input. `large=1` keeps it in its domain, and `ties=False` keeps it distinct."""
         style = "plain" if self.style == "plain" or self.rarely() else self.style
-        tensor = Tensor(tuple(shape), domain=None if domain == "any" else domain, **more)
+        tensor = TensorSpec(tuple(shape), domain=None if domain == "any" else domain, **more)
         if style == "round" and ties:
             self.tags.add("kink")
             values = self._rng.choice(_ROUND_VALUES[domain], tuple(shape)).tolist()
-            tensor = Tensor(tuple(shape), values=values, **more)
+            tensor = TensorSpec(tuple(shape), values=values, **more)
         elif style in ("large", "small") and large != 1:
             self.tags.add("edge")
             tensor = replace(tensor, scale=large if style == "large" else SMALL)
@@ -157,14 +157,14 @@ class Draft:
         """Like `floats`, or omitted."""
         return self.floats(shape, domain, **more) if self.flag() else ""
 
-    def add(self, tensor: Tensor) -> str:
+    def add(self, tensor: TensorSpec) -> str:
         name = self.name("x" if tensor.is_float else "i")
         self._inputs[name] = tensor
         return name
 
     def setting(self, values: Any, type: str | None = "int64", shape: Shape | None = None) -> str:
         """Literal values without a gradient, stored or fed. The type None is the dtype under test."""
-        tensor = Tensor(np.shape(values) if shape is None else tuple(shape), type, values=values)
+        tensor = TensorSpec(np.shape(values) if shape is None else tuple(shape), type, values=values)
         if self.feeds_settings and self.flag():
             return self.add(replace(tensor, frozen=tensor.is_float, symbolic=False))
         name = self.name("c")
@@ -179,7 +179,7 @@ class Draft:
 
     def data(self, values: Any, shape: Shape, type: str = "int64") -> str:
         """Literal integers or booleans that are fed, as a model's data is."""
-        return self.add(Tensor(tuple(shape), type, values=values))
+        return self.add(TensorSpec(tuple(shape), type, values=values))
 
     def mask(self, shape: Shape) -> str:
         return self.data([self.flag() for _ in range(math.prod(shape))], shape, "bool")

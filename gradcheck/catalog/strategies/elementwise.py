@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from gradcheck.catalog.case import Tensor
+from gradcheck.catalog.case import TensorSpec
 from gradcheck.catalog.strategies.draft import Draft, recipe
 
 _EXPONENTIAL = {"large": 30.0}  # exp(60) is finite in float32
@@ -71,7 +71,7 @@ def power(d: Draft) -> None:
     kind = d.index_type() if mixed or (d.opset >= 12 and d.flag()) else None
     base = d.floats(left, "any" if exponent >= 0 else "nonzero")
     values = exponent if kind else float(exponent)
-    fed = Tensor(tuple(right), kind, values=values, frozen=not kind)
+    fed = TensorSpec(tuple(right), kind, values=values, frozen=not kind)
     d.node(base, d.add(fed) if d.flag() else d.setting(values, kind))
 
 

@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from gradcheck.catalog.case import Tensor
+from gradcheck.catalog.case import TensorSpec
 from gradcheck.catalog.strategies.draft import Draft, Shape, recipe
 
 # The opset that brought each reduction of a scatter.
@@ -128,4 +128,4 @@ def one_hot(d: Draft) -> None:
 def range_(d: Draft) -> None:
     start, delta = d.pick(0.0, 0.75, -2.0), d.pick(1.0, 0.25, -0.75)
     limit = start + (d.size(4) - 0.5) * delta  # half a step from where the length jumps
-    d.node(*(d.add(Tensor((), values=value)) for value in (start, limit, delta)))
+    d.node(*(d.add(TensorSpec((), values=value)) for value in (start, limit, delta)))

@@ -1,6 +1,6 @@
 """Quantisation, where only scales have gradients."""
 
-from gradcheck.catalog.case import Tensor
+from gradcheck.catalog.case import TensorSpec
 from gradcheck.catalog.strategies.draft import Draft, Shape, recipe
 
 _LEVELS = {"int8": (-128, 127), "uint8": (0, 255), "int32": (-200, 200)}
@@ -17,7 +17,7 @@ def dequantize(d: Draft) -> None:
         scales[axis] = -(-shape[axis] // block)
 
     def levels(sizes: Shape) -> str:
-        return d.add(Tensor(tuple(sizes), kind, range=_LEVELS[kind]))
+        return d.add(TensorSpec(tuple(sizes), kind, range=_LEVELS[kind]))
 
     x, scale = levels(shape), d.floats(scales, "positive")
     d.node(x, scale, levels(scales) if kind != "int32" and d.flag() else "", axis=axis, block_size=block)

@@ -6,7 +6,7 @@ from typing import Any
 
 from hypothesis import assume
 
-from gradcheck.catalog.case import Tensor
+from gradcheck.catalog.case import TensorSpec
 from gradcheck.catalog.strategies.draft import Draft, recipe
 
 _HALF = Fraction(1, 2)
@@ -163,7 +163,7 @@ def roi_align(d: Draft) -> None:
         boxes.append([*corner, *(round(at + d.pick(*lengths), 2) for at in corner)])
     if whole:
         d.tags.add("kink")
-    rois = d.add(Tensor((count, 4), values=boxes, symbolic=("boxes", 4)))
+    rois = d.add(TensorSpec((count, 4), values=boxes, symbolic=("boxes", 4)))
     d.node(
         *(x, rois, d.indices([count], batch, signed=False, type="int64")),
         mode=d.maybe("max", "avg"),

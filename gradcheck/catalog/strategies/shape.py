@@ -2,7 +2,7 @@
 
 import math
 
-from gradcheck.catalog.case import Tensor
+from gradcheck.catalog.case import TensorSpec
 from gradcheck.catalog.strategies.draft import Draft, Verbatim, recipe
 from gradcheck.protos import FLOAT_CODES
 
@@ -19,7 +19,7 @@ def identity(d: Draft) -> None:
 def cast(d: Draft) -> None:
     x, kind = d.floats(d.shape()), d.pick(*_FLOATS)
     if d.op == "CastLike":
-        d.node(x, d.add(Tensor((1,), kind, frozen=True)))
+        d.node(x, d.add(TensorSpec((1,), kind, frozen=True)))
     else:
         d.node(x, to=FLOAT_CODES[kind] if d.op == "Cast" else Verbatim("$T"))
 

@@ -9,7 +9,7 @@ SAME = ("SAME_UPPER", "SAME_LOWER")
 
 
 @dataclass(frozen=True)
-class Axis:
+class DrawnAxis:
     """Windows that slide along one axis of an image."""
 
     size: int
@@ -45,7 +45,7 @@ class Axis:
         )
 
 
-def draw_axes(d: Draft, auto_pad: str | None = None, *, rank: int | None = None) -> list[Axis]:
+def draw_axes(d: Draft, auto_pad: str | None = None, *, rank: int | None = None) -> list[DrawnAxis]:
     rank = rank or d.pick(1, 2, 2, 3)
     most, axes = (3 if rank < 3 else 2), []
     strided, dilated, padded = d.flag(), d.has("dilations") and d.rarely(3), not auto_pad and d.flag()
@@ -55,11 +55,11 @@ def draw_axes(d: Draft, auto_pad: str | None = None, *, rank: int | None = None)
         widest = (kernel - 1 if "Pool" in d.op or d.op == "MaxUnpool" else 2) if padded else 0
         before, after = d.integer(0, widest), d.integer(0, widest)
         least = 1 if auto_pad in SAME else max((kernel - 1) * dilation + 1 - before - after, 1)
-        axes.append(Axis(least + d.integer(0, 4 - rank), kernel, stride, dilation, before, after))
+        axes.append(DrawnAxis(least + d.integer(0, 4 - rank), kernel, stride, dilation, before, after))
     return axes
 
 
-def window_attributes(axes: list[Axis]) -> dict[str, Any]:
+def window_attributes(axes: list[DrawnAxis]) -> dict[str, Any]:
     strides, dilations = [it.stride for it in axes], [it.dilation for it in axes]
     pads = [it.before for it in axes] + [it.after for it in axes]
     return {

@@ -10,7 +10,7 @@ from gradcheck.check.functions.arguments import flat_function
 from gradcheck.check.functions.framework_library import FrameworkLibrary
 from gradcheck.check.functions.libraries import Library, library_of
 from gradcheck.check.functions.subject import CheckOptions, FunctionSubject
-from gradcheck.check.subject import Mode
+from gradcheck.check.subject import AutodiffMode
 from gradcheck.errors import InputError
 from gradcheck.numeric import Accepted
 from gradcheck.result import Result
@@ -55,7 +55,10 @@ def check_function(
             raise InputError(
                 "`order=2` and `forward_ad` are for ONNX models, and for a framework's tensors; or pass jvp="
             )
-        asked: dict[Mode, object] = {"reverse": automatic or flat.vjp, "forward": forward_ad or flat.jvp}
+        asked: dict[AutodiffMode, object] = {
+            "reverse": automatic or flat.vjp,
+            "forward": forward_ad or flat.jvp,
+        }
         if table and not (table.vjp or flat.vjp):
             asked = {"forward": True}
         modes = [mode for mode, is_asked in asked.items() if is_asked]

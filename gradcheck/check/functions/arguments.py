@@ -100,7 +100,7 @@ class _Arguments:
         """Borrow a module, and give the stored values of the sparse leaves."""
         from gradcheck.check.functions import torch_library, torch_loans
 
-        assert isinstance(self.library, torch_library.Torch)
+        assert isinstance(self.library, torch_library.TorchLibrary)
         if is_module:
             self.state = torch_loans.state_of(self.fn)
             self.library.loans.borrow_module(self.fn)

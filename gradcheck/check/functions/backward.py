@@ -12,7 +12,7 @@ from gradcheck.check.functions.flat import FlatFunction
 from gradcheck.check.functions.libraries import Tensors, joined, real_parts
 from gradcheck.check.subject import Arrays, UnansweredError
 from gradcheck.errors import BackendError, InputError, UnsupportedError
-from gradcheck.numeric import Array, Precision, coarsest, is_float, precision_of
+from gradcheck.numeric import Array, Precision, coarsest, is_float_dtype, precision_of
 from gradcheck.phrases import bounded
 from gradcheck.result import Condition
 
@@ -202,7 +202,9 @@ class Backward:
         if array is None or (array.dtype.kind in "iu" and not array.any()):
             return True
         fits = (array.dtype.kind == "c") == (like.dtype.kind == "c")
-        return fits and is_float(array.real.dtype) and not precision_of(array.real.dtype) > self._coarsest
+        return (
+            fits and is_float_dtype(array.real.dtype) and not precision_of(array.real.dtype) > self._coarsest
+        )
 
     @cached_property
     def _coarsest(self) -> Precision:

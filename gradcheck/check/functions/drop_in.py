@@ -30,7 +30,7 @@ is_deferring = ContextVar("is_deferring", default=False)
 
 
 @dataclass(frozen=True)
-class Call:
+class DropInCall:
     """One call of a drop-in."""
 
     peer_name: str
@@ -124,7 +124,7 @@ def _repeat(caught: Sequence[warnings.WarningMessage]) -> None:
             warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
 
 
-def _tell(outcome: stand_in.Outcome, why: str, warning: str = "") -> None:
+def _tell(outcome: stand_in.Confirmation, why: str, warning: str = "") -> None:
     for listener in stand_in.listeners:
         listener(outcome, why)
     if warning and not stand_in.listeners:

@@ -13,14 +13,14 @@ from gradcheck.backends.tables.framework import Framework
 from gradcheck.check.functions.framework_library import FrameworkLibrary
 from gradcheck.check.functions.jax_program import JaxProgram, compiled
 from gradcheck.check.functions.libraries import CALL_COST, Forward, Library, Tensors, Watched
-from gradcheck.check.functions.programs import Program, Survey
+from gradcheck.check.functions.programs import FunctionProgram, Survey
 from gradcheck.numeric import Array
 
 # A compiled call, with the arrays that go in and come out, takes as long as this many operations.
 _CALLS = 5
 
 
-class Jax(FrameworkLibrary):
+class JaxLibrary(FrameworkLibrary):
     """What JAX offers beyond a table's engine: its traces, its devices, and a backward that can run again."""
 
     name = "JAX"
@@ -47,7 +47,7 @@ class Jax(FrameworkLibrary):
     def in_float64(self) -> AbstractContextManager[object]:
         return jax.enable_x64(True)
 
-    def would_leak(self, program: Program | None) -> bool:
+    def would_leak(self, program: FunctionProgram | None) -> bool:
         """For as long as a trace holds a NumPy array, JAX gives that array the same type in every other."""
         return isinstance(program, JaxProgram) and program.holds_wide_arrays and not jax.config.jax_enable_x64
 

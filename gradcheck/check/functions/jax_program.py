@@ -13,7 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from gradcheck.check.functions.libraries import Forward, Tensors
 from gradcheck.check.functions.programs import Interim, Paths, Survey, Visit
-from gradcheck.numeric import Array, Precision, is_float, precision_of
+from gradcheck.numeric import Array, Precision, is_float_dtype, precision_of
 from gradcheck.numeric.precision import FLOAT64
 
 # The primitives that only call a jaxpr, and whether they bring a derivative of their own.
@@ -169,7 +169,7 @@ def _precision(aval: Any) -> Precision | None:
     if not isinstance(dtype, np.dtype):
         return None
     real = np.finfo(dtype).dtype if dtype.kind == "c" else dtype
-    return precision_of(real) if is_float(real) else None
+    return precision_of(real) if is_float_dtype(real) else None
 
 
 def _precisions_in(equation: Any) -> Iterator[Precision]:
@@ -186,7 +186,11 @@ def _wide(dtype: Any) -> Any:
     if not isinstance(dtype, np.dtype):
         return dtype
     return (
-        np.dtype(np.complex128) if dtype.kind == "c" else np.dtype(np.float64) if is_float(dtype) else dtype
+        np.dtype(np.complex128)
+        if dtype.kind == "c"
+        else np.dtype(np.float64)
+        if is_float_dtype(dtype)
+        else dtype
     )
 
 

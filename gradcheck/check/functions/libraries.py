@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 
 from gradcheck.backends.values import to_value
-from gradcheck.check.functions.programs import Program, Survey
+from gradcheck.check.functions.programs import FunctionProgram, Survey
 from gradcheck.check.functions.trees import holds_numbers
 from gradcheck.errors import InputError
-from gradcheck.numeric import Array, is_float
+from gradcheck.numeric import Array, is_float_dtype
 
 Tensors = dict[str, Any]
 Forward = Callable[[Tensors], Tensors]
 """From a function's inexact tensors to its inexact outputs, both by path."""
-Watched = tuple[Tensors, Program | None]
+Watched = tuple[Tensors, FunctionProgram | None]
 """The outputs of a call, and the operations behind them if the library shows those."""
 
 # A framework's operation, with the Python around it, takes about as long as computing this many elements.
@@ -55,7 +55,7 @@ class Library:
             value = self.to_array(value)
         dtype = getattr(value, "dtype", None)
         return isinstance(value, float | complex) or (
-            isinstance(dtype, np.dtype) and (is_float(dtype) or dtype.kind == "c")
+            isinstance(dtype, np.dtype) and (is_float_dtype(dtype) or dtype.kind == "c")
         )
 
     def to_array(self, tensor: Any) -> Array:
@@ -125,7 +125,7 @@ class Library:
     def in_float64(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def would_leak(self, program: Program | None) -> bool:
+    def would_leak(self, program: FunctionProgram | None) -> bool:
         """Whether a program that was made `in_float64` changes what the caller's own code does later."""
         return False
 
@@ -201,13 +201,13 @@ def library_of(values: Iterable[Any]) -> Library:
     """A framework is loaded only once one of its tensors appears."""
     packages = set(map(package_of, values))
     if "torch" in packages:
-        from gradcheck.check.functions.torch_library import Torch
+        from gradcheck.check.functions.torch_library import TorchLibrary
 
-        return Torch()
+        return TorchLibrary()
     if "jax" in packages:
-        from gradcheck.check.functions.jax_library import Jax
+        from gradcheck.check.functions.jax_library import JaxLibrary
 
-        return Jax()
+        return JaxLibrary()
     if "mlx" in packages:
         from gradcheck.check.functions.mlx_library import Mlx
 

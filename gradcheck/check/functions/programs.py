@@ -94,7 +94,7 @@ class Survey:
         return max(self.outputs.values(), default=FLOAT64)
 
 
-class Program(Protocol):
+class FunctionProgram(Protocol):
     """One function at one point."""
 
     survey: Survey
@@ -118,7 +118,7 @@ class ProgramInterior:
 
     def __init__(
         self,
-        program: Program,
+        program: FunctionProgram,
         point: Sequence[Array],
         evaluate: Callable[[Visit | None], Evaluate],
         is_valid: Callable[["ProgramInterior"], bool],

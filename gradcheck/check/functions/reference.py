@@ -35,7 +35,7 @@ RANDOM = Evidence(
     "seed it inside the function, or put a module into eval() mode"
 )
 
-Types = Mapping[str, np.dtype[Any]]
+DtypesByName = Mapping[str, np.dtype[Any]]
 
 # Two draws of a small Dropout mask can agree. So many of them, at two points, do not.
 _REPEATS = 8
@@ -45,7 +45,7 @@ _NUDGE = 1e-3
 _REMEMBERED_ELEMENTS, _LEAST_REMEMBERED = 2**22, 2**7
 
 
-class Reference:
+class FunctionReference:
     """The ways to evaluate a function whose real `outputs` are known, each to within its `precisions`.
 
     If it is another function's reference, it `stands_for` operations of that precision.
@@ -116,7 +116,7 @@ class Reference:
             evaluate, self._point, list(self._outputs), interior=interior, work=work, widest=widest
         )
 
-    def _stays_wide(self, dtypes: Types) -> bool:
+    def _stays_wide(self, dtypes: DtypesByName) -> bool:
         """Whether arguments of these types meet no narrower one inside, as far as that can be seen."""
         flat, library = self._flat, self._flat.library
         if self._program is None:
@@ -128,7 +128,7 @@ class Reference:
             return library.survey(flat.run, tensors, flat.variables).coarsest is FLOAT64
         return True  # Calling it shows whether it takes them at all.
 
-    def _called(self, dtypes: Types) -> Function | None:
+    def _called(self, dtypes: DtypesByName) -> Function | None:
         """The function with arguments of these types, if it takes them and gives its outputs again."""
         flat, library = self._flat, self._flat.library
         arrays = {name: x.astype(dtypes[name], copy=False) for name, x in flat.arrays.items()}
@@ -207,7 +207,9 @@ def of_reference(flat: FlatFunction, outputs: Arrays, precision: Precision) -> F
     with _context(library, plain.arrays)():
         own = {name: library.to_array(plain.watched[0][name]) for name in outputs}
         # A 16-bit kernel computes in float32.
-        return Reference(plain, real_parts(own), precisions_of(plain, own)[1], min(precision, FLOAT32)).best()
+        return FunctionReference(
+            plain, real_parts(own), precisions_of(plain, own)[1], min(precision, FLOAT32)
+        ).best()
 
 
 def _widest_reference(flat: FlatFunction) -> FlatFunction:
@@ -279,7 +281,7 @@ def is_random(function: Function, precision: Precision) -> bool:
     return False
 
 
-def _widths(own: Types) -> Iterator[Types]:
+def _widths(own: DtypesByName) -> Iterator[DtypesByName]:
     seen = []
     for least in (np.float64, np.float32, None):
         dtypes = {name: _at_least(dtype, least) for name, dtype in own.items()}

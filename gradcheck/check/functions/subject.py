@@ -18,13 +18,13 @@ from gradcheck.check.functions.libraries import Tensors, joined, real_parts
 from gradcheck.check.functions.reach import moving, precisions_of
 from gradcheck.check.functions.reference import (
     RANDOM,
-    Reference,
+    FunctionReference,
     at_point,
     is_random,
     of_reference,
     remembering,
 )
-from gradcheck.check.subject import Answer, Arrays, Mode, Subject, UnansweredError
+from gradcheck.check.subject import Answer, Arrays, AutodiffMode, Subject, UnansweredError
 from gradcheck.errors import InputError
 from gradcheck.numeric import (
     Accepted,
@@ -44,7 +44,7 @@ from gradcheck.result import Condition
 class CheckOptions:
     """How a function and its derivatives are examined."""
 
-    derived: Sequence[Mode] = ("reverse",)
+    derived: Sequence[AutodiffMode] = ("reverse",)
     """The modes whose results the next order differentiates."""
     derives_outputs: bool = False
     """Whether it also differentiates the outputs that come with those."""
@@ -60,7 +60,7 @@ class FunctionSubject(Subject):
     """It is examined inside its library's session."""
 
     def __init__(
-        self, flat: FlatFunction, modes: Sequence[Mode], options: CheckOptions, seed: int = 0
+        self, flat: FlatFunction, modes: Sequence[AutodiffMode], options: CheckOptions, seed: int = 0
     ) -> None:
         self.flat, self.modes, self.seed, self._options = flat, modes, seed, options
         if not flat.watched[0] and not flat.is_derived:
@@ -109,7 +109,7 @@ class FunctionSubject(Subject):
     def is_singular(self) -> bool:
         return Answer(self.cotangents).measured(self.function, self.precisions, self.seed).is_rough()
 
-    def place(self, mode: Mode) -> tuple[str, ...]:
+    def place(self, mode: AutodiffMode) -> tuple[str, ...]:
         return ("forward mode",) if mode == "forward" else ()
 
     def vjp(self, cotangents: Arrays, condition: Condition | None = None) -> Answer:
@@ -243,7 +243,7 @@ class FunctionSubject(Subject):
         if self.flat.reference:
             function = of_reference(self.flat, self._outputs, max(self.precisions.values()))
         else:
-            function = Reference(self.flat, real_parts(self._outputs), self._types[1]).best()
+            function = FunctionReference(self.flat, real_parts(self._outputs), self._types[1]).best()
         if function is None:
             raise UnansweredError(RANDOM)
         return function

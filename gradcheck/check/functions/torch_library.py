@@ -18,7 +18,7 @@ from gradcheck.check.functions.torch_program import Surveyor, TorchProgram
 from gradcheck.numeric import Array
 
 
-class Torch(Library):
+class TorchLibrary(Library):
     """Autograd is asked about the caller's own tensors, with their hooks, strides and history."""
 
     name = "PyTorch"

@@ -12,9 +12,9 @@ from gradcheck.check.answers import REFUSALS, weigh_outputs
 from gradcheck.check.leaves import leaves
 from gradcheck.check.locate.search import calls_of, node_at_fault
 from gradcheck.check.pieces import UntypedError, blamed, excerpt_of, exposing, inside
-from gradcheck.check.problem import Problem, Values
+from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.numeric import is_float
+from gradcheck.numeric import is_float_dtype
 from gradcheck.oracle import Call
 from gradcheck.protos import (
     all_nodes,
@@ -52,7 +52,7 @@ def blame_operator(
 
 def lowered_run(
     problem: Problem, model: onnx.ModelProto, wrt: Sequence[str]
-) -> tuple[onnx.ModelProto, Values]:
+) -> tuple[onnx.ModelProto, RuntimeValues]:
     """The graph that a backend runs for a pose of the problem, and its inputs."""
     graph = gradient_graph(model, wrt, problem.of)
     feeds = {name: problem.inputs[name] for name in required_inputs(model)}
@@ -81,7 +81,7 @@ def _lacked(model: onnx.ModelProto, result: Result) -> list[onnx.NodeProto]:
 class _Search:
     """Each search gives a node, and then those whose subgraphs hold it."""
 
-    def __init__(self, engine: Engine, model: onnx.ModelProto, feeds: Values, result: Result) -> None:
+    def __init__(self, engine: Engine, model: onnx.ModelProto, feeds: RuntimeValues, result: Result) -> None:
         self.engine, self.model, self.feeds, self.result = engine, model, feeds, result
         self.calls = calls_of(model, feeds)
         self.top = [call for call in self.calls if not call.scope]
@@ -117,7 +117,7 @@ class _Search:
             return isinstance(error, UnsupportedError) == (self.result.status == "unsupported")
         return False
 
-    def _is_wrong(self, call: Call, seen: Values | None = None) -> bool:
+    def _is_wrong(self, call: Call, seen: RuntimeValues | None = None) -> bool:
         """Whether a node's outputs are wrong: those that were `seen`, or else those that it gives alone."""
         try:
             piece, feeds = excerpt_of(self.model, call, list(call.inputs)[:1])
@@ -127,7 +127,7 @@ class _Search:
         floats = [
             name
             for name, x in call.inputs.items()
-            if any(is_float(it.dtype) for it in leaves({name: x}).values())
+            if any(is_float_dtype(it.dtype) for it in leaves({name: x}).values())
         ]
         problem = Problem(piece, feeds, floats[:1])
         given, expected = leaves({y: seen.get(y) for y in call.outputs}), leaves(problem.evaluator.run(feeds))
@@ -135,9 +135,9 @@ class _Search:
             return False
         if given.keys() != expected.keys() or any(given[y].shape != expected[y].shape for y in given):
             return True
-        if any((given[y] != expected[y]).any() for y in given if not is_float(expected[y].dtype)):
+        if any((given[y] != expected[y]).any() for y in given if not is_float_dtype(expected[y].dtype)):
             return True
-        return any(is_float(y.dtype) for y in expected.values()) and bool(
+        return any(is_float_dtype(y.dtype) for y in expected.values()) and bool(
             weigh_outputs(problem, seen).outputs
         )
 

@@ -16,7 +16,7 @@ from gradcheck.check.evidence import Culprit, Evidence, NodeEvidence
 from gradcheck.check.leaves import leaves
 from gradcheck.check.locate.search import calls_of, node_at_fault
 from gradcheck.check.pieces import UntypedError, blamed, excerpt, excerpt_of, exposing, inside, label
-from gradcheck.check.problem import Problem, Values
+from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.check.subject import Answer, Arrays
 from gradcheck.check.verdict import accuses, decide, supports
 from gradcheck.errors import InputError
@@ -75,7 +75,7 @@ class Nodes:
         explain = deep and complete and fault is not None and _branches_explain(compared, answer, fault)
         return NodeEvidence(culprit, links_hold=holds and not culprit, branches_explain=explain)
 
-    def in_place(self) -> tuple[NodeEvidence, Values] | None:
+    def in_place(self) -> tuple[NodeEvidence, RuntimeValues] | None:
         """Watch one run of the whole model, and hold each value's gradient against those of its readers.
 
         This sees faults of accumulation and of fusion too. It gives the gradients of that run as well, and
@@ -114,7 +114,7 @@ class Nodes:
         except (InputError, UntypedError):
             return None
 
-    def _follow(self, links: Mapping[str, Callable[[], Problem]], gradients: Values) -> NodeEvidence:
+    def _follow(self, links: Mapping[str, Callable[[], Problem]], gradients: RuntimeValues) -> NodeEvidence:
         """Hold each value's gradient against its readers'. Those that look wrong at a glance come first."""
         readers, found = dict(self._readers()), {}
         names = list(links)
@@ -144,7 +144,7 @@ class Nodes:
             return None, False  # It has just been run alone, and there is no other node to confuse it with.
         return self._culprit(counted("checking each node alone, node", self._top))
 
-    def _are_alike(self, mine: Arrays, watched: Values) -> bool:
+    def _are_alike(self, mine: Arrays, watched: RuntimeValues) -> bool:
         """Whether watching the nodes left the gradients under test as they were."""
         theirs = leaves({name: watched.get(name) for name in self.wrt})
         if mine.keys() != theirs.keys() or any(mine[name].shape != theirs[name].shape for name in mine):
@@ -193,7 +193,12 @@ class Nodes:
             yield from ((name, readers[name]) for name in call.varying if readers[name][-1] is call)
 
     def _around(
-        self, name: str, readers: list[Call], values: Values, gradients: Values, pins: dict[str, Array]
+        self,
+        name: str,
+        readers: list[Call],
+        values: RuntimeValues,
+        gradients: RuntimeValues,
+        pins: dict[str, Array],
     ) -> Problem:
         """The readers of a value side by side, with the backend's own values and cotangents."""
         nodes, outputs, cotangents = [], {}, {}
@@ -218,7 +223,7 @@ class Nodes:
         )
 
 
-def _looks_right(link: Problem, gradients: Values, name: str) -> bool:
+def _looks_right(link: Problem, gradients: RuntimeValues, name: str) -> bool:
     """Whether a value's gradient has about its slope along one direction. That only orders the search."""
     answer = read_answer(link, {}, gradients, [name])
     return not answer.malformed and link.gradient.is_near(answer.gradients)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 import onnx
 
-from gradcheck.check.problem import Values
+from gradcheck.check.problem import RuntimeValues
 from gradcheck.oracle import Call, Evaluator
 from gradcheck.protos import output_names
 
 
 def calls_of(
-    model: onnx.ModelProto, feeds: Values, wrt: Sequence[str] = (), of: Sequence[str] | None = None
+    model: onnx.ModelProto, feeds: RuntimeValues, wrt: Sequence[str] = (), of: Sequence[str] | None = None
 ) -> list[Call]:
     """Each run of a node that reads anything, at any depth, with a right backend's values."""
     trace = Evaluator(model, rounded=True).trace(

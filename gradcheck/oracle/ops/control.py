@@ -16,8 +16,8 @@ from gradcheck.oracle.values import (
     MAX_ELEMENTS,
     Array,
     Ints,
+    RuntimeValue,
     TooMuchError,
-    Value,
     axis_of,
     position,
     shared,
@@ -31,7 +31,7 @@ MAX_TRIPS = 100_000
 @kernel("If", fixed=(0,), raw=True)
 def if_(
     condition: Array, *, then_branch: Program, else_branch: Program, node: NodeInfo, frame: Frame
-) -> tuple[Value, ...]:
+) -> tuple[RuntimeValue, ...]:
     body, label = (then_branch, "then") if condition.item() else (else_branch, "else")
     return tuple(frame.call(body, [], f"{node.name}/{label}"))
 
@@ -44,7 +44,7 @@ class _Trips:
         self._frame, self._body, self._carried = replace(frame, trips=self._counter), body, carried
         self._planned, self._collected = planned, 0
 
-    def run(self, inputs: Sequence[Value], label: str) -> list[Value]:
+    def run(self, inputs: Sequence[RuntimeValue], label: str) -> list[RuntimeValue]:
         limit, trip = self._frame.limit, next(self._counter)
         limit.seen = max(limit.seen, trip)
         if trip >= min(MAX_TRIPS, limit.most) or self._planned > MAX_TRIPS:
@@ -73,11 +73,11 @@ def _stacked(
 def loop(
     trips: Array | None = None,
     condition: Array | None = None,
-    *initial: Value,
+    *initial: RuntimeValue,
     body: Program,
     node: NodeInfo,
     frame: Frame,
-) -> tuple[Value, ...]:
+) -> tuple[RuntimeValue, ...]:
     """Without a condition input, the condition that the body gives is ignored."""
     limit = math.inf if trips is None else trips.item()
     going = np.ones(1, bool) if condition is None else condition
@@ -99,7 +99,7 @@ def loop(
 
 @kernel("Scan", raw=True)
 def scan(
-    *inputs: Value,
+    *inputs: RuntimeValue,
     body: Program,
     num_scan_inputs: int,
     directions: Ints | None = None,
@@ -109,8 +109,8 @@ def scan(
     scan_output_directions: Ints | None = None,
     node: NodeInfo,
     frame: Frame,
-) -> tuple[Value, ...]:
-    def run(inputs: Sequence[Value], label: str) -> list[Value]:
+) -> tuple[RuntimeValue, ...]:
+    def run(inputs: Sequence[RuntimeValue], label: str) -> list[RuntimeValue]:
         state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
         zeros = [0] * num_scan_inputs
         tapes = [
@@ -153,7 +153,9 @@ def scan(
 
 
 @kernel("SequenceMap", raw=True)
-def sequence_map(*inputs: Value, body: Program, node: NodeInfo, frame: Frame) -> tuple[Value, ...]:
+def sequence_map(
+    *inputs: RuntimeValue, body: Program, node: NodeInfo, frame: Frame
+) -> tuple[RuntimeValue, ...]:
     columns = [x if isinstance(x, list) else [x] * len(inputs[0]) for x in inputs]
     rows = [frame.call(body, items, f"{node.name}/{i}") for i, items in enumerate(zip(*columns, strict=True))]
     return tuple([row[index] for row in rows] for index in range(len(body.outputs)))

@@ -9,7 +9,7 @@ from gradcheck.oracle.interpolation import cell_of, interpolate, linear_taps, ze
 from gradcheck.oracle.ops.shape import agree
 from gradcheck.oracle.registry import Choose, Disputed, Inexact, kernel
 from gradcheck.oracle.values import Array, Ints, ints, per_channel, reshaped, within_limit
-from gradcheck.oracle.windows import Axis, per_axis, shared_windows, sliding
+from gradcheck.oracle.windows import WindowAxis, per_axis, shared_windows, sliding
 
 # The unfolded input is built for a few samples at a time, of about this many elements (128 MiB).
 _UNFOLDED_ELEMENTS = 2**24
@@ -101,7 +101,7 @@ def conv_transpose(
         else:
             size, before = full - pads[i] - pads[rank + i], pads[i]
         axes.append(
-            Axis(size, kernel_shape[i], strides[i], dilations[i], before, full - size - before, count)
+            WindowAxis(size, kernel_shape[i], strides[i], dilations[i], before, full - size - before, count)
         )
     maps, taps, length = w.shape[2], math.prod(kernel_shape), math.prod(counts)
     within_limit([batch, group * maps, *(max(axis.size, 0) for axis in axes)])

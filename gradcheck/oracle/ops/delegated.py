@@ -8,13 +8,13 @@ import onnx
 from gradcheck.graph.definitions import DEFINITIONS
 from gradcheck.oracle.compiler import NodeInfo
 from gradcheck.oracle.registry import kernel
-from gradcheck.oracle.values import Value
+from gradcheck.oracle.values import RuntimeValue
 from gradcheck.protos import ML_DOMAIN
 
 
 def on_reference(
-    node: onnx.NodeProto, opsets: Mapping[str, int], inputs: Sequence[Value]
-) -> tuple[Value, ...]:
+    node: onnx.NodeProto, opsets: Mapping[str, int], inputs: Sequence[RuntimeValue]
+) -> tuple[RuntimeValue, ...]:
     from onnx.reference import ReferenceEvaluator  # slow to import, and seldom needed
 
     feeds = {name: x for name, x in zip(node.input, inputs, strict=False) if name}
@@ -52,5 +52,5 @@ def on_reference(
     pointwise=True,
     raw=True,
 )
-def delegated(*inputs: Value, node: NodeInfo, **_: Any) -> tuple[Value, ...]:
+def delegated(*inputs: RuntimeValue, node: NodeInfo, **_: Any) -> tuple[RuntimeValue, ...]:
     return on_reference(node.proto, node.compiler.opsets, inputs)

@@ -11,12 +11,12 @@ from gradcheck.oracle.ops.reductions import extreme, in_zero_vectors, p_norm
 from gradcheck.oracle.ops.shape import agree
 from gradcheck.oracle.registry import Choose, Disputed, kernel
 from gradcheck.oracle.values import FLOAT64, Array, Ints, ints, reshaped, within_limit
-from gradcheck.oracle.windows import Windows, per_axis, sliding
+from gradcheck.oracle.windows import WindowGrid, per_axis, sliding
 
 _OVERHANG = "the standard's own test counts what ceil_mode hangs over the pads, and onnxruntime does not"
 
 
-def _windows(x: Array, node: NodeInfo, disputed: Disputed, geometry: dict[str, Any]) -> Windows:
+def _windows(x: Array, node: NodeInfo, disputed: Disputed, geometry: dict[str, Any]) -> WindowGrid:
     return sliding(x.shape[3:], **geometry, disputed=disputed, may_start_in_pad=node.version < 22)
 
 

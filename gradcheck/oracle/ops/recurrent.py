@@ -11,7 +11,7 @@ from gradcheck.oracle import special
 from gradcheck.oracle.ops import activations as ops
 from gradcheck.oracle.ops.linalg import product
 from gradcheck.oracle.registry import Choose, Disputed, kernel
-from gradcheck.oracle.values import Array, Value, spread_all
+from gradcheck.oracle.values import Array, RuntimeValue, spread_all
 
 Activation: TypeAlias = Callable[[Array], Array]
 
@@ -145,7 +145,7 @@ def _unroll(
 
 
 @kernel("RNN", does="recur", fixed=(4,), chained=True)
-def rnn(*inputs: Value, choose: Choose, disputed: Disputed, **attributes: Any) -> tuple[Array, ...]:
+def rnn(*inputs: RuntimeValue, choose: Choose, disputed: Disputed, **attributes: Any) -> tuple[Array, ...]:
     def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
         return [it.activate(0, driven + it.recur(state[0]))]
 
@@ -154,7 +154,7 @@ def rnn(*inputs: Value, choose: Choose, disputed: Disputed, **attributes: Any) -
 
 @kernel("GRU", does="recur", fixed=(4,), chained=True)
 def gru(
-    *inputs: Value, linear_before_reset: int, choose: Choose, disputed: Disputed, **attributes: Any
+    *inputs: RuntimeValue, linear_before_reset: int, choose: Choose, disputed: Disputed, **attributes: Any
 ) -> tuple[Array, ...]:
     hidden = inputs[_R].shape[-1]
     gates, rest = slice(2 * hidden), slice(2 * hidden, None)
@@ -171,7 +171,7 @@ def gru(
 
 @kernel("LSTM", does="recur", fixed=(4,), chained=True)
 def lstm(
-    *inputs: Value, input_forget: int, choose: Choose, disputed: Disputed, **attributes: Any
+    *inputs: RuntimeValue, input_forget: int, choose: Choose, disputed: Disputed, **attributes: Any
 ) -> tuple[Array, ...]:
     """`clip` bounds the four gates' inputs, not the cell state. Coupled gates have forget = 1 - input."""
     hidden, peepholes = inputs[_R].shape[-1], inputs[_P] if len(inputs) > _P else None

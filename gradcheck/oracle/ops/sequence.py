@@ -4,7 +4,7 @@ import numpy as np
 
 from gradcheck.oracle.ops.shape import concat, pieces, unsqueeze
 from gradcheck.oracle.registry import kernel
-from gradcheck.oracle.values import Array, Value, axis_of, ints
+from gradcheck.oracle.values import Array, RuntimeValue, axis_of, ints
 
 
 @kernel("SequenceEmpty", raw=True)
@@ -61,17 +61,17 @@ def concat_from_sequence(sequence: list[Array], *, axis: int, new_axis: int) -> 
 
 
 @kernel("Optional", raw=True, unjittered=(0,))
-def optional(content: Value = None, *, type: object = None) -> Value:
+def optional(content: RuntimeValue = None, *, type: object = None) -> RuntimeValue:
     return content
 
 
 @kernel("OptionalHasElement", raw=True, discrete=True, unjittered=(0,))
-def optional_has_element(content: Value = None) -> Array:
+def optional_has_element(content: RuntimeValue = None) -> Array:
     return np.array([content is not None])
 
 
 @kernel("OptionalGetElement", raw=True, unjittered=(0,))
-def optional_get_element(content: Value) -> Value:
+def optional_get_element(content: RuntimeValue) -> RuntimeValue:
     if content is None:
         raise ValueError("the optional is empty")
     return content

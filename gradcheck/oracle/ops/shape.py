@@ -13,7 +13,7 @@ from gradcheck.oracle.values import (
     FLOAT64,
     Array,
     Ints,
-    Value,
+    RuntimeValue,
     axis_of,
     ints,
     matrix,
@@ -39,7 +39,7 @@ def agree(what: str, *sizes: object) -> None:
 
 
 @kernel("Identity", does="reshape", raw=True, unjittered=(0,))
-def identity(x: Value) -> Value:
+def identity(x: RuntimeValue) -> RuntimeValue:
     return x
 
 

@@ -24,7 +24,7 @@ def measured(suite: Suite, case: Case, dtype: str, pose: str, result: Result, se
     return Fault(found.result, found.trigger) if found else Fault(result)
 
 
-class Accepted:
+class AcceptedCauses:
     """Expectations name ids, so the causes behind them are measured: an operator's, when it first fails."""
 
     def __init__(self, suite: Suite) -> None:

@@ -10,7 +10,7 @@ from onnx import helper, numpy_helper
 
 from gradcheck.backends import Engine
 from gradcheck.backends.tables.signatures import input_names, is_setting
-from gradcheck.catalog import STATIC, Case, Tensor, case_id, instantiate
+from gradcheck.catalog import STATIC, Case, TensorSpec, case_id, instantiate
 from gradcheck.catalog.case import BEYOND
 from gradcheck.catalog.training import TrainingCase
 from gradcheck.catalog.values import Array
@@ -21,7 +21,7 @@ from gradcheck.check.graph_test import GraphTest
 from gradcheck.check.leaves import leaves
 from gradcheck.check.training import TrainingCheck
 from gradcheck.check.verdict import decide
-from gradcheck.numeric import is_float, signed_uniform
+from gradcheck.numeric import is_float_dtype, signed_uniform
 from gradcheck.protos import (
     FREE_INITIALIZERS_IR,
     GradientGraph,
@@ -35,7 +35,7 @@ from gradcheck.protos import (
     used_names,
 )
 from gradcheck.result import Result
-from gradcheck.suite.causes.conditions import Condition
+from gradcheck.suite.causes.requirements import Requirement
 from gradcheck.suite.checks import CaseCheck
 
 _STEP = 1e-7
@@ -146,7 +146,9 @@ class Candidate:
     def floats(self) -> dict[str, Array]:
         """The inputs that hold data."""
         settings = self.settings
-        return {x: value for x, value in self.inputs.items() if is_float(value.dtype) and x not in settings}
+        return {
+            x: value for x, value in self.inputs.items() if is_float_dtype(value.dtype) and x not in settings
+        }
 
     @property
     def settings(self) -> dict[str, str]:
@@ -258,13 +260,13 @@ class Candidate:
             ModelSubject(check.problem, engine, model, locate=False, optional=optional), self.order
         )
 
-    def _tensor(self, name: str) -> Tensor:
+    def _tensor(self, name: str) -> TensorSpec:
         value, hidden = self.values[name], self.hidden.get(name)
         fits = not isinstance(hidden, tuple) or len(hidden) == value.ndim
         kind = None if value.dtype.name == self.dtype else value.dtype.name
         tensor = self.origin.inputs.get(name)
         if not (self.redrawn and tensor and tensor.is_drawn):
-            tensor = Tensor(type=kind, values=value)
+            tensor = TensorSpec(type=kind, values=value)
         return replace(
             tensor,
             shape=value.shape,
@@ -277,7 +279,7 @@ class Candidate:
 class Edit:
     """Something that holds for a candidate, and the same candidate without it."""
 
-    condition: Condition
+    requirement: Requirement
     candidates: Callable[[], Iterable[Candidate]]
     """The first valid one counts."""
     refit: bool = False
@@ -301,7 +303,7 @@ class ForwardCheck:
 
     def __init__(self, case: Case, dtype: str, seed: int) -> None:
         self.drawn = drawn = instantiate(case, dtype, seed)
-        floats = [name for name, value in drawn.inputs.items() if is_float(value.dtype)]
+        floats = [name for name, value in drawn.inputs.items() if is_float_dtype(value.dtype)]
         self.problem = Problem(drawn.model, drawn.inputs, floats[:1], drawn.seed, may_be_empty=True)
 
     def examine(self, pose: str, engine: Engine) -> Result:

@@ -19,7 +19,7 @@ from gradcheck.errors import InputError
 from gradcheck.graph.editing import extract
 from gradcheck.protos import FLOAT_CODES, canonical_domain, output_names
 from gradcheck.suite.causes.candidate import Candidate, Edit, edited
-from gradcheck.suite.causes.conditions import FED, PLAIN_DTYPE, POSES, Condition, Kind
+from gradcheck.suite.causes.requirements import FED, PLAIN_DTYPE, POSES, Kind, Requirement
 
 
 def edits(candidate: Candidate) -> Iterator[Edit]:
@@ -28,15 +28,15 @@ def edits(candidate: Candidate) -> Iterator[Edit]:
     if candidate.stored:
         yield Edit(POSES["weights"], lambda: [replace(candidate, stored=frozenset())])
     if candidate.dtype != PLAIN_DTYPE:
-        yield Edit(Condition(Kind.DTYPE, value=candidate.dtype), lambda: [_in_plain_dtype(candidate)])
+        yield Edit(Requirement(Kind.DTYPE, value=candidate.dtype), lambda: [_in_plain_dtype(candidate)])
     if candidate.opset != DEFAULT_OPSET:
         kind = Kind.OLD_OPSET if candidate.opset < DEFAULT_OPSET else Kind.NEW_OPSET
-        yield Edit(Condition(kind, value=str(candidate.opset)), partial(_at_plain_opset, candidate))
+        yield Edit(Requirement(kind, value=str(candidate.opset)), partial(_at_plain_opset, candidate))
 
 
 def probes(candidate: Candidate) -> Iterator[Edit]:
     if candidate.opset < DEFAULT_OPSET:
-        yield Edit(Condition(Kind.OLD_OPSET, value=str(candidate.opset)), lambda: [_relabelled(candidate)])
+        yield Edit(Requirement(Kind.OLD_OPSET, value=str(candidate.opset)), lambda: [_relabelled(candidate)])
     # Many importers take weights only from initializers.
     weights = frozenset(candidate.origin.weights).intersection(candidate.inputs)
     if (

@@ -11,7 +11,7 @@ from gradcheck.catalog.values import Array
 from gradcheck.protos import find_schema
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.candidate import Candidate, Edit
-from gradcheck.suite.causes.conditions import Condition, Kind
+from gradcheck.suite.causes.requirements import Kind, Requirement
 
 LARGE, TINY = 10.0, 1e-3
 """Drawn values lie between 0.05 and 3, so a value beyond these was put there for its size."""
@@ -28,26 +28,26 @@ def edits(candidate: Candidate) -> Iterator[Edit]:
     yield from _forms(candidate)
     floats = _wide(candidate)
     if any(node.op_type == "Det" for node in candidate.nodes) and any(map(_is_singular, floats.values())):
-        yield Edit(Condition(Kind.SINGULAR), partial(_shaken, candidate))
+        yield Edit(Requirement(Kind.SINGULAR), partial(_shaken, candidate))
     for kind, select in _CLASSES.items():
         if masks := {name: mask for name, x in floats.items() if (mask := select(x)).any()}:
-            yield Edit(Condition(kind), partial(_replaced, candidate, masks))
+            yield Edit(Requirement(kind), partial(_replaced, candidate, masks))
     if any(mask.any() for mask in _ties(floats).values()):
-        yield Edit(Condition(Kind.PARTICULAR), partial(_bent, candidate))
-        yield Edit(Condition(Kind.TIE), partial(_untied, candidate))
+        yield Edit(Requirement(Kind.PARTICULAR), partial(_bent, candidate))
+        yield Edit(Requirement(Kind.TIE), partial(_untied, candidate))
     if negative := {name: np.abs(x) for name, x in floats.items() if (x < 0).any()}:
-        yield Edit(Condition(Kind.NEGATIVE_INPUTS), lambda: [shapes.with_values(candidate, negative)])
+        yield Edit(Requirement(Kind.NEGATIVE_INPUTS), lambda: [shapes.with_values(candidate, negative)])
 
 
 def probes(candidate: Candidate) -> Iterator[Edit]:
     floats = candidate.floats
     if floats and not any(x.ndim for x in floats.values()):
         vectors = {name: x.reshape(1) for name, x in floats.items()}
-        yield Edit(Condition(Kind.SCALAR), lambda: [shapes.with_values(candidate, vectors)])
+        yield Edit(Requirement(Kind.SCALAR), lambda: [shapes.with_values(candidate, vectors)])
     if unit := [axis for axis, size in shapes.axes_of(candidate).items() if size == 1]:
         groups = [unit, *(group for group in shapes.linked_axes(candidate) if group[0] in unit)]
         yield Edit(
-            Condition(Kind.UNIT_AXIS),
+            Requirement(Kind.UNIT_AXIS),
             lambda: (next(shapes.resized(candidate, dict.fromkeys(group, 2))) for group in groups),
         )
     vectors = {name: x for name, x in floats.items() if x.ndim == 1 and len(floats) > 1}
@@ -56,11 +56,11 @@ def probes(candidate: Candidate) -> Iterator[Edit]:
         if len(vectors) == 2 == len(floats):  # A product of two vectors.
             matrices.append({other: y[None] if other == name else y[:, None] for other, y in vectors.items()})
         lifted = partial(map, partial(shapes.with_values, candidate), matrices)
-        yield Edit(Condition(Kind.VECTOR, value=candidate.formal_name(name)), lifted)
+        yield Edit(Requirement(Kind.VECTOR, value=candidate.formal_name(name)), lifted)
 
 
 def last_resorts(candidate: Candidate) -> Iterator[Edit]:
-    yield Edit(Condition(Kind.PARTICULAR), partial(_shaken, candidate))
+    yield Edit(Requirement(Kind.PARTICULAR), partial(_shaken, candidate))
 
 
 def rounded(candidate: Candidate) -> Iterator[Candidate]:
@@ -77,7 +77,7 @@ def _wide(candidate: Candidate) -> dict[str, Array]:
 def _forms(candidate: Candidate) -> Iterator[Edit]:
     if empty := [axis for axis, size in shapes.axes_of(candidate).items() if not size]:
         yield Edit(
-            Condition(Kind.EMPTY),
+            Requirement(Kind.EMPTY),
             lambda: (
                 grown for size in (2, 1) for grown in shapes.resized(candidate, dict.fromkeys(empty, size))
             ),
@@ -105,7 +105,7 @@ def _broadcasts(candidate: Candidate) -> Iterator[Edit]:
         common = np.broadcast_shapes(*leading.values())
         full = {name: np.broadcast_to(x, common + x.shape[x.ndim - kept :]) for name, x in floats.items()}
         if len(set(leading.values())) > 1 and (expanded := shapes.with_values(candidate, full)).check:
-            yield Edit(Condition(Kind.BROADCAST), partial(list, [expanded]))
+            yield Edit(Requirement(Kind.BROADCAST), partial(list, [expanded]))
 
 
 def _is_singular(x: Array) -> bool:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gradcheck.result import Result
-from gradcheck.suite.causes.conditions import POSES, SIZES, Condition, Kind, Trigger, shared_conditions
+from gradcheck.suite.causes.requirements import POSES, SIZES, Kind, Requirement, Trigger, shared_requirements
 from gradcheck.suite.causes.symptoms import Symptom
 
 # One fault may give a wrong number in one case, and no number or another shape in the next.
@@ -43,7 +43,9 @@ class Fault:
 
 def _agree_on_sizes(mine: Trigger, theirs: Trigger) -> bool:
     bounds = [
-        condition.bound + 1 for condition in (*mine.conditions, *theirs.conditions) if condition.kind in SIZES
+        requirement.bound + 1
+        for requirement in (*mine.conditions, *theirs.conditions)
+        if requirement.kind in SIZES
     ]
     return max(bounds, default=0) < _SAME_SIZE * min(bounds, default=1)
 
@@ -51,11 +53,11 @@ def _agree_on_sizes(mine: Trigger, theirs: Trigger) -> bool:
 def _named(trigger: Trigger) -> set[object]:
     """For another operator. A name such as `mode` may mean something else there, so its word counts too."""
 
-    def name(condition: Condition) -> object:
+    def name(requirement: Requirement) -> object:
         is_word = (
-            condition.kind in (Kind.SETTING, Kind.FOLLOWED, Kind.COMPUTED_INPUT)
-            and condition.value[:1].isalpha()
+            requirement.kind in (Kind.SETTING, Kind.FOLLOWED, Kind.COMPUTED_INPUT)
+            and requirement.value[:1].isalpha()
         )
-        return condition.topic, condition.value if is_word else None
+        return requirement.topic, requirement.value if is_word else None
 
-    return {name(forms[0]) for forms in shared_conditions([trigger])}
+    return {name(forms[0]) for forms in shared_requirements([trigger])}

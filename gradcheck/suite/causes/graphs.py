@@ -13,17 +13,17 @@ from gradcheck.catalog.values import numpy_type
 from gradcheck.check.locate.emitted import lowered_run
 from gradcheck.check.locate.search import calls_of, node_at_fault
 from gradcheck.check.pieces import UntypedError, excerpt_of
-from gradcheck.check.problem import Values
+from gradcheck.check.problem import RuntimeValues
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph.editing import extract
-from gradcheck.numeric import is_float
+from gradcheck.numeric import is_float_dtype
 from gradcheck.oracle import Call, Evaluator
 from gradcheck.protos import all_graphs, all_nodes, namer, operator_of, output_names, subgraphs, used_names
 from gradcheck.result import Blame, Result
 from gradcheck.suite.causes.candidate import STAND_IN, Candidate, Edit, edited, without_outputs
-from gradcheck.suite.causes.conditions import Condition, Kind
 from gradcheck.suite.causes.operands import unshared
 from gradcheck.suite.causes.reducer import Reducer
+from gradcheck.suite.causes.requirements import Kind, Requirement
 
 _UNUSABLE = (InputError, UnsupportedError, UntypedError)
 # The first keeps nothing for its backward, and the second its input.
@@ -69,26 +69,27 @@ def edits(candidate: Candidate) -> Iterator[Edit]:
             root = sources[root]
         if returned.setdefault(root, name) != name:
             yield Edit(
-                Condition(Kind.RETURNED_TWICE), partial(_each_without, candidate, [name, returned[root]])
+                Requirement(Kind.RETURNED_TWICE), partial(_each_without, candidate, [name, returned[root]])
             )
             return
     for index, node in enumerate(candidate.nodes):
         earlier = {name for other in candidate.nodes[:index] for name in other.input}
         for position, name in enumerate(node.input):
             if name in earlier and name in candidate.floats:
-                yield Edit(Condition(Kind.SHARED_INPUT), partial(unshared, candidate, index, position))
+                yield Edit(Requirement(Kind.SHARED_INPUT), partial(unshared, candidate, index, position))
     if _is_a_pair(candidate):
         first, second = (
             operator_of(candidate.nodes[at]) if at in candidate.subjects else "another node" for at in (0, 1)
         )
         if _is_about_the_second(candidate):
             yield Edit(
-                Condition(Kind.COMPUTED_INPUT, value=first),
+                Requirement(Kind.COMPUTED_INPUT, value=first),
                 lambda: [_pruned(candidate, _made_by(candidate, candidate.nodes[0]))],
             )
         else:
             yield Edit(
-                Condition(Kind.FOLLOWED, value=second), lambda: [_without_last(candidate, candidate.nodes[1])]
+                Requirement(Kind.FOLLOWED, value=second),
+                lambda: [_without_last(candidate, candidate.nodes[1])],
             )
 
 
@@ -185,7 +186,7 @@ def _without_last(candidate: Candidate, node: onnx.NodeProto) -> Candidate:
     return _pruned(shorter, {})
 
 
-def _made_by(candidate: Candidate, node: onnx.NodeProto) -> Values:
+def _made_by(candidate: Candidate, node: onnx.NodeProto) -> RuntimeValues:
     """A node's outputs, if they are all tensors."""
     assert candidate.check is not None
     problem = candidate.check.problem
@@ -201,7 +202,7 @@ def _with_stand_in(candidate: Candidate, plain: Sequence[str]) -> Iterator[Candi
     for index, node in reversed(candidate.subjects.items()):
         made, fresh = _made_by(candidate, node), namer(candidate.model.graph)("free")
         y = made.get(node.output[0])
-        if y is None or not is_float(y.dtype):
+        if y is None or not is_float_dtype(y.dtype):
             continue
         sources = [name for name in node.input if name and name not in candidate.constants][:1]
         is_copy = any(np.array_equal(candidate.values.get(name, ()), y) for name in sources)
@@ -237,13 +238,13 @@ def with_bystander(candidate: Candidate) -> Candidate:
     return replace(copy, values={**copy.values, x: np.ones(1, numpy_type(copy.dtype))}, wrt=(x,))
 
 
-def _pruned(candidate: Candidate, cut: Values) -> Candidate:
+def _pruned(candidate: Candidate, cut: RuntimeValues) -> Candidate:
     """Only the nodes that the outputs need, given the values in `cut`."""
     outputs = {output.name: output.type for output in candidate.model.graph.output}
     model = extract(candidate.model, outputs, dict.fromkeys(cut, onnx.TypeProto()))
     del model.graph.input[:]
     arrays = {name: np.asarray(value) for name, value in cut.items()}
-    floats = [name for name, value in arrays.items() if is_float(value.dtype)]
+    floats = [name for name, value in arrays.items() if is_float_dtype(value.dtype)]
     return replace(
         candidate,
         model=model,
@@ -269,7 +270,9 @@ def _alone(
             if not any(node.domain for node in all_nodes(piece.graph)):
                 del piece.functions[:]
             integers = (
-                y for y, it in call.outputs.items() if not is_float(getattr(it, "dtype", np.dtype(float)))
+                y
+                for y, it in call.outputs.items()
+                if not is_float_dtype(getattr(it, "dtype", np.dtype(float)))
             )
             alone = candidate.about(piece, feeds, wrt)
             yield replace(alone, casts=frozenset(() if wrt else integers))

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 
 from gradcheck.catalog import STATIC
 from gradcheck.catalog.case import BEYOND, pose_kind
-from gradcheck.suite.causes.conditions import (
+from gradcheck.suite.causes.faults import Fault
+from gradcheck.suite.causes.requirements import (
     FED,
     PLAIN_DTYPE,
     POSES,
     WIRINGS,
-    Condition,
     Kind,
+    Requirement,
     Trigger,
-    shared_conditions,
+    shared_requirements,
 )
-from gradcheck.suite.causes.faults import Fault
 from gradcheck.suite.causes.symptoms import HARMS, Harm, Symptom, headline, kind_of, reason_of
 from gradcheck.suite.causes.titles import MOST_NAMED, describe, shortened
 from gradcheck.suite.records import Record
@@ -115,7 +115,7 @@ def _by_contrast(record: Record, symptom: Symptom, passed: set[str]) -> Trigger:
         elif _passes_with_stored_weights(record, passed):
             found.append(FED)
         if record.id.replace(f"{case}/{record.dtype}", f"{case}/{PLAIN_DTYPE}", 1) in passed:
-            found.append(Condition(Kind.DTYPE, value=record.dtype))
+            found.append(Requirement(Kind.DTYPE, value=record.dtype))
     name = case.partition("/")[2]
     if name in WIRINGS and any(record.id.replace(name, other, 1) in passed for other in WIRINGS):
         return Trigger((record.op,), (*found, WIRINGS[name]), reason_of(result))
@@ -195,4 +195,4 @@ def _raisers(triggers: list[Trigger], measured: list[Trigger]) -> str:
 
 
 def _have_a_need(triggers: list[Trigger]) -> bool:
-    return any(not forms[0].minor for forms in shared_conditions(triggers))
+    return any(not forms[0].minor for forms in shared_requirements(triggers))

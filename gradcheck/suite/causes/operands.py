@@ -12,8 +12,8 @@ from gradcheck.catalog.values import Array, numpy_type
 from gradcheck.protos import allowed_types, find_schema, namer, output_names, subgraphs, used_names
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.candidate import Candidate, Edit, edited, without_outputs
-from gradcheck.suite.causes.conditions import Condition, Kind
 from gradcheck.suite.causes.ranks import rank_of
+from gradcheck.suite.causes.requirements import Kind, Requirement
 from gradcheck.suite.causes.settings import presence
 
 _OPTION = onnx.defs.OpSchema.FormalParameterOption
@@ -29,10 +29,11 @@ def edits(candidate: Candidate) -> Iterator[Edit]:
             formal = schema.outputs[min(position, len(schema.outputs) - 1)]
             if name and formal.option == _OPTION.Optional and sum(map(bool, node.output)) > 1:
                 yield Edit(
-                    Condition(Kind.OUTPUT, formal.name), partial(_without_output, candidate, index, position)
+                    Requirement(Kind.OUTPUT, formal.name),
+                    partial(_without_output, candidate, index, position),
                 )
         if unused := [name for name in node.output if name and name not in read]:
-            yield Edit(Condition(Kind.UNUSED_OUTPUT), partial(_returning, candidate, unused))
+            yield Edit(Requirement(Kind.UNUSED_OUTPUT), partial(_returning, candidate, unused))
 
 
 def probes(candidate: Candidate) -> Iterator[Edit]:
@@ -42,13 +43,13 @@ def probes(candidate: Candidate) -> Iterator[Edit]:
             if formal.option == _OPTION.Optional and not any(node.input[position : position + 1]):
                 guesses = partial(_guesses, candidate, node, position)
                 yield Edit(
-                    Condition(Kind.NO_INPUT, formal.name),
+                    Requirement(Kind.NO_INPUT, formal.name),
                     partial(_with_input, candidate, index, position, guesses),
                 )
                 if formal.name == "axes" and node.op_type.startswith("Reduce") and rank_of(candidate) > 1:
                     first = partial(np.zeros, (1, 1), np.int64)  # One guess: the list of axis 0.
                     yield Edit(
-                        Condition(Kind.SEVERAL, "axes"),
+                        Requirement(Kind.SEVERAL, "axes"),
                         partial(_with_input, candidate, index, position, first),
                     )
 
@@ -59,7 +60,8 @@ def last_resorts(candidate: Candidate) -> Iterator[Edit]:
         for position, formal in enumerate(schema.outputs):
             if formal.option == _OPTION.Optional and not any(node.output[position : position + 1]):
                 yield Edit(
-                    Condition(Kind.NO_OUTPUT, formal.name), partial(_with_output, candidate, index, position)
+                    Requirement(Kind.NO_OUTPUT, formal.name),
+                    partial(_with_output, candidate, index, position),
                 )
 
 
@@ -75,14 +77,14 @@ def _inputs(candidate: Candidate, index: int, schema: onnx.defs.OpSchema) -> Ite
         formal = schema.inputs[min(position, len(schema.inputs) - 1)]
         without = partial(_without_input, candidate, index, position)
         if name and formal.option == _OPTION.Optional:
-            condition = Condition(Kind.INPUT, formal.name)
+            requirement = Requirement(Kind.INPUT, formal.name)
             if name in candidate.constants and name in candidate.settings:
-                condition = presence(formal.name, candidate.values[name].tolist())
-            yield Edit(condition, without)
+                requirement = presence(formal.name, candidate.values[name].tolist())
+            yield Edit(requirement, without)
         elif formal.option == _OPTION.Variadic and position == len(node.input) - 1 > 1:
-            yield Edit(Condition(Kind.INPUT_COUNT, bound=position + 1), without)
+            yield Edit(Requirement(Kind.INPUT_COUNT, bound=position + 1), without)
         if name in node.input[:position] and name in candidate.values:
-            yield Edit(Condition(Kind.SAME_INPUT), partial(unshared, candidate, index, position))
+            yield Edit(Requirement(Kind.SAME_INPUT), partial(unshared, candidate, index, position))
 
 
 def _without_input(candidate: Candidate, index: int, position: int) -> Iterator[Candidate]:

@@ -12,12 +12,21 @@ from gradcheck.catalog import STATIC, AnyCase, Case
 from gradcheck.catalog.case import pose_kind
 from gradcheck.catalog.training import TrainingCase
 from gradcheck.errors import InputError
-from gradcheck.numeric import is_float
+from gradcheck.numeric import is_float_dtype
 from gradcheck.result import Result
 from gradcheck.suite.causes import circumstances, data, graphs, operands, settings, shapes, sizes
 from gradcheck.suite.causes.candidate import Candidate, Edit
-from gradcheck.suite.causes.conditions import POSES, SIZES, VALUES, WIRINGS, Condition, Kind, Trigger, topics
 from gradcheck.suite.causes.reducer import Effect, OutOfTime, Reducer
+from gradcheck.suite.causes.requirements import (
+    POSES,
+    SIZES,
+    VALUES,
+    WIRINGS,
+    Kind,
+    Requirement,
+    Trigger,
+    topics,
+)
 from gradcheck.suite.causes.symptoms import Symptom, reason_of
 
 MOST_REFITS = 24
@@ -97,7 +106,7 @@ def as_case(reduction: Reduction, engine: Engine) -> Candidate:
     reduced = reduction.candidate
     if reduced.wrt:
         return reduced
-    for name in (name for name, value in reduced.inputs.items() if is_float(value.dtype)):
+    for name in (name for name, value in reduced.inputs.items() if is_float_dtype(value.dtype)):
         with suppress(InputError):
             candidate = replace(reduced, wrt=(name,))
             if candidate.check and Symptom.of(candidate.ask(engine)) == Symptom.of(reduction.result):
@@ -119,53 +128,55 @@ def _probes(candidate: Candidate) -> Iterator[Edit]:
 
 
 class _Inquiry:
-    """Each condition is tested both ways: the candidate that fails has it, and one without it passes."""
+    """Each requirement is tested both ways: the candidate that fails has it, and one without it passes."""
 
     def __init__(self, reducer: Reducer, symptom: Symptom) -> None:
         self._reducer, self._asked = reducer, symptom.asked
-        self._effects: dict[Condition, Effect] = {}
+        self._effects: dict[Requirement, Effect] = {}
         self._operators: tuple[str, ...] | None = None
         self.emitted = False
 
     @property
     def trigger(self) -> Trigger:
         needed = self._with("cured")
-        if any(condition.kind is Kind.SECOND_RUN for condition in self._asked):
+        if any(requirement.kind is Kind.SECOND_RUN for requirement in self._asked):
             # Which poses have a second run is the suite's choice.
-            needed = [condition for condition in needed if condition not in POSES.values()]
+            needed = [requirement for requirement in needed if requirement not in POSES.values()]
         operators = graphs.operators(self._reducer.candidate) if self._operators is None else self._operators
         reason = reason_of(self._reducer.result)
         return Trigger(operators, (*needed, *self._asked), reason, self.emitted, tuple(self._with("unknown")))
 
-    def note(self, condition: Condition, effect: Effect) -> None:
+    def note(self, requirement: Requirement, effect: Effect) -> None:
         """A cure stands, however another way of doing without the same thing turns out."""
-        if self._effects.get(condition) != "cured" and (
-            effect != "unknown" or condition not in self._effects
+        if self._effects.get(requirement) != "cured" and (
+            effect != "unknown" or requirement not in self._effects
         ):
-            self._effects[condition] = effect
+            self._effects[requirement] = effect
 
     def confirm(self, known: Trigger) -> bool:
-        """Whether this failure needs each condition of a trigger. One without operators may be any's."""
+        """Whether this failure needs each requirement of a trigger. One without operators may be any's."""
         candidate, before = self._reducer.candidate, dict(self._effects)
         if known.operators and known.operators != graphs.operators(candidate):
             return False
-        available = {edit.condition.topic: edit for edit in chain(_edits(candidate), _probes(candidate))}
-        for size in (condition for condition in known.conditions if condition.kind in SIZES):
+        available = {edit.requirement.topic: edit for edit in chain(_edits(candidate), _probes(candidate))}
+        for size in (requirement for requirement in known.conditions if requirement.kind in SIZES):
             available[size.topic] = Edit(size, lambda size=size: sizes.below(candidate, size))  # type: ignore[misc]
         wanted = known.needs - self.trigger.needs
         if wanted <= available.keys():
             for edit in (edit for topic, edit in available.items() if topic in wanted):
-                self.note(edit.condition, self._reducer.attempt(_with_refits(edit), keep=False))
+                self.note(edit.requirement, self._reducer.attempt(_with_refits(edit), keep=False))
             if known.needs <= self.trigger.needs:
-                for condition in (condition for condition in known.untested if condition.topic in available):
-                    self.note(condition, "unknown")
+                for requirement in (
+                    requirement for requirement in known.untested if requirement.topic in available
+                ):
+                    self.note(requirement, "unknown")
                 return True
         self._effects = before
         return False
 
     def confirm_in_any_operator(self, known: Trigger) -> bool:
         """A fault of the engine's graphs shows in every operator, and need not be isolated in each."""
-        is_wiring = any(condition in WIRINGS.values() for condition in known.conditions)
+        is_wiring = any(requirement in WIRINGS.values() for requirement in known.conditions)
         if known.operators or not is_wiring or not self.confirm(known):
             return False
         self._operators = ()
@@ -179,12 +190,14 @@ class _Inquiry:
         )  # so that all that follows is quick
         reducer.shrink(settings.rewrites(reducer.candidate))
         self._narrow()
-        for condition, effect in self._simplify().items():
-            self.note(condition, effect)
+        for requirement, effect in self._simplify().items():
+            self.note(requirement, effect)
         candidate, self._operators = reducer.candidate, graphs.operators(reducer.candidate)
         untested = topics(self._with("unknown"))
         self._probe(
-            edit for edit in settings.choices(candidate, at_default=False) if edit.condition.topic in untested
+            edit
+            for edit in settings.choices(candidate, at_default=False)
+            if edit.requirement.topic in untested
         )
         self._probe(_probes(candidate))
         self._probe(() if self._needs_values else settings.choices(candidate, at_default=True))
@@ -212,46 +225,46 @@ class _Inquiry:
         special = _present(reducer.candidate)
         reducer.shrink(short for short in data.rounded(reducer.candidate) if _present(short) == special)
 
-    def _with(self, effect: Effect) -> list[Condition]:
-        return [condition for condition, found in self._effects.items() if found == effect]
+    def _with(self, effect: Effect) -> list[Requirement]:
+        return [requirement for requirement, found in self._effects.items() if found == effect]
 
     @property
     def _is_unexplained(self) -> bool:
-        return not self._asked and all(condition.minor for condition in self._with("cured"))
+        return not self._asked and all(requirement.minor for requirement in self._with("cured"))
 
     @property
     def _needs_values(self) -> bool:
         """Then nearly any change may cure it, by moving those values out of the way."""
-        return any(condition.kind in VALUES for condition in self._with("cured"))
+        return any(requirement.kind in VALUES for requirement in self._with("cured"))
 
     def _keeps(self, candidate: Candidate) -> bool:
         """Whether it still has what the failure needs, so that a cure is due to what else has changed."""
         needed = topics(self._with("cured")) & _present(self._reducer.candidate)
         return not needed or (bool(candidate.check) and needed <= _present(candidate))
 
-    def _simplify(self) -> dict[Condition, Effect]:
+    def _simplify(self) -> dict[Requirement, Effect]:
         """Take every edit that keeps the failure. Gives the effect of each that is left in the end."""
-        reducer, taken = self._reducer, set[Condition]()
+        reducer, taken = self._reducer, set[Requirement]()
         while True:
-            start, effects = reducer.candidate, dict[Condition, Effect]()
+            start, effects = reducer.candidate, dict[Requirement, Effect]()
             while edit := _next_edit(reducer.candidate, effects, taken):
                 before = reducer.candidate, reducer.result
-                effects[edit.condition] = reducer.attempt(_with_refits(edit))
+                effects[edit.requirement] = reducer.attempt(_with_refits(edit))
                 if len(graphs.operators(reducer.candidate)) > len(graphs.operators(before[0])):
                     reducer.candidate, reducer.result = before  # An upgrade has added some.
-                if effects[edit.condition] == "fails":
-                    taken.add(edit.condition)
+                if effects[edit.requirement] == "fails":
+                    taken.add(edit.requirement)
             if reducer.candidate is start:
                 return effects
 
     def _probe(self, edits: Iterable[Edit]) -> None:
         for edit in edits:
-            is_telling = not self._needs_values or edit.condition.kind in (Kind.SETTING, Kind.FED)
+            is_telling = not self._needs_values or edit.requirement.kind in (Kind.SETTING, Kind.FED)
             candidates = filter(self._keeps, edit.candidates()) if is_telling else ()
-            self.note(edit.condition, self._reducer.probe(candidates))
+            self.note(edit.requirement, self._reducer.probe(candidates))
 
     def _explain_rank(self, *, strictly: bool) -> None:
-        if Condition(Kind.UNIT_AXIS) in self._with("cured"):
+        if Requirement(Kind.UNIT_AXIS) in self._with("cured"):
             return
         sizes.lower_rank(self._reducer, self._keeps)
         if rank := sizes.needed_rank(self._reducer, self._keeps, strictly=strictly):
@@ -271,20 +284,26 @@ class _Inquiry:
             }
             wrong = [candidate.formal_name(x) for x in candidate.wrt if effects[x] == "fails"]
             if wrong and "cured" in effects.values():
-                self.note(Condition(Kind.GRADIENT_OF, value=" or ".join(wrong)), "cured")
+                self.note(Requirement(Kind.GRADIENT_OF, value=" or ".join(wrong)), "cured")
 
 
-def _next_edit(candidate: Candidate, effects: dict[Condition, Effect], taken: set[Condition]) -> Edit | None:
+def _next_edit(
+    candidate: Candidate, effects: dict[Requirement, Effect], taken: set[Requirement]
+) -> Edit | None:
     """Once one kind of value is needed, the later ones only go along with it."""
-    has_values = any(condition.kind in VALUES and effect == "cured" for condition, effect in effects.items())
+    has_values = any(
+        requirement.kind in VALUES and effect == "cured" for requirement, effect in effects.items()
+    )
     for edit in _edits(candidate):
-        if edit.condition not in (*effects, *taken) and not (has_values and edit.condition.kind in VALUES):
+        if edit.requirement not in (*effects, *taken) and not (
+            has_values and edit.requirement.kind in VALUES
+        ):
             return edit
     return None
 
 
 def _present(candidate: Candidate) -> set[tuple[Kind, str]]:
-    return topics(edit.condition for edit in chain(_edits(candidate), _probes(candidate)))
+    return topics(edit.requirement for edit in chain(_edits(candidate), _probes(candidate)))
 
 
 def _with_refits(edit: Edit) -> Iterator[Candidate]:

@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from gradcheck.backends import Engine
 from gradcheck.catalog.case import pose_kind
-from gradcheck.suite.causes.conditions import FED, POSES, WIRINGS, Kind, Trigger
 from gradcheck.suite.causes.grouping import plainness
 from gradcheck.suite.causes.reduction import reduce_failure
+from gradcheck.suite.causes.requirements import FED, POSES, WIRINGS, Kind, Trigger
 from gradcheck.suite.causes.symptoms import HARMS, Symptom, kind_of
 from gradcheck.suite.config import Config
 from gradcheck.suite.records import Record, Run
@@ -20,7 +20,7 @@ LARGEST_SHARE = 1 / 3
 """Of the budget, for one failure, so that a slow one leaves time for others."""
 
 WIDESPREAD = 3
-"""Once this many operators have the same conditions, those are tried first on every other operator."""
+"""Once this many operators have the same requirements, those are tried first on every other operator."""
 
 
 def with_triggers(
@@ -100,7 +100,7 @@ class _Search:
             found.append(reduction.trigger)
 
     def _worth_trying(self, found: Sequence[Trigger]) -> list[Trigger]:
-        """A trigger without conditions explains every failure of its operator only if none of it passes."""
+        """A trigger without requirements explains every failure of its operator only if none of it passes."""
         sure = {
             (trigger.operators, frozenset(trigger.needs)): trigger
             for trigger in found
@@ -114,6 +114,6 @@ class _Search:
 
 def _applies(trigger: Trigger, dtype: str, pose: str) -> bool:
     """Whether another dtype and pose of a case still meet its trigger."""
-    absent = [condition for kind, condition in POSES.items() if kind != pose_kind(pose)]
+    absent = [requirement for kind, requirement in POSES.items() if kind != pose_kind(pose)]
     absent += [FED] if pose == "weights" else []
     return not any(it in absent or (it.kind is Kind.DTYPE and it.value != dtype) for it in trigger.conditions)

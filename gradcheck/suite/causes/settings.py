@@ -17,7 +17,7 @@ from gradcheck.catalog.values import Array
 from gradcheck.protos import default_attributes, find_schema, plain_attribute, remove_attribute, used_names
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.candidate import Candidate, Edit, edited, without_outputs
-from gradcheck.suite.causes.conditions import Condition, Kind
+from gradcheck.suite.causes.requirements import Kind, Requirement
 
 _PLAINLY_ONE = ("strides", "dilations", "group", "steps")
 _PLAINLY_ZERO = ("pads", "output_padding", "starts")
@@ -60,8 +60,8 @@ def choices(candidate: Candidate, *, at_default: bool) -> Iterator[Edit]:
             ):
                 known = _SMALL_INTEGERS if isinstance(value, int) else _words_for(node.op_type, name)
                 others = [other for other in known if other != value and (other != -1 or "axis" in name)]
-                condition = Condition(Kind.SETTING, name, spelled(value))
-                yield Edit(condition, partial(_with_attribute, candidate, index, name, others))
+                requirement = Requirement(Kind.SETTING, name, spelled(value))
+                yield Edit(requirement, partial(_with_attribute, candidate, index, name, others))
 
 
 @cache
@@ -81,23 +81,23 @@ def _attributes(candidate: Candidate, index: int) -> Iterator[Edit]:
             continue
         if not (schema and name in schema.attributes and schema.attributes[name].required):
             is_default = value == defaults.get(name)
-            condition = Condition(Kind.WRITTEN_OUT, name) if is_default else presence(name, value)
-            yield Edit(condition, partial(_with_attribute, candidate, index, name, [None]), refit=True)
+            requirement = Requirement(Kind.WRITTEN_OUT, name) if is_default else presence(name, value)
+            yield Edit(requirement, partial(_with_attribute, candidate, index, name, [None]), refit=True)
         if attribute.type in (attribute.INT, attribute.INTS):
-            for condition, others in _plainer(candidate, name, np.array(value, np.int64)):
+            for requirement, others in _plainer(candidate, name, np.array(value, np.int64)):
                 values = [other.tolist() for other in others]
-                yield Edit(condition, partial(_with_attribute, candidate, index, name, values), refit=True)
+                yield Edit(requirement, partial(_with_attribute, candidate, index, name, values), refit=True)
 
 
-def presence(name: str, value: Any) -> Condition:
+def presence(name: str, value: Any) -> Requirement:
     """That an optional attribute or setting is given."""
     if not np.size(value):
-        return Condition(Kind.EMPTY_SETTING, name)
+        return Requirement(Kind.EMPTY_SETTING, name)
     if name in _PLAINLY_ONE and np.min(value) > 0:
-        return Condition(Kind.ABOVE_ONE if np.max(value) > 1 else Kind.WRITTEN_OUT, name)
+        return Requirement(Kind.ABOVE_ONE if np.max(value) > 1 else Kind.WRITTEN_OUT, name)
     if name in _PLAINLY_ZERO:
-        return Condition(Kind.NONZERO if np.any(value) else Kind.WRITTEN_OUT, name)
-    return Condition(Kind.SETTING, name, spelled(value))
+        return Requirement(Kind.NONZERO if np.any(value) else Kind.WRITTEN_OUT, name)
+    return Requirement(Kind.SETTING, name, spelled(value))
 
 
 def _integers(candidate: Candidate) -> Iterator[Edit]:
@@ -109,20 +109,20 @@ def _integers(candidate: Candidate) -> Iterator[Edit]:
         if formal.lower().endswith(("indices", "ids")):
             found += _distinct(candidate, name, formal)
         if formal in _PLAINLY_ONE and np.abs(value).max(initial=0) > 1:
-            found.append((Condition(Kind.ABOVE_ONE, formal), [np.sign(value)]))
-        for condition, others in found:
+            found.append((Requirement(Kind.ABOVE_ONE, formal), [np.sign(value)]))
+        for requirement, others in found:
             changes = [{name: other} for other in others]
-            if condition == Condition(Kind.NEGATIVE, "steps"):
+            if requirement == Requirement(Kind.NEGATIVE, "steps"):
                 changes = [_forwards(candidate, name)]
-            yield Edit(condition, partial(map, partial(shapes.with_values, candidate), changes), refit=True)
+            yield Edit(requirement, partial(map, partial(shapes.with_values, candidate), changes), refit=True)
         if name not in candidate.constants:
             fixed = replace(
                 candidate, constants=candidate.constants | {name}, stored=candidate.stored - {name}
             )
-            yield Edit(Condition(Kind.RUN_TIME, formal), partial(list, [fixed]))
+            yield Edit(Requirement(Kind.RUN_TIME, formal), partial(list, [fixed]))
 
 
-def _distinct(candidate: Candidate, name: str, formal: str) -> Iterator[tuple[Condition, list[Array]]]:
+def _distinct(candidate: Candidate, name: str, formal: str) -> Iterator[tuple[Requirement, list[Array]]]:
     """If some indices name one place twice: others that do not."""
     indices, node = candidate.values[name], next(node for node in candidate.nodes if name in used_names(node))
     counted = np.arange(indices.size).reshape(indices.shape)
@@ -137,7 +137,7 @@ def _distinct(candidate: Candidate, name: str, formal: str) -> Iterator[tuple[Co
     else:
         is_repeated, others = len(np.unique(indices)) < indices.size, [counted, np.unique(indices)]
     if is_repeated:
-        yield Condition(Kind.REPEATED, formal), others
+        yield Requirement(Kind.REPEATED, formal), others
 
 
 def _forwards(candidate: Candidate, steps: str) -> dict[str, Array]:
@@ -151,25 +151,25 @@ def _forwards(candidate: Candidate, steps: str) -> dict[str, Array]:
     }
 
 
-def _plainer(candidate: Candidate, name: str, value: Array) -> Iterator[tuple[Condition, list[Array]]]:
+def _plainer(candidate: Candidate, name: str, value: Array) -> Iterator[tuple[Requirement, list[Array]]]:
     """What is special about some whole numbers, each with values that lack just that."""
     if (value < 0).any():
-        yield Condition(Kind.NEGATIVE, name), _from_the_start(candidate, name, value)
+        yield Requirement(Kind.NEGATIVE, name), _from_the_start(candidate, name, value)
         return
     if name == "pads" and value.ndim == 1 and value.size % 2 == 0:
         starts, ends = value.reshape(2, -1)
         if (starts != ends).any():
             even = [np.tile(pick(starts, ends), 2) for pick in (np.maximum, np.minimum)]
-            yield Condition(Kind.ASYMMETRIC, name), even
+            yield Requirement(Kind.ASYMMETRIC, name), even
     if name in _PER_SPATIAL_AXIS and len(set(value.ravel())) > 1:
-        yield Condition(Kind.UNEQUAL, name), [np.full_like(value, pick(value)) for pick in (np.max, np.min)]
+        yield Requirement(Kind.UNEQUAL, name), [np.full_like(value, pick(value)) for pick in (np.max, np.min)]
     if name == "axes" and value.ndim == 1:
         if value.size > 1:
-            yield Condition(Kind.SEVERAL, name), [value[:1]]
+            yield Requirement(Kind.SEVERAL, name), [value[:1]]
         if (np.sort(value) != value).any():
-            yield Condition(Kind.UNSORTED, name), [np.sort(value)]
+            yield Requirement(Kind.UNSORTED, name), [np.sort(value)]
         if (value != np.arange(value.size)).any():
-            yield Condition(Kind.NOT_LEADING, name), [np.arange(value.size)]
+            yield Requirement(Kind.NOT_LEADING, name), [np.arange(value.size)]
 
 
 def _from_the_start(candidate: Candidate, name: str, value: Array) -> list[Array]:

@@ -7,11 +7,11 @@ import numpy as np
 import onnx
 
 from gradcheck.catalog.values import Array
-from gradcheck.numeric import is_float
+from gradcheck.numeric import is_float_dtype
 from gradcheck.protos import all_graphs
 from gradcheck.suite.causes.candidate import Candidate, edited
 
-Axis = tuple[str, int]
+InputAxis = tuple[str, int]
 """A value's name, and one of its axes."""
 
 _MOST_GROWTH = 8
@@ -21,7 +21,7 @@ _NUDGE = 1 / 64
 """Repeated floats differ by this share, which every float type holds, so that growing makes no ties."""
 
 
-def axes_of(candidate: Candidate) -> dict[Axis, int]:
+def axes_of(candidate: Candidate) -> dict[InputAxis, int]:
     """The length of each axis of the data, longest first."""
     settings = candidate.settings
     found = {
@@ -33,7 +33,7 @@ def axes_of(candidate: Candidate) -> dict[Axis, int]:
     return dict(sorted(found.items(), key=lambda item: -item[1]))
 
 
-def linked_axes(candidate: Candidate) -> list[tuple[Axis, ...]]:
+def linked_axes(candidate: Candidate) -> list[tuple[InputAxis, ...]]:
     """Sets of axes that an operator may need to be equally long, the larger sets first."""
     sizes, groups = axes_of(candidate), []
     for (name, axis), size in sizes.items():
@@ -49,7 +49,9 @@ def linked_axes(candidate: Candidate) -> list[tuple[Axis, ...]]:
     return sorted(dict.fromkeys(groups), key=lambda group: (-sizes[group[0]], -len(group)))
 
 
-def resized(candidate: Candidate, sizes: Mapping[Axis, int], *, tail: bool = False) -> Iterator[Candidate]:
+def resized(
+    candidate: Candidate, sizes: Mapping[InputAxis, int], *, tail: bool = False
+) -> Iterator[Candidate]:
     """With some axes cut or repeated: as it is, then with indices and stated sizes made to fit."""
     values, changes = dict(candidate.values), {}
     for (name, axis), size in sizes.items():
@@ -120,9 +122,9 @@ def _along(value: Array, axis: int, size: int, tail: bool) -> Array:
         return np.take(value, np.arange(size) + (present - size if tail else 0), axis)
     shape = (*value.shape[:axis], size, *value.shape[axis + 1 :])
     if not present:
-        return (ordinary(shape) if is_float(value.dtype) else np.zeros(shape)).astype(value.dtype)
+        return (ordinary(shape) if is_float_dtype(value.dtype) else np.zeros(shape)).astype(value.dtype)
     grown = np.take(value, np.arange(size), axis, mode="wrap")
-    if not is_float(value.dtype):
+    if not is_float_dtype(value.dtype):
         return grown
     repeats = np.expand_dims(np.arange(size) // present, [it for it in range(value.ndim) if it != axis])
     return (grown / (1 + _NUDGE * repeats)).astype(value.dtype)

@@ -6,8 +6,8 @@ from itertools import chain
 
 from gradcheck.suite.causes import ranks, shapes
 from gradcheck.suite.causes.candidate import Candidate
-from gradcheck.suite.causes.conditions import Condition, Kind
 from gradcheck.suite.causes.reducer import Reducer
+from gradcheck.suite.causes.requirements import Kind, Requirement
 
 SMALL_AXIS = 8
 """An axis that must be longer than this is a matter of size. Windows and groups need shorter ones."""
@@ -16,7 +16,7 @@ FEW_ELEMENTS = 31
 """The same for a tensor's elements: vector loops take 32 at a time, and few cases need more."""
 
 Keeps = Callable[[Candidate], bool]
-"""Whether a candidate still has the conditions that the failure is known to need."""
+"""Whether a candidate still has the requirements that the failure is known to need."""
 
 
 def longest(candidate: Candidate) -> int:
@@ -31,8 +31,8 @@ def is_large(candidate: Candidate) -> bool:
     return longest(candidate) > SMALL_AXIS or largest(candidate) > FEW_ELEMENTS
 
 
-def below(candidate: Candidate, size: Condition) -> Iterator[Candidate]:
-    """The candidate cut to below a condition of size, if it meets that."""
+def below(candidate: Candidate, size: Requirement) -> Iterator[Candidate]:
+    """The candidate cut to below a requirement of size, if it meets that."""
     measure = longest if size.kind is Kind.LONG_AXIS else largest
     if measure(candidate) > size.bound:
         for halvings in range(size.bound.bit_length()):
@@ -46,7 +46,7 @@ def lower_rank(reducer: Reducer, keeps: Keeps) -> None:
         pass
 
 
-def needed_rank(reducer: Reducer, keeps: Keeps, *, strictly: bool) -> Condition | None:
+def needed_rank(reducer: Reducer, keeps: Keeps, *, strictly: bool) -> Requirement | None:
     """For a candidate at its lowest rank. `strictly` asks that the very same numbers pass at another."""
     candidate = reducer.candidate
     pairs = [(cut, without) for cut, without in ranks.lower(candidate) if keeps(without)]
@@ -55,15 +55,15 @@ def needed_rank(reducer: Reducer, keeps: Keeps, *, strictly: bool) -> Condition 
         pairs = [(cut, without) for cut, without in pairs if reducer.probe([cut]) == "fails"]
     is_least = reducer.probe(without for _, without in pairs) == "cured"
     if reducer.attempt(filter(keeps, ranks.higher(candidate)), keep=False) == "cured":
-        return Condition(Kind.RANK, bound=ranks.rank_of(candidate))
-    return Condition(Kind.RANK_FROM, bound=ranks.rank_of(candidate)) if is_least else None
+        return Requirement(Kind.RANK, bound=ranks.rank_of(candidate))
+    return Requirement(Kind.RANK_FROM, bound=ranks.rank_of(candidate)) if is_least else None
 
 
 def shrink(reducer: Reducer, keeps: Keeps) -> None:
     for most in (1, 2):
         if reducer.attempt(filter(keeps, shapes.capped(reducer.candidate, most))) == "fails":
             break
-    settled: set[tuple[shapes.Axis, ...]] = set()
+    settled: set[tuple[shapes.InputAxis, ...]] = set()
     while group := next(
         (axes for axes in shapes.linked_axes(reducer.candidate) if axes not in settled), None
     ):
@@ -71,7 +71,7 @@ def shrink(reducer: Reducer, keeps: Keeps) -> None:
         _shorten(reducer, group, keeps)
 
 
-def _shorten(reducer: Reducer, group: tuple[shapes.Axis, ...], keeps: Keeps) -> None:
+def _shorten(reducer: Reducer, group: tuple[shapes.InputAxis, ...], keeps: Keeps) -> None:
     """Bisect for the shortest length that fails. The element at fault may be at either end."""
     low, size = 0, 1
     while low < size < (high := shapes.axes_of(reducer.candidate)[group[0]]):
@@ -83,7 +83,7 @@ def _shorten(reducer: Reducer, group: tuple[shapes.Axis, ...], keeps: Keeps) -> 
         size = low + 1 if high <= SMALL_AXIS else (low + high) // 2
 
 
-def needed_size(reducer: Reducer, keeps: Keeps) -> Condition | None:
+def needed_size(reducer: Reducer, keeps: Keeps) -> Requirement | None:
     """For a candidate that has been shrunk: the size below which the failure goes away."""
     candidate = reducer.candidate
     sizes = shapes.axes_of(candidate)
@@ -95,18 +95,18 @@ def needed_size(reducer: Reducer, keeps: Keeps) -> Condition | None:
         size = sizes[group[0]]
         if size > 1 and cures(shapes.resized(candidate, dict.fromkeys(group, size - 1))):
             if is_large(candidate) and _trades(reducer, group, keeps):
-                return Condition(Kind.MANY_ELEMENTS, bound=largest(reducer.candidate) - 1)
+                return Requirement(Kind.MANY_ELEMENTS, bound=largest(reducer.candidate) - 1)
             if size > SMALL_AXIS:
-                return Condition(Kind.LONG_AXIS, bound=size - 1)
+                return Requirement(Kind.LONG_AXIS, bound=size - 1)
             name, axis = group[0]
-            return Condition(Kind.AXIS, candidate.formal_name(name), str(axis), size - 1)
+            return Requirement(Kind.AXIS, candidate.formal_name(name), str(axis), size - 1)
     # An error that grows with the size has no sharp threshold.
     return (
-        Condition(Kind.LONG_AXIS, bound=SMALL_AXIS) if cures(shapes.capped(candidate, SMALL_AXIS)) else None
+        Requirement(Kind.LONG_AXIS, bound=SMALL_AXIS) if cures(shapes.capped(candidate, SMALL_AXIS)) else None
     )
 
 
-def _trades(reducer: Reducer, group: tuple[shapes.Axis, ...], keeps: Keeps) -> bool:
+def _trades(reducer: Reducer, group: tuple[shapes.InputAxis, ...], keeps: Keeps) -> bool:
     """Whether a long axis can be traded for another one, so that what counts is the elements."""
     candidate, (name, axis) = reducer.candidate, group[0]
     shape = candidate.values[name].shape

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from gradcheck.catalog.schemas import standard_operators
 from gradcheck.result import Result
-from gradcheck.suite.causes.conditions import Condition, Kind
+from gradcheck.suite.causes.requirements import Kind, Requirement
 
 Harm = Literal["wrong-gradient", "wrong-output", "crash", "exception"]
 HARMS: tuple[Harm, ...] = get_args(Harm)
@@ -41,7 +41,7 @@ class Symptom:
     reason: str
     signature: str = ""
     """Of an exception."""
-    asked: tuple[Condition, ...] = ()
+    asked: tuple[Requirement, ...] = ()
     """If the ordinary question got the right answer: how the engine had to be asked."""
 
     @classmethod
@@ -57,14 +57,14 @@ class Symptom:
         return cls(str(result.reason) if is_special else "wrong-value", "", _asked(result))
 
 
-def _asked(result: Result) -> tuple[Condition, ...]:
+def _asked(result: Result) -> tuple[Requirement, ...]:
     found = []
     if result.nested:
-        found.append(Condition(Kind.SECOND_ORDER))
+        found.append(Requirement(Kind.SECOND_ORDER))
     if result.second_run:
-        found.append(Condition(Kind.SECOND_RUN, value=result.second_run))
+        found.append(Requirement(Kind.SECOND_RUN, value=result.second_run))
     if result.condition in _ASKING:
-        found.append(Condition(Kind.ASKING, _ASKING[result.condition]))
+        found.append(Requirement(Kind.ASKING, _ASKING[result.condition]))
     return tuple(found)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from gradcheck.phrases import without_middle
-from gradcheck.suite.causes.conditions import Condition, Kind, Trigger, shared_conditions
+from gradcheck.suite.causes.requirements import Kind, Requirement, Trigger, shared_requirements
 
 MOST_NAMED = 4
 """Operators, or values of one attribute, in a title. More would not fit its line."""
@@ -15,8 +15,8 @@ MAX_HEADLINE = 200
 
 
 def describe(triggers: Sequence[Trigger]) -> str:
-    """`Conv and MaxPool with strides above 1`: their operators, and the conditions that they share."""
-    shared = [in_words(forms) for forms in shared_conditions(triggers)]
+    """`Conv and MaxPool with strides above 1`: their operators, and the requirements that they share."""
+    shared = [in_words(forms) for forms in shared_requirements(triggers)]
     where = ", in gradcheck's gradient graphs" if all(trigger.emitted for trigger in triggers) else ""
     return _operators(triggers) + (f" with {_listed(shared)}" if shared else "") + where
 
@@ -31,8 +31,8 @@ def _operators(triggers: Sequence[Trigger]) -> str:
     return _listed(names) or "Any operator"
 
 
-def in_words(forms: Sequence[Condition]) -> str:
-    """One condition, with the values that it takes in some failures and the least of their bounds."""
+def in_words(forms: Sequence[Requirement]) -> str:
+    """One requirement, with the values that it takes in some failures and the least of their bounds."""
     first = min(forms, key=lambda form: form.bound)
     if first.kind is Kind.RANK and any(form != first for form in forms):
         first = replace(first, kind=Kind.RANK_FROM)

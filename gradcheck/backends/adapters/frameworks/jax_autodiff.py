@@ -10,7 +10,7 @@ from jax import numpy as jnp
 from gradcheck.backends.literals import is_short, numbers
 from gradcheck.backends.tables.framework import Idiom
 
-Function = Callable[..., Sequence[Any]]
+TensorFunction = Callable[..., Sequence[Any]]
 
 
 def array(values: np.ndarray) -> Any:
@@ -24,12 +24,12 @@ def to_numpy(tensor: Any) -> np.ndarray:
     return values.astype(jax.dtypes.canonicalize_dtype(values.dtype)) if is_plain else values
 
 
-def vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+def vjp(f: TensorFunction, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     outputs, pull = jax.vjp(f, *inputs)
     return outputs, pull(cotangents)
 
 
-def jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+def jvp(f: TensorFunction, inputs: list[Any], tangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     outputs, moved = jax.jvp(f, inputs, tangents)
     return outputs, moved
 

@@ -10,7 +10,7 @@ import torch
 from gradcheck.backends.literals import is_short, numbers
 from gradcheck.backends.tables.framework import Idiom
 
-Function = Callable[..., Sequence[Any]]
+TensorFunction = Callable[..., Sequence[Any]]
 
 
 def array(values: np.ndarray) -> Any:
@@ -31,7 +31,7 @@ def to_numpy(tensor: Any) -> np.ndarray:
     return np.asarray(tensor.numpy(force=True))
 
 
-def vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+def vjp(f: TensorFunction, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     if any(torch.func.debug_unwrap(x) is not x for x in (*inputs, *cotangents)):
         return _functional_vjp(f, inputs, cotangents)  # It is inside `jvp`.
     is_nested = any(x.requires_grad for x in (*inputs, *cotangents))
@@ -39,7 +39,7 @@ def vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Sequence
     return outputs, gradients(outputs, inputs, cotangents, create_graph=is_nested)
 
 
-def jvp(f: Function, inputs: list[Any], tangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
+def jvp(f: TensorFunction, inputs: list[Any], tangents: list[Any]) -> tuple[Sequence[Any], Sequence[Any]]:
     return torch.func.jvp(f, tuple(inputs), tuple(tangents))
 
 
@@ -54,7 +54,7 @@ def gradients(
     return torch.autograd.grad(ends, inputs, seeds, create_graph=create_graph, materialize_grads=True)
 
 
-def _functional_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+def _functional_vjp(f: TensorFunction, inputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
     outputs, pull = torch.func.vjp(f, *inputs)
     return outputs, pull(cotangents)
 
@@ -70,7 +70,7 @@ def _plain_numpy(tensor: Any) -> Any:
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
 
 
-def plain_vjp(f: Function, inputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
+def plain_vjp(f: TensorFunction, inputs: list[Any], cotangents: list[Any]) -> tuple[Any, Any]:
     options = {"create_graph": True} if any(x.requires_grad for x in inputs) else {}
     inputs = [x if x.requires_grad else x.requires_grad_() for x in inputs]
     outputs = f(*inputs)

@@ -12,7 +12,7 @@ import numpy as np
 
 from gradcheck.backends.tables.recording.recorder import Recorder, is_plain
 
-Owner = Literal["plain", "numpy", "table", "engine"]
+CodeOwner = Literal["plain", "numpy", "table", "engine"]
 """`plain` code just runs. The table's runs too, on stand-ins. Calls of the engine are noted."""
 
 _OUR_TABLES = ("gradcheck.backends.tables.", "gradcheck.backends.adapters.")
@@ -25,9 +25,9 @@ class Origins:
     """Whose a function is, and under what name a script finds one of the engine's."""
 
     def __init__(self) -> None:
-        self._owners: dict[str, Owner] = {}
+        self._owners: dict[str, CodeOwner] = {}
 
-    def owner(self, value: object) -> Owner:
+    def owner(self, value: object) -> CodeOwner:
         module = value.__name__ if isinstance(value, ModuleType) else module_of(value)
         if module not in self._owners:
             self._owners[module] = _owner(module)
@@ -65,7 +65,7 @@ class Origins:
                     queue.append((root, alias, member, f"{path}.{name}"))
         return other | own
 
-    def _is(self, owner: Owner, value: object) -> bool:
+    def _is(self, owner: CodeOwner, value: object) -> bool:
         return type(value) is ModuleType and self.owner(value) == owner
 
 
@@ -81,7 +81,7 @@ def _attribute(value: object, name: str) -> Any:
         return None
 
 
-def _owner(module: str) -> Owner:
+def _owner(module: str) -> CodeOwner:
     package = module.partition(".")[0]
     if module.startswith(_OUR_TABLES):
         return "table"

@@ -32,7 +32,7 @@ _UNARY = {"neg": "-{}", "pos": "+{}", "invert": "~{}", "abs": "abs({})"}
 
 
 @dataclass(frozen=True)
-class Function:
+class ScriptFunction:
     """One that the script defines if the engine is handed it. It is first run on `samples`, so that its
     lines are whole even if the engine then raises inside it."""
 
@@ -302,8 +302,10 @@ class Recorder:
     def _defined(self, function: Callable[..., Any]) -> tuple[Any, str]:
         """A function for the engine to call. Its lines are those of its last run that came to an end."""
         definition = Statement("def", target=self.listing.symbol(), is_effect=False)
-        samples = function.samples if isinstance(function, Function) else {}
-        self.listing.hints[definition.target] = function.name if isinstance(function, Function) else "fn"
+        samples = function.samples if isinstance(function, ScriptFunction) else {}
+        self.listing.hints[definition.target] = (
+            function.name if isinstance(function, ScriptFunction) else "fn"
+        )
 
         def run(*reals: Any) -> Any:
             symbols = [self.listing.symbol() for _ in reals]
@@ -313,7 +315,7 @@ class Recorder:
             definition.expression, definition.body = ", ".join(symbols), [*body, Statement("return", code)]
             return real
 
-        if isinstance(function, Function):
+        if isinstance(function, ScriptFunction):
             run(*samples.values())
         self.block.append(definition)
         return run, definition.target

@@ -8,26 +8,26 @@ import ml_dtypes
 import numpy as np
 
 from gradcheck.backends.adapters.common import quietly
-from gradcheck.backends.excerpt import Call, Draft, Excerpt, Tensor
+from gradcheck.backends.excerpt import EngineCall, Excerpt, ExcerptWriter, ResultTensor
 from gradcheck.backends.literals import is_exotic, is_uniform
 from gradcheck.backends.tables.framework import Framework, Idiom
-from gradcheck.backends.tables.graph import Graph
-from gradcheck.backends.tables.program import Program
+from gradcheck.backends.tables.graph import TableGraph
+from gradcheck.backends.tables.program import TableProgram
 from gradcheck.backends.tables.recording.copies import Copier, Origins
 from gradcheck.backends.tables.recording.listing import UnrecordableError
-from gradcheck.backends.tables.recording.recorder import Function, Recorder, is_stand_in
+from gradcheck.backends.tables.recording.recorder import Recorder, ScriptFunction, is_stand_in
 
 if TYPE_CHECKING:
     from gradcheck.backends.tables.table import OperatorTable
 
-Outcome = list[np.ndarray] | Exception
+ScriptOutcome = list[np.ndarray] | Exception
 """The wanted tensors, or what was raised in their place."""
 
 # A script's answer is the table's if they differ by so many roundings at most, as with and without a jit.
 _ROUNDINGS = 8
 
 
-def recorded(table: "OperatorTable", call: Call, draft: Draft) -> Excerpt:
+def recorded(table: "OperatorTable", call: EngineCall, draft: ExcerptWriter) -> Excerpt:
     """Each script is run before it is believed. `NotImplementedError` says why there is none."""
     graph, program = table.program(
         call.model, call.inputs, call.wrt, call.seeds if call.kind == "vjp" else None
@@ -58,17 +58,17 @@ class _Recording:
         table: "OperatorTable",
         idiom: Idiom,
         origins: Origins,
-        call: Call,
-        graph: Graph,
-        program: Program,
-        draft: Draft,
+        call: EngineCall,
+        graph: TableGraph,
+        program: TableProgram,
+        draft: ExcerptWriter,
     ) -> None:
         self._call, self._graph, self._draft = call, graph, draft
         self._recorder = Recorder(self._keep_draft, idiom.unapplied)
         self._copy = copy = Copier(self._recorder, origins).copy
         self._idiom = idiom
         rows = {node.op: _like(table.rows[node.op], copy(table.rows[node.op])) for node in graph.nodes}
-        self._program = Program(graph, rows, Framework(self._array), program.wrt, program.of)
+        self._program = TableProgram(graph, rows, Framework(self._array), program.wrt, program.of)
 
     def excerpt(self, derives: bool) -> Excerpt:
         results: list[str] = []
@@ -94,15 +94,15 @@ class _Recording:
             with suppress(UnrecordableError):
                 self._draft(self._written())
 
-    def _outputs(self) -> dict[Tensor, Any]:
+    def _outputs(self) -> dict[ResultTensor, Any]:
         graph = self._graph
         variables = list(graph.inner.gradients) if graph.inner else self._program.wrt
         gradients = graph.inner.gradients.values() if graph.inner else ()
         names = [name for name in graph.outputs if name not in gradients]
         outputs = self._forward(variables, names)(*map(self._variable, variables))
-        return {Tensor("output", name): y for name, y in zip(names, outputs, strict=True)}
+        return {ResultTensor("output", name): y for name, y in zip(names, outputs, strict=True)}
 
-    def _derivative(self) -> dict[Tensor, Any]:
+    def _derivative(self) -> dict[ResultTensor, Any]:
         call, wrt, of = self._call, self._program.wrt, self._program.of
         variables = {name: self._variable(name) for name in wrt}
         seeds = []
@@ -112,16 +112,16 @@ class _Recording:
             self._recorder.hint(seeds[-1], f"{name}_{suffix}", pinned=not is_uniform(call.seeds[name]))
         samples = {name: self._sample(name) for name in wrt}
         function = (
-            Function("gradients", self._nested(samples), samples)
+            ScriptFunction("gradients", self._nested(samples), samples)
             if self._graph.inner
-            else Function("f", self._forward(wrt, of), samples)
+            else ScriptFunction("f", self._forward(wrt, of), samples)
         )
         transform = self._copy(getattr(self._idiom, call.kind))
         outputs, derivatives = transform(function, list(variables.values()), seeds)
         results = [
-            *(Tensor("output", name) for name in of),
-            *(Tensor("gradient", name) for name in wrt if call.kind == "vjp"),
-            *(Tensor("tangent", name) for name in of if call.kind == "jvp"),
+            *(ResultTensor("output", name) for name in of),
+            *(ResultTensor("gradient", name) for name in wrt if call.kind == "vjp"),
+            *(ResultTensor("tangent", name) for name in of if call.kind == "jvp"),
         ]
         pairs = zip(results, [*outputs, *derivatives], strict=True)
         return {tensor: value for tensor, value in pairs if value is not None}
@@ -141,7 +141,7 @@ class _Recording:
         assert inner
         vjp = self._copy((self._call.kind == "jvp" and idiom.vjp_within_jvp) or idiom.vjp)
         wrt, of = list(inner.gradients), list(inner.cotangents)
-        forward = Function("f", self._forward(wrt, of), {name: samples[name] for name in wrt})
+        forward = ScriptFunction("f", self._forward(wrt, of), {name: samples[name] for name in wrt})
 
         def function(*variables: Any) -> list[Any]:
             values = dict(zip(samples, variables, strict=True))
@@ -170,7 +170,7 @@ class _Recording:
             raise UnrecordableError("its arrays are of a class of the table's own module")
         return tensor if is_stand_in(tensor) else self._recorder.bound(tensor)
 
-    def _read(self, tensor: Tensor, value: Any) -> str:
+    def _read(self, tensor: ResultTensor, value: Any) -> str:
         """The symbol of a result as a NumPy array."""
         name = tensor.name + {"output": "", "gradient": "_grad", "tangent": "_tangent"}[tensor.role]
         self._recorder.hint(value, name if tensor.role == "output" else f"d{tensor.name}")
@@ -196,7 +196,7 @@ def _like(row: Callable[..., Any], copy: Callable[..., Any]) -> Callable[..., An
     return call
 
 
-def _answer(table: "OperatorTable", call: Call) -> list[np.ndarray]:
+def _answer(table: "OperatorTable", call: EngineCall) -> list[np.ndarray]:
     if call.kind == "vjp":
         assert table.vjp
         outputs, derivatives = table.vjp(call.model, call.inputs, call.seeds, call.wrt)
@@ -213,14 +213,14 @@ def _run(excerpt: Excerpt) -> list[np.ndarray]:
     return [np.asarray(names[name]) for name in excerpt.results]
 
 
-def _outcome(run: Callable[[], list[np.ndarray]]) -> Outcome:
+def _outcome(run: Callable[[], list[np.ndarray]]) -> ScriptOutcome:
     try:
         return run()
     except Exception as error:
         return error
 
 
-def _agree(outcome: Outcome, answer: Outcome | None, call: Call) -> bool:
+def _agree(outcome: ScriptOutcome, answer: ScriptOutcome | None, call: EngineCall) -> bool:
     """No script agrees with a call that is fatal: the right one does not return."""
     if not (isinstance(outcome, list) and isinstance(answer, list)):
         return type(outcome) is type(answer) and _words(outcome) == _words(answer)
@@ -232,7 +232,7 @@ def _words(error: object) -> list[str]:
     return str(error).split()[:3]
 
 
-def _alike(outcome: list[np.ndarray], answer: list[np.ndarray], call: Call) -> Iterator[bool]:
+def _alike(outcome: list[np.ndarray], answer: list[np.ndarray], call: EngineCall) -> Iterator[bool]:
     for own, right in zip(outcome, answer, strict=True):
         rtol = 0 if right.dtype.kind in "biu" else _ROUNDINGS * float(np.spacing(right.dtype.type(1)))
         is_widened = is_exotic(right.dtype) and not call.is_about_dtypes

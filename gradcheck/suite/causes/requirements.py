@@ -71,7 +71,7 @@ class Kind(Enum):
     GRADIENT_OF = "the gradient of {value}"
     NEGATIVE_INPUTS = "negative inputs"
     AXIS = "axis {value} of {subject} longer than {bound}"
-    # A stored report may have only a condition's words, with {} for its value
+    # A stored report may have only a requirement's words, with {} for its value
     WORDS = "{words}"
     MINOR_WORDS = "{words!s}"
 
@@ -83,7 +83,7 @@ VALUES = (Kind.SINGULAR, Kind.NOT_FINITE, Kind.LARGE, Kind.TINY, Kind.ZERO, Kind
 
 
 @dataclass(frozen=True)
-class Condition:
+class Requirement:
     """Something about a case, without which a failure may go away."""
 
     kind: Kind
@@ -111,16 +111,16 @@ class Condition:
 
 
 POSES = {
-    "symbolic": Condition(Kind.SYMBOLIC),
-    "weights": Condition(Kind.STORED),
-    "only": Condition(Kind.ONLY),
+    "symbolic": Requirement(Kind.SYMBOLIC),
+    "weights": Requirement(Kind.STORED),
+    "only": Requirement(Kind.ONLY),
 }
-FED = Condition(Kind.FED)
+FED = Requirement(Kind.FED)
 WIRINGS = {
-    "derived-shared": Condition(Kind.SHARED_INPUT),
-    "derived-summed": Condition(Kind.FOLLOWED, value="ReduceSum"),
-    "derived-transposed": Condition(Kind.COMPUTED_INPUT, value="Transpose"),
-    "derived-twice": Condition(Kind.RETURNED_TWICE),
+    "derived-shared": Requirement(Kind.SHARED_INPUT),
+    "derived-summed": Requirement(Kind.FOLLOWED, value="ReduceSum"),
+    "derived-transposed": Requirement(Kind.COMPUTED_INPUT, value="Transpose"),
+    "derived-twice": Requirement(Kind.RETURNED_TWICE),
 }
 """What these cases put around every operator."""
 
@@ -131,35 +131,35 @@ class Trigger:
 
     operators: tuple[str, ...]
     """Empty if any operator will do."""
-    conditions: tuple[Condition, ...]
-    """The engine fails with them, and has been seen to pass without each."""
+    conditions: tuple[Requirement, ...]
+    """The engine fails with them, and has been seen to pass without each. Reports store this name."""
     reason: str
     """How what is left fails."""
     emitted: bool = False
     """Whether the node is one of the gradient graph that the rules wrote."""
-    untested: tuple[Condition, ...] = ()
+    untested: tuple[Requirement, ...] = ()
     """They hold too, but there was no valid case without them that the engine runs."""
 
     @property
     def needs(self) -> set[tuple[Kind, str]]:
-        return topics(condition for condition in self.conditions if not condition.minor)
+        return topics(requirement for requirement in self.conditions if not requirement.minor)
 
     @property
     def may_need(self) -> set[tuple[Kind, str]]:
         return topics((*self.conditions, *self.untested))
 
 
-def topics(conditions: Iterable[Condition]) -> set[tuple[Kind, str]]:
-    return {condition.topic for condition in conditions}
+def topics(requirements: Iterable[Requirement]) -> set[tuple[Kind, str]]:
+    return {requirement.topic for requirement in requirements}
 
 
-def shared_conditions(triggers: Iterable[Trigger]) -> list[list[Condition]]:
+def shared_requirements(triggers: Iterable[Trigger]) -> list[list[Requirement]]:
     """What some failures all need, as a title would name it: each topic with the forms that it takes."""
     triggers = list(triggers)
-    forms: dict[tuple[Kind, str], list[Condition]] = {}
+    forms: dict[tuple[Kind, str], list[Requirement]] = {}
     for trigger in triggers:
-        for condition in trigger.conditions:
-            forms.setdefault(condition.topic, []).append(condition)
+        for requirement in trigger.conditions:
+            forms.setdefault(requirement.topic, []).append(requirement)
     shared = [topic for topic in forms if all(topic in trigger.may_need for trigger in triggers)]
     major = [topic for topic in shared if topic[0] not in _MINOR]
 
