@@ -82,7 +82,11 @@ def find_schema(name: str, opset: int, domain: str = "") -> onnx.defs.OpSchema |
 def default_attributes(name: str, opset: int, domain: str = "") -> Mapping[str, Any]:
     """The plain values of an operator's attributes that have a default."""
     declared = schema.attributes.values() if (schema := find_schema(name, opset, domain)) else ()
-    return {it.name: plain_attribute(it.default_value) for it in declared if it.default_value.type}
+    return {
+        attribute.name: plain_attribute(attribute.default_value)
+        for attribute in declared
+        if attribute.default_value.type
+    }
 
 
 def has_body(schema: Any) -> bool:
@@ -217,8 +221,8 @@ def make_gradient(xs: list[str], zs: list[str], y: str, outputs: list[str], name
 
 def named_by(gradient: NodeProto, *keys: str) -> list[str]:
     """The values in some of a Gradient node's attributes `xs`, `zs` and `y`."""
-    found = (it for key in keys for it in gradient.attribute if it.name == key)
-    return [name.decode() for it in found for name in (*it.strings, it.s) if name]
+    found = (attribute for key in keys for attribute in gradient.attribute if attribute.name == key)
+    return [name.decode() for attribute in found for name in (*attribute.strings, attribute.s) if name]
 
 
 def reads(node: NodeProto) -> list[str]:
@@ -277,10 +281,12 @@ def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
         for node in inner.node:
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
-            for it in node.attribute if is_gradient(node) else ():
-                it.strings[:] = [names.get(name.decode(), name.decode()).encode() for name in it.strings]
-                if it.s:
-                    it.s = names.get(it.s.decode(), it.s.decode()).encode()
+            for attribute in node.attribute if is_gradient(node) else ():
+                attribute.strings[:] = [
+                    names.get(name.decode(), name.decode()).encode() for name in attribute.strings
+                ]
+                if attribute.s:
+                    attribute.s = names.get(attribute.s.decode(), attribute.s.decode()).encode()
 
 
 def claim(wish: str, taken: set[str]) -> str:
@@ -344,5 +350,6 @@ def is_normalization(node: NodeProto) -> bool:
 def uses_batch_statistics(node: NodeProto) -> bool:
     """Whether this is a BatchNormalization in training mode. Before opset 14, further outputs said so."""
     return is_normalization(node) and (
-        any(node.output[1:]) or any(it.name == "training_mode" and it.i for it in node.attribute)
+        any(node.output[1:])
+        or any(attribute.name == "training_mode" and attribute.i for attribute in node.attribute)
     )

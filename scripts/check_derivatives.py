@@ -28,14 +28,16 @@ class Derivatives:
     def jvp(self, model, inputs, tangents):
         if self.last[0] != model:
             self.last = model, self.runtime.prepare(jvp(model, list(tangents), suffix="'"))
-        found = self.last[1].run(inputs | {f"{x}'": it for x, it in tangents.items()})
+        found = self.last[1].run(inputs | {f"{x}'": tangent for x, tangent in tangents.items()})
         outputs = output_names(model)
         return {y: found[y] for y in outputs}, {y: found[f"{y}'"] for y in outputs if f"{y}'" in found}
 
     def vjp(self, model, inputs, cotangents, wrt):
         found = self.runtime.run(jacobian(model, wrt, list(cotangents)), inputs)
         blocks = {x: [(g, found[f"{y}_jacobian_{x}"]) for y, g in cotangents.items()] for x in wrt}
-        return {y: found[y] for y in output_names(model)}, {x: contracted(it) for x, it in blocks.items()}
+        return {y: found[y] for y in output_names(model)}, {
+            x: contracted(block) for x, block in blocks.items()
+        }
 
 
 def contracted(pairs):
@@ -55,7 +57,7 @@ class Hessians:
         rows = {
             z: [(cotangents[f"{x}_grad"], found[f"total_loss_hessian_{x}_{z}"]) for x in wrt] for z in wrt
         }
-        return self.runtime.run(model, inputs), {z: contracted(it) for z, it in rows.items()}
+        return self.runtime.run(model, inputs), {z: contracted(row) for z, row in rows.items()}
 
 
 def with_loss(model, problem):
@@ -102,7 +104,9 @@ def verdicts(case: Case) -> dict[str, Result]:
 
 def main() -> int:
     ops, counts = sys.argv[1:], Counter()
-    cases = [it for it in bundled_cases() if it.opset <= installed_opset() and (not ops or it.op in ops)]
+    cases = [
+        case for case in bundled_cases() if case.opset <= installed_opset() and (not ops or case.op in ops)
+    ]
     with ProcessPoolExecutor() as pool:
         for case, found in zip(cases, pool.map(verdicts, cases), strict=True):
             for kind, result in found.items():

@@ -138,13 +138,17 @@ def main(arguments: list[str] | None = None) -> int:
     counts: Counter[tuple[str, str]] = Counter()
     false = 0
     for path, outcomes in check_all(paths, options.jobs, options.timeout, options.seed):
-        counts.update((it.gradient, it.status) for it in outcomes)
-        false += sum(it.false for it in outcomes)
-        for it in outcomes:
+        counts.update((outcome.gradient, outcome.status) for outcome in outcomes)
+        false += sum(outcome.false for outcome in outcomes)
+        for shown in outcomes:
             # A wrong gradient that shares the right one's lack of a verdict is no news.
-            if it.false or not (it.expected or (it is not outcomes[0] and it.status == outcomes[0].status)):
-                why = it.message.partition("\n")[0]
-                print(f"{path.relative_to(options.folder)}: {it.gradient}: {it.status}: {why}", flush=True)
+            if shown.false or not (
+                shown.expected or (shown is not outcomes[0] and shown.status == outcomes[0].status)
+            ):
+                why = shown.message.partition("\n")[0]
+                print(
+                    f"{path.relative_to(options.folder)}: {shown.gradient}: {shown.status}: {why}", flush=True
+                )
     print(f"\n| Gradient | {' | '.join(STATUSES)} |\n|---|{'--:|' * len(STATUSES)}")
     for gradient in GRADIENTS:
         print(f"| {gradient} | {' | '.join(str(counts[gradient, status]) for status in STATUSES)} |")

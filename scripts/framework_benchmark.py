@@ -62,7 +62,7 @@ def run(
             fn, row = sample.twin(twin), (sample.dtype, twin)
             theirs, taken = timed(partial(sample.peer, fn)) if peer else ("", 0.0)
             ours, spent = timed(partial(check, sample, fn))
-            status = next((it for it in STATUSES if ours.startswith(it)), "other")
+            status = next((status for status in STATUSES if ours.startswith(status)), "other")
             counts[row].update({status: 1, "peer": theirs == "pass"})
             seconds[row].update(ours=spent, peer=taken)
             slowest = max(slowest, (spent, f"{sample}, {twin}"))
@@ -95,8 +95,8 @@ def run(
         found, ratio = counts[row], seconds[row]["ours"] / (seconds[row]["peer"] or float("nan"))
         cells = [
             *row,
-            sum(found[it] for it in STATUSES),
-            *(found[it] for it in (*STATUSES, "peer")),
+            sum(found[status] for status in STATUSES),
+            *(found[status] for status in (*STATUSES, "peer")),
             f"{ratio:.2f}",
         ]
         print("| " + " | ".join(map(str, cells)) + " |")

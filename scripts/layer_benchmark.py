@@ -60,7 +60,7 @@ def conv(label, image, kernel, stride=1, dilation=1, groups=1):
         label,
         f"y = Conv<{attributes}>(x, a, b)",
         [image, kernel, kernel[:1]],
-        lambda *it: peer(*it, stride, pad, dilation, groups),
+        lambda *tensors: peer(*tensors, stride, pad, dilation, groups),
     )
 
 
@@ -69,7 +69,7 @@ def recurrent(op, gates, order):
     module = getattr(torch.nn, op)(128, 256)
 
     def peer(x, w, r):
-        w, r = (it[0].view(gates, 256, -1)[order].flatten(0, 1) for it in (w, r))
+        w, r = (weight[0].view(gates, 256, -1)[order].flatten(0, 1) for weight in (w, r))
         weights = {
             "weight_ih_l0": w,
             "weight_hh_l0": r,
@@ -247,7 +247,7 @@ def layers() -> list[Layer]:
             "Attention, causal",
             "y = Attention<is_causal = 1>(x, a, b)",
             [(8, 12, 128, 64)] * 3,
-            lambda *it: F.scaled_dot_product_attention(*it, is_causal=True),
+            lambda *tensors: F.scaled_dot_product_attention(*tensors, is_causal=True),
             opset=23,
         ),
         Layer(
@@ -325,18 +325,23 @@ def session(model: onnx.ModelProto):
 
 
 def row(layer: Layer) -> str:
-    arrays = [RNG.standard_normal(it, np.float32) if isinstance(it, tuple) else it for it in layer.inputs]
+    arrays = [
+        RNG.standard_normal(given, np.float32) if isinstance(given, tuple) else given
+        for given in layer.inputs
+    ]
     feeds = dict(zip("xabc", arrays, strict=False))
     forward, both = session(model := layer.model(feeds)), session(differentiate(model))
     seed = RNG.standard_normal(forward.run(None, feeds)[0].shape, np.float32)
-    tensors = [torch.from_numpy(it).requires_grad_(it.dtype.kind == "f") for it in arrays]
+    tensors = [torch.from_numpy(array).requires_grad_(array.dtype.kind == "f") for array in arrays]
 
     def ours():
         return both.run(None, feeds | {"y_grad": seed})[1:]
 
     def theirs():
         return torch.autograd.grad(
-            layer.peer(*tensors), [it for it in tensors if it.requires_grad], torch.from_numpy(seed)
+            layer.peer(*tensors),
+            [tensor for tensor in tensors if tensor.requires_grad],
+            torch.from_numpy(seed),
         )
 
     for mine, other in zip(ours(), theirs(), strict=True) if layer.peer else ():
@@ -344,7 +349,7 @@ def row(layer: Layer) -> str:
     alone, whole, *peer = timed(
         lambda: forward.run(None, feeds), ours, *[theirs] * bool(layer.peer), repeats=15
     )
-    within = whole <= max([PASSES * alone, *(TIMES_PYTORCH * it for it in peer)])
+    within = whole <= max([PASSES * alone, *(TIMES_PYTORCH * seconds for seconds in peer)])
     cells = [layer.label, "×".join(map(str, arrays[0].shape)), spelt(whole), f"{whole / alone:.1f}"]
     return (
         f"| {' | '.join(cells)} | {f'{whole / peer[0]:.1f}' if peer else ''} | {'' if within else 'over'} |"

@@ -69,7 +69,9 @@ def main() -> int:
             for (name, case_id), results in found.items():
                 counts[name][results[0][0]] += 1
                 ((usual, _),) = Counter(results).most_common(1)
-                if odd := {seed: it for seed, it in zip(seeds, results, strict=True) if it != usual}:
+                if odd := {
+                    seed: result for seed, result in zip(seeds, results, strict=True) if result != usual
+                }:
                     print(f"{name} {case_id}: mostly {usual}, but by seed {odd}", flush=True)
                     unstable += 1
     for name, count in counts.items():

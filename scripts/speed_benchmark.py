@@ -146,7 +146,8 @@ def training_rows(
 
     forward, both = session(model), session(differentiate(model, wrt=[], weights=True))
     seeds = {
-        f"{it.name}_grad": y for it, y in zip(forward.get_outputs(), forward.run(None, feeds), strict=True)
+        f"{info.name}_grad": y
+        for info, y in zip(forward.get_outputs(), forward.run(None, feeds), strict=True)
     }
     alone, ours, peer = timed(
         lambda: forward.run(None, feeds), lambda: both.run(None, feeds | seeds), eager, repeats=9

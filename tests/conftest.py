@@ -30,7 +30,7 @@ def language_model():
 
         def forward(self, x, cos, sin, mask):
             q, k, v = self.qkv(self.norm(x)).view(-1, 6, 3, 2, 8).permute(2, 0, 3, 1, 4).unbind()
-            q, k = (it * cos + torch.cat([-it[..., 4:], it[..., :4]], -1) * sin for it in (q, k))
+            q, k = (heads * cos + torch.cat([-heads[..., 4:], heads[..., :4]], -1) * sin for heads in (q, k))
             seen = ((q @ k.transpose(2, 3)) * 0.35 + mask).softmax(-1) @ v
             return x + nn.functional.silu(self.gate(seen.transpose(1, 2).reshape(-1, 6, 16)))
 

@@ -49,7 +49,9 @@ def test_the_commands_and_their_flags_exist(page):
     for line in lines + re.findall(r"`(gradcheck [^`]*)`", page.read_text("utf-8")):
         if line.startswith("gradcheck "):
             _, command, *words = shlex.split(line.rstrip("\\"), comments=True)
-            assert [it for it in words if it.startswith("--") and it not in usage(command)] == [], line
+            assert [word for word in words if word.startswith("--") and word not in usage(command)] == [], (
+                line
+            )
 
 
 @pytest.mark.parametrize("page", PAGES, ids=name)

@@ -23,7 +23,9 @@ class EditableModel(OpenModel[Sweep]):
     def __init__(self, source: ModelSource, straight_through: bool = False) -> None:
         super().__init__(source, Sweep, has_rule)
         self.builder.refusals = self.refusals
-        self.values |= {name: self.values[it] for name, it in scores_behind_maps(self._light.graph).items()}
+        self.values |= {
+            name: self.values[scores] for name, scores in scores_behind_maps(self._light.graph).items()
+        }
         self._straight_through = straight_through
         if straight_through:
             self.nodes = straight.bypass_rounding(self.builder, self.nodes)
@@ -44,7 +46,7 @@ class EditableModel(OpenModel[Sweep]):
         """The values in `of`, or else the float outputs."""
         if of is not None:
             return self.find(of, "`of`")
-        return {it.name: y for it in self.model.graph.output if (y := self.values[it.name]).is_float}
+        return {info.name: y for info in self.model.graph.output if (y := self.values[info.name]).is_float}
 
     def variables(self, wrt: Names | None, of: Named, weights: bool = False) -> Named:
         """The values in `wrt`, or else the float inputs except mere settings. Then, if asked, the weights."""

@@ -37,9 +37,9 @@ def with_whole_layers(nodes: Sequence[Node], wanted: Collection[Value]) -> list[
         whole, parts = found
         inside = Counter(x for part in parts for x in part.inputs)
         inner = [part.outputs[0] for part in parts - {node}]
-        if parts <= own and all(reads[it] == inside[it] and it not in wanted for it in inner):
+        if parts <= own and all(reads[value] == inside[value] and value not in wanted for value in inner):
             replaced |= dict.fromkeys(parts) | {node: whole}
-    return [it for node in nodes if (it := replaced.get(node, node)) is not None]
+    return [kept for node in nodes if (kept := replaced.get(node, node)) is not None]
 
 
 def _layer(y: Value) -> tuple[Node, set[Node]] | None:
@@ -77,5 +77,5 @@ def _matches(value: Value | None, pattern: Pattern, bound: dict[str, Value], par
         return False
     parts.add(node)
     return bool(node.attrs.get("keepdims", 1)) and all(
-        _matches(x, it, bound, parts) for x, it in zip(node.inputs, inputs, strict=True)
+        _matches(x, operand, bound, parts) for x, operand in zip(node.inputs, inputs, strict=True)
     )

@@ -82,9 +82,9 @@ def jacobian(
         push = _Pushforward(b, xs, ys)
         columns = [_stacked(b, lambda x, seed: push((x, seed)), x, ys) for x in xs]
         return [
-            b.cast(b.Transpose(it[index]), x)
+            b.cast(b.Transpose(column[index]), x)
             for index in range(len(ys))
-            for x, it in zip(xs, columns, strict=True)
+            for x, column in zip(xs, columns, strict=True)
         ]
 
     rows, columns = (reduce(add, map(b.size, values)) for values in (ys, xs))
@@ -170,7 +170,10 @@ def _stacked(b: Builder, linear: Linear, source: Value, targets: Sequence[Value]
         (b.nodes if moving.isdisjoint(node.outputs) else body.nodes).append(node)
     trips: Size = b.maximum(count, 1)  # Without a trip, runtimes do not know the width of a row.
     matrices = b.multi("Loop", len(targets), b.scalar(trips), True, body=body)
-    return [b.slice(it, 0, 0, count) if isinstance(count, Value) or not count else it for it in matrices]
+    return [
+        b.slice(matrix, 0, 0, count) if isinstance(count, Value) or not count else matrix
+        for matrix in matrices
+    ]
 
 
 def _named(b: Builder, block: Value, wish: str, rows: Value, columns: Value) -> Value:

@@ -52,8 +52,8 @@ def operator_support(opset: int | None = None) -> list[OperatorSupport]:
         text = f"Upgraded to {_SUCCESSORS[name]}. {found.text}" if name in _SUCCESSORS else found.text
         operators.append(OperatorSupport(name, found.kind, text))
     others = {
-        key: OperatorSupport(key[1], "definition", it.text, key[0])
-        for key, it in DEFINITIONS.items()
+        key: OperatorSupport(key[1], "definition", definition.text, key[0])
+        for key, definition in DEFINITIONS.items()
         if key[0]
     }
     others |= {

@@ -224,9 +224,11 @@ def _run_vjp(
     inputs: Mapping[str, RuntimeValue],
     cotangents: Mapping[str, RuntimeValue],
 ) -> tuple[RuntimeValues, RuntimeValues]:
-    results = run({**inputs, **{graph.cotangents[y]: it for y, it in cotangents.items()}})
+    results = run({**inputs, **{graph.cotangents[y]: cotangent for y, cotangent in cotangents.items()}})
     outputs = {y: results[y] for y in output_names(model) if y in results}
-    return outputs, {x: results[it] for x, it in graph.gradients.items() if results.get(it) is not None}
+    return outputs, {
+        x: results[output] for x, output in graph.gradients.items() if results.get(output) is not None
+    }
 
 
 def _overrides(

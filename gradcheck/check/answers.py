@@ -76,14 +76,14 @@ def _bits(values: Mapping[str, RuntimeValue]) -> Hashable:
 def _weigh(problem: Problem, answer: Answer, wrt: Sequence[str]) -> Evidence:
     outputs = answer.outputs
     evidence = weigh_outputs(problem, outputs, wrt)
-    if any(it.is_disputed for it in evidence.outputs) and _follows_no_reading(problem, outputs):
+    if any(output.is_disputed for output in evidence.outputs) and _follows_no_reading(problem, outputs):
         evidence = weigh_outputs(problem, outputs, wrt, problem.trace.disputes)
-    if evidence.malformed or any(not it.cause and not it.is_imprecise for it in evidence.outputs):
+    if evidence.malformed or any(not output.cause and not output.is_imprecise for output in evidence.outputs):
         return evidence
-    lost = {it.mismatch.name: it.lost for it in evidence.outputs if it.lost is not None}
+    lost = {output.mismatch.name: output.lost for output in evidence.outputs if output.lost is not None}
     found = weigh_gradients(problem, answer, wrt, lost)
     if (doubt := found.gradients.doubt) and doubt.is_disputed and not evidence.outputs:
-        settled = [it for it in problem.trace.disputes if _would_show(problem, it)]
+        settled = [dispute for dispute in problem.trace.disputes if _would_show(problem, dispute)]
         found = weigh_gradients(problem, answer, wrt, lost, settled) if settled else found
     return replace(found, outputs=evidence.outputs, unrelated=evidence.unrelated)
 
@@ -158,21 +158,24 @@ def open_shape(problem: Problem) -> Evidence | None:
     """That a backend's outputs may rightly have other shapes, which the cotangents do not fit."""
     if problem.has_random_shape:
         return Evidence(invalid=_RANDOM_SHAPE)
-    for it in problem.trace.disputes:
-        if problem.shifts([it]) is None:
-            return Evidence(disputed_shape=Excuse("disputed", it.node, it.why))
+    for dispute in problem.trace.disputes:
+        if problem.shifts([dispute]) is None:
+            return Evidence(disputed_shape=Excuse("disputed", dispute.node, dispute.why))
     return None
 
 
 def _follows_no_reading(problem: Problem, outputs: Mapping[str, RuntimeValue]) -> bool:
     """Whether the outputs are wrong however the disputes are settled."""
     disputes, given = problem.trace.disputes, leaves({y: outputs[y] for y in problem.of})
-    if len(disputes) > _MOST_DISPUTES or any(it.is_open for it in disputes):
+    if len(disputes) > _MOST_DISPUTES or any(dispute.is_open for dispute in disputes):
         return False
-    for chosen in (it for count in range(len(disputes)) for it in combinations(disputes, count + 1)):
+    for chosen in (subset for count in range(len(disputes)) for subset in combinations(disputes, count + 1)):
         if (shifts := problem.shifts(chosen)) is not None:
             back = {name: y.astype(np.float64) - shifts[name] for name, y in given.items()}
-            if all(it.is_imprecise or not it.is_disputed for it in _differences(problem, back)):
+            if all(
+                difference.is_imprecise or not difference.is_disputed
+                for difference in _differences(problem, back)
+            ):
                 return False
     return True
 

@@ -95,7 +95,7 @@ def gradcheck(
     if callable(model):
         if reference is not None and not callable(reference):
             raise InputError("`reference` must be a function of the same arguments")
-        if not all(it is None or callable(it) for it in (vjp, jvp)):
+        if not all(derivative is None or callable(derivative) for derivative in (vjp, jvp)):
             raise InputError("`vjp` and `jvp` must be functions: pass vjp=lambda g, *inputs: gradients")
         named = load(backend)[0] if isinstance(backend, str) and backend != "onnxruntime" else backend
         table = named if isinstance(named, OperatorTable) else None

@@ -44,8 +44,12 @@ def other_point(problem: Problem, inputs: RuntimeValues) -> OtherPoint | None:
         return None
     rng, cotangents = np.random.default_rng(problem.seed), {}
     for name, output in outputs.items():
-        dtype = problem.types[name] or next((it.dtype for it in tensors_of(problem.cotangents[name])), None)
-        drawn = {y: signed_uniform(rng, it.shape).astype(dtype) for y, it in leaves({name: output}).items()}
+        dtype = problem.types[name] or next(
+            (tensor.dtype for tensor in tensors_of(problem.cotangents[name])), None
+        )
+        drawn = {
+            y: signed_uniform(rng, leaf.shape).astype(dtype) for y, leaf in leaves({name: output}).items()
+        }
         cotangents[name] = rebuild(name, output, drawn)
     alike = _shapes(inputs) == _shapes(problem.inputs) and _shapes(outputs) == _shapes(problem.cotangents)
     return OtherPoint("values" if alike else "sizes", inputs, cotangents)

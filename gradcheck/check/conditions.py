@@ -192,7 +192,7 @@ class _Inquiry:
         if not (answer.malformed or any(map(np.any, suspects.values()))):
             return None
         return self.subject.weigh(
-            replace(answer, only={name: np.asarray(it) for name, it in suspects.items()})
+            replace(answer, only={name: np.asarray(suspect) for name, suspect in suspects.items()})
         )
 
     def _may_underflow(self) -> bool:

@@ -64,7 +64,11 @@ class ModelInterior:
         return self._branches()
 
     def jittered(self, seed: int, size: float, coarser: bool) -> Evaluate:
-        sizes = {key: it.own.eps for key, it in self._trace.events.items() if coarser and it.own.eps > size}
+        sizes = {
+            key: event.own.eps
+            for key, event in self._trace.events.items()
+            if coarser and event.own.eps > size
+        }
         try:
             pins = (
                 self._rounded_branches(seed, size, sizes) if sizes or size > LEAST_JITTER else self.branches
@@ -73,7 +77,7 @@ class ModelInterior:
         except InputError:
             # The model computes an index from floats that it keeps exact. This draw then allows nothing.
             return self._exact
-        shapes = [[y.shape for y in it([None] * len(self._point))] for it in (evaluate, self._exact)]
+        shapes = [[y.shape for y in run([None] * len(self._point))] for run in (evaluate, self._exact)]
         return evaluate if shapes[0] == shapes[1] else self._exact
 
     def as_rounded(self) -> None:
@@ -95,14 +99,14 @@ class ModelInterior:
 
         count, is_opaque = (
             batch_size(points),
-            any(it.step and it.step.kernel.opaque for it in events.values()),
+            any(event.step and event.step.kernel.opaque for event in events.values()),
         )
         try:
             rows = range(count) if is_opaque else (0, 1, count - 1)
             *around, centre = (self._branches(points, row, observer=_Watch(look)) for row in rows)
         except InputError:
             return Excuse("kink")
-        for side, key in ((it, key) for it in around for key in {**it, **centre}):
+        for side, key in ((nearby, key) for nearby in around for key in {**nearby, **centre}):
             node = key if key in events else node_of(key)
             same = key in side and key in centre and np.array_equal(side[key], centre[key], equal_nan=True)
             if not same and node not in self._trace.unchained:
@@ -139,8 +143,8 @@ class ModelInterior:
 
         def look(frame: Frame, step: Step, results: Sequence[RuntimeValue]) -> None:
             given, made = (
-                max((np.isnan(x).sum() for x in tensors_of(it) if x.dtype in FLOATS), default=0)
-                for it in (step.arguments(frame), results)
+                max((np.isnan(x).sum() for x in tensors_of(values) if x.dtype in FLOATS), default=0)
+                for values in (step.arguments(frame), results)
             )
             spread[step] += made / given if given else 0
 
@@ -155,14 +159,16 @@ class ModelInterior:
     def _not_finite(self) -> dict[str, Array]:
         types = leaves(self._trace.results)
         return {
-            y: ~(np.abs(it) <= coarsest([types[y].dtype]).largest) | self._lost.get(y, False)
-            for y, it in self.function.outputs.items()
+            y: ~(np.abs(output) <= coarsest([types[y].dtype]).largest) | self._lost.get(y, False)
+            for y, output in self.function.outputs.items()
         }
 
     def _follow(self, point: Batch, look: Look) -> None:
         """Watch where the NaN of a point goes. It must not change a condition or an index."""
         events = self._trace.events
-        pins = {key: it for key, it in self.branches.items() if key in events and not events[key].paths}
+        pins = {
+            key: branch for key, branch in self.branches.items() if key in events and not events[key].paths
+        }
         with suppress(InputError):
             self._branches(point, pins=pins, observer=_Watch(look))
 
@@ -181,7 +187,7 @@ class ModelInterior:
             return self.branches
         reach = KINK_RADIUS * (-1) ** seed
         moved = self._branches(
-            jitter=Jitter(seed // 2, reach * size, True, {k: reach * it for k, it in coarser.items()})
+            jitter=Jitter(seed // 2, reach * size, True, {k: reach * eps for k, eps in coarser.items()})
         )
         return {
             key: np.where(self._tied[key], own, moved[key]) if _fits(moved.get(key), own) else own
@@ -197,7 +203,11 @@ class ModelInterior:
         pins: Branches | None = None,
         observer: Observer | None = None,
     ) -> Branches:
-        changes = {name: it for name, it in self._changes(points).items() if it is not None} if points else {}
+        changes = (
+            {name: change for name, change in self._changes(points).items() if change is not None}
+            if points
+            else {}
+        )
         point = {leaf: rows[row] for leaf, rows in leaves(changes).items()}
         offsets = {name: rebuild(name, rows, point) for name, rows in changes.items()}
         pins = {**(pins or {}), **self._pins}

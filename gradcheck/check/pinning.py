@@ -48,7 +48,7 @@ def _piecewise(problem: Problem) -> list[Step]:
 
 def showing_choices(problem: Problem, model: onnx.ModelProto) -> tuple[onnx.ModelProto, dict[Step, str]]:
     """A pose in which each top-level node shows how it draws or orders, and the outputs that do so."""
-    steps = {it.name: it for it in problem.open_steps if it.name in problem.trace.events}
+    steps = {step.name: step for step in problem.open_steps if step.name in problem.trace.events}
     if not steps:
         return model, {}
     posed, shown, fresh = copy_of(model), {}, namer(model.graph)

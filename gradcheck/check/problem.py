@@ -72,14 +72,17 @@ class Problem:
         self.model, self.inputs, self.wrt, self.seed = model, dict(inputs), list(wrt), seed
         self.types, self.pins, self.may_be_empty = Types(model), pins or {}, may_be_empty
         self._second: dict[tuple[str, ...], Problem] = {}
-        self._lost = {name: ~np.isfinite(it) | (it == 0) for name, it in leaves(cotangents or {}).items()}
+        self._lost = {
+            name: ~np.isfinite(cotangent) | (cotangent == 0)
+            for name, cotangent in leaves(cotangents or {}).items()
+        }
         if cotangents is not None:
             finite = {
-                name: np.where(self._lost[name], 0, it).astype(it.dtype)
-                for name, it in leaves(cotangents).items()
+                name: np.where(self._lost[name], 0, cotangent).astype(cotangent.dtype)
+                for name, cotangent in leaves(cotangents).items()
             }
             self.cotangents, self.of = (
-                {y: rebuild(y, it, finite) for y, it in cotangents.items()},
+                {y: rebuild(y, cotangent, finite) for y, cotangent in cotangents.items()},
                 list(cotangents),
             )
 
@@ -166,7 +169,8 @@ class Problem:
         """How far the other readings move each output. `None` if they change its shape, or one inside."""
         try:
             runs = (
-                self.evaluator.run(self.inputs, self.of, observer=it) for it in (None, OtherReading(disputes))
+                self.evaluator.run(self.inputs, self.of, observer=observer)
+                for observer in (None, OtherReading(disputes))
             )
             own, other = map(leaves, runs)
         except InputError:
@@ -241,7 +245,7 @@ class Problem:
         tables = {name: self.gradient.expected(name) for name in self.function.point}
         gradients, allowed = (
             {
-                name: rebuild(name, like, {x: it[part] for x, it in tables.items()})
+                name: rebuild(name, like, {x: table[part] for x, table in tables.items()})
                 for name, like in self.variables.items()
             }
             for part in (0, 1)

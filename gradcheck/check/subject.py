@@ -41,7 +41,11 @@ class Answer:
     @property
     def claims(self) -> Arrays:
         """The gradients that are in question."""
-        return {name: it for name, it in self.gradients.items() if self.only is None or name in self.only}
+        return {
+            name: gradient
+            for name, gradient in self.gradients.items()
+            if self.only is None or name in self.only
+        }
 
     def claim_on(self, variable: str) -> str:
         """The name under which a variable has its claims."""

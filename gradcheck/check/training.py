@@ -95,11 +95,13 @@ class TrainingCheck:
         state = {key: first[name] for key, name in self.step.updates.items()}
         for key in self._updates.squares:
             state[key] = state[key] + _EARLIER_SQUARES
-        state |= {key: np.asarray(it + _EARLIER_STEPS) for key, it in state.items() if it.dtype.kind == "i"}
+        state |= {
+            key: np.asarray(value + _EARLIER_STEPS) for key, value in state.items() if value.dtype.kind == "i"
+        }
         graph = GradientGraph(
             lower(self._model) if mode == "lowered" else self._model, {}, self.step.gradients
         )
-        precision = coarsest(it.dtype for it in state.values())
+        precision = coarsest(value.dtype for value in state.values())
         batch = self._batches[1]
         return GraphTest(graph, self._feeds(state, batch), lambda: self._expected(state, batch), precision)
 
@@ -126,7 +128,7 @@ class TrainingCheck:
     def _natively(self, engine: Engine, problem: Problem, state: Arrays, batch: Arrays) -> tuple[Arrays, str]:
         """A step by the engine's own gradients, and by its own optimizer if it has ONNX's."""
         outputs, gradients = ask(problem, engine, problem.model, problem.wrt)
-        results = outputs | {self.step.gradients[name]: it for name, it in gradients.items()}
+        results = outputs | {self.step.gradients[name]: gradient for name, gradient in gradients.items()}
         if any(wrong_form("gradient", x, state[x], gradients.get(x), state[x].dtype) for x in problem.wrt):
             return results, ""
         if self._statistics:

@@ -85,7 +85,11 @@ def _decide_on_answers(evidence: Evidence) -> tuple[Status, Reason | None, Groun
         crash: Reason = "crash" if isinstance(error, BackendCrashError) else "exception"
         return "error", "timeout" if isinstance(error, BackendTimeoutError) else crash, None
 
-    wrong = [it for it in (*evidence.outputs, evidence.statistic) if it and not it.cause]
+    wrong = [
+        discrepancy
+        for discrepancy in (*evidence.outputs, evidence.statistic)
+        if discrepancy and not discrepancy.cause
+    ]
     for output in wrong:
         if not output.is_imprecise:
             return "fail", "forward", output

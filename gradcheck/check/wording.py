@@ -133,62 +133,69 @@ def kernels_not_run(operators: Sequence[str], error: Exception) -> str:
     return f"only gradcheck's definition of {_listed(operators)} was run, and not onnxruntime's: {reason}"
 
 
-def _malformed(it: Malformed) -> str:
-    subject = f"{_ROLES[it.role]} {it.name}"
-    if it.reason == "missing":
+def _malformed(malformed: Malformed) -> str:
+    subject = f"{_ROLES[malformed.role]} {malformed.name}"
+    if malformed.reason == "missing":
         return f"{subject}: the backend gave none"
-    if not (isinstance(it.expected, tuple) and isinstance(it.given, tuple)):
-        return f"{subject}: expected {it.expected}, got {it.given}"
-    pattern = describe_shape(it.expected, it.given) if it.role == "gradient" else None
-    return f"{subject}: expected shape {list(it.expected)}, got {list(it.given)}\n{pattern or ''}".rstrip()
+    if not (isinstance(malformed.expected, tuple) and isinstance(malformed.given, tuple)):
+        return f"{subject}: expected {malformed.expected}, got {malformed.given}"
+    pattern = describe_shape(malformed.expected, malformed.given) if malformed.role == "gradient" else None
+    return f"{subject}: expected shape {list(malformed.expected)}, got {list(malformed.given)}\n{pattern or ''}".rstrip()
 
 
-def _discrepancy(evidence: Evidence, it: Discrepancy, status: Status) -> Iterator[str]:
-    name, dtype, is_output = it.mismatch.name, it.precision.name, any(it is y for y in evidence.outputs)
-    place = _element(name, it.mismatch.index)
-    if it is evidence.update:
-        yield f"the new {place}: {_numbers(it)}"
-        yield f"the gradient was right; the fault is in the update from {it.at:.7g}"
-    elif it is evidence.statistic:
-        yield f"a running statistic is wrong: forward output {place}: {_numbers(it)}"
+def _discrepancy(evidence: Evidence, discrepancy: Discrepancy, status: Status) -> Iterator[str]:
+    name, dtype, is_output = (
+        discrepancy.mismatch.name,
+        discrepancy.precision.name,
+        any(discrepancy is y for y in evidence.outputs),
+    )
+    place = _element(name, discrepancy.mismatch.index)
+    if discrepancy is evidence.update:
+        yield f"the new {place}: {_numbers(discrepancy)}"
+        yield f"the gradient was right; the fault is in the update from {discrepancy.at:.7g}"
+    elif discrepancy is evidence.statistic:
+        yield f"a running statistic is wrong: forward output {place}: {_numbers(discrepancy)}"
     else:
-        yield f"{f'forward output {place}' if is_output else _probe(it)}: {_numbers(it)}"
-    if it.cause:
-        yield _cause(it)
-    elif it is evidence.gradients.doubt:
-        yield f"rounding here could hide a fault of {100 * it.precision.resolution:g} %"
+        yield f"{f'forward output {place}' if is_output else _probe(discrepancy)}: {_numbers(discrepancy)}"
+    if discrepancy.cause:
+        yield _cause(discrepancy)
+    elif discrepancy is evidence.gradients.doubt:
+        yield f"rounding here could hide a fault of {100 * discrepancy.precision.resolution:g} %"
         wider = "" if dtype == "float64" or evidence.outputs_against == "reference" else "float64, or "
         yield f"try {wider}inputs at which the function is better conditioned: no saturation, offset or noise"
-    elif it.is_imprecise:
-        yield f"{_error_words(it)} is too large for {dtype}"
+    elif discrepancy.is_imprecise:
+        yield f"{_error_words(discrepancy)} is too large for {dtype}"
     elif is_output and not evidence.condition:
         yield f"{_WHOSE_OUTPUT[evidence.outputs_against]}the gradient was not judged"
-    if it.differing:
-        count, measured = it.differing
-        some = "" if measured == np.prod(it.mismatch.shape) else "measured "
+    if discrepancy.differing:
+        count, measured = discrepancy.differing
+        some = "" if measured == np.prod(discrepancy.mismatch.shape) else "measured "
         yield f"{count:,} of {measured:,} {some}elements of {name} differ"
-    if it.mismatch.pattern:
-        yield it.mismatch.pattern
+    if discrepancy.mismatch.pattern:
+        yield discrepancy.mismatch.pattern
     if evidence.at_unseen_kink:
         yield "this is a kink or a singular point: the chain rule inside the function may be the reason"
-    if status != "fail" and evidence.nodes.links_hold and it is evidence.gradients.fault:
+    if status != "fail" and evidence.nodes.links_hold and discrepancy is evidence.gradients.fault:
         yield "each link of the chain rule is right, so any backend loses this gradient between them"
         yield "try inputs at which no gradient inside overflows, underflows or meets a singular point"
     if status != "fail" and evidence.nodes.branches_explain:
         yield "each node passes alone, and flipped branches or ties may explain this; try other inputs"
 
 
-def _error_words(it: Discrepancy) -> str:
+def _error_words(discrepancy: Discrepancy) -> str:
     """The error of the element that the message shows."""
-    expected, error = abs(it.mismatch.expected), abs(it.mismatch.actual - it.mismatch.expected)
+    expected, error = (
+        abs(discrepancy.mismatch.expected),
+        abs(discrepancy.mismatch.actual - discrepancy.mismatch.expected),
+    )
     return (
         f"the relative error of {error / expected:.1g}" if expected > error else f"the error of {error:.1g}"
     )
 
 
-def _cause(it: Discrepancy) -> str:
-    assert it.cause is not None
-    return _explained(it.cause, it.precision.name)
+def _cause(discrepancy: Discrepancy) -> str:
+    assert discrepancy.cause is not None
+    return _explained(discrepancy.cause, discrepancy.precision.name)
 
 
 def _explained(cause: Excuse, dtype: str = "") -> str:
@@ -205,13 +212,13 @@ def _notes(evidence: Evidence, gradients: Comparison, status: Status) -> Iterato
         if names := [name for name, counts in gradients.counts.items() if counts[state]]:
             share = f"{gradients.count(state):,} of {total:,} elements"
             yield f"{share} could not be judged, in {_listed(names)}: {why}"
-    for it in evidence.unrelated:
-        yield f"the output {it.mismatch.name} was not judged: {_cause(it)}"
+    for discrepancy in evidence.unrelated:
+        yield f"the output {discrepancy.mismatch.name} was not judged: {_cause(discrepancy)}"
     if status == "pass":
         if gradients.is_leaning:
             yield "it is further off than rounding explains, and within rtol and atol"
         for dtype in dict.fromkeys(evidence.coarser.values()):
-            names = [name for name, it in evidence.coarser.items() if it == dtype]
+            names = [name for name, coarser in evidence.coarser.items() if coarser == dtype]
             yield f"judged at {dtype}, the coarsest type that the gradient flows through: {_listed(names)}"
     elif not total:
         yield "the gradient has no elements to judge; try inputs that are not empty"
@@ -229,21 +236,26 @@ def _element(name: str, index: tuple[int, ...]) -> str:
     return f"{name}[{', '.join(map(str, index))}]" if index else name
 
 
-def _probe(it: Discrepancy) -> str:
-    names, count = [_element(*member) for member in it.members], sum(count for _, count in it.moved)
-    if it.mismatch.name == ALL_TANGENTS:
+def _probe(discrepancy: Discrepancy) -> str:
+    names, count = (
+        [_element(*member) for member in discrepancy.members],
+        sum(count for _, count in discrepancy.moved),
+    )
+    if discrepancy.mismatch.name == ALL_TANGENTS:
         return "slope along many tangents at once"
     if count == 1:
-        return f"gradient of {names[0]} (input value {it.at:.9g})"
+        return f"gradient of {names[0]} (input value {discrepancy.at:.9g})"
     if count <= MOST_LISTED:
         return f"slope when {', '.join(names[:-1])} and {names[-1]} move together"
-    return f"slope when {count:,} elements of {_listed([name for name, _ in it.moved])} move together"
+    return (
+        f"slope when {count:,} elements of {_listed([name for name, _ in discrepancy.moved])} move together"
+    )
 
 
-def _numbers(it: Discrepancy) -> str:
+def _numbers(discrepancy: Discrepancy) -> str:
     """`expected 1.5 ± 1e-05, got 1.6`, with enough digits to show the difference."""
-    allowed, actual = it.mismatch.allowed, it.mismatch.actual
-    expected, width = it.kink or (it.mismatch.expected, 0.0)
+    allowed, actual = discrepancy.mismatch.allowed, discrepancy.mismatch.actual
+    expected, width = discrepancy.kink or (discrepancy.mismatch.expected, 0.0)
     gap, digits = abs(actual - expected) - width, 6
     if 0 < gap < abs(expected):
         digits = int(np.clip(np.log10(abs(expected) / gap) + 4, 6, 17))

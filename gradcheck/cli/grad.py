@@ -53,7 +53,7 @@ def command(
     if kind == "hessian" and loss and not of:
         of, loss = [loss], None
     settings: dict[str, Any] = {
-        key: it for key, it in {"loss": loss, "suffix": suffix}.items() if it is not None
+        key: value for key, value in {"loss": loss, "suffix": suffix}.items() if value is not None
     }
     for key in settings.keys() - takes:
         raise InputError(f"--{key} does not go with --{kind}")

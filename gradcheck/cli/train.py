@@ -189,14 +189,16 @@ def _selection(model: "ModelProto", trainer: "Trainer") -> Iterator[str]:
     from gradcheck.training.tables import constant_tables
 
     sizes = {
-        it.name: math.prod(it.dims) for it in model.graph.initializer if is_float(it.data_type) and it.dims
+        tensor.name: math.prod(tensor.dims)
+        for tensor in model.graph.initializer
+        if is_float(tensor.data_type) and tensor.dims
     }
     sizes |= {name: math.prod(shape) for name, shape in trainer.weights.items()}
     paths, count = module_paths(model.graph), sum(sizes[name] for name in trainer.weights)
     tensors, values = f"{len(trainer.weights):,} of {len(sizes):,}", f"{count:,} of {sum(sizes.values()):,}"
     yield f"Training {tensors} tensors, with {values} values:"
     for name, shape in list(trainer.weights.items())[:_MOST_LISTED]:
-        path = next((f" ({it})" for it in paths.get(name, ()) if it != name), "")
+        path = next((f" ({path})" for path in paths.get(name, ()) if path != name), "")
         yield f"  {name}{path} {list(shape)}"
     if len(trainer.weights) > _MOST_LISTED:
         yield f"  and {len(trainer.weights) - _MOST_LISTED:,} more"

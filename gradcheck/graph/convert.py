@@ -150,10 +150,10 @@ def read_graph(builder: Owner, proto: GraphProto, scope: ValuesByName, *, nested
     for source in proto.node:
         inputs_ = [scope[name] if name else None for name in source.input]
         attrs = {
-            it.name: read_graph(builder, it.g, ChainMap({}, scope), nested=True)
-            if it.type == AttributeProto.GRAPH
-            else plain_attribute(it)
-            for it in source.attribute
+            attribute.name: read_graph(builder, attribute.g, ChainMap({}, scope), nested=True)
+            if attribute.type == AttributeProto.GRAPH
+            else plain_attribute(attribute)
+            for attribute in source.attribute
         }
         node = Node(source.op_type, canonical_domain(source.domain), inputs_, attrs, [], source.name, source)
         for name in source.output:
@@ -218,7 +218,7 @@ def attribute_kinds(op_type: str, opset: int, domain: str) -> dict[str, int]:
     """The type of each attribute in an operator's schema."""
     schema = find_schema(op_type, opset, domain)
     attributes: dict[str, Any] = schema.attributes if schema else {}
-    return {name: it.type.value for name, it in attributes.items()}
+    return {name: attribute.type.value for name, attribute in attributes.items()}
 
 
 def attribute_field(name: str, value: Any, kind: int | None) -> bytes:

@@ -38,8 +38,12 @@ def extract(
     graph.input.extend(helper.make_value_info(*entry) for entry in cut.items() if entry[0] in needed)
     graph.output.extend(helper.make_value_info(*entry) for entry in outputs.items())
     graph.initializer.extend(tensor for tensor in source.initializer if tensor.name in kept)
-    graph.sparse_initializer.extend(it for it in source.sparse_initializer if it.values.name in kept)
-    graph.value_info.extend(it for it in source.value_info if it.name in kept and it.name not in outputs)
+    graph.sparse_initializer.extend(
+        sparse for sparse in source.sparse_initializer if sparse.values.name in kept
+    )
+    graph.value_info.extend(
+        info for info in source.value_info if info.name in kept and info.name not in outputs
+    )
     return result
 
 
@@ -50,7 +54,7 @@ def without_maps(model: ModelProto) -> ModelProto:
     result = copy_of(model)
     for node in (node for node in result.graph.node if node.output[0] in maps):
         node.CopyFrom(helper.make_node("Identity", node.input, node.output))
-    for value in (it for it in (*result.graph.output, *result.graph.value_info) if it.name in maps):
+    for value in (info for info in (*result.graph.output, *result.graph.value_info) if info.name in maps):
         value.type.CopyFrom(helper.make_tensor_type_proto(TensorProto.FLOAT, [None, None]))
     return result
 

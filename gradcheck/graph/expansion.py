@@ -40,7 +40,10 @@ def opset_of_definitions(model: ModelProto, kept: Kept) -> int:
 
 def needs_expansion(model: ModelProto, kept: Kept) -> bool:
     """Whether the model has an operator that is replaced or refused."""
-    opset, local = opsets_of(model).get("", 1), {(it.domain, it.name) for it in model.functions}
+    opset, local = (
+        opsets_of(model).get("", 1),
+        {(function.domain, function.name) for function in model.functions},
+    )
     for node in all_nodes(model.graph, *model.functions):
         domain, name = canonical_domain(node.domain), node.op_type
         if (domain, name) in DEFINITIONS or _is_laid_out(name, domain):

@@ -177,7 +177,7 @@ def _inferred(
     proto = onnx.NodeProto(op_type=op_type, domain=domain, input=names, output=outputs)
     proto.MergeFromString(attributes)
     types = {name: type_to_proto(type_, invented=True) for name, type_ in given.items()}
-    tensors = {name: _tensor(it) for name, it in zip(names, data, strict=True) if it is not None}
+    tensors = {name: _tensor(array) for name, array in zip(names, data, strict=True) if array is not None}
     try:
         found = onnx.shape_inference.infer_node_outputs(
             schema, proto, types, tensors, opset_imports=_imports(opsets)

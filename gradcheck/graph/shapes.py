@@ -31,7 +31,9 @@ def broadcast(*shapes: Shape | None) -> Shape | None:
     if len(known) < len(shapes):
         return None
     rank = max(map(len, known))
-    return tuple(_joint_size({it[axis] for it in known if len(it) >= -axis}) for axis in range(-rank, 0))
+    return tuple(
+        _joint_size({shape[axis] for shape in known if len(shape) >= -axis}) for axis in range(-rank, 0)
+    )
 
 
 def _joint_size(sizes: set[Dim]) -> Dim:

@@ -169,7 +169,7 @@ class DrawRunner(Observer):
         causes = []
         with suppress(*_UNFIT):
             causes = [
-                forbidden(it, site._replace(value=x)) for it, x in inputs.items() if x.dtype.kind in "iu"
+                forbidden(name, site._replace(value=x)) for name, x in inputs.items() if x.dtype.kind in "iu"
             ]
             if "updates" in inputs and step.trait(step.kernel.unordered, frame):
                 causes.append("its indices repeat")

@@ -14,7 +14,9 @@ from gradcheck.protos import all_nodes
 
 def kink_margin(model: ModelProto, inputs: RuntimeValues) -> float:
     """The relative distance to keep: the rounding of the coarsest type that is fed or cast to."""
-    casts = (it for node in all_nodes(model.graph) if node.op_type == "Cast" for it in node.attribute)
+    casts = (
+        attribute for node in all_nodes(model.graph) if node.op_type == "Cast" for attribute in node.attribute
+    )
     dtypes = [helper.tensor_dtype_to_np_dtype(cast.i) for cast in casts if cast.name == "to"]
     return KINK_RADIUS * coarsest(dtypes + [x.dtype for x in tensors_of(inputs.values())]).eps
 

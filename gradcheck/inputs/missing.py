@@ -49,7 +49,9 @@ class MissingInputs:
         self.known, self.rng = named_sizes(given, types, dims), np.random.default_rng([seed, 0, 0, 1])
         self.types = {name: type_ for name, type_ in types.items() if name not in given}
         self.floats = [
-            name for name, it in self.types.items() if it.dtype is not None and is_float_dtype(it.dtype)
+            name
+            for name, type_ in self.types.items()
+            if type_.dtype is not None and is_float_dtype(type_.dtype)
         ]
         self.shapes: dict[str, list[int | str]] = {}  # with a key for each size that is free
         for name, type_ in self.types.items():

@@ -134,9 +134,9 @@ def readers_of(model: onnx.ModelProto) -> list[Reader]:
             ]
             readers.append(Reader(node, formals, roles))
             passed = inputs if node.op_type == "Concat" else inputs[:1] if node.op_type in _CARRIERS else []
-            carried[node.output[0]] = sorted({it for name in passed for it in carried[name]})
+            carried[node.output[0]] = sorted({source for name in passed for source in carried[name]})
             for body in subgraphs(node):
-                carried.update({it.name: carried[x] for it, x in zip(body.input, inputs, strict=False)})
+                carried.update({info.name: carried[x] for info, x in zip(body.input, inputs, strict=False)})
                 visit(body)
 
     visit(model.graph)

@@ -127,7 +127,7 @@ class Blocks(Sampler):
         probes = Directions(self.function, directions)
         claimed, references = (
             probes.slopes_of(self.findings.gradients),
-            np.array([it.reference for it in scales]),
+            np.array([scale.reference for scale in scales]),
         )
         if self.function.is_costly:  # A match confirms even a slope that is not settled.
             slopes, rest = self.differences.glance(probes)

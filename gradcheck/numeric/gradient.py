@@ -60,7 +60,11 @@ class Comparison:
     @property
     def unjudged(self) -> dict[str, int]:
         """The number of other elements, for each variable that has some."""
-        return {name: count for name, it in self.counts.items() if (count := int(it[: State.ZERO].sum()))}
+        return {
+            name: count
+            for name, by_state in self.counts.items()
+            if (count := int(by_state[: State.ZERO].sum()))
+        }
 
 
 class NumericGradient:
@@ -122,7 +126,7 @@ class NumericGradient:
                 fault = of_fault(self._for(name), findings, findings.fault, *self._surroundings(name))
             elif findings.doubt:
                 doubt = of_finding(self._for(findings.doubt.direction[0].name), findings.doubt)
-        counts = {name: np.bincount(it, minlength=len(State)) for name, it in findings.states.items()}
+        counts = {name: np.bincount(states, minlength=len(State)) for name, states in findings.states.items()}
         return Comparison(counts, fault, doubt, findings.is_leaning, self._jumps.has_met_stairs)
 
     def is_near(self, gradients: Mapping[str, Array]) -> bool:

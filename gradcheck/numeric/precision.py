@@ -68,4 +68,7 @@ def precision_of(dtype: DTypeLike) -> Precision:
 
 def coarsest(dtypes: Iterable[DTypeLike | None]) -> Precision:
     """The precision that limits a computation in these dtypes. Those that are not floats are ignored."""
-    return max((precision_of(it) for it in dtypes if it is not None and is_float_dtype(it)), default=FLOAT64)
+    return max(
+        (precision_of(dtype) for dtype in dtypes if dtype is not None and is_float_dtype(dtype)),
+        default=FLOAT64,
+    )

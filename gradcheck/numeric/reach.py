@@ -114,7 +114,10 @@ def infinities(differences: Differences, probes: Elements) -> Iterator[Excuse | 
         return Excuse("not-finite") if any(np.isnan(y[0][mask]).any() for y, mask in pairs) else None
 
     # A value that is NaN already shows nothing, so look at a point where it is not.
-    points = [function.flat, *({k: np.full_like(x, it) for k, x in function.flat.items()} for it in _HEALTHY)]
+    points = [
+        function.flat,
+        *({k: np.full_like(x, fill) for k, x in function.flat.items()} for fill in _HEALTHY),
+    ]
     point = next((point for point in points if not met(point)), function.flat)
     positions = np.arange(len(point[name]))
     for index in probes.indices:

@@ -37,7 +37,9 @@ def compare_ties(differences_for: Callable[[str], Differences], findings: Findin
         states[only] = State.UNTIED
     groups: dict[Precision, tuple[Differences, list[Direction]]] = {}
     for direction in directions[:count]:
-        coarsest = max((differences_for(part.name) for part in direction), key=lambda it: it.precision)
+        coarsest = max(
+            (differences_for(part.name) for part in direction), key=lambda scheme: scheme.precision
+        )
         groups.setdefault(coarsest.precision, (coarsest, []))[1].append(direction)
     for differences, group in groups.values():
         _compare(differences, Directions(differences.function, group), findings)

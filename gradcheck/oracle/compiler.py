@@ -191,7 +191,9 @@ def _standard_body(node: NodeInfo, inputs: Sequence[RuntimeValue]) -> Program:
     if not function.node:
         raise UnsupportedError(f"the oracle has no forward for this form of {node.proto.op_type}")
     del function.output[len(node.proto.output) :]
-    defaults = [it.default_value for it in schema.attributes.values() if it.default_value.type]
+    defaults = [
+        attribute.default_value for attribute in schema.attributes.values() if attribute.default_value.type
+    ]
     compiler = replace(node.compiler, rounded=False, missing=set())
     body = compiler.function(function, [*defaults, *node.proto.attribute])
     compiler.refuse_missing()
@@ -221,7 +223,10 @@ def has_kernel(name: str, domain: str) -> bool:
 
 def compile_model(model: onnx.ModelProto, rounded: bool, draw: int) -> Program:
     model = expanded(model, has_kernel)
-    functions = {(canonical_domain(it.domain), it.name, it.overload): it for it in model.functions}
+    functions = {
+        (canonical_domain(function.domain), function.name, function.overload): function
+        for function in model.functions
+    }
     compiler = Compiler(opsets_of(model), functions, rounded, cache(partial(value_types, model)), draw)
     program = compiler.graph(model.graph)
     compiler.refuse_missing()

@@ -82,7 +82,10 @@ class Kernel:
 
 
 def _takes_any(function: Callable[..., Any]) -> bool:
-    return any(it.kind is it.VAR_KEYWORD for it in inspect.signature(function).parameters.values())
+    return any(
+        parameter.kind is parameter.VAR_KEYWORD
+        for parameter in inspect.signature(function).parameters.values()
+    )
 
 
 @cache
@@ -95,7 +98,9 @@ def apply_trait(trait: Trait, inputs: Sequence[RuntimeValue], attributes: Mappin
     if not callable(trait):
         return trait
     wanted = _wanted(trait)
-    return trait(*inputs, **{key: it for key, it in attributes.items() if wanted is None or key in wanted})
+    return trait(
+        *inputs, **{key: value for key, value in attributes.items() if wanted is None or key in wanted}
+    )
 
 
 KERNELS: dict[tuple[str, str], Kernel] = {}

@@ -25,7 +25,10 @@ class Signature:
     """The type variables of one version of an operator."""
 
     def __init__(self, schema: OpSchema) -> None:
-        self._inputs = [(it.type_str, it.is_homogeneous, allowed_types(schema, it)) for it in schema.inputs]
+        self._inputs = [
+            (formal.type_str, formal.is_homogeneous, allowed_types(schema, formal))
+            for formal in schema.inputs
+        ]
         self._outputs = [formal.type_str if formal.is_homogeneous else "" for formal in schema.outputs]
 
     def output_types(self, inputs: Sequence[RuntimeValue], count: int) -> list[np.dtype[Any] | None]:

@@ -139,7 +139,7 @@ class Trace(Observer):
         self.results = {name: values[name] for name in outputs}
         """The outputs, with their points axis."""
         self.outputs = {name: self._joined([y]) for name, y in self.results.items()}
-        self.disputes = sorted({it for event in self.outputs.values() for it in event.disputes})
+        self.disputes = sorted({dispute for event in self.outputs.values() for dispute in event.disputes})
         """Those behind any output."""
         live, flowing = set(self.outputs.values()), set(self.outputs.values())
         for event in (event for event in reversed(self._all) if event in live):
@@ -154,9 +154,11 @@ class Trace(Observer):
         """If they are kept: the first and the last run of each node, in the order in which they ended."""
         for call, results in (self._kept or {}).values():
             call.flowing = [
-                name for name, y in results.items() if any(it in flowing for it in self._paths(y))
+                name for name, y in results.items() if any(path in flowing for path in self._paths(y))
             ]
-        self.unchained = {it.key for it in self._all if it.step and not (it in live and it.chained)}
+        self.unchained = {
+            event.key for event in self._all if event.step and not (event in live and event.chained)
+        }
         """The keys of nodes at whose kinks the chain rule cannot go wrong."""
         self._known, self._kept = {}, None
 
@@ -182,12 +184,14 @@ class Trace(Observer):
             inputs = {name: frame.values[name] for name in step.reads}
             outputs = {name: y for name, y in zip(step.outputs, results, strict=False) if name}
             varying = [
-                name for name, x in inputs.items() if self._paths(x) and not any(x is it for it in settings)
+                name
+                for name, x in inputs.items()
+                if self._paths(x) and not any(x is setting for setting in settings)
             ]
-            plain = [{name: each(shared, x) for name, x in it.items()} for it in (inputs, outputs)]
-            fresh = {s for it in map(self._event_of, tensors_of(results)) if it for s in it.choices}
+            plain = [{name: each(shared, x) for name, x in side.items()} for side in (inputs, outputs)]
+            fresh = {s for event in map(self._event_of, tensors_of(results)) if event for s in event.choices}
             earlier = map(self._event_of, tensors_of([*inputs.values()]))
-            fresh -= {s for it in earlier if it for s in it.choices}
+            fresh -= {s for event in earlier if event for s in event.choices}
             key = step, (step, False) in self._kept
             self._kept.pop(key, None)
             self._kept[key] = Call(step, frame.scope, plain[0], plain[1], varying, bool(fresh)), outputs
@@ -195,7 +199,11 @@ class Trace(Observer):
 
     def _paths(self, value: RuntimeValue) -> list[Event]:
         """The events behind a value through which a variable's gradient flows."""
-        return [it for x in tensors_of(value) if x.dtype in FLOATS and (it := self._event_of(x)) and it.paths]
+        return [
+            source
+            for x in tensors_of(value)
+            if x.dtype in FLOATS and (source := self._event_of(x)) and source.paths
+        ]
 
     def made_of(self, value: RuntimeValue, parts: Sequence[RuntimeValue]) -> RuntimeValue:
         return each(partial(self._marked, self._joined(parts)), value)
@@ -220,10 +228,10 @@ class Trace(Observer):
 
     def _joined(self, data: Iterable[RuntimeValue], settings: Iterable[RuntimeValue] = ()) -> Event:
         """A new event with the history of some values. Only floats among `data` carry gradients."""
-        found = [(x, it) for x in tensors_of([*data]) if (it := self._event_of(x))]
-        deciding = [it for x, it in found if x.dtype not in FLOATS]
+        found = [(x, source) for x in tensors_of([*data]) if (source := self._event_of(x))]
+        deciding = [event for x, event in found if x.dtype not in FLOATS]
         deciding += filter(None, map(self._event_of, tensors_of([*settings])))
-        floats = [it for x, it in found if x.dtype in FLOATS]
+        floats = [event for x, event in found if x.dtype in FLOATS]
         self._all.append(event := Event(floats, deciding))
         for source in (*floats, *deciding):
             event.open |= source.open
@@ -245,7 +253,9 @@ class Trace(Observer):
         event.follows, event.computed = event.computed or kernel.chained, bool(event.paths)
         # A user's operator may draw numbers without saying so.
         again = tensors_of(step.run(frame, None)) if kernel.opaque else []
-        varies = any(y.tobytes() != it.tobytes() for y, it in zip(tensors_of(results), again, strict=False))
+        varies = any(
+            y.tobytes() != repeated.tobytes() for y, repeated in zip(tensors_of(results), again, strict=False)
+        )
         if kernel.discrete and 0 in kernel.unjittered:  # It reads only a size.
             event.open = frozenset()
         if kernel.branches and step.trait(kernel.branches, frame) is None:
@@ -256,15 +266,15 @@ class Trace(Observer):
             self.disputed(step, OpenPoint(why))
         event.disputes, self._met = event.disputes | self._met, set()
 
-        inputs, outputs = ([x for x in tensors_of(it) if x.dtype in FLOATS] for it in (data, results))
+        inputs, outputs = ([x for x in tensors_of(side) if x.dtype in FLOATS] for side in (data, results))
         if kernel.discrete or not outputs:
             event.paths, event.precision, event.terms, event.overflowed = {}, FLOAT64, 1, False
             return
         inner = [step.attributes[name] for name in _INNER_TYPES if step.attributes.get(name)]
         typed = outputs if kernel.computes_in is None else [*outputs, data[kernel.computes_in]]
         own = coarsest([*(y.dtype for y in typed), *map(onnx.helper.tensor_dtype_to_np_dtype, inner)])
-        if any(it < own for it in event.paths.values()):
-            event.paths = {name: max(it, own) for name, it in event.paths.items()}
+        if any(precision < own for precision in event.paths.values()):
+            event.paths = {name: max(precision, own) for name, precision in event.paths.items()}
         # A kernel that only moves values of one type rounds none.
         if not kernel.raw or kernel.chained or any(x.dtype != outputs[0].dtype for x in tensors_of(data[:1])):
             event.own, event.precision = own, max(event.precision, own)
@@ -277,7 +287,7 @@ class Trace(Observer):
         singular = lost & event.overflowed | step.trait(kernel.singular, frame)
         event.singular = singular if singular.any() else None
         if kernel.selects:
-            chosen = ((i, x) for i, x in enumerate(data) if (it := self._event_of(x)) and it.computed)
+            chosen = ((i, x) for i, x in enumerate(data) if (source := self._event_of(x)) and source.computed)
             masks = ((i, ~np.isfinite(x[0])) for i, x in chosen if x.dtype in FLOATS)
             event.discarded = {index: mask for index, mask in masks if mask.any()}
         if kernel.undefined and (mask := step.trait(kernel.undefined, frame)).any():
@@ -287,4 +297,7 @@ class Trace(Observer):
 def _merged(first: Mapping[str, Precision], second: Mapping[str, Precision]) -> Mapping[str, Precision]:
     if not first or not second or first is second:
         return first or second
-    return {**first, **{name: max(it, first.get(name, it)) for name, it in second.items()}}
+    return {
+        **first,
+        **{name: max(precision, first.get(name, precision)) for name, precision in second.items()},
+    }

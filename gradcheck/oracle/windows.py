@@ -68,8 +68,10 @@ class WindowGrid:
 
     def taps_inside(self, with_pads: bool) -> Array:
         """How many taps of each window fall on the input, or on it and its pads."""
-        ends = [(-it.before, it.size + it.after) if with_pads else (0, it.size) for it in self.axes]
-        counts = [((it.taps >= a) & (it.taps < b)).sum(0) for it, (a, b) in zip(self.axes, ends, strict=True)]
+        ends = [(-axis.before, axis.size + axis.after) if with_pads else (0, axis.size) for axis in self.axes]
+        counts = [
+            ((axis.taps >= a) & (axis.taps < b)).sum(0) for axis, (a, b) in zip(self.axes, ends, strict=True)
+        ]
         return reduce(np.multiply.outer, counts).reshape(-1)
 
     def unfold(self, x: Array, fill: float) -> Array:

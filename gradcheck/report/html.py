@@ -96,8 +96,13 @@ def _data(runs: Sequence[Run], comparisons: Sequence[RunComparison]) -> dict[str
                 ),
                 "causesSummary": causes_summary(run, causes),
                 "causes": [
-                    [it.kind, printable(it.title), places[it.example.id], [places[name] for name in it.ids]]
-                    for it in causes
+                    [
+                        cause.kind,
+                        printable(cause.title),
+                        places[cause.example.id],
+                        [places[name] for name in cause.ids],
+                    ]
+                    for cause in causes
                 ],
                 "marks": "".join(marks),
                 "details": details,

@@ -73,7 +73,9 @@ def show_reduction(record: Record, reduction: Reduction, saved: Saved) -> None:
 def candidate_text(candidate: Candidate) -> str:
     """Its graph, its small inputs, and what is asked."""
     assert candidate.check is not None
-    values = [f"{name} = {_numbers(it)}" for name, it in candidate.inputs.items() if it.size <= MOST_SHOWN]
+    values = [
+        f"{name} = {_numbers(value)}" for name, value in candidate.inputs.items() if value.size <= MOST_SHOWN
+    ]
     asked = f"the gradient of {', '.join(candidate.wrt)}" if candidate.wrt else "only its outputs"
     graph = _graph_text(candidate.check.model(candidate.pose))
     return "\n".join([graph, *values, f"at opset {candidate.opset}, asking for {asked}"])
@@ -85,7 +87,7 @@ def show_no_failure(record: Record, words: str) -> None:
 
 def _graph_text(model: onnx.ModelProto) -> str:
     """With the values of small initializers only."""
-    large = {it.name for it in model.graph.initializer if math.prod(it.dims) > MOST_SHOWN}
+    large = {tensor.name for tensor in model.graph.initializer if math.prod(tensor.dims) > MOST_SHOWN}
     graph = copy_of(model.graph)
     free_initializers(graph, large)
     return onnx.printer.to_text(graph).strip()

@@ -295,7 +295,9 @@ def _say(*lines: Text | str) -> None:
 
 
 def _show_table(headings: Sequence[str], rows: Mapping[str, Sequence[Sequence[Record]]]) -> None:
-    table = Table("Operator", *(Column(Text(it)) for it in headings), box=box.SIMPLE_HEAD, pad_edge=False)
+    table = Table(
+        "Operator", *(Column(Text(heading)) for heading in headings), box=box.SIMPLE_HEAD, pad_edge=False
+    )
     for op, row in rows.items():
         table.add_row(Text(printable(op)), *(_counts(cell) or Text("-", "dim") for cell in row))
     _console().print(table)

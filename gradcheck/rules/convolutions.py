@@ -53,7 +53,9 @@ def _kernel_gradient(
         turned = [Axis(a.size, a.kernel, a.count, a.dilation, a.stride, a.before, a.after) for a in axes]
         product = convolve(b, planes, b.move_axis(windows, 0, 1), turned, group)
         return b.transpose(product, [1, 0, *range(2, rank)])
-    settled = all(isinstance(it, int) for axis in axes for it in (axis.kernel, axis.before, axis.after))
+    settled = all(
+        isinstance(number, int) for axis in axes for number in (axis.kernel, axis.before, axis.after)
+    )
     if settled and (is_large(image) or is_large(windows)) and image.shape is not None:
         by_taps = isinstance(channels, int) and channels == 1 and is_few(taps)
         return b.reshape_like(
@@ -72,9 +74,9 @@ def _padded(b: Builder, image: Value, axes: Sequence[Axis]) -> Value:
     pads = [0, 0, *(axis.before for axis in axes), 0, 0, *after]
     sizes = [
         *b.dims(image)[:2],
-        *(axis.before + axis.size + it for axis, it in zip(axes, after, strict=True)),
+        *(axis.before + axis.size + pad for axis, pad in zip(axes, after, strict=True)),
     ]
-    return b.hint(b.Pad(image, pads), sizes) if any(isinstance(it, Value) or it for it in pads) else image
+    return b.hint(b.Pad(image, pads), sizes) if any(isinstance(pad, Value) or pad for pad in pads) else image
 
 
 def _under_tap(b: Builder, padded: Value, axes: Sequence[Axis], tap: Sequence[int]) -> Value:

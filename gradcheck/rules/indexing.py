@@ -157,7 +157,7 @@ def _by_rows(b: Builder, op: Op, keys: Value, shape: list[Size]) -> Gradients:
     """The gradients of a ScatterND by mul, max or min, whose updates of this shape go to the rows `keys`."""
     data, _, updates = op.inputs
     count = b.size(data) // shape[1]
-    x, y, g = (b.reshape(b.widen(it), [count, shape[1]]) for it in (data, op.output, op.cotangent))
+    x, y, g = (b.reshape(b.widen(value), [count, shape[1]]) for value in (data, op.output, op.cotangent))
     rows = b.reshape(b.widen(updates), shape)
     if op.attr("reduction") == "mul":  # A tree of products divides by nothing, and so is exact at zeros.
         d_data, d_rows = b.vjp(

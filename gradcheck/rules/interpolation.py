@@ -87,9 +87,11 @@ def spread_by_cells(b: Builder, g: Value, taps: Sequence[Taps], sizes: Sequence[
     for (pixel, along), size in zip(taps, sizes, strict=True):
         pair = b.split(pixel, 2, 2)
         low = b.Min(*pair)  # At a border the taps may be one pixel, or change places.
-        high = b.Concat(*(b.cast(it - low, along) for it in pair), axis=2)
-        corners = b.Concat(*(b.sum(along * it, [2], keepdims=True) for it in (1 - high, high)), axis=2)
-        cell, steps = cell * size + low, [step * size + it for step in steps for it in (0, 1)]
+        high = b.Concat(*(b.cast(index - low, along) for index in pair), axis=2)
+        corners = b.Concat(
+            *(b.sum(along * weight, [2], keepdims=True) for weight in (1 - high, high)), axis=2
+        )
+        cell, steps = cell * size + low, [step * size + offset for step in steps for offset in (0, 1)]
         weight = _each_pair(b, "Mul", weight, b.hint(corners, [batch, points, 2]))
     count, pixels = batch * points, batch * b.product(sizes)
     rows = b.reshape(b.Unsqueeze(weight, [3]) * b.Unsqueeze(g, [2]), [count, len(steps) * channels])
@@ -97,4 +99,6 @@ def spread_by_cells(b: Builder, g: Value, taps: Sequence[Taps], sizes: Sequence[
     # A pixel is corner k of the cell that lies steps[k] before it.
     shifted = (b.slice(b.Pad(places, [step, 0], b.scalar(count)), 0, 0, pixels) for step in steps)
     shares = b.reshape(table, [b.dim(table, 0) * len(steps), channels])
-    return reduce(Value.__add__, (b.Gather(shares, it * len(steps) + k) for k, it in enumerate(shifted)))
+    return reduce(
+        Value.__add__, (b.Gather(shares, shift * len(steps) + k) for k, shift in enumerate(shifted))
+    )

@@ -118,11 +118,11 @@ def _per_window(b: Builder, op: Op, share: Callable[..., Value], *pooled: Value,
             number, first = number // count, number % count * length
             windows.append(replace(axis, count=length, before=axis.before - first * axis.stride))
             results.append(Axis(axis.count, length, 1, 1, 1, -first, 0))
-        shares = share(unfold(b, x, windows, fill=fill), *(unfold(b, it, results) for it in rows))
+        shares = share(unfold(b, x, windows, fill=fill), *(unfold(b, row, results) for row in rows))
         return b.pullback(lambda x: unfold(b, x, windows), x, shares)
 
     if is_few(*(axis.overlap for axis in axes)):
-        dx = fold(b, share(unfold(b, x, axes, fill=fill), *(b.Unsqueeze(it, [1]) for it in rows)), axes)
+        dx = fold(b, share(unfold(b, x, axes, fill=fill), *(b.Unsqueeze(row, [1]) for row in rows)), axes)
     else:
         lengths = [axis.size // axis.kernel + 1 for axis in axes]
         blocks = [(axis.count - 1) // length + 1 for axis, length in zip(axes, lengths, strict=True)]

@@ -75,7 +75,11 @@ def rule(
 
 def _gives_floats(name: str, domain: str) -> bool:
     schema = find_schema(name, onnx.defs.onnx_opset_version(), domain)
-    outputs = "".join(type_ for it in schema.outputs for type_ in allowed_types(schema, it)) if schema else ""
+    outputs = (
+        "".join(type_ for formal in schema.outputs for type_ in allowed_types(schema, formal))
+        if schema
+        else ""
+    )
     return schema is None or bool(re.search(r"\((b?float16|float|double)\)", outputs))
 
 

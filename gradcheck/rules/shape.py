@@ -117,8 +117,8 @@ def _folded_back(b: Builder, g: Value, x: Value, pads: list[list[int]], mode: st
             ends = [(0, before), (size + before, END)]
             copied = b.Pad(b.arange(size), [before, after], mode=mode)
             border, sources = (
-                b.Concat(*(b.slice(it, at, *end) for end in ends), axis=at)
-                for it, at in ((total, axis), (copied, 0))
+                b.Concat(*(b.slice(value, at, *end) for end in ends), axis=at)
+                for value, at in ((total, axis), (copied, 0))
             )
             sizes[axis] = before + after
             sources = b.Expand(b.reshape(sources, [before + after] + [1] * (x.rank - 1 - axis)), sizes)

@@ -130,9 +130,12 @@ def spread(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], group: in
         return convolve(b, windows, _flipped(b, w, axes, group, by_product=True), mirrored, group)
     # onnx.reference has no working ConvTranspose with groups, and onnxruntime's holds a table of all taps.
     # A Conv stands in, unless it would spend most of its time on the zeros between and around the windows.
-    spacing = [it.reach // b.maximum(it.count, 1) if isinstance(it.reach, int) else it.stride for it in axes]
-    crowded = not is_few(*(it.overlap for it in axes if isinstance(it.kernel, int)))
-    wasteful = is_large(windows) and any(it.stride > 1 for it in axes)
+    spacing = [
+        axis.reach // b.maximum(axis.count, 1) if isinstance(axis.reach, int) else axis.stride
+        for axis in axes
+    ]
+    crowded = not is_few(*(axis.overlap for axis in axes if isinstance(axis.kernel, int)))
+    wasteful = is_large(windows) and any(axis.stride > 1 for axis in axes)
     if is_few(*spacing) and ((group > 1 and not wasteful) or crowded):
         return _crop(b, _spread_by_conv(b, windows, w, axes, group), before, sizes)
     overhang = [axis.reach - axis.before - axis.size for axis in axes]
@@ -163,12 +166,12 @@ def _spread_by_conv(b: Builder, windows: Value, w: Value, axes: Sequence[Axis], 
 def _mirrored(axes: Sequence[Axis]) -> list[Axis]:
     """The geometry of a Conv from the windows back to the pixels, if one with plain pads has it."""
     found = []
-    for it in axes:
-        span = (it.kernel - 1) * it.dilation
-        pads = span - it.before, span - it.after
-        if it.stride > 1 or not all(isinstance(pad, int) and pad >= 0 for pad in pads):
+    for axis in axes:
+        span = (axis.kernel - 1) * axis.dilation
+        pads = span - axis.before, span - axis.after
+        if axis.stride > 1 or not all(isinstance(pad, int) and pad >= 0 for pad in pads):
             return []
-        found.append(Axis(it.count, it.size, it.kernel, 1, it.dilation, *pads))
+        found.append(Axis(axis.count, axis.size, axis.kernel, 1, axis.dilation, *pads))
     return found
 
 
@@ -185,7 +188,11 @@ def _flipped(b: Builder, w: Value, axes: Sequence[Axis], group: int, by_product:
 
 
 def _steps(axes: Sequence[Axis], group: int) -> dict[str, object]:
-    return {"strides": [it.stride for it in axes], "dilations": [it.dilation for it in axes], "group": group}
+    return {
+        "strides": [axis.stride for axis in axes],
+        "dilations": [axis.dilation for axis in axes],
+        "group": group,
+    }
 
 
 def _crop(b: Builder, x: Value, starts: Sequence[Size], sizes: Sequence[Size]) -> Value:

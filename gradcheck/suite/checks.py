@@ -78,8 +78,8 @@ def _for_training(case: TrainingCase, dtype: str, seed: int) -> Check:
 class CaseCheck:
     def __init__(self, case: Case, dtype: str, seed: int) -> None:
         self.case = case
-        self.drawn = it = instantiate(case, dtype, seed)
-        self.problem = Problem(it.model, it.inputs, list(case.wrt), it.seed, may_be_empty=True)
+        self.drawn = drawn = instantiate(case, dtype, seed)
+        self.problem = Problem(drawn.model, drawn.inputs, list(case.wrt), drawn.seed, may_be_empty=True)
         self._answers: dict[Problem, Expected] = {}
 
     def examine(self, pose: str, engine: Engine) -> Result:
@@ -102,8 +102,10 @@ class CaseCheck:
     @cached_property
     def _other_values(self) -> OtherPoint | None:
         """Where values decide a shape, only the cotangents change."""
-        points = (other_point(self.problem, it) for it in (other_inputs(self.drawn), self.drawn.inputs))
-        return next((it for it in points if it and it.differs_in == "values"), None)
+        points = (
+            other_point(self.problem, inputs) for inputs in (other_inputs(self.drawn), self.drawn.inputs)
+        )
+        return next((point for point in points if point and point.differs_in == "values"), None)
 
     @cached_property
     def _other_sizes(self) -> OtherPoint | None:
@@ -111,7 +113,8 @@ class CaseCheck:
         sizes = free_sizes(self.drawn)
         choices = [sizes, *([size] for size in sizes)] if len(sizes) > 1 else [sizes]
         return next(
-            filter(None, (other_point(self.problem, other_inputs(self.drawn, it)) for it in choices)), None
+            filter(None, (other_point(self.problem, other_inputs(self.drawn, grown)) for grown in choices)),
+            None,
         )
 
     def model(self, pose: str) -> onnx.ModelProto:

@@ -78,7 +78,7 @@ class Expectations:
 
     def lists(self, case_id: str) -> bool:
         entries = (*self._stated.get(case_id, ()), *self._known.get(case_id, ()))
-        return any(it.status in ("fail", "error") for it in entries)
+        return any(entry.status in ("fail", "error") for entry in entries)
 
     def rule(self, case_id: str, added: int, result: Result) -> Ruling:
         ruling = self._rule(case_id, result)

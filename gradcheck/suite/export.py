@@ -171,7 +171,7 @@ def _files(check: Check, pose: str, order: int, mode: str, facts: dict[str, obje
     if isinstance(check, CaseCheck) and mode == "vjp":
         problem = check.posed(pose, order, mode)[0]
         types = value_types(model)
-        sides["output"] = list(graph.output), {y: it for y, it in test.expected.items() if y in names}
+        sides["output"] = list(graph.output), {y: value for y, value in test.expected.items() if y in names}
         sides["cotangent"] = list(graph.output), problem.cotangents
         sides["gradient"] = [helper.make_value_info(x, types[x]) for x in gradients], test.answers.gradients
         facts["wrt"] = list(gradients)
@@ -185,7 +185,7 @@ def _files(check: Check, pose: str, order: int, mode: str, facts: dict[str, obje
         "config.txt": _RUNNER_CONFIG.format(*fitted).encode(),
     }
     for side, (infos, values) in sides.items():
-        for index, info in ((index, it) for index, it in enumerate(infos) if it.name in values):
+        for index, info in ((index, info) for index, info in enumerate(infos) if info.name in values):
             proto = _proto(values[info.name], info.type, info.name)
             files[f"{export_folder.DATA_SET}/{side}_{index}.pb"] = proto.SerializeToString()
     return files

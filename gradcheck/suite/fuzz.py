@@ -201,7 +201,7 @@ class _Search:
             self.counts["known" if record.known else "expected"] += 1
             self.stepped_over[f"{record.op}: {record.note}"] += 1
             return False
-        if any(it.explains(fault) for it in self._reported):
+        if any(known.explains(fault) for known in self._reported):
             return False
         self._reported.append(fault)
         return True

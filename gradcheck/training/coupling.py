@@ -40,7 +40,7 @@ def refuse_coupling_operators(model: ModelProto) -> None:
         if uses_batch_statistics(node):
             raise CouplingError(node, "in training mode it normalises by the batch's statistics")
         if node.op_type in ("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss"):
-            attributes = {it.name: it for it in node.attribute}
+            attributes = {attribute.name: attribute for attribute in node.attribute}
             mean = "reduction" not in attributes or attributes["reduction"].s == b"mean"
             if mean and (any(node.input[2:]) or "ignore_index" in attributes):
                 raise CouplingError(node, "its mean divides by a total that depends on the labels")

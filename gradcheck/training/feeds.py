@@ -130,7 +130,9 @@ def _labels(model: ModelProto, fed: set[str]) -> dict[str, tuple[int | None, int
     for node in nodes:
         shape = type_from_proto(types[node.input[0]]).shape if node.input[0] in types else None
         classes = shape[1] if shape and len(shape) > 1 else None
-        ignored = next((it.i for it in node.attribute if it.name == "ignore_index"), None)
+        ignored = next(
+            (attribute.i for attribute in node.attribute if attribute.name == "ignore_index"), None
+        )
         found[node.input[1]] = classes if isinstance(classes, int) else None, ignored
     return found
 

@@ -79,11 +79,11 @@ def training_model(
     loss_name = add_loss(algorithm, objective, source)
     nodes = [*graph.node, *algorithm.graph.node]
     needed = upstream(nodes, [loss_name])
-    updates = modes.statistics_updates((it for it in nodes if it.output[0] in needed), algorithm.taken)
+    updates = modes.statistics_updates((node for node in nodes if node.output[0] in needed), algorithm.taken)
     weights = choose_weights(combined(result, [algorithm.graph]), loss_name, selection)
 
     gradients = {weight.name: algorithm.name(f"{weight.name}_grad") for weight in weights}
-    leaves = dict.fromkeys(it.name for it in (*graph.input, *algorithm.graph.input, *graph.initializer))
+    leaves = dict.fromkeys(value.name for value in (*graph.input, *algorithm.graph.input, *graph.initializer))
     xs, zs = list(gradients), [name for name in leaves if name in needed and name not in gradients]
     algorithm.graph.node.append(make_gradient(xs, zs, loss_name, list(gradients.values())))
     if max_norm is not None:

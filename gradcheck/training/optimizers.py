@@ -71,16 +71,24 @@ def clip_gradients(
         raise InputError(f"`max_norm` must be a finite number above 0, not {max_norm!r}")
     node, widest = algorithm.node, max(weight.data_type for weight in weights)
     limit = algorithm.initializer("max_norm", np.array(max_norm, helper.tensor_dtype_to_np_dtype(widest)))
-    squares = [node("ReduceSumSquare", [it], f"{it}_square", keepdims=0) for it in gradients.values()]
-    total = node("Sum", [node("Cast", [it], f"{it}_wide", to=widest) for it in squares], "gradient_square")
+    squares = [
+        node("ReduceSumSquare", [gradient], f"{gradient}_square", keepdims=0)
+        for gradient in gradients.values()
+    ]
+    total = node(
+        "Sum", [node("Cast", [square], f"{square}_wide", to=widest) for square in squares], "gradient_square"
+    )
     norm = node("Sqrt", [total], "gradient_norm")
     factor = node("Div", [limit, node("Max", [norm, limit], "larger_norm")], "clip_factor")
     factors = {
-        kind: node("Cast", [factor], factor, to=kind) for kind in sorted({it.data_type for it in weights})
+        kind: node("Cast", [factor], factor, to=kind)
+        for kind in sorted({weight.data_type for weight in weights})
     }
     return {
-        it.name: node("Mul", [gradients[it.name], factors[it.data_type]], f"{it.name}_clipped")
-        for it in weights
+        weight.name: node(
+            "Mul", [gradients[weight.name], factors[weight.data_type]], f"{weight.name}_clipped"
+        )
+        for weight in weights
     }
 
 

@@ -174,7 +174,7 @@ def _check_divisible(stage: Stage) -> None:
 
 
 def _weight(node: NodeProto) -> str:
-    return next(it.s.decode() for it in node.attribute if it.name == "weight")
+    return next(attribute.s.decode() for attribute in node.attribute if attribute.name == "weight")
 
 
 def _standard(model: ModelProto) -> ModelProto:

@@ -60,7 +60,9 @@ class Partitioned:
                 )
         gradients = {}
         for weight, name in plan.parts.items():
-            whole = group.reduce({rank: it[name] for rank, it in results.items()}, plan.owners[weight])
+            whole = group.reduce(
+                {rank: outputs[name] for rank, outputs in results.items()}, plan.owners[weight]
+            )
             if whole is not None:
                 gradients[weight] = whole
         # Broadcasts alone, so that a faulty `reduce` shows as what it is: a wrong gradient.
@@ -72,11 +74,15 @@ class Partitioned:
     def step(self, feeds: Mapping[str, RuntimeValue]) -> float:
         group, plan = self._group, self.plan
         loss, gradients = self.gradients(feeds)
-        common, private = dict(self._common), {rank: dict(it) for rank, it in self.private.items()}
+        common, private = dict(self._common), {rank: dict(private) for rank, private in self.private.items()}
         with group.together():
             require_finite(loss, {}, {})
             for rank, session in self._updates.items():
-                own = {plan.sums[name]: it for name, it in gradients.items() if plan.owners[name] == rank}
+                own = {
+                    plan.sums[name]: gradient
+                    for name, gradient in gradients.items()
+                    if plan.owners[name] == rank
+                }
                 results = session.run({**feeds, **self._common, **self.private[rank], **own})
                 for key, value in plan.updates_of(rank).items():
                     store = private[rank] if key in plan.private else common

@@ -29,7 +29,7 @@ class SelectiveSession:
 
     def __init__(self, engine: Engine, model: ModelProto) -> None:
         self._session = engine.prepare(model)
-        self._names = {it.name for it in (*model.graph.input, *model.graph.initializer)}
+        self._names = {value.name for value in (*model.graph.input, *model.graph.initializer)}
 
     def run(self, values: Mapping[str, RuntimeValue]) -> dict[str, RuntimeValue]:
         return self._session.run({name: value for name, value in values.items() if name in self._names})

@@ -41,7 +41,9 @@ class Stage:
         """What is fed to a step, except scalars such as a learning rate."""
         fed = set(required_inputs(self.model)) - self.variables.keys()
         inputs = self.model.graph.input
-        return {it.name: it.type for it in inputs if it.name in fed and it.type.tensor_type.shape.dim}
+        return {
+            info.name: info.type for info in inputs if info.name in fed and info.type.tensor_type.shape.dim
+        }
 
     def loss_model(self) -> ModelProto:
         """The forward pass alone."""
@@ -62,7 +64,9 @@ def _stage(model: ModelProto, info: TrainingInfoProto, shared: set[str]) -> Stag
     if not updates and not info.algorithm.output:
         return None
     tensors = initializers_of(model, info)
-    variables = {name: tensor_type(it) for name, it in tensors.items() if name in shared or name in updates}
+    variables = {
+        name: tensor_type(tensor) for name, tensor in tensors.items() if name in shared or name in updates
+    }
     whole = load_model(combined(model, [info.algorithm]))
     types = value_types(whole)
     outputs = {value: types.get(value, variables[key]) for key, value in updates.items()}

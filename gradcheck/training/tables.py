@@ -28,7 +28,7 @@ def constant_tables(graph: GraphProto, tensors: Mapping[str, TensorProto]) -> se
     tables = set()
     sure = {name for node in all_nodes(graph) if node.op_type in _LAYERS for name in node.input[1:]}
     waves = [name for node in graph.node if node.op_type in ("Sin", "Cos", "Shape") for name in node.output]
-    direct = upstream(graph.node, [it.name for it in graph.output], waves)
+    direct = upstream(graph.node, [info.name for info in graph.output], waves)
     alike: dict[tuple[int, ...], dict[str, NDArray[Any]]] = defaultdict(dict)
     for name, tensor in tensors.items():
         if name not in sure and 0 not in tensor.dims and tensor.dims:

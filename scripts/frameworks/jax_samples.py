@@ -84,8 +84,8 @@ _LISTED = {
 }
 _FUNCTIONS = {
     f"{module}.{name}": (module, name, kinds)
-    for (module, kinds), it in _LISTED.items()
-    for name in it.split()
+    for (module, kinds), names in _LISTED.items()
+    for name in names.split()
 }
 
 

@@ -58,14 +58,14 @@ def names() -> list[str]:
 
 def samples(name: str, count: int, seed: int) -> Iterator[Sample]:
     op = _OPS[name]
-    for dtype in (it for it in DTYPES if getattr(torch, it) in op.supported_backward_dtypes("cpu")):
+    for dtype in (name for name in DTYPES if getattr(torch, name) in op.supported_backward_dtypes("cpu")):
         torch.manual_seed(seed)
         drawn = islice(
             op.sample_inputs("cpu", getattr(torch, dtype), requires_grad=True, set_seed=False), _CANDIDATES
         )
         candidates = list(enumerate(drawn))
         random.Random(f"{name} {seed}").shuffle(candidates)
-        yield from islice(filter(None, (_sample(op, dtype, *it) for it in candidates)), count)
+        yield from islice(filter(None, (_sample(op, dtype, *candidate) for candidate in candidates)), count)
 
 
 def _sample(op, dtype, index, given) -> Sample | None:

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(not hasattr(onnxruntime, "get_ep_devices"), reas
 
 def outputs(model, feeds):
     session = onnxruntime.InferenceSession(model.SerializeToString())
-    return dict(zip((it.name for it in session.get_outputs()), session.run(None, feeds), strict=True))
+    return dict(zip((output.name for output in session.get_outputs()), session.run(None, feeds), strict=True))
 
 
 def optimised(path):
@@ -70,7 +70,7 @@ def test_a_quantised_networks_estimate_points_where_the_float_gradient_does(kind
         differentiate(path)
     feeds = {"x": x, "y_grad": np.random.default_rng(0).standard_normal((8, 5), np.float32)}
     exact, estimate = (
-        outputs(differentiate(it, straight_through=True), feeds)["x_grad"] for it in (plain, path)
+        outputs(differentiate(variant, straight_through=True), feeds)["x_grad"] for variant in (plain, path)
     )
     assert np.vdot(exact, estimate) > 0.9 * np.linalg.norm(exact) * np.linalg.norm(estimate)
     assert np.linalg.norm(estimate) == pytest.approx(np.linalg.norm(exact), rel=0.1)
@@ -121,7 +121,8 @@ def test_skl2onnxs_default_exports_pass_and_keep_their_outputs(name, classes):
     assert len(after) == len(before) + 1
     for key, old in before.items():
         old, new = (
-            [list(row.values()) for row in it] if isinstance(it, list) else it for it in (old, after[key])
+            [list(row.values()) for row in output] if isinstance(output, list) else output
+            for output in (old, after[key])
         )
         np.testing.assert_allclose(new, old, 1e-4, 1e-5)
 

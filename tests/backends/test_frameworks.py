@@ -86,7 +86,7 @@ def overhanging_average(torch):
     def pool(x):
         return torch.nn.functional.avg_pool1d(x, 2, ceil_mode=True)
 
-    slopes = [grad(torch, it, [[[1.0, 2, 3]]])[0][0][2] for it in (pool, torch.compile(pool))]
+    slopes = [grad(torch, function, [[[1.0, 2, 3]]])[0][0][2] for function in (pool, torch.compile(pool))]
     return slopes == [1, 0.5]
 
 

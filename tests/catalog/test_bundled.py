@@ -38,11 +38,11 @@ SMALLER = {
 def test_every_operator_has_a_long_axis_and_a_large_input():
     shapes = {case.op: [] for case in bundled_cases() if case.op[0].isupper()}
     for case in sized_cases():
-        shapes[case.op] += [it.shape or () for it in case.inputs.values()]
+        shapes[case.op] += [tensor.shape or () for tensor in case.inputs.values()]
     assert all(shapes.values())
     smaller = {
         op
         for op, found in shapes.items()
-        if max(max(it, default=0) for it in found) <= 1024 or max(map(math.prod, found)) <= 32768
+        if max(max(shape, default=0) for shape in found) <= 1024 or max(map(math.prod, found)) <= 32768
     }
     assert smaller == SMALLER.keys()

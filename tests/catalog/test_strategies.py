@@ -82,7 +82,7 @@ def test_a_case_read_back_from_its_file_has_the_same_model_and_inputs(sample, tm
     for case in sample[::3]:
         write_cases(tmp_path / "case.toml", [case])
         (again,) = read_cases(tmp_path / "case.toml")
-        first, second = (instantiate(it, case.dtypes[0]) for it in (case, again))
+        first, second = (instantiate(version, case.dtypes[0]) for version in (case, again))
         assert (again.poses(), again.scored(native=True)) == (case.poses(), case.scored(native=True))
         assert (second.seed, second.model) == (first.seed, first.model)
         assert all(np.array_equal(second.inputs[name], value) for name, value in first.inputs.items())

@@ -39,7 +39,7 @@ class Instead:
 
 
 def floats(name, *values):
-    return f"{name} = Constant<value_floats = {[float(it) for it in values]}>() "
+    return f"{name} = Constant<value_floats = {[float(value) for value in values]}>() "
 
 
 def ints(name, *values):
@@ -115,7 +115,7 @@ def test_either_reading_is_accepted_and_a_wrong_gradient_is_not(inputs, body, ot
 def test_the_oracle_can_take_the_other_reading(inputs, body, other, words):
     disputed, rng = unsized(inputs, body), np.random.default_rng(0)
     shapes = {
-        it.name: [dim.dim_value for dim in it.type.tensor_type.shape.dim] for it in disputed.graph.input
+        info.name: [dim.dim_value for dim in info.type.tensor_type.shape.dim] for info in disputed.graph.input
     }
     feeds = {name: rng.normal(size=shape).astype(np.float32) for name, shape in shapes.items()}
     (dispute,) = Evaluator(disputed, rounded=True).trace(feeds, ["x"], ["y"]).disputes

@@ -159,7 +159,7 @@ def test_a_count_from_a_sample_says_so():
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
 def test_a_value_exactly_at_a_threshold_excuses_nothing(dtype, times):
-    (case,) = (it for it in bundled_cases() if (it.op, it.name) == ("RNN", "at-threshold"))
+    (case,) = (case for case in bundled_cases() if (case.op, case.name) == ("RNN", "at-threshold"))
     check = check_for(case, dtype, 0)
     assert check.examine("static", open_backend("precise"))
     assert check.examine("static", open_backend(times(-1, "precise"))).status == "fail"

@@ -55,8 +55,8 @@ def test_a_wrong_tangent_fails(rule, size):
     ("rule", "reason"),
     [
         (lambda *_: None, "missing"),
-        (lambda *it: right(*it)[1:], "shape"),
-        (lambda *it: right(*it).astype("f8"), "dtype"),
+        (lambda *args: right(*args)[1:], "shape"),
+        (lambda *args: right(*args).astype("f8"), "dtype"),
     ],
 )
 def test_a_malformed_tangent_is_named(rule, reason):

@@ -13,7 +13,7 @@ PRECISE = open_backend("precise")
 
 
 def attributes(node):
-    return {it.name: helper.get_attribute_value(it) for it in node.attribute}
+    return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
 class Five:
@@ -31,7 +31,9 @@ class Five:
             wrong |= op in ("Conv", "AveragePool") and max(given.get("strides", [1])) > 1
             wrong |= op == "Gemm" and bool(given.get("transB"))
             wrong |= op in ("Exp", "Tanh", "Sin") and max(np.size(x) for x in outputs.values()) > 64
-        return outputs, {x: it * it.dtype.type(1.5) if wrong else it for x, it in gradients.items()}
+        return outputs, {
+            x: gradient * gradient.dtype.type(1.5) if wrong else gradient for x, gradient in gradients.items()
+        }
 
 
 class FedWeights:
@@ -39,19 +41,22 @@ class FedWeights:
         outputs, gradients = PRECISE.vjp(model, inputs, cotangents, wrt)
         if "w" in inputs and model.graph.node[0].op_type == "Conv":
             raise NotImplementedError("weights must be initializers")
-        return outputs, {x: -it if "w" in inputs else it for x, it in gradients.items()}
+        return outputs, {x: -gradient if "w" in inputs else gradient for x, gradient in gradients.items()}
 
 
 class StoredWeights:
     def vjp(self, model, inputs, cotangents, wrt):
         outputs, gradients = PRECISE.vjp(model, inputs, cotangents, wrt)
-        return outputs, {x: it if x in inputs else -it for x, it in gradients.items()}
+        return outputs, {x: gradient if x in inputs else -gradient for x, gradient in gradients.items()}
 
 
 class LongAxis:
     def vjp(self, model, inputs, cotangents, wrt):
         outputs, gradients = PRECISE.vjp(model, inputs, cotangents, wrt)
-        return outputs, {x: -it if max(it.shape, default=0) > 20 else it for x, it in gradients.items()}
+        return outputs, {
+            x: -gradient if max(gradient.shape, default=0) > 20 else gradient
+            for x, gradient in gradients.items()
+        }
 
 
 class Runtime:

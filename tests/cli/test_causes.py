@@ -52,7 +52,7 @@ def test_five_planted_faults_get_five_causes_that_name_their_triggers(causes):
         "run.html",
     )
     ran, report = causes("Five", *FIVE_OPERATORS, *flags)
-    found = {it["title"].partition(":")[0]: it["kind"] for it in report["causes"]}
+    found = {cause["title"].partition(":")[0]: cause["kind"] for cause in report["causes"]}
     assert found == {
         "Conv and AveragePool with strides above 1": "wrong-gradient",
         "Exp, Sin and Tanh with more than 64 elements": "wrong-gradient",
@@ -60,10 +60,10 @@ def test_five_planted_faults_get_five_causes_that_name_their_triggers(causes):
         "Pad with mode = reflect": "crash",
         "Concat and Softmax with negative axis": "exception",
     }
-    failed = [it["id"] for it in report["results"] if it["status"] in ("fail", "error")]
-    assert sorted(name for it in report["causes"] for name in it["ids"]) == sorted(failed)
+    failed = [result["id"] for result in report["results"] if result["status"] in ("fail", "error")]
+    assert sorted(name for cause in report["causes"] for name in cause["ids"]) == sorted(failed)
     assert len(failed) > 60 > len(ran.out.splitlines())
-    assert all(it["example"] in it["ids"] for it in report["causes"])
+    assert all(cause["example"] in cause["ids"] for cause in report["causes"])
     for text in (ran.out, Path("run.md").read_text(), Path("run.html").read_text()):
         assert text.index("with strides above 1") < text.index("is out of range")
     assert "Why this case: " in ran.out
@@ -79,7 +79,9 @@ def test_verbose_lists_every_failure_and_no_time_still_gives_causes(cli):
 def test_an_engine_that_is_wrong_only_past_a_size_fails_but_not_under_quick(causes):
     ran, report = causes("LongAxis", "--op", "Relu")
     assert ran.status == 1
-    assert [it["title"].partition(":")[0] for it in report["causes"]] == ["Relu with an axis longer than 20"]
+    assert [cause["title"].partition(":")[0] for cause in report["causes"]] == [
+        "Relu with an axis longer than 20"
+    ]
     assert causes("LongAxis", "--op", "Relu", "--quick")[0].status == 0
 
 
@@ -100,7 +102,7 @@ def test_init_writes_one_expectation_for_each_cause_and_is_then_green(cli):
     flags = "--backend", "planted:Five", "--op", "Gemm", "--op", "Softmax", "--op", "Concat", "--quick"
     assert cli("init", "five.gradcheck.toml", *flags, "--reduce-seconds", "inf").status == 0
     expect = tomllib.loads(Path("five.gradcheck.toml").read_text())["expect"]
-    whys = sorted(it["why"] for it in expect if it["status"] in ("fail", "error"))
+    whys = sorted(entry["why"] for entry in expect if entry["status"] in ("fail", "error"))
     assert len(whys) == 2 and "negative axis" in whys[0] and "Gemm with transB = 1" in whys[1]
     assert cli("run", "five.gradcheck.toml").status == 0
 
@@ -120,7 +122,9 @@ def test_reduce_leaves_the_trigger_and_writes_a_case_and_a_script_that_fail(cli)
     assert "Trigger: Conv with strides above 1\n" in reduced.out
     (case,) = read_cases("out")
     assert case.dtypes == ("float32",) and case.poses() == ("static",)
-    assert "strides" in case.model and not any(it in case.model for it in ("group", "pads", "dilations"))
+    assert "strides" in case.model and not any(
+        attribute in case.model for attribute in ("group", "pads", "dilations")
+    )
     assert all(set(tensor.shape) == {1} for tensor in case.inputs.values())
     rerun = reduced.out.partition("Run it with: gradcheck")[2].splitlines()[0]
     assert cli(*shlex.split(rerun)).status == 1
@@ -153,7 +157,7 @@ def test_reduce_stays_out_of_an_opset_in_which_the_engine_may_be_right(cli):
 
 
 def test_reduce_leaves_scalars_that_the_operator_asks_for(cli):
-    assert {it.shape for it in reduced(cli, "Range/steps", "onnx2torch").inputs.values()} == {()}
+    assert {tensor.shape for tensor in reduced(cli, "Range/steps", "onnx2torch").inputs.values()} == {()}
 
 
 def test_reduce_does_not_trade_a_plain_error_for_a_slight_one(cli):
@@ -208,7 +212,10 @@ def test_keep_going_reports_each_new_cause_once(cli):
     flags = "--op", "Gemm", "--op", "Softmax", "--dtype", "float32", "--examples", "60", "--keep-going"
     fuzzed = cli("fuzz", "--backend", "planted:Five", *flags)
     assert fuzzed.status == 1 and "60 examples" in fuzzed.out and "2 new causes" in fuzzed.out
-    assert sorted(it.name for it in Path().glob("*.fuzz*.toml")) == ["Gemm.fuzz.toml", "Softmax.fuzz.toml"]
+    assert sorted(path.name for path in Path().glob("*.fuzz*.toml")) == [
+        "Gemm.fuzz.toml",
+        "Softmax.fuzz.toml",
+    ]
 
 
 def test_a_smaller_case_whose_axis_is_gone_is_passed_over():

@@ -111,11 +111,11 @@ def test_the_forward_model_comes_with_its_cotangents_and_gradients(cli):
     assert cli("export", "out", *flags).status == cli("export", "out", *flags).status == 0
     test = Path("out/test_Gemm_transB_float32_weights")
     model, facts = onnx.load(test / "model.onnx"), json.loads((test / "data.json").read_text())
-    data = {it.stem: onnx.load_tensor(it) for it in (test / "test_data_set_0").iterdir()}
+    data = {path.stem: onnx.load_tensor(path) for path in (test / "test_data_set_0").iterdir()}
     assert [node.op_type for node in model.graph.node] == ["Gemm"]
     assert [data[f"gradient_{index}"].name for index in (0, 1)] == facts["wrt"][:2] == ["x", "w"]
     x, cotangent, gradient = (
-        onnx.numpy_helper.to_array(data[it]) for it in ("input_0", "cotangent_0", "gradient_1")
+        onnx.numpy_helper.to_array(data[stem]) for stem in ("input_0", "cotangent_0", "gradient_1")
     )
     np.testing.assert_allclose(cotangent.T @ x, gradient, facts["rtol"], facts["atol"])
     assert FolderRunner(Backend(), "out").outcome().wasSuccessful()

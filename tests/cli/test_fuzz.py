@@ -57,7 +57,7 @@ def test_a_fault_is_found_shrunk_and_saved_as_a_case_that_fails_again(cli, proje
 
     again = cli(*shlex.split(found.out.rpartition("with: gradcheck")[2].splitlines()[0]))
     headline, detail = (
-        next(it for it in found.out.splitlines() if word in it) for word in ("Sin/", "expected")
+        next(line for line in found.out.splitlines() if word in line) for word in ("Sin/", "expected")
     )
     assert again.status == 1
     assert headline == f"Sin/{case.name}/float32: fail (wrong-value)"

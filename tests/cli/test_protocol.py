@@ -37,7 +37,7 @@ def test_a_command_is_judged_in_each_of_its_modes(cli, results, mode):
     right = cli("run", *command("noisy-log"), "--mode", mode, "--cases", "cases")
     assert right.status == 0 and f"toy 1.0 computes itself ({mode} mode)" in right.out
     assert cli("run", *command("sign"), "--mode", mode, *SMALL, "--json", "run.json").status == 1
-    assert [it["status"] for it in results("run.json")] == ["pass", "fail", "pass"]
+    assert [result["status"] for result in results("run.json")] == ["pass", "fail", "pass"]
     assert cli(*shlex.split(results("run.json")[1]["rerun"])[1:]).status == 1
 
 
@@ -78,8 +78,8 @@ def test_a_bad_answer_costs_one_case_and_says_what_to_mend(cli, results, monkeyp
 def test_a_second_answer_is_never_taken_for_the_next_one(cli, results):
     cli("run", *command("twice"), "--cases", "cases", "--reduce-seconds", "0", "--json", "run.json")
     # Every case asks more than once.
-    assert {it["status"] for it in results("run.json")} == {"error"}
-    assert all("after its last answer" in it["message"] for it in results("run.json"))
+    assert {result["status"] for result in results("run.json")} == {"error"}
+    assert all("after its last answer" in result["message"] for result in results("run.json"))
 
 
 @pytest.mark.parametrize(
@@ -127,7 +127,7 @@ def test_check_and_fuzz_take_a_command(cli):
 def test_a_reproducer_is_lines_and_tensors_with_no_python(cli, mode):
     cli("run", *command("sign"), "--mode", mode, *SMALL, "--reproducers", "out")
     folder = Path("out/Sin_c_float32")
-    assert {"model.onnx", "input_0.pb", "README.txt", "report.md"} < {it.name for it in folder.iterdir()}
+    assert {"model.onnx", "input_0.pb", "README.txt", "report.md"} < {path.name for path in folder.iterdir()}
     assert not list(folder.glob("*.py"))
     (expected,) = json.loads((folder / "expected.json").read_text()).values()
     seed = onnx.load_tensor(folder / f"{'cotangent' if mode == 'native' else 'tangent'}_0.pb")

@@ -170,4 +170,6 @@ def test_junit_has_the_time_of_each_case(cli):
     slow = "import time, toy\nclass Slow(toy.Right):\n    def before(self, op):\n        time.sleep(0.01)"
     Path("slow.py").write_text(slow)
     cli(*TOY, "slow:Slow", "--quick", "--junit", "out.xml")
-    assert [float(it.get("time")) > 0 for it in ElementTree.parse("out.xml").iter("testcase")] == [True] * 3
+    assert [float(element.get("time")) > 0 for element in ElementTree.parse("out.xml").iter("testcase")] == [
+        True
+    ] * 3

@@ -36,7 +36,7 @@ def test_the_error_function_is_within_a_few_ulps_of_the_c_library(name):
             [INF, -INF, np.nan, 0],
         ]
     )
-    assert_allclose(getattr(special, name)(x), [getattr(math, name)(it) for it in x], rtol=1e-15)
+    assert_allclose(getattr(special, name)(x), [getattr(math, name)(value) for value in x], rtol=1e-15)
 
 
 def tanh(x):
@@ -63,7 +63,7 @@ def tanh(x):
 def test_activations_keep_their_relative_accuracy_in_the_tails(run, nodes, exact):
     x = [-800.0, -90.0, -9.0, -0.7, -1e-12, 1e-12, 0.7, 9.0, 800.0]
     with localcontext(prec=400, Emax=10**9):
-        expected = [float(exact(Decimal(it))) for it in x]
+        expected = [float(exact(Decimal(value))) for value in x]
     assert_allclose(run(nodes, x=x), expected, rtol=5e-14)
 
 

@@ -85,15 +85,21 @@ def record_interface():
         "signatures": signatures(),
         "commands": {
             name: [
-                [it.opts, it.param_type_name, it.required, it.multiple, getattr(it, "is_flag", False)]
-                for it in command.params
+                [
+                    parameter.opts,
+                    parameter.param_type_name,
+                    parameter.required,
+                    parameter.multiple,
+                    getattr(parameter, "is_flag", False),
+                ]
+                for parameter in command.params
             ]
             for name, command in commands.items()
         },
         "choices": {"backends": list(BUILTINS), "families": list(families())},
     }
     parts = [
-        f'"{title}": {{\n' + ",\n".join(f'  "{key}": {json.dumps(it)}' for key, it in rows.items()) + "\n}"
+        f'"{title}": {{\n' + ",\n".join(f'  "{key}": {json.dumps(row)}' for key, row in rows.items()) + "\n}"
         for title, rows in sections.items()
     ]
     Path("interface.json").write_text("{" + ",\n".join(parts) + "}\n")

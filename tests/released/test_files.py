@@ -34,7 +34,7 @@ def read(path):
 
 
 def verdicts(path):
-    return {it["id"]: (it["status"], it["reason"]) for it in read(path)["results"]}
+    return {result["id"]: (result["status"], result["reason"]) for result in read(path)["results"]}
 
 
 def statuses():
@@ -99,7 +99,7 @@ def test_the_report_serves_as_a_baseline(cli, capsys):
 
 
 def test_the_rerun_command_of_a_failure_gives_that_failure(cli):
-    failure = next(it for it in read("report.json")["results"] if it["reason"] == "wrong-value")
+    failure = next(result for result in read("report.json")["results"] if result["reason"] == "wrong-value")
     assert cli(failure["rerun"].removeprefix("gradcheck ") + " --json now.json") == 1
     (now,) = read("now.json")["results"]
     assert (now["id"], now["reason"]) == (failure["id"], "wrong-value")
@@ -142,8 +142,8 @@ def test_the_exported_tests_pass_within_their_own_tolerances(release, mode):
     assert len(tests) == 2
     for test in tests:
         model, data = lower(test / "model.onnx"), read(test / "data.json")
-        weights = {it.name for it in model.graph.initializer}
-        names = [it.name for it in model.graph.input if it.name not in weights]
+        weights = {tensor.name for tensor in model.graph.initializer}
+        names = [info.name for info in model.graph.input if info.name not in weights]
         with open_backend("precise") as engine:
             outputs = engine.run(model, dict(zip(names, stored(test, "input", len(names)), strict=True)))
         for output, expected in zip(model.graph.output, stored(test, "output", len(outputs)), strict=True):
@@ -191,5 +191,7 @@ def test_training_goes_on_as_it_would_have(release, model, steps):
 def test_the_command_resumes_the_checkpoint(cli, capsys):
     assert cli("train checkpoint.onnx --data batch.npz -o out.onnx --epochs 2") == 0
     assert "after 4 steps" in capsys.readouterr().out
-    weights = {it.name: onnx.numpy_helper.to_array(it) for it in onnx.load("out.onnx").graph.initializer}
+    weights = {
+        tensor.name: onnx.numpy_helper.to_array(tensor) for tensor in onnx.load("out.onnx").graph.initializer
+    }
     np.testing.assert_allclose(weights["w"], np.load("trained.npz")["w"], **FLOAT32_DRIFT)

@@ -87,11 +87,21 @@ def test_every_command_still_takes_its_arguments_and_flags(interface):
     commands = typer.main.get_command(cli._application([])).commands
     for command, parameters in interface["commands"].items():
         now = commands[command].params
-        options = {flag: it for it in now if it.param_type_name == "option" for flag in it.opts}
-        arguments = iter([it for it in now if it.param_type_name == "argument"])
+        options = {
+            flag: parameter
+            for parameter in now
+            if parameter.param_type_name == "option"
+            for flag in parameter.opts
+        }
+        arguments = iter([parameter for parameter in now if parameter.param_type_name == "argument"])
         needed = []
         for flags, kind, required, repeatable, switch in parameters:
-            for it in [next(arguments)] if kind == "argument" else [options[flag] for flag in flags]:
-                assert it.multiple >= repeatable and getattr(it, "is_flag", False) == switch, (command, flags)
-                needed += [it] * required
-        assert [it.name for it in now if it.required and it not in needed] == [], command
+            for current in [next(arguments)] if kind == "argument" else [options[flag] for flag in flags]:
+                assert current.multiple >= repeatable and getattr(current, "is_flag", False) == switch, (
+                    command,
+                    flags,
+                )
+                needed += [current] * required
+        assert [
+            parameter.name for parameter in now if parameter.required and parameter not in needed
+        ] == [], command

@@ -63,8 +63,12 @@ def test_a_large_window_gets_its_gradient_in_little_memory(call, given, symbolic
     rng, opset = np.random.default_rng(0), 22 if "Causal" not in call else onnx.defs.onnx_opset_version()
     if not onnx.defs.has(call.partition("<")[0], opset):
         pytest.skip("this onnx lacks the operator")
-    names = ['""' if it is None else f"in{index}" for index, it in enumerate(given)]
-    feeds = {name: rng.normal(size=it) for name, it in zip(names, given, strict=True) if type(it) is tuple}
+    names = ['""' if operand is None else f"in{index}" for index, operand in enumerate(given)]
+    feeds = {
+        name: rng.normal(size=operand)
+        for name, operand in zip(names, given, strict=True)
+        if type(operand) is tuple
+    }
     inputs = (
         f"float[{', '.join('?' if symbolic else str(n) for n in x.shape)}] {name}"
         for name, x in feeds.items()
@@ -74,7 +78,9 @@ def test_a_large_window_gets_its_gradient_in_little_memory(call, given, symbolic
         f"""<ir_version: 10, opset_import: ["" : {opset}]>
         g ({", ".join(inputs)}) => (float[] y) {{ {outputs} = {call}({", ".join(names)}) }}"""
     )
-    stored = ((it, name) for name, it in zip(names, given, strict=True) if isinstance(it, np.ndarray))
+    stored = (
+        (operand, name) for name, operand in zip(names, given, strict=True) if isinstance(operand, np.ndarray)
+    )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(*entry) for entry in stored)
     forward = Evaluator(model)
     g = rng.normal(size=forward.run(feeds)["y"].shape)

@@ -10,7 +10,7 @@ import pytest
 from gradcheck.catalog import bundled_cases, installed_opset
 
 KINDS = ("jacobian", "jvp", "hessian")
-CASES = [it for it in bundled_cases() if it.opset <= installed_opset() and not it.min_onnx]
+CASES = [case for case in bundled_cases() if case.opset <= installed_opset() and not case.min_onnx]
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def script(monkeypatch):
 def smallest(op):
     cases = [case for case in CASES if case.op == op]
     plain = [case for case in cases if not case.tags - {"beyond-spec"}] or cases
-    return min(plain, key=lambda case: sum(math.prod(it.shape or ()) for it in case.inputs.values()))
+    return min(plain, key=lambda case: sum(math.prod(tensor.shape or ()) for tensor in case.inputs.values()))
 
 
 @pytest.mark.parametrize("op", sorted({case.op for case in CASES}))
@@ -32,7 +32,9 @@ def test_every_kind_of_derivative_passes(op, script):
 
 
 def test_a_bfloat16_output_has_a_loss_at_any_opset(script):
-    case = next(it for it in CASES if it.op == "Identity" and "bfloat16" in it.dtypes and not it.tags)
+    case = next(
+        case for case in CASES if case.op == "Identity" and "bfloat16" in case.dtypes and not case.tags
+    )
     assert script.verdicts(replace(case, dtypes=("bfloat16",)))["hessian"].status == "pass"
 
 
@@ -41,12 +43,12 @@ def test_a_wrong_rule_fails_each_kind(script, monkeypatch):
 
     assert registry.has_rule("Sinh", "")
 
-    monkeypatch.setattr(registry, "_RULES", {key: list(it) for key, it in registry._RULES.items()})
+    monkeypatch.setattr(registry, "_RULES", {key: list(rules) for key, rules in registry._RULES.items()})
     registry.slope("Sinh")(lambda b, x, y: b.Cosh(x) * 1.01)
     registry.slope("Cosh")(lambda b, x, y: b.Sinh(x) * 1.1)
     try:
-        assert {kind: it.status for kind, it in script.verdicts(smallest("Sinh")).items()} == dict.fromkeys(
-            KINDS, "fail"
-        )
+        assert {
+            kind: result.status for kind, result in script.verdicts(smallest("Sinh")).items()
+        } == dict.fromkeys(KINDS, "fail")
     finally:
         registry.find_rule.cache_clear()

@@ -32,7 +32,7 @@ class Cosine:
 
 
 def in_the_suite(backend):
-    case = next(it for it in bundled_cases() if it.op == "Cos")
+    case = next(case for case in bundled_cases() if case.op == "Cos")
     with open_backend(backend) as engine:
         return CaseCheck(case, "float32", 0).examine("static", engine)
 

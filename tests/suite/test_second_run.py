@@ -64,7 +64,7 @@ class TakesOnlyOneSize(Sound):
 
 
 def verdict(backend, pose="static", name="Gemm/transB"):
-    case = next(it for it in bundled_cases() if f"{it.op}/{it.name}" == name)
+    case = next(case for case in bundled_cases() if f"{case.op}/{case.name}" == name)
     with open_backend(backend) as engine:
         return CaseCheck(case, "float32", 0).examine(pose, engine)
 

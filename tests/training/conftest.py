@@ -13,8 +13,10 @@ def _build(text=MLP, weights=None, opset=18):
     header = f'<ir_version: 8, opset_import: ["": {opset}, "ai.onnx.preview.training": 1]>'
     model = onnx.parser.parse_model(header + text)
     rng = np.random.default_rng(0)
-    for name, it in (MLP_WEIGHTS if weights is None else weights).items():
-        value = rng.uniform(-1, 1, it).astype(np.float32) if isinstance(it, tuple) else np.asarray(it)
+    for name, given in (MLP_WEIGHTS if weights is None else weights).items():
+        value = (
+            rng.uniform(-1, 1, given).astype(np.float32) if isinstance(given, tuple) else np.asarray(given)
+        )
         model.graph.initializer.append(onnx.numpy_helper.from_array(value, name))
     return model
 

@@ -22,7 +22,9 @@ try:  # One rank's mistake must not leave the others waiting.
     trainer.step({} if trainer.rank == 1 else feeds)
 except (ValueError, RuntimeError) as error:
     report["error"] = str(error)
-report["losses"] = [trainer.step({name: it[:count] for name, it in feeds.items()}) for count in (7, 2, 5, 7)]
+report["losses"] = [
+    trainer.step({name: feed[:count] for name, feed in feeds.items()}) for count in (7, 2, 5, 7)
+]
 trainer.save("saved.onnx")
 factors = {"sums": 1, "averages": 1 / group.size, "drops": group.rank != 1, "doubles": 1 + (group.rank == 0)}
 for name, group.factor in factors.items():

@@ -66,6 +66,8 @@ def test_parameters_that_are_merely_equal_train_apart_and_tied_ones_together():
     trainer = Trainer(training_model(export(network, x), optimizer="sgd", learning_rate=0.5))
     trainer.step({"x": x, "target": target})
     nn.functional.cross_entropy(network(x), target).backward()
-    for name, it in network.named_parameters():
+    for name, parameter in network.named_parameters():
         (key,) = {name, name.replace("1.weight", "3.weight")} & trainer.state().keys()
-        np.testing.assert_allclose(trainer.state()[key], (it - 0.5 * it.grad).detach(), atol=1e-6)
+        np.testing.assert_allclose(
+            trainer.state()[key], (parameter - 0.5 * parameter.grad).detach(), atol=1e-6
+        )

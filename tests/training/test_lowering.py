@@ -37,7 +37,7 @@ def test_lowered_optimizers_match_the_node_tests_of_onnx():
     run = subprocess.run([sys.executable, "-c", NODE_TESTS], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     kinds = ("adam", "adagrad", "momentum")
-    wanted = {"test_nesterov_momentum"} | {f"test_{it}{end}" for it in kinds for end in ("", "_multiple")}
+    wanted = {"test_nesterov_momentum"} | {f"test_{kind}{end}" for kind in kinds for end in ("", "_multiple")}
     assert wanted <= set(run.stdout.split())
 
 
@@ -87,7 +87,9 @@ def test_a_lowered_training_model_trains_the_same(build, batch, name):
     lowered = lower(model)
     onnx.checker.check_model(lowered, full_check=True)
     assert lowered.graph == model.graph
-    assert not any(it.domain for it in (*lowered.training_info[0].algorithm.node, *lowered.opset_import))
+    assert not any(
+        entry.domain for entry in (*lowered.training_info[0].algorithm.node, *lowered.opset_import)
+    )
     first, second = Trainer(model), Trainer(lowered)
     assert [first.step(batch()) for _ in range(4)] == pytest.approx([second.step(batch()) for _ in range(4)])
 

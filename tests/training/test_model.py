@@ -11,7 +11,7 @@ TRAINING_MODE = "n, m, v = BatchNormalization<training_mode = 1, momentum = 0.75
 
 
 def updated(model):
-    return {it.key for it in model.training_info[0].update_binding} & {
+    return {binding.key for binding in model.training_info[0].update_binding} & {
         t.name for t in model.graph.initializer
     }
 

@@ -38,7 +38,9 @@ class Faulty(LocalGroup):
         self.factor = factor
 
     def reduce(self, parts, owner):
-        return super().reduce({rank: it * self.factor(rank, self.size) for rank, it in parts.items()}, owner)
+        return super().reduce(
+            {rank: part * self.factor(rank, self.size) for rank, part in parts.items()}, owner
+        )
 
 
 def assert_same_training(model, batches, ranks):
@@ -62,10 +64,13 @@ def test_a_rank_has_gradients_and_optimizer_state_for_its_own_weights_only(build
     plan = Partition(*stages_of(training_model(build())), 2)
     assert plan.owners == {"w1": 0, "b1": 1, "w2": 1, "b2": 0}
     graph = plan.rank_model(0).graph
-    assert {it.name for it in graph.input if it.name.endswith(("velocity", "squares"))} == {
+    assert {info.name for info in graph.input if info.name.endswith(("velocity", "squares"))} == {
         f"{weight}_{state}" for weight in ("w1", "b2") for state in ("velocity", "squares")
     }
-    assert {it.name for it in graph.output} & set(plan.sums.values()) == {plan.sums["w1"], plan.sums["b2"]}
+    assert {info.name for info in graph.output} & set(plan.sums.values()) == {
+        plan.sums["w1"],
+        plan.sums["b2"],
+    }
     assert [node.op_type for node in graph.node if node.domain] == ["Replicated"] * 4 + ["SumToOwner"] * 4
     assert len(plan.private) == 8
 
@@ -174,7 +179,7 @@ def test_under_mpiexec_training_matches_one_process_and_faults_are_caught(build,
     )
 
     alone = Trainer(model)
-    losses = [alone.step({name: it[:count] for name, it in feeds.items()}) for count in (7, 2, 5, 7)]
+    losses = [alone.step({name: feed[:count] for name, feed in feeds.items()}) for count in (7, 2, 5, 7)]
     for name, value in Trainer(tmp_path / "saved.onnx").state().items():
         np.testing.assert_allclose(value, alone.state()[name], rtol=1e-4, atol=1e-6)
     for rank in range(ranks):

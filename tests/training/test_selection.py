@@ -24,8 +24,11 @@ def test_an_export_trains_pytorchs_parameters_and_no_table(dynamo, language_mode
     import torch
 
     module, ids = language_model
-    path, layer = exported(module, ids, dynamo), sum(it.numel() for it in module.layers[1].parameters())
-    assert size(path, class_axis=-1) == sum(it.numel() for it in module.parameters())
+    path, layer = (
+        exported(module, ids, dynamo),
+        sum(parameter.numel() for parameter in module.layers[1].parameters()),
+    )
+    assert size(path, class_axis=-1) == sum(parameter.numel() for parameter in module.parameters())
     assert (
         size(path, class_axis=-1, train=["layers.1.*"])
         == size(path, class_axis=-1, train="layers.1")
@@ -90,7 +93,7 @@ def test_a_step_whose_loss_is_not_finite_changes_nothing(ranks, build, batch):
     with pytest.raises(FloatingPointError, match="the loss is inf"):
         trainer.step(good | {"target": np.full((7, 3), 1e30, np.float32)})
     assert trainer.steps == 1 and all(
-        np.array_equal(it, before[name]) for name, it in trainer.state().items()
+        np.array_equal(value, before[name]) for name, value in trainer.state().items()
     )
 
 
@@ -107,7 +110,7 @@ def test_evaluate_gives_the_exported_models_loss_and_changes_nothing(batch_stati
     trainer, feeds = Trainer(training_model(normalized(), batch_statistics=batch_statistics)), batch()
     trainer.step(feeds)
     before, loss = trainer.state(), trainer.evaluate(feeds)
-    assert all(np.array_equal(it, before[name]) for name, it in trainer.state().items())
+    assert all(np.array_equal(value, before[name]) for name, value in trainer.state().items())
     assert loss == pytest.approx(Trainer(training_model(trainer.export())).step(feeds), rel=1e-6)
 
 

@@ -44,7 +44,7 @@ def test_the_export_is_the_plain_model_with_new_weights(build, batch, weights_of
     exported = trainer.export(tmp_path / "out.onnx")
     onnx.checker.check_model(tmp_path / "out.onnx", full_check=True)
     assert model.SerializeToString() == before
-    assert not exported.training_info and [it.domain for it in exported.opset_import] == [""]
+    assert not exported.training_info and [opset.domain for opset in exported.opset_import] == [""]
     assert exported.graph.node == model.graph.node
     assert all((value == trainer.state()[name]).all() for name, value in weights_of(exported).items())
 
@@ -79,7 +79,7 @@ def test_bindings_are_simultaneous_and_may_read_the_inference_graph(build, stage
     trainer = Trainer(stage(build(SCALE, {"w": np.float32([1, 2])}), algorithm, {"w": "y", "last": "old"}))
     assert math.isnan(trainer.step({"x": [2, 2]}))
     trainer.step({"x": [2, 2]})
-    assert {name: it.tolist() for name, it in trainer.state().items()} == {"w": [4, 8], "last": [2, 4]}
+    assert {name: value.tolist() for name, value in trainer.state().items()} == {"w": [4, 8], "last": [2, 4]}
 
 
 @pytest.mark.parametrize(

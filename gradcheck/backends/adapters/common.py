@@ -48,7 +48,7 @@ class Latest:
         self, model: onnx.ModelProto, inputs: RuntimeValues, wrt: Iterable[str], build: Callable[[], Any]
     ) -> Any:
         require_tensors(model)
-        point = [(name, it.dtype, it.shape, it.tobytes()) for name, it in inputs.items()]
+        point = [(name, array.dtype, array.shape, array.tobytes()) for name, array in inputs.items()]
         if (key := (model.SerializeToString(), point, list(wrt))) != self._key:
             self._built, self._key = build(), key
         return self._built

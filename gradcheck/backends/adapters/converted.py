@@ -63,12 +63,12 @@ def import_converter(name: str) -> Any:
     try:
         importlib.import_module("torchvision")
     except Exception:
-        sys.modules.update({it: _Absent(it) for it in _VISION})
+        sys.modules.update({module_name: _Absent(module_name) for module_name in _VISION})
         try:
             return importlib.import_module(name)
         finally:
-            for it in _VISION:
-                del sys.modules[it]
+            for absent in _VISION:
+                del sys.modules[absent]
     return importlib.import_module(name)
 
 
@@ -81,10 +81,12 @@ def converted_vjp(
 ) -> tuple[RuntimeValues, RuntimeValues]:
     """Stored weights stay stored, since that is all that some operators are converted with."""
     require_tensors(model)
-    stored = {it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.name in wrt}
+    stored = {
+        tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer if tensor.name in wrt
+    }
     if inner := [name for name in wrt if name not in inputs and name not in stored]:
         raise NotImplementedError(f"it differentiates only by inputs and initializers, not by {inner[0]!r}")
-    leaves = {x: array(it).requires_grad_(x in wrt) for x, it in (inputs | stored).items()}
+    leaves = {x: array(value).requires_grad_(x in wrt) for x, value in (inputs | stored).items()}
     with quietly(), refusals(), torch.enable_grad():
         module = _module(convert, model)
         weights = torch.cat([leaves[x].double().reshape(-1) for x in stored]) if stored else None
@@ -134,10 +136,10 @@ def _linked(
 
     They have lost their names and may be reordered, so a model whose weights count 1, 2, ... shows the way.
     """
-    ends = np.cumsum([it.size for it in stored.values()])
+    ends = np.cumsum([weight.size for weight in stored.values()])
     codes = {
-        name: np.arange(end - it.size + 1, end + 1).reshape(it.shape).astype(it.dtype)
-        for end, (name, it) in zip(ends, stored.items(), strict=True)
+        name: np.arange(end - weight.size + 1, end + 1).reshape(weight.shape).astype(weight.dtype)
+        for end, (name, weight) in zip(ends, stored.items(), strict=True)
     }
     state, seen = {}, torch.zeros(len(weights), dtype=torch.bool)
     for name, coded in _tensors(_module(convert, with_initializers(model, codes))).items():

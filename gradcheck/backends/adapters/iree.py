@@ -75,6 +75,8 @@ def _build(model: onnx.ModelProto) -> Callable[[Sequence[RuntimeValue]], list[Ru
 
     def run(inputs: Sequence[RuntimeValue]) -> list[RuntimeValue]:
         results = loaded["main"](*inputs)
-        return [np.array(it.to_host()) for it in (results if isinstance(results, tuple) else [results])]
+        return [
+            np.array(result.to_host()) for result in (results if isinstance(results, tuple) else [results])
+        ]
 
     return run

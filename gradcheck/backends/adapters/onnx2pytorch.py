@@ -20,7 +20,7 @@ class Onnx2PyTorch:
         self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
     ) -> tuple[RuntimeValues, RuntimeValues]:
         return converted_vjp(
-            lambda it: self._package.ConvertModel(it, experimental=True).eval(),
+            lambda proto: self._package.ConvertModel(proto, experimental=True).eval(),
             model,
             inputs,
             cotangents,

@@ -19,7 +19,9 @@ class Onnx2Torch:
     def vjp(
         self, model: onnx.ModelProto, inputs: RuntimeValues, cotangents: RuntimeValues, wrt: Sequence[str]
     ) -> tuple[RuntimeValues, RuntimeValues]:
-        return converted_vjp(lambda it: self._package.convert(it).eval(), model, inputs, cotangents, wrt)
+        return converted_vjp(
+            lambda proto: self._package.convert(proto).eval(), model, inputs, cotangents, wrt
+        )
 
     def excerpt(self, call: EngineCall, draft: ExcerptWriter) -> Excerpt:
         return converted_excerpt(call, "onnx2torch", "onnx2torch.convert(model).eval()")

@@ -38,7 +38,7 @@ class OnnxAd:
     def jvp(
         self, model: onnx.ModelProto, inputs: RuntimeValues, tangents: RuntimeValues
     ) -> tuple[RuntimeValues, RuntimeValues]:
-        of = [it.name for it in model.graph.output if is_float(it.type.tensor_type.elem_type)]
+        of = [info.name for info in model.graph.output if is_float(info.type.tensor_type.elem_type)]
         run = self._latest.get(
             model, inputs, tangents, lambda: _derived(onnx_ad.forward, model, inputs, list(tangents), of)
         )
@@ -79,11 +79,14 @@ def _derived(
     def run(seeds: RuntimeValues) -> tuple[RuntimeValues, RuntimeValues]:
         # Seeds and derivatives have a last axis that counts the seeds.
         slots = zip(required_inputs(graph)[-len(seeded) :], seeded, strict=True)
-        results = run_graph(feeds | {it: seeds[x][..., np.newaxis] for it, x in slots})
+        results = run_graph(feeds | {slot: seeds[x][..., np.newaxis] for slot, x in slots})
         found = [results[name] for name in output_names(graph)[len(outputs) :]]
         return (
             {y: results[y] for y in outputs},
-            {x: it[..., 0] if it.shape[-1:] == (1,) else it for x, it in zip(derived, found, strict=True)},
+            {
+                x: gradient[..., 0] if gradient.shape[-1:] == (1,) else gradient
+                for x, gradient in zip(derived, found, strict=True)
+            },
         )
 
     return run

@@ -60,12 +60,12 @@ class OnnxSim:
         )
         places, variables = _between(model, wrt, cotangents)
         nodes = [model.graph.node[place] for place in places]
-        shapes = {name: it.shape for name, it in values.items() if isinstance(it, np.ndarray)}
+        shapes = {name: value.shape for name, value in values.items() if isinstance(value, np.ndarray)}
         try:
             found = graph_grad.build_backward(builder, nodes, shapes, seeds, variables)
         except graph_grad.UnsupportedOpError as error:
             raise NotImplementedError(str(error)) from error
-        values |= {seeds[y]: it for y, it in cotangents.items()}
+        values |= {seeds[y]: cotangent for y, cotangent in cotangents.items()}
         results = _run_backward(builder, values, list(dict.fromkeys(found.values())))
         gradients = {x: results[found[x]] if x in found else np.zeros_like(values[x]) for x in wrt}
         return {y: values[y] for y in output_names(model)}, gradients
@@ -93,7 +93,7 @@ def _between(
 def _every_value(model: onnx.ModelProto, feeds: RuntimeValues) -> RuntimeValues:
     """Its backward pass reads the values of the forward one by name."""
     whole, known = copy_of(model), set(output_names(model))
-    names = [*feeds, *(it.name for it in model.graph.initializer)]
+    names = [*feeds, *(tensor.name for tensor in model.graph.initializer)]
     names += [name for node in model.graph.node for name in node.output if name]
     whole.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in known)
     try:
@@ -104,15 +104,15 @@ def _every_value(model: onnx.ModelProto, feeds: RuntimeValues) -> RuntimeValues:
 
 def _run_backward(builder: qat_graph.GraphBuilder, values: RuntimeValues, wanted: list[str]) -> RuntimeValues:
     read = {*wanted, *(name for node in builder.nodes for name in node.input)}
-    feeds = {name: it for name, it in values.items() if name in read}
-    inputs = [declaration(*it) for it in feeds.items()]
+    feeds = {name: value for name, value in values.items() if name in read}
+    inputs = [declaration(*feed) for feed in feeds.items()]
     graph = helper.make_graph(builder.nodes, "backward", inputs, [], builder.initializer)
-    domains = {"": _EMITTED_OPSET} | {it.domain: 1 for it in builder.functions}
-    opsets = [helper.make_opsetid(*it) for it in domains.items()]
+    domains = {"": _EMITTED_OPSET} | {function.domain: 1 for function in builder.functions}
+    opsets = [helper.make_opsetid(*opset) for opset in domains.items()]
     backward = helper.make_model(
         graph, opset_imports=opsets, ir_version=_EMITTED_IR, functions=builder.functions
     )
     inferred = onnx.shape_inference.infer_shapes(backward, strict_mode=True).graph
-    types = {it.name: it for it in (*inferred.input, *inferred.value_info)}
+    types = {info.name: info for info in (*inferred.input, *inferred.value_info)}
     backward.graph.output.extend(types[name] for name in wanted)
     return run_on_precise(backward, feeds)

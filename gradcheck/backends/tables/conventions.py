@@ -131,7 +131,7 @@ def slice_ranges(x: Tensor, starts: Ints, ends: Ints, axes: Ints | None, steps: 
         axes or range(x.ndim), starts, ends, steps or [1] * x.ndim, strict=False
     ):
         size, backwards = x.shape[axis], step < 0
-        start, end = (it + size * (it < 0) for it in (start, end))
+        start, end = (bound + size * (bound < 0) for bound in (start, end))
         start, end = min(max(start, 0), size - backwards), min(max(end, -backwards), size - backwards)
         found[axis] = range(start, end, max(-size - 1, min(step, size + 1)))
     return found
@@ -155,15 +155,15 @@ def resize_scales(
 ) -> list[Fraction]:
     """For each axis. The new length is the old one times this, rounded down."""
     found = [Fraction(1)] * x.ndim
-    for axis, it in zip(axes or range(x.ndim), sizes or scales or (), strict=True):
-        found[axis] = Fraction(it) / (x.shape[axis] if sizes else 1)
+    for axis, target in zip(axes or range(x.ndim), sizes or scales or (), strict=True):
+        found[axis] = Fraction(target) / (x.shape[axis] if sizes else 1)
     return found
 
 
 def resized_shape(x: Tensor, scales: Sequence[Fraction]) -> list[int]:
     """For an engine that takes sizes. A scale that gives no whole length is unsupported."""
     exact = [size * scale for size, scale in zip(x.shape, scales, strict=True)]
-    require(all(it == int(it) for it in exact), "a scale other than the ratio of the lengths")
+    require(all(length == int(length) for length in exact), "a scale other than the ratio of the lengths")
     return list(map(int, exact))
 
 

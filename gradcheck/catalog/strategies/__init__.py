@@ -88,8 +88,8 @@ def _settings(op: str, dtypes: Iterable[str], newest: int) -> list[tuple[str, li
     """For each dtype that the operator takes, the opsets of each version that takes it."""
     found = []
     for dtype in dtypes:
-        ranges = (range(it.start, min(it.stop, newest + 1)) for it in _versions(op))
-        if usable := [it for it in ranges if it and dtype in allowed_dtypes([op], it.start)]:
+        ranges = (range(span.start, min(span.stop, newest + 1)) for span in _versions(op))
+        if usable := [span for span in ranges if span and dtype in allowed_dtypes([op], span.start)]:
             found.append((dtype, usable))
     return found
 
@@ -104,4 +104,4 @@ def _versions(op: str) -> list[range]:
         elif defs.has(op, opset) and not (schema := defs.get_schema(op, opset)).deprecated:
             opsets.setdefault(schema.since_version, []).append(opset)
     ranges = [range(shared[0], shared[-1] + 1) for shared in opsets.values()]
-    return sorted(ranges, key=lambda it: DEFAULT_OPSET not in it)
+    return sorted(ranges, key=lambda span: DEFAULT_OPSET not in span)

@@ -134,7 +134,9 @@ class Draft:
     def has(self, name: str) -> bool:
         """Whether the operator has this attribute, input or output at this opset."""
         schema = _schema(self.op, self.opset)
-        return name in schema.attributes or any(it.name == name for it in (*schema.inputs, *schema.outputs))
+        return name in schema.attributes or any(
+            formal.name == name for formal in (*schema.inputs, *schema.outputs)
+        )
 
     # Tensors
 
@@ -207,7 +209,7 @@ class Draft:
         the opset lacks, is left out.
         """
         schema = _schema(op, self.opset)
-        formal, arguments, attributes = [it.name for it in schema.inputs], list(inputs), []
+        formal, arguments, attributes = [formal.name for formal in schema.inputs], list(inputs), []
         for key, value in settings.items():
             if value is not None and key in schema.attributes:
                 attributes.append(f"{key} = {value if isinstance(value, Verbatim) else json.dumps(value)}")

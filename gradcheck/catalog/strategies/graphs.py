@@ -36,7 +36,7 @@ def _partner(
     d: Draft, pool: list[_Known], fits: Callable[[tuple[int, ...]], bool], shape: Sequence[int]
 ) -> _Known:
     """A value that fits, or else a new input of this shape."""
-    if (found := [it for it in pool if fits(it.shape)]) and not d.rarely():
+    if (found := [value for value in pool if fits(value.shape)]) and not d.rarely():
         return d.pick(*found)
     pool.append(_Known(d.floats(shape, large=1, ties=False), tuple(shape)))
     return pool[-1]
@@ -57,13 +57,13 @@ def _binary(d: Draft, x: _Known, pool: list[_Known]) -> _Known:
 
 def _matmul(d: Draft, x: _Known, pool: list[_Known]) -> _Known:
     other = _partner(
-        d, pool, lambda it: len(it) == 2 and it[0] == x.shape[-1], [x.shape[-1], d.integer(1, 3)]
+        d, pool, lambda shape: len(shape) == 2 and shape[0] == x.shape[-1], [x.shape[-1], d.integer(1, 3)]
     )
     return _Known(d.call("MatMul", x.name, other.name), (*x.shape[:-1], other.shape[1]))
 
 
 def _concat(d: Draft, x: _Known, pool: list[_Known]) -> _Known:
-    other = _partner(d, pool, lambda it: len(it) == len(x.shape) and it[1:] == x.shape[1:], x.shape)
+    other = _partner(d, pool, lambda shape: len(shape) == len(x.shape) and shape[1:] == x.shape[1:], x.shape)
     return _Known(d.call("Concat", x.name, other.name, axis=0), (x.shape[0] + other.shape[0], *x.shape[1:]))
 
 
@@ -111,7 +111,7 @@ def graph(d: Draft) -> None:
     shape = d.shape(empty=False)
     pool, computed = [_Known(d.floats(shape, large=1, ties=False), tuple(shape))], []
     for _ in range(d.integer(2, 7)):
-        small = [it for it in pool if np.prod(it.shape) <= MAX_ELEMENTS]
+        small = [value for value in pool if np.prod(value.shape) <= MAX_ELEMENTS]
         x = small[-1] if d.flag() else d.pick(*small)
         pool.append(d.pick(*_ANY_RANK, *(_WITH_AXES if x.shape else ()))(d, x, pool))
         computed.append(pool[-1].name)

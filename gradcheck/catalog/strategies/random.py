@@ -11,6 +11,7 @@ def dropout(d: Draft) -> None:
         return
     training = d.maybe(True, False)
     inputs = [
-        "" if it is None else d.setting(it, kind) for it, kind in ((ratio, "float32"), (training, "bool"))
+        "" if value is None else d.setting(value, kind)
+        for value, kind in ((ratio, "float32"), (training, "bool"))
     ]
     d.multi(d.op, [True, d.flag()], x, *inputs, seed=d.maybe(1))

@@ -60,8 +60,8 @@ def draw_axes(d: Draft, auto_pad: str | None = None, *, rank: int | None = None)
 
 
 def window_attributes(axes: list[DrawnAxis]) -> dict[str, Any]:
-    strides, dilations = [it.stride for it in axes], [it.dilation for it in axes]
-    pads = [it.before for it in axes] + [it.after for it in axes]
+    strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+    pads = [axis.before for axis in axes] + [axis.after for axis in axes]
     return {
         "strides": strides if max(strides) > 1 else None,
         "dilations": dilations if max(dilations) > 1 else None,

@@ -134,7 +134,9 @@ class _Arguments:
         if self.library.name == "PyTorch" and not (vjp or jvp):
             first: dict[int, str] = {}
             self.aliases = {
-                path: it for path in variables if (it := first.setdefault(id(tensors[path]), path)) != path
+                path: original
+                for path in variables
+                if (original := first.setdefault(id(tensors[path]), path)) != path
             }
         variables = [path for path in variables if path not in self.aliases]
         return FlatFunction(
@@ -200,9 +202,9 @@ class _Arguments:
         assert self._result is not None
         leaves, rebuild = self._result
         zeros = {
-            y: self.library.beside(np.zeros_like(self.library.to_array(it)), it)
-            for y, it in leaves.items()
-            if y not in cotangents and hasattr(it, "shape")
+            y: self.library.beside(np.zeros_like(self.library.to_array(leaf)), leaf)
+            for y, leaf in leaves.items()
+            if y not in cotangents and hasattr(leaf, "shape")
         }
         cotangent = rebuild(zeros | cotangents)
         cotangent = tuple(cotangent) if type(cotangent) is list else cotangent
@@ -213,7 +215,8 @@ class _Arguments:
                 raise
             # It may call autograd on its arguments.
             claimed = vjp(
-                cotangent, *self._arguments({x: self.library.differentiable(it) for x, it in tensors.items()})
+                cotangent,
+                *self._arguments({x: self.library.differentiable(tensor) for x, tensor in tensors.items()}),
             )
         return self._match(claimed, variables)
 
@@ -239,7 +242,7 @@ class _Arguments:
             raise InputError(f"the vjp returned {len(claimed)} gradients for {len(self.trees)} arguments")
         readings.append(dict(zip(self.trees, claimed if several else [claimed], strict=False)))
         found = [
-            {path: x for name, it in reading.items() for path, x in flatten(it, name)[0].items()}
+            {path: x for name, value in reading.items() for path, x in flatten(value, name)[0].items()}
             for reading in readings
         ]
 
@@ -252,8 +255,8 @@ class _Arguments:
 
     def _push(self, jvp: Callable[..., Any], tensors: Tensors, tangents: Tensors) -> Tensors:
         zeros = {
-            x: self.library.beside(np.zeros_like(self.library.to_array(it)), it)
-            for x, it in tensors.items()
+            x: self.library.beside(np.zeros_like(self.library.to_array(tensor)), tensor)
+            for x, tensor in tensors.items()
             if x not in tangents
         }
         none = {path: None for leaves, _ in self.trees.values() for path in leaves}

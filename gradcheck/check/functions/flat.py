@@ -158,14 +158,19 @@ class FlatFunction:
         names = {name: f"the {kind} of {name}" for name in seeds}
 
         def run(flat: FlatFunction, tensors: Tensors) -> Tensors:
-            own, given = {x: tensors[x] for x in self.tensors}, {y: tensors[it] for y, it in names.items()}
+            own, given = (
+                {x: tensors[x] for x in self.tensors},
+                {y: tensors[name] for y, name in names.items()},
+            )
             if forward:
                 outputs, found = flat.pushforward(own, given)
             else:
                 outputs, pull = flat.pullback(own, graph=True)
                 found = pull({name: seed for name, seed in given.items() if flat.vjp or name in outputs})
             derived = {
-                f"{label} {name}": self.library.plain(it) for name, it in found.items() if it is not None
+                f"{label} {name}": self.library.plain(tensor)
+                for name, tensor in found.items()
+                if tensor is not None
             }
             return outputs | derived if with_outputs else derived
 

@@ -69,8 +69,10 @@ class Library:
             steps = [stride // like.itemsize for stride in like.strides]
             reach = [step * (size - 1) for step, size in zip(steps, like.shape, strict=True)]
             memory = np.zeros(1 + sum(map(abs, reach)), array.dtype)
-            start = -sum(min(0, it) for it in reach) * array.itemsize
-            view = np.ndarray(like.shape, array.dtype, memory, start, [it * array.itemsize for it in steps])
+            start = -sum(min(0, offset) for offset in reach) * array.itemsize
+            view = np.ndarray(
+                like.shape, array.dtype, memory, start, [step * array.itemsize for step in steps]
+            )
             view[...] = array
             if np.array_equal(view, array):  # Elements that share their memory cannot move apart.
                 return view
@@ -186,9 +188,10 @@ def package_of(value: Any) -> str:
 
 @lru_cache
 def _package_of_type(kind: type) -> str:
-    packages = [it.__module__.partition(".")[0] for it in kind.__mro__]
+    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
     return next(
-        (it for it in packages if it in ("torch", "jax", "jaxlib", "mlx", "numpy")), packages[0]
+        (package for package in packages if package in ("torch", "jax", "jaxlib", "mlx", "numpy")),
+        packages[0],
     ).removesuffix("lib")
 
 

@@ -18,7 +18,7 @@ def precisions_of(flat: FlatFunction, outputs: Arrays) -> tuple[Precisions, Prec
     """Those of the gradients and those of the outputs, by real part. A type loosens only what it reaches."""
     inputs = {name: flat.arrays[name] for name in flat.variables}
     gradients, results = (
-        {name: precision_of(x.real.dtype) for name, x in it.items()} for it in (inputs, outputs)
+        {name: precision_of(x.real.dtype) for name, x in side.items()} for side in (inputs, outputs)
     )
     is_mixed = len({*gradients.values(), *results.values()}) > 1
     program = flat.watched[1]

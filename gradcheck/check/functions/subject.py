@@ -275,9 +275,9 @@ class FunctionSubject(Subject):
         evidence = Evidence(
             gradients=comparison,
             coarser={
-                x: it.name
-                for x, it in self.precisions.items()
-                if x in self.dtypes and it > precision_of(self.dtypes[x])
+                x: precision.name
+                for x, precision in self.precisions.items()
+                if x in self.dtypes and precision > precision_of(self.dtypes[x])
             },
             may_be_empty=self._options.may_be_empty,
             outputs_against="reference" if self.flat.reference else "oracle",

@@ -67,15 +67,15 @@ def _lacked(model: onnx.ModelProto, result: Result) -> list[onnx.NodeProto]:
     """The first node of the one operator that a refusal names, and the node whose subgraph holds it."""
     words = _words(result) if result.status == "unsupported" else set()
     named = [
-        (it, node)
+        (member, node)
         for node in model.graph.node
-        for it in (node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph)))
-        if it.op_type in words
+        for member in (node, *(inner for graph in subgraphs(node) for inner in all_nodes(graph)))
+        if member.op_type in words
     ]
-    if len({it.op_type for it, _ in named}) != 1:
+    if len({member.op_type for member, _ in named}) != 1:
         return []
-    it, node = named[0]
-    return [it] if it is node else [it, node]
+    member, node = named[0]
+    return [member] if member is node else [member, node]
 
 
 class _Search:
@@ -127,7 +127,7 @@ class _Search:
         floats = [
             name
             for name, x in call.inputs.items()
-            if any(is_float_dtype(it.dtype) for it in leaves({name: x}).values())
+            if any(is_float_dtype(leaf.dtype) for leaf in leaves({name: x}).values())
         ]
         problem = Problem(piece, feeds, floats[:1])
         given, expected = leaves({y: seen.get(y) for y in call.outputs}), leaves(problem.evaluator.run(feeds))

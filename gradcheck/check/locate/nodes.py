@@ -95,7 +95,7 @@ class Nodes:
         except (*REFUSALS, InputError):
             return None
         if len(self._top) < 2 or not all(
-            _alike(it.get(x), real[x]) for it in (seen, gradients) for x in computed
+            _alike(found.get(x), real[x]) for found in (seen, gradients) for x in computed
         ):
             return None
 
@@ -129,10 +129,10 @@ class Nodes:
                 culprit = self._culprit(readers[name])[0]
                 return NodeEvidence(culprit or Culprit(readers[name][0].step.proto, decide(evidence), False))
         counts = {
-            leaf: it
+            leaf: by_state
             for name in names
             if name in self.wrt
-            for leaf, it in found[name].gradients.counts.items()
+            for leaf, by_state in found[name].gradients.counts.items()
         }
         variables = leaves({name: self.problem.variables[name] for name in self.wrt})
         is_whole = all(map(supports, found.values())) and counts.keys() == variables.keys()
@@ -233,7 +233,9 @@ def _branches_explain(problem: Problem, answer: Answer, fault: Discrepancy) -> b
     """Whether the whole is off by no more than flipped branches explain, or has ties and no pattern."""
     if not near_kink(problem.evaluator, problem.inputs, KINK_RADIUS * problem.precision.eps):
         return False
-    loose = {name: tolerance.with_flipped_branches(it) for name, it in problem.precisions.items()}
+    loose = {
+        name: tolerance.with_flipped_branches(precision) for name, precision in problem.precisions.items()
+    }
     if not answer.measured(problem.function, loose, problem.seed).compare(answer.gradients).fault:
         return True
     return (

@@ -83,7 +83,7 @@ def clip(
     x: Array, min: Array | float | None = None, max: Array | float | None = None, *, choose: Choose
 ) -> Array:
     """The branch is -1 at the lower bound, 1 at the upper one and 0 between. The upper wins if they cross."""
-    x, low, high = align(x, *(x if it is None else np.atleast_1d(it) for it in (min, max)))
+    x, low, high = align(x, *(x if bound is None else np.atleast_1d(bound) for bound in (min, max)))
     below = x < low
     above = np.where(below, low, x) > high if max is not None else np.False_
     side = np.where(above, np.int8(1), -below.view(np.int8))

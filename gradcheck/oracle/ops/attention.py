@@ -57,7 +57,7 @@ def attention(
         k, v, offset = concat(past_key, k, axis=2), concat(past_value, v, axis=2), past_key.shape[3]
     elif valid_keys is not None:
         offset = valid_keys.reshape(-1, 1, 1, 1) - q.shape[3]
-    keys, values = (np.repeat(it, q.shape[2] // it.shape[2], 2) for it in (k, v))
+    keys, values = (np.repeat(heads, q.shape[2] // heads.shape[2], 2) for heads in (k, v))
     raw = q @ keys.swapaxes(-1, -2) * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     capped = softcap * np.tanh(raw / softcap) if softcap else raw
 
@@ -98,7 +98,7 @@ def rotary_embedding(
     heads = _heads(x, num_heads)
     width = rotary_embedding_dim or heads.shape[-1]
     agree("the caches' shapes", cos.shape[1:], sin.shape[1:])
-    cos, sin = ((it if positions is None else it[:, positions])[:, :, None] for it in (cos, sin))
+    cos, sin = ((table if positions is None else table[:, positions])[:, :, None] for table in (cos, sin))
     agree("the angles and the pairs", cos.shape[1:], (heads.shape[1], 1, heads.shape[3], width // 2))
     first, second = (
         (slice(0, width, 2), slice(1, width, 2))

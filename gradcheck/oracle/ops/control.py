@@ -149,7 +149,9 @@ def scan(
         widths = [(0, 0), (0, longest - length)]
         padded = [frame.made_of(np.pad(y, widths + [(0, 0)] * (y.ndim - 2)), y) for y in results[carried:]]
         samples.append(results[:carried] + padded)
-    return tuple(frame.made_of(np.stack(spread_all(it), 1), *it) for it in zip(*samples, strict=True))
+    return tuple(
+        frame.made_of(np.stack(spread_all(column), 1), *column) for column in zip(*samples, strict=True)
+    )
 
 
 @kernel("SequenceMap", raw=True)

@@ -140,7 +140,7 @@ def tensor_scatter(
     cache: Array, update: Array, write_indices: Array | None = None, *, axis: int, mode: str
 ) -> Array:
     axis = axis_of(cache, axis)
-    agree("the other axes", *(it.shape[1:axis] + it.shape[axis + 1 :] for it in (cache, update)))
+    agree("the other axes", *(array.shape[1:axis] + array.shape[axis + 1 :] for array in (cache, update)))
     cache, update = spread_all([cache, update])
     y = cache.copy()
     starts = np.zeros(y.shape[1], np.intp) if write_indices is None else write_indices
@@ -176,7 +176,7 @@ def unique(x: Array, *, axis: int | None = None, sorted: int) -> tuple[Array, ..
     _, first, inverse, counts = np.unique(x, True, True, True, axis)
     order = np.arange(len(first)) if sorted else first.argsort()
     numbers = first[order], order.argsort()[inverse.reshape(-1)], counts[order]
-    return x.take(first[order], axis), *(it.astype(np.int64) for it in numbers)
+    return x.take(first[order], axis), *(number.astype(np.int64) for number in numbers)
 
 
 @kernel("TopK", fixed=(1,), unordered=lambda *_, sorted=1: not sorted, shown_by=1)

@@ -64,7 +64,7 @@ def _labels(equation: str, ranks: list[int]) -> tuple[list[list[int]], list[int]
         first, last = ([1 + letters.index(letter) for letter in part] for part in (before, after))
         return [*first, *(range(end - count, end) if ellipsis else ()), *last]
 
-    return [numbered(*it) for it in zip(terms, hidden, strict=True)], numbered(right, max(hidden))
+    return [numbered(*pair) for pair in zip(terms, hidden, strict=True)], numbered(right, max(hidden))
 
 
 @kernel("Einsum", does="contract")

@@ -23,7 +23,7 @@ def negative_log_likelihood(
     loss = np.where(counted, -np.take_along_axis(x, classes[None, :, None], 2)[:, :, 0] * weights, 0)
     if reduction == "none":
         return loss
-    total, weight_total = (reshaped(it, target.size).sum(1) for it in (loss, weights))
+    total, weight_total = (reshaped(array, target.size).sum(1) for array in (loss, weights))
     return {"sum": total, "mean": total / weight_total}[reduction]
 
 

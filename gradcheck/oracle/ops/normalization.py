@@ -68,11 +68,13 @@ def batch_normalization(
 ) -> tuple[Array, ...]:
     """Before opset 14, a node is in training mode if it has more than one output."""
     shape, x = x.shape[1:], x[..., None] if x.ndim == 2 else x
-    agree("the channels", *(it.shape[1] for it in (scale, bias, mean, variance)), x.shape[2])
+    agree("the channels", *(parameter.shape[1] for parameter in (scale, bias, mean, variance)), x.shape[2])
     statistics: tuple[Array, ...] = ()
     if any(node.proto.output[1:]) if training_mode is None else training_mode:
         own_mean, own_variance, centred = _moments(x, (1, *range(3, x.ndim)) if spatial else (1,), inexact)
-        own_mean, own_variance = (reshaped(it, *mean.shape[1:]) for it in (own_mean, own_variance))
+        own_mean, own_variance = (
+            reshaped(statistic, *mean.shape[1:]) for statistic in (own_mean, own_variance)
+        )
         running = (
             old * momentum + new * (1 - momentum) for old, new in ((mean, own_mean), (variance, own_variance))
         )

@@ -57,7 +57,9 @@ def _activations(
     for name in names:
         function, defaults = _ACTIVATIONS[name.lower()]
         functions.append(
-            bound(function, [next(it, default) for it, default in zip(supplies, defaults, strict=False)])
+            bound(
+                function, [next(supply, default) for supply, default in zip(supplies, defaults, strict=False)]
+            )
         )
     return functions
 
@@ -107,7 +109,7 @@ def _unroll(
     """Past its length a sequence keeps its state, and gives zeros."""
     initial = [initial_h, initial_c][:states]
     if layout:
-        x, initial = x.swapaxes(1, 2), [it if it is None else it.swapaxes(1, 2) for it in initial]
+        x, initial = x.swapaxes(1, 2), [start if start is None else start.swapaxes(1, 2) for start in initial]
     (_, steps, batch, _), (_, count, width, hidden) = x.shape, r.shape
     backwards = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}[direction]
     if count != len(backwards) or hidden_size not in (None, hidden):
@@ -121,7 +123,7 @@ def _unroll(
         own = functions[index * len(defaults) : (index + 1) * len(defaults)]
         setting = _Direction(index, r[:, index].swapaxes(1, 2), bias[:, index, None, width:], own, clipped)
         driven = product(x, w[:, index].swapaxes(1, 2)) + bias[:, index, None, None, :width]
-        state, history = [zeros if it is None else it[:, index] for it in initial], [zeros] * steps
+        state, history = [zeros if start is None else start[:, index] for start in initial], [zeros] * steps
         for t in range(steps)[:: -1 if reverse else 1]:
             new = cell(setting, driven[:, t], state)
             if lengths is None:
@@ -134,10 +136,10 @@ def _unroll(
         if (
             lengths is not None
             and not lengths.all()
-            and any(it is not None for it in initial)
+            and any(start is not None for start in initial)
             and disputed(_NO_STEPS)
         ):
-            state = [np.where(lengths[:, None] > 0, it, 0) for it in state]
+            state = [np.where(lengths[:, None] > 0, part, 0) for part in state]
         finals.append(state)
     y = np.stack(spread_all(histories), 2)
     last = [np.stack(spread_all(column), 2 if layout else 1) for column in zip(*finals, strict=True)]
@@ -146,8 +148,8 @@ def _unroll(
 
 @kernel("RNN", does="recur", fixed=(4,), chained=True)
 def rnn(*inputs: RuntimeValue, choose: Choose, disputed: Disputed, **attributes: Any) -> tuple[Array, ...]:
-    def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
-        return [it.activate(0, driven + it.recur(state[0]))]
+    def cell(direction: _Direction, driven: Array, state: list[Array]) -> list[Array]:
+        return [direction.activate(0, driven + direction.recur(state[0]))]
 
     return _unroll(cell, ["Tanh"], *inputs, choose=choose, disputed=disputed, **attributes)
 
@@ -159,12 +161,14 @@ def gru(
     hidden = inputs[_R].shape[-1]
     gates, rest = slice(2 * hidden), slice(2 * hidden, None)
 
-    def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
+    def cell(direction: _Direction, driven: Array, state: list[Array]) -> list[Array]:
         (h,) = state
-        both = it.activate(0, driven[..., gates] + it.recur(h, gates))
+        both = direction.activate(0, driven[..., gates] + direction.recur(h, gates))
         update, reset = both[..., :hidden], both[..., hidden:]
-        recalled = reset * it.recur(h, rest) if linear_before_reset else it.recur(reset * h, rest)
-        return [(1 - update) * it.activate(1, driven[..., rest] + recalled) + update * h]
+        recalled = (
+            reset * direction.recur(h, rest) if linear_before_reset else direction.recur(reset * h, rest)
+        )
+        return [(1 - update) * direction.activate(1, driven[..., rest] + recalled) + update * h]
 
     return _unroll(cell, ["Sigmoid", "Tanh"], *inputs, choose=choose, disputed=disputed, **attributes)
 
@@ -177,20 +181,22 @@ def lstm(
     hidden, peepholes = inputs[_R].shape[-1], inputs[_P] if len(inputs) > _P else None
     clip = attributes.get("clip")
 
-    def cell(it: _Direction, driven: Array, state: list[Array]) -> list[Array]:
+    def cell(direction: _Direction, driven: Array, state: list[Array]) -> list[Array]:
         h, c = state
-        total = driven + it.recur(h)
+        total = driven + direction.recur(h)
 
         def gate(number: int, c: Array) -> Array:
             part = slice(number * hidden, (number + 1) * hidden)
             if peepholes is None:
-                return it.activate(0, total[..., part])
-            return it.activate(0, total[..., part] + peepholes[:, it.index, None, part] * c)
+                return direction.activate(0, total[..., part])
+            return direction.activate(0, total[..., part] + peepholes[:, direction.index, None, part] * c)
 
         admit = gate(0, c)
-        c = (1 - admit if input_forget else gate(2, c)) * c + admit * it.activate(1, total[..., 3 * hidden :])
+        c = (1 - admit if input_forget else gate(2, c)) * c + admit * direction.activate(
+            1, total[..., 3 * hidden :]
+        )
         is_clipped = clip is not None and (np.abs(c) >= clip).any() and disputed(_CLIPPED_CELL)
-        return [gate(1, c) * (it.activate(2, c) if is_clipped else it.activations[2](c)), c]
+        return [gate(1, c) * (direction.activate(2, c) if is_clipped else direction.activations[2](c)), c]
 
     return _unroll(
         cell,

@@ -82,7 +82,7 @@ class _Reversal:
         if node.domain or node.op_type not in _READS or node.inputs[0] not in self.captured:
             return False
         # A slice with one end fixed takes half of the tensor on average, and each would have to be kept.
-        fixed = [it is not None and it.const is not None for it in node.inputs[1:3]]
+        fixed = [value is not None and value.const is not None for value in node.inputs[1:3]]
         return node.op_type != "Slice" or fixed[0] == fixed[1]
 
     def _is_steady(self, node: Node) -> bool:
@@ -262,7 +262,7 @@ def loop(b: Builder, op: Op) -> Gradients:
     start = back.carried()
     graph = b.graph(body, Type(INT64, ()), Type(BOOL, ()), *(value.type for value in start))
     gradients = back.gradients(b.multi("Loop", len(graph.outputs) - 1, trips, True, *start, body=graph))
-    back.tape.keep([numbers, *graph.captured, *(it.sizes for it in back.pieces.values())])
+    back.tape.keep([numbers, *graph.captured, *(piece.sizes for piece in back.pieces.values())])
     return gradients
 
 
@@ -315,7 +315,7 @@ def scan(b: Builder, op: Op) -> Gradients:
         else None,
         scan_output_directions=[1 - in_directions[i] for i in back.sliced] + rows or None,
     )
-    back.tape.keep([*tensors, *(it.sizes for it in back.pieces.values())])
+    back.tape.keep([*tensors, *(piece.sizes for piece in back.pieces.values())])
     return back.gradients(outputs)
 
 

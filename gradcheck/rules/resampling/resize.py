@@ -90,10 +90,10 @@ def _nearest_taps(b: Builder, x: Value, sources: Value, stretch: _Stretch) -> Ta
 
 
 def _suits_matrices(op: Op, stretches: Sequence[_Stretch]) -> bool:
-    lengths = [length for it in stretches for length in (it.size, it.count)]
+    lengths = [length for stretch in stretches for length in (stretch.size, stretch.count)]
     if not (stretches and (is_worth_a_branch(op.inputs[0]) or is_worth_a_branch(op.output))):
         return False
-    return all(isinstance(it, int) and 0 < it <= LONGEST_BY_MATRIX for it in lengths)
+    return all(isinstance(length, int) and 0 < length <= LONGEST_BY_MATRIX for length in lengths)
 
 
 def _by_matrices(b: Builder, op: Op, taps: Mapping[_Stretch, Taps]) -> Value:

@@ -136,7 +136,7 @@ def _by_boxes(b: Builder, op: Op, pool: Callable[..., Value], tables: list[Value
     def forward(x: Value, *per_box: Value) -> Value:
         def of_run(run: Value) -> Value:
             first, stop = run * length, b.minimum((run + 1) * length, boxes)
-            pooled = b.transpose(pool(x, *(b.slice(it, 0, first, stop) for it in per_box)), [0, 2, 1])
+            pooled = b.transpose(pool(x, *(b.slice(value, 0, first, stop) for value in per_box)), [0, 2, 1])
             return b.Pad(pooled, [first, 0, 0, boxes - stop, 0, 0])
 
         if is_few(4, boxes) or is_few(4, points):  # A point reads up to four pixels.

@@ -99,7 +99,9 @@ class Candidate:
     def about(self, model: onnx.ModelProto, feeds: Mapping[str, Array], wrt: tuple[str, ...]) -> "Candidate":
         """Another model, in this pose."""
         initial = {
-            it.name: numpy_helper.to_array(it) for it in model.graph.initializer if it.name not in feeds
+            tensor.name: numpy_helper.to_array(tensor)
+            for tensor in model.graph.initializer
+            if tensor.name not in feeds
         }
         bare = copy_of(model)
         bare.ir_version = max(bare.ir_version, FREE_INITIALIZERS_IR)
@@ -192,7 +194,7 @@ class Candidate:
         """It keeps its origin's name, and so its seed."""
         model = copy_of(self.model)
         fresh = namer(model.graph)
-        for output in (it for it in model.graph.output if it.name in self.casts):
+        for output in (info for info in model.graph.output if info.name in self.casts):
             cast = helper.make_node("Cast", [output.name], [fresh("as_float")], to=onnx.TensorProto.FLOAT)
             model.graph.node.append(cast)
             output.name = cast.output[0]

@@ -53,8 +53,8 @@ def _in_plain_dtype(candidate: Candidate) -> Candidate:
     _retype(copy.model, FLOAT_CODES[candidate.dtype])
     with np.errstate(over="ignore"):
         values = {
-            x: it.astype(PLAIN_DTYPE) if it.dtype == numpy_type(candidate.dtype) else it
-            for x, it in candidate.values.items()
+            x: value.astype(PLAIN_DTYPE) if value.dtype == numpy_type(candidate.dtype) else value
+            for x, value in candidate.values.items()
         }
     return replace(copy, values=values, dtype=PLAIN_DTYPE)
 
@@ -97,7 +97,9 @@ def _at_plain_opset(candidate: Candidate) -> Iterator[Candidate]:
             problem = candidate.check.problem
             upgraded = gradient_graph(problem.model, candidate.wrt, problem.of).model
             outputs = {
-                it.name: it.type for it in upgraded.graph.output if it.name in output_names(candidate.model)
+                info.name: info.type
+                for info in upgraded.graph.output
+                if info.name in output_names(candidate.model)
             }
             yield candidate.about(extract(upgraded, outputs), candidate.inputs, candidate.wrt)
 

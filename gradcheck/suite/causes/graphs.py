@@ -271,8 +271,8 @@ def _alone(
                 del piece.functions[:]
             integers = (
                 y
-                for y, it in call.outputs.items()
-                if not is_float_dtype(getattr(it, "dtype", np.dtype(float)))
+                for y, value in call.outputs.items()
+                if not is_float_dtype(getattr(value, "dtype", np.dtype(float)))
             )
             alone = candidate.about(piece, feeds, wrt)
             yield replace(alone, casts=frozenset(() if wrt else integers))

@@ -158,7 +158,13 @@ def _cause(failures: list[_Failure]) -> Cause:
     common = Counter(record.op for record in records)
     example = min(
         (record for record in records if kind_of(record.result) == kind),
-        key=lambda it: (it.trigger is None, plainness(it), it.result.order, -common[it.op], len(it.graph)),
+        key=lambda member: (
+            member.trigger is None,
+            plainness(member),
+            member.result.order,
+            -common[member.op],
+            len(member.graph),
+        ),
     )
     return Cause(kind, example.stated_cause or _title(failures, example), records, example)
 

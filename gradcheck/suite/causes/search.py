@@ -55,7 +55,9 @@ def _by_urgency(failures: Sequence[Record]) -> list[Record]:
     """One for each exception and each operator's symptom in turn, silent ones first."""
     turns: Counter[object] = Counter()
     rank = {}
-    for record in sorted(failures, key=lambda it: (plainness(it), it.result.judged + it.result.unjudged)):
+    for record in sorted(
+        failures, key=lambda failure: (plainness(failure), failure.result.judged + failure.result.unjudged)
+    ):
         kind, symptom = kind_of(record.result), Symptom.of(record.result)
         subject = WIRINGS.get(record.id.split("/")[1], record.op)
         key = symptom if kind == "exception" else (symptom, subject)
@@ -77,7 +79,7 @@ class _Search:
         result, case = record.result, task.case
         symptom = Symptom.of(result)
         siblings = self._by_case[case.op, case.name, symptom]
-        if inherited := next((it for it in siblings if _applies(it, task.dtype, pose)), None):
+        if inherited := next((sibling for sibling in siblings if _applies(sibling, task.dtype, pose)), None):
             self.triggers[record.id] = inherited
             return
         left = min(self.started + self._seconds - time.monotonic(), self._seconds * LARGEST_SHARE)
@@ -116,4 +118,7 @@ def _applies(trigger: Trigger, dtype: str, pose: str) -> bool:
     """Whether another dtype and pose of a case still meet its trigger."""
     absent = [requirement for kind, requirement in POSES.items() if kind != pose_kind(pose)]
     absent += [FED] if pose == "weights" else []
-    return not any(it in absent or (it.kind is Kind.DTYPE and it.value != dtype) for it in trigger.conditions)
+    return not any(
+        requirement in absent or (requirement.kind is Kind.DTYPE and requirement.value != dtype)
+        for requirement in trigger.conditions
+    )

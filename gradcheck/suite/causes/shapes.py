@@ -37,13 +37,13 @@ def linked_axes(candidate: Candidate) -> list[tuple[InputAxis, ...]]:
     """Sets of axes that an operator may need to be equally long, the larger sets first."""
     sizes, groups = axes_of(candidate), []
     for (name, axis), size in sizes.items():
-        equal = [it for it in sizes if sizes[it] == size]
+        equal = [other for other in sizes if sizes[other] == size]
         from_end = axis - candidate.values[name].ndim
         groups += [
             tuple(equal),
-            tuple(it for it in equal if it[1] - candidate.values[it[0]].ndim == from_end),
-            tuple(it for it in equal if it[1] == axis),
-            *(((name, axis), it) for it in equal if it[0] > name),
+            tuple(other for other in equal if other[1] - candidate.values[other[0]].ndim == from_end),
+            tuple(other for other in equal if other[1] == axis),
+            *(((name, axis), other) for other in equal if other[0] > name),
             ((name, axis),),
         ]
     return sorted(dict.fromkeys(groups), key=lambda group: (-sizes[group[0]], -len(group)))
@@ -72,12 +72,14 @@ def resized(
     for fitted in (
         {name: np.fmod(value, np.int64(least)) for name, value in integers.items()},
         {
-            name: np.vectorize(lambda n: changes.get(n, n))(it)
-            for name, it in integers.items()
+            name: np.vectorize(lambda n: changes.get(n, n))(array)
+            for name, array in integers.items()
             if name in candidate.settings
         },
     ):
-        if changed := {name: it for name, it in fitted.items() if not np.array_equal(it, values[name])}:
+        if changed := {
+            name: array for name, array in fitted.items() if not np.array_equal(array, values[name])
+        }:
             yield with_values(plain, changed)
 
 
@@ -126,5 +128,7 @@ def _along(value: Array, axis: int, size: int, tail: bool) -> Array:
     grown = np.take(value, np.arange(size), axis, mode="wrap")
     if not is_float_dtype(value.dtype):
         return grown
-    repeats = np.expand_dims(np.arange(size) // present, [it for it in range(value.ndim) if it != axis])
+    repeats = np.expand_dims(
+        np.arange(size) // present, [other for other in range(value.ndim) if other != axis]
+    )
     return (grown / (1 + _NUDGE * repeats)).astype(value.dtype)

@@ -70,8 +70,10 @@ def _asked(result: Result) -> tuple[Requirement, ...]:
 
 def is_slight(result: Result) -> bool:
     """Whether a failure is so small that another way of rounding could be all that is behind it."""
-    it = result.mismatch
-    return result.reason == "imprecise" or bool(it and abs(it.actual - it.expected) < CLEAR * it.allowed)
+    mismatch = result.mismatch
+    return result.reason == "imprecise" or bool(
+        mismatch and abs(mismatch.actual - mismatch.expected) < CLEAR * mismatch.allowed
+    )
 
 
 def kind_of(result: Result) -> Harm:

@@ -226,13 +226,18 @@ def transformer():
 @pytest.mark.parametrize("make", [cnn, transformer])
 def test_a_module_passes_with_its_weights_and_is_left_as_found(make):
     module, x, _ = make()
-    before, random = {name: it.clone() for name, it in module.state_dict().items()}, torch.get_rng_state()
+    before, random = (
+        {name: tensor.clone() for name, tensor in module.state_dict().items()},
+        torch.get_rng_state(),
+    )
     result = gradcheck(module, (x,), weights=True)
-    size = x.numel() + sum(it.numel() for it in module.parameters())
+    size = x.numel() + sum(parameter.numel() for parameter in module.parameters())
     assert result.judged + result.unjudged == size and result.judged > 0.9 * size
-    for name, it in module.state_dict().items():
-        assert it.dtype == before[name].dtype and torch.equal(it, before[name]), name
-    assert all(it.grad is None for it in module.parameters()) and torch.equal(random, torch.get_rng_state())
+    for name, after in module.state_dict().items():
+        assert after.dtype == before[name].dtype and torch.equal(after, before[name]), name
+    assert all(parameter.grad is None for parameter in module.parameters()) and torch.equal(
+        random, torch.get_rng_state()
+    )
 
 
 @pytest.mark.parametrize("where", ["parameter", "output"])

@@ -155,7 +155,8 @@ def roi_align(
             )
 
         taps = [
-            [(flat(i, new), flat(w, new)) for i, w in it] for it, new in ((down, (2, 4)), (across, (1, 3)))
+            [(flat(i, new), flat(w, new)) for i, w in taps]
+            for taps, new in ((down, (2, 4)), (across, (1, 3)))
         ]
         shape = (x.shape[2], output_height, output_width, rows * columns)
         terms = [reshaped(term, *shape) for term in weighted_corners(x[:, image, None], taps)]
@@ -217,7 +218,7 @@ def non_max_suppression(
             break
         best = np.where(alive, scores, -np.inf).argmax(-1, keepdims=True)
         selected[..., turn] = np.where(alive.any(-1), best[..., 0], -1)
-        best_low, best_high = (np.take_along_axis(it, best[..., None], -2) for it in (low, high))
+        best_low, best_high = (np.take_along_axis(corner, best[..., None], -2) for corner in (low, high))
         common = np.maximum(np.minimum(high, best_high) - np.maximum(low, best_low), 0).prod(-1)
         overlap = common / (areas + np.take_along_axis(areas, best, -1) - common)
         alive &= ~(overlap > (0 if iou_threshold is None else iou_threshold.item())) & (
