@@ -281,12 +281,13 @@ def rename(graph: GraphProto, names: Mapping[str, str]) -> None:
         for node in inner.node:
             node.input[:] = [names.get(name, name) for name in node.input]
             node.output[:] = [names.get(name, name) for name in node.output]
-            for attribute in node.attribute if is_gradient(node) else ():
-                attribute.strings[:] = [
-                    names.get(name.decode(), name.decode()).encode() for name in attribute.strings
-                ]
-                if attribute.s:
-                    attribute.s = names.get(attribute.s.decode(), attribute.s.decode()).encode()
+            if is_gradient(node):
+                for attribute in node.attribute:
+                    attribute.strings[:] = [
+                        names.get(name.decode(), name.decode()).encode() for name in attribute.strings
+                    ]
+                    if attribute.s:
+                        attribute.s = names.get(attribute.s.decode(), attribute.s.decode()).encode()
 
 
 def claim(wish: str, taken: set[str]) -> str:

@@ -82,7 +82,7 @@ def run(
                 print(f"slow: {sample}, {twin}: {spent:.1f} s", flush=True)
             if is_bad or status != ("pass" if twin == "right" else "fail"):
                 note = listed or " / ".join(ours.splitlines()[:3])[:300]
-                print(f"{'BAD ' * is_bad}{sample}, {twin}: {note}", flush=True)
+                print(f"{'BAD ' if is_bad else ''}{sample}, {twin}: {note}", flush=True)
 
     print(f"\n{len(names)} functions\n")
     print(

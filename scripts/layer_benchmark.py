@@ -344,11 +344,11 @@ def row(layer: Layer) -> str:
             torch.from_numpy(seed),
         )
 
-    for mine, other in zip(ours(), theirs(), strict=True) if layer.peer else ():
-        assert np.linalg.norm(mine - other.numpy()) < 1e-2 * np.linalg.norm(mine), layer.label
-    alone, whole, *peer = timed(
-        lambda: forward.run(None, feeds), ours, *[theirs] * bool(layer.peer), repeats=15
-    )
+    if layer.peer:
+        for mine, other in zip(ours(), theirs(), strict=True):
+            assert np.linalg.norm(mine - other.numpy()) < 1e-2 * np.linalg.norm(mine), layer.label
+    backwards = [ours, theirs] if layer.peer else [ours]
+    alone, whole, *peer = timed(lambda: forward.run(None, feeds), *backwards, repeats=15)
     within = whole <= max([PASSES * alone, *(TIMES_PYTORCH * seconds for seconds in peer)])
     cells = [layer.label, "×".join(map(str, arrays[0].shape)), spelt(whole), f"{whole / alone:.1f}"]
     return (

@@ -122,12 +122,12 @@ class Source:
                     name += f" #{seen[name]}" if seen[name] > 1 else ""
                     lines = range(line.lineno, line.end_lineno + 1)
                     found.append(Mutant(name, kind, self.path, lines, self, statement, node, new))
-            for function in [statement] if isinstance(statement, ast.FunctionDef) else ():
-                for attribute, new in _ignored_parameters(function):
-                    name = f"{Path(self.path).stem}.{function.name}: [{attribute} => its default]"
-                    lines = range(function.body[0].lineno, function.end_lineno + 1)
+            if isinstance(statement, ast.FunctionDef):
+                for attribute, new in _ignored_parameters(statement):
+                    name = f"{Path(self.path).stem}.{statement.name}: [{attribute} => its default]"
+                    lines = range(statement.body[0].lineno, statement.end_lineno + 1)
                     found.append(
-                        Mutant(name, "ignored attribute", self.path, lines, self, function, function, new)
+                        Mutant(name, "ignored attribute", self.path, lines, self, statement, statement, new)
                     )
         return found
 
@@ -198,9 +198,10 @@ def _calls(node: ast.Call) -> Iterator[Change]:
                 yield "dropped guard", kept
     if name == "attr" and isinstance(node.func, ast.Attribute):
         yield "ignored attribute", _call("_default", node.func.value, *args)
-    for keyword in node.keywords if method and name[:1].isupper() else ():
-        kind = "assignment for accumulation" if keyword.arg == "reduction" else "ignored attribute"
-        yield kind, _with(node, keywords=[other for other in node.keywords if other is not keyword])
+    if method and name[:1].isupper():
+        for keyword in node.keywords:
+            kind = "assignment for accumulation" if keyword.arg == "reduction" else "ignored attribute"
+            yield kind, _with(node, keywords=[other for other in node.keywords if other is not keyword])
 
 
 def _ignored_parameters(function: ast.FunctionDef) -> Iterator[tuple[str, ast.FunctionDef]]:

@@ -143,7 +143,9 @@ def probes(cases: Iterable[Case], paths: set[str]) -> Iterator[Probe]:
     """Every pose in float64, where the judge is sharpest, and the static one in float32."""
     for case in cases:
         dtypes = [dtype for dtype in ("float64", "float32") if dtype in case.dtypes] or case.dtypes[:1]
-        for dtype in dtypes if case.opset <= installed_opset() else ():
+        if case.opset > installed_opset():
+            continue
+        for dtype in dtypes:
             try:
                 check = CaseCheck(case, dtype, 0)
                 poses = case.poses() if dtype == dtypes[0] else (STATIC,)

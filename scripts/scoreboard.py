@@ -80,10 +80,11 @@ def findings_of(column: Column, ids: list[str], done: Iterable[Record], folder: 
     # With no pattern at all, every id would be selected.
     include = (*map(literal, ids), *column.extra)
     with Suite(replace(column.config().unfiltered(), include=include)) as suite:
-        for task in suite.tasks if include else ():
-            for pose, name in zip(task.poses, task.ids, strict=True):
-                if name not in records:
-                    records[name] = suite.examine(task, pose)
+        if include:
+            for task in suite.tasks:
+                for pose, name in zip(task.poses, task.ids, strict=True):
+                    if name not in records:
+                        records[name] = suite.examine(task, pose)
         entries = measure(column, suite, list(records.values()), folder / column.label)
         extra = len(records.keys() - set(ids))
         return Findings(suite.backend.version, "published", len(records) - extra, extra, entries)
@@ -128,13 +129,14 @@ def main() -> int:
     options, docs = parser.parse_args(), ROOT / "docs"
     try:
         options.reports.mkdir(parents=True, exist_ok=True)
-        for column in [] if options.no_run else chosen(options.backends):
-            if not options.published:
-                update(column, options.reports, docs, options.redo)
-            elif options.backends or column.is_at_hand:
-                remeasure(column, options.reports, docs)
-            else:
-                print(f"{column.label} keeps its entries, since {column.variable} is not set.")
+        if not options.no_run:
+            for column in chosen(options.backends):
+                if not options.published:
+                    update(column, options.reports, docs, options.redo)
+                elif options.backends or column.is_at_hand:
+                    remeasure(column, options.reports, docs)
+                else:
+                    print(f"{column.label} keeps its entries, since {column.variable} is not set.")
         if not options.no_pages:
             write_pages(options.reports, docs)
         return 0

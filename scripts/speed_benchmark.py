@@ -74,7 +74,7 @@ def check_row(shape: tuple[int, int, int], fast: bool) -> Row:
         repeats=7,
     )
     work = f"`gradcheck()` on Tanh(Gemm), float64, {sum(x.size for x in inputs.values()):,} elements"
-    return work, ours, "`torch.autograd.gradcheck`" + ", `fast_mode`" * fast, peer
+    return work, ours, "`torch.autograd.gradcheck`" + (", `fast_mode`" if fast else ""), peer
 
 
 def checks() -> Iterator[Row]:
@@ -103,7 +103,7 @@ def leaves() -> Iterator[Row]:
     for dtype, factor in ((torch.float64, 1), (torch.float32, 1), (torch.float32, 1.01)):
         many, few = timed(check(1000, dtype, factor), check(100, dtype, factor), repeats=3)
         work = f"`gradcheck()` on 1,000 leaves, {str(dtype).removeprefix('torch.')}"
-        yield work + ", one of them wrong" * (factor != 1), many, "ten times 100 leaves", 10 * few
+        yield work + ("" if factor == 1 else ", one of them wrong"), many, "ten times 100 leaves", 10 * few
 
 
 def chain(length: int) -> onnx.ModelProto:

@@ -124,10 +124,11 @@ def _find(target: str) -> Any:
         if isinstance(cause, ModuleNotFoundError) and cause.name == module.partition(".")[0]:
             raise _unknown(target) from None
         raise
-    for part in attribute.split(".") if colon else ():
-        if not hasattr(found, part):
-            raise InputError(f"backend {target!r}: module {module!r} has no attribute {attribute!r}")
-        found = getattr(found, part)
+    if colon:
+        for part in attribute.split("."):
+            if not hasattr(found, part):
+                raise InputError(f"backend {target!r}: module {module!r} has no attribute {attribute!r}")
+            found = getattr(found, part)
     return found
 
 

@@ -29,9 +29,14 @@ def _in_turn(subject: Subject, order: int) -> Iterator[tuple[Subject, Evidence]]
     for mode in subject.modes:
         earlier = _examined(subject, mode, earlier)
         yield subject, replace(earlier[1], place=subject.place(mode))
-    for derivative in subject.derivatives() if order > 1 else ():
+    if order <= 1:
+        return
+    for derivative in subject.derivatives():
         for inner, evidence in _in_turn(derivative, order - 1):
-            yield inner, replace(evidence, order=evidence.order + 1, place=("second order", *evidence.place))
+            yield (
+                inner,
+                replace(evidence, order=evidence.order + 1, place=("second order", *evidence.place)),
+            )
 
 
 def _examined(subject: Subject, mode: AutodiffMode, earlier: Examined | None) -> Examined:
@@ -40,12 +45,13 @@ def _examined(subject: Subject, mode: AutodiffMode, earlier: Examined | None) ->
         implied = _implied(subject, *earlier) if mode == "forward" and earlier else None
         first, evidence = implied or first_answer(subject, mode)
         done: tuple[Condition, ...] = ("together", "absent") if implied else ()
-        for found in conditions.tried(subject, mode, first, done) if supports(evidence) else ():
-            if objects(found):
-                evidence = found
-                break
-            if found.gradients.is_leaning:
-                evidence = replace(evidence, gradients=replace(evidence.gradients, is_leaning=True))
+        if supports(evidence):
+            for found in conditions.tried(subject, mode, first, done):
+                if objects(found):
+                    evidence = found
+                    break
+                if found.gradients.is_leaning:
+                    evidence = replace(evidence, gradients=replace(evidence.gradients, is_leaning=True))
         if accuses(evidence):
             subject.confirm()
     except UnansweredError as error:

@@ -226,13 +226,14 @@ class ModelInterior:
             return moved
         for name, value in self._variables.items():
             own, rows = leaves({name: value}), {}
-            for leaf, base in own.items() if any(moved[leaf] is not None for leaf in own) else ():
-                given = moved[leaf]
-                rows[leaf] = (
-                    np.broadcast_to(base, (batch_size(batch), *base.shape)) if given is None else given
-                )
-                if self._evaluator.computes(name):
-                    rows[leaf] = np.where(np.isfinite(base), rows[leaf] - base, 0.0)
+            if any(moved[leaf] is not None for leaf in own):
+                for leaf, base in own.items():
+                    given = moved[leaf]
+                    rows[leaf] = (
+                        np.broadcast_to(base, (batch_size(batch), *base.shape)) if given is None else given
+                    )
+                    if self._evaluator.computes(name):
+                        rows[leaf] = np.where(np.isfinite(base), rows[leaf] - base, 0.0)
             changes[name] = rebuild(name, value, rows) if rows else None
         return changes
 

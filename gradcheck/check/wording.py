@@ -140,7 +140,8 @@ def _malformed(malformed: Malformed) -> str:
     if not (isinstance(malformed.expected, tuple) and isinstance(malformed.given, tuple)):
         return f"{subject}: expected {malformed.expected}, got {malformed.given}"
     pattern = describe_shape(malformed.expected, malformed.given) if malformed.role == "gradient" else None
-    return f"{subject}: expected shape {list(malformed.expected)}, got {list(malformed.given)}\n{pattern or ''}".rstrip()
+    shapes = f"expected shape {list(malformed.expected)}, got {list(malformed.given)}"
+    return f"{subject}: {shapes}\n{pattern or ''}".rstrip()
 
 
 def _discrepancy(evidence: Evidence, discrepancy: Discrepancy, status: Status) -> Iterator[str]:

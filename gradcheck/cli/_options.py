@@ -165,7 +165,9 @@ def _side_files(config: "Config") -> Iterator[Path]:
     """The tensors and modules of the user's cases, which are read only when, and where, a case runs."""
     from gradcheck.catalog import read_cases
 
-    for case in read_cases(config.cases) if config.cases else ():
+    if not config.cases:
+        return
+    for case in read_cases(config.cases):
         yield from (
             tensor.file for tensor in (*case.inputs.values(), *case.constants.values()) if tensor.file
         )

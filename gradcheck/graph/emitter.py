@@ -142,12 +142,13 @@ class Emitter:
     ) -> list[Value | None]:
         formals = _formals(op_type, self.opsets.get(domain, 1), domain)
         given = list(inputs)
-        for name, value in list(attrs.items()) if attrs else ():
-            if value is None:
-                del attrs[name]
-            elif (position := formals.positions.get(name)) is not None:
-                given += [None] * (position + 1 - len(given))
-                given[position] = attrs.pop(name)
+        if attrs:
+            for name, value in list(attrs.items()):
+                if value is None:
+                    del attrs[name]
+                elif (position := formals.positions.get(name)) is not None:
+                    given += [None] * (position + 1 - len(given))
+                    given[position] = attrs.pop(name)
         if op_type == "GridSample" and "mode" in attrs:
             modes = _OLD_GRID_MODES if self.opset < _GRID_SAMPLE_RENAME else _NEW_GRID_MODES
             attrs["mode"] = modes.get(attrs["mode"], attrs["mode"])

@@ -66,8 +66,9 @@ class Dependence:
                 pairs += zip(inputs, results, strict=False)
             pairs += zip(node.output[::-1], results[::-1], strict=False)
             for target, source in pairs:
-                for aspect in ("size", "value") if source and target else ():
-                    decides[aspect, source].append((aspect, target))
+                if source and target:
+                    for aspect in ("size", "value"):
+                        decides[aspect, source].append((aspect, target))
 
 
 def _call_work(frame: Frame, step: Step) -> int:

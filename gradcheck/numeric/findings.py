@@ -139,8 +139,9 @@ class Findings:
             )
         if finding.is_fault and (self.fault is None or finding.error > self.fault.error):
             finding = self.explain(finding)
-        for part in finding.direction if covers else ():
-            self.states[part.name][part.indices] = State.EXCUSED if finding.cause else finding.state
+        if covers:
+            for part in finding.direction:
+                self.states[part.name][part.indices] = State.EXCUSED if finding.cause else finding.state
         if finding.is_fault:
             if self.fault is None or finding.error > self.fault.error:
                 self.fault = finding

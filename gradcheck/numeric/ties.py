@@ -31,10 +31,11 @@ def compare_ties(differences_for: Callable[[str], Differences], findings: Findin
     differences = differences_for(next(iter(findings.gradients)))
     directions = [*_equal_values(differences.function, findings), *_shared_kinks(differences, findings)]
     count = max(_LEAST_DIRECTIONS, _BUDGET // differences.function.cost)
-    for name, states in findings.states.items() if directions[count:] else ():
-        seen, left = _moved(name, directions[:count]), _moved(name, directions[count:])
-        only = np.intersect1d(np.setdiff1d(left, seen), findings.kinks.get(name, [])).astype(int)
-        states[only] = State.UNTIED
+    if directions[count:]:
+        for name, states in findings.states.items():
+            seen, left = _moved(name, directions[:count]), _moved(name, directions[count:])
+            only = np.intersect1d(np.setdiff1d(left, seen), findings.kinks.get(name, [])).astype(int)
+            states[only] = State.UNTIED
     groups: dict[Precision, tuple[Differences, list[Direction]]] = {}
     for direction in directions[:count]:
         coarsest = max(

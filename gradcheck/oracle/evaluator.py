@@ -135,8 +135,10 @@ class Evaluator:
         return {name: lift(x) if program.rounded else each(widen, lift(x)) for name, x in feeds.items()}
 
     def _check_types(self, infos: Iterable[onnx.ValueInfoProto], values: Mapping[str, RuntimeValue]) -> None:
+        if not self._program.rounded:
+            return
         try:
-            for info in infos if self._program.rounded else ():
+            for info in infos:
                 check_declared(info, values.get(info.name))
         except TypeError as error:
             raise InputError(str(error)) from None

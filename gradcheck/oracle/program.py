@@ -287,9 +287,10 @@ class Program:
     def _exact_steps(self) -> set[Step]:
         """The steps that compute on shapes, integers, masks and constants only."""
         kinds = {}
-        for info in self.graph.input if self.graph is not None else ():
-            if (elem_type := info.type.tensor_type.elem_type) and not is_float(elem_type):
-                kinds[info.name] = _EXACT
+        if self.graph is not None:
+            for info in self.graph.input:
+                if (elem_type := info.type.tensor_type.elem_type) and not is_float(elem_type):
+                    kinds[info.name] = _EXACT
         for name, tensor in self.stored.items():
             if isinstance(tensor, onnx.TensorProto):
                 if not is_float(tensor.data_type):

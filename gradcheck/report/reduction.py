@@ -57,7 +57,10 @@ def show_reduction(record: Record, reduction: Reduction, saved: Saved) -> None:
         *filter(None, [purpose(record)]),
         "",
         f"Trigger: {describe([reduction.trigger])}",
-        *["The time ran out, so it may need more than that. Try more --seconds."] * (not reduction.finished),
+    ]
+    if not reduction.finished:
+        lines.append("The time ran out, so it may need more than that. Try more --seconds.")
+    lines += [
         "",
         f"The smallest of {counted(reduction.tried, 'model')} tried:",
         textwrap.indent(f"{candidate_text(reduction.candidate)}\n{reduction.result}", "  "),

@@ -38,7 +38,7 @@ def uncaused(run: Run) -> list[Record]:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def causes_summary(run: Run, causes: Sequence[Cause]) -> str:
@@ -57,7 +57,9 @@ def weights_advice(run: Run) -> str:
     if not records:
         return ""
     counts = Counter(record.op for record in records)
-    ops = ", ".join(op for op, _ in counts.most_common(MOST_NAMED)) + ", ..." * (len(counts) > MOST_NAMED)
+    ops = ", ".join(op for op, _ in counts.most_common(MOST_NAMED))
+    if len(counts) > MOST_NAMED:
+        ops += ", ..."
     return (
         f"Failed or refused only where weights are fed as inputs: {counted(len(records), 'result')} ({ops}). "
         "The same cases pass with their weights stored in the model, which --pose weights selects."

@@ -133,7 +133,9 @@ def _bar(label: str, total: int | None, numbered: bool = True) -> Iterator[Calla
         return
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), *[MofNCompleteColumn()] * numbered
+    columns = [TextColumn("{task.description}", markup=False), BarColumn()]
+    if numbered:
+        columns.append(MofNCompleteColumn())
     bar = Progress(*columns, TimeElapsedColumn(), console=console, transient=True, refresh_per_second=4)
     with bar:
         yield partial(bar.update, bar.add_task(printable(label), total=total))

@@ -66,7 +66,9 @@ class Baseline:
             if among is not None and name not in among:
                 continue
             steady = len(set(map(_verdict, results))) == 1
-            for result in () if self._records[name].known or results[0].disputed else results:
+            if self._records[name].known or results[0].disputed:
+                continue
+            for result in results:
                 if not result and not any(expectation.holds(result) for expectation in covering[name]):
                     title = self._titles.get(name) if _verdict(result) == _verdict(results[0]) else None
                     groups[result.status, title, steady].setdefault(name, result)

@@ -53,10 +53,10 @@ def _is_version(text: str) -> bool:
 
 def known_defects(backend: BackendInfo) -> list[Expectation]:
     """The confirmed defects of this version of a built-in backend."""
-    if not _is_version(backend.version):
+    if not _is_version(backend.version) or backend.mode != "lowered":
         return []
     defects = []
-    for path in sorted(KNOWN_DEFECTS.glob("*.toml")) if backend.mode == "lowered" else ():
+    for path in sorted(KNOWN_DEFECTS.glob("*.toml")):
         document = read_toml(path)
         with located(path):
             for number, table in enumerate(document.get("expect", []), 1):

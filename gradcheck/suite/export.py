@@ -73,7 +73,7 @@ def export(
                 if isinstance(item, Skipped):
                     left_out.append(item)
                     continue
-                name = f"test_{stems[item.id]}{'_order2' * (item.order == 2)}"
+                name = f"test_{stems[item.id]}{'_order2' if item.order == 2 else ''}"
                 tests[name] = item.id
                 (stage / name / export_folder.DATA_SET).mkdir(parents=True)
                 for path, content in item.files.items():
@@ -122,7 +122,7 @@ def _build(task: Task, seed: int, mode: str) -> list[_Test | Skipped]:
                 facts = {"format": export_folder.FORMAT, "id": name, "mode": mode, "order": order}
                 built.append(_Test(name, order, _files(check, pose, order, mode, facts)))
             except (_LeftOutError, UnsupportedError, MissingRuleError) as error:
-                built.append(Skipped(name, f"{'at second order, ' * (order == 2)}{error}"))
+                built.append(Skipped(name, f"{'at second order, ' if order == 2 else ''}{error}"))
                 break
     return built
 

@@ -66,9 +66,10 @@ def _clear_leftovers(folder: Path) -> None:
     """Remove what a killed export left: its scratch folder, and any tests that it had moved in already."""
     for scratch in folder.glob(f"{_SCRATCH}*"):
         if scratch.is_dir() and not scratch.is_symlink() and set(os.listdir(scratch)) <= {"new", "old"}:
-            for manifest in () if os.path.lexists(folder / MANIFEST) else scratch.glob(f"*/{MANIFEST}"):
-                for name in _earlier_export(folder, manifest)[1:]:
-                    shutil.rmtree(folder / name)
+            if not os.path.lexists(folder / MANIFEST):
+                for manifest in scratch.glob(f"*/{MANIFEST}"):
+                    for name in _earlier_export(folder, manifest)[1:]:
+                        shutil.rmtree(folder / name)
             shutil.rmtree(scratch)
 
 

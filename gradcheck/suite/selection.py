@@ -195,7 +195,9 @@ class Selection:
             "pose": config.poses,
         }
         words = [f"{key} {', '.join(values)}" for key, values in filters.items() if values]
-        return " with ".join(words + ["quick, which leaves out the sized and derived cases"] * config.quick)
+        if config.quick:
+            words.append("quick, which leaves out the sized and derived cases")
+        return " with ".join(words)
 
 
 def _beyond_poses(case: AnyCase) -> tuple[str, ...]:

@@ -94,7 +94,9 @@ def _commented(schema: onnx.defs.OpSchema) -> str:
 def _parameters(schema: onnx.defs.OpSchema) -> Iterator[str]:
     options = onnx.defs.OpSchema.FormalParameterOption
     for formal in schema.inputs:
-        name = formal.name.lower() + "_" * keyword.iskeyword(formal.name.lower())
+        name = formal.name.lower()
+        if keyword.iskeyword(name):
+            name += "_"
         yield {options.Variadic: f"*{name}", options.Optional: f"{name}=None"}.get(formal.option, name)
     if schema.attributes and schema.inputs[-1].option != options.Variadic:
         yield "*"

@@ -15,7 +15,9 @@ def stored_tensors(graph: GraphProto) -> Iterator[tuple[str, TensorProto]]:
 
 
 def _held_by(node: NodeProto) -> TensorProto | None:
-    for attribute in node.attribute if node.op_type == "Constant" else ():
+    if node.op_type != "Constant":
+        return None
+    for attribute in node.attribute:
         if attribute.name == "value":
             return attribute.t
         if attribute.name in ("value_float", "value_floats"):

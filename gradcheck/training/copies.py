@@ -59,7 +59,9 @@ def _parts(base: Array, copy: Array) -> Iterator[tuple[Array, list[NodeSpec]]]:
     for axis, size in enumerate(base.shape):
         length, rest = divmod(copy.size, base.size // size)
         firsts = edge(base, axis)[: size - length + 1]
-        for start in () if rest else np.flatnonzero(firsts == copy.flat[0]):
+        if rest:
+            continue
+        for start in np.flatnonzero(firsts == copy.flat[0]):
             rows = np.arange(start, start + length, dtype=np.int64)
             yield base.take(rows, axis), [("Gather", [rows], {"axis": axis})]
 

@@ -119,9 +119,10 @@ def module_of(node: NodeProto) -> str:
     if scopes := _quoted(_metadata(node, _SCOPES))[:-1]:
         return scopes[-1]
     parts: list[str] = []
-    for part in node.name.split("/")[1:-1] if node.name.startswith("/") else ():
-        # A member of a Sequential repeats its container's name, as in /layer1/layer1.0/conv1/Conv.
-        parts[len(parts) - bool(parts and part.startswith(f"{parts[-1]}.")) :] = [part]
+    if node.name.startswith("/"):
+        for part in node.name.split("/")[1:-1]:
+            # A member of a Sequential repeats its container's name, as in /layer1/layer1.0/conv1/Conv.
+            parts[len(parts) - bool(parts and part.startswith(f"{parts[-1]}.")) :] = [part]
     return ".".join(parts)
 
 

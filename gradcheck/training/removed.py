@@ -106,7 +106,9 @@ def _restore_scalars(graph: GraphProto, uses: Uses) -> None:
             idle[gap.call].append(gap)
     arguments = {path: name for name, path in uses.signature.stored.items()}
     types = {value.name: value.type for value in (*graph.input, *graph.value_info, *graph.output)}
-    for (name, gaps), path in zip(idle.items(), scalars, strict=True) if len(idle) == len(scalars) else ():
+    if len(idle) != len(scalars):
+        return
+    for (name, gaps), path in zip(idle.items(), scalars, strict=True):
         source, (op_type, neutral) = gaps[0].value, _NEUTRAL[stem(name)]
         if source in types:
             scalar = Initializers(graph).add(path, np.array(neutral, type_from_proto(types[source]).dtype))
@@ -114,7 +116,9 @@ def _restore_scalars(graph: GraphProto, uses: Uses) -> None:
                 helper.make_node(op_type, [source, scalar], [result := claim(name, all_names(graph))])
             )
             record_place(
-                graph.node[-1], path.rpartition(".")[0], ExportedCall(name, stem(name), (arguments[path],))
+                graph.node[-1],
+                path.rpartition(".")[0],
+                ExportedCall(name, stem(name), (arguments[path],)),
             )
             for gap in gaps:
                 _fill(graph, gap, result)

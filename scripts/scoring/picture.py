@@ -59,7 +59,7 @@ def render(scores: Sequence[Score]) -> str:
 
 def _row(score: Score, y: int) -> Iterator[str]:
     backend, baseline = score.run.backend, y + BAR_HEIGHT - 5
-    name = escape(backend.name) + "*" * bool(score.column.most)
+    name = escape(backend.name) + ("*" if score.column.most else "")
     version = f'<tspan fill="#666" font-size="11">{escape(backend.version)}</tspan>'
     yield f'<text x="{MARGIN}" y="{baseline}">{name} {version}</text>'
     x = float(BAR_LEFT)

@@ -238,12 +238,13 @@ def test_stated_facts_agree_with_the_schemas():
 def untagged_beyond_spec(drawn):
     """The scored inputs that only non-differentiable parameters read."""
     categories = defaultdict(set)
-    for node in all_nodes(drawn.model.graph) if drawn.case.scored(native=True) else ():
-        formal = [] if node.domain else defs.get_schema(node.op_type, drawn.case.opset).inputs
-        newest = [] if node.domain else defs.get_schema(node.op_type).inputs
-        marked = {p.name for p in (*formal, *newest) if p.differentiation_category == NON_DIFFERENTIABLE}
-        for index, name in enumerate(node.input):
-            categories[name].add(index < len(formal) and formal[index].name in marked)
+    if drawn.case.scored(native=True):
+        for node in all_nodes(drawn.model.graph):
+            formal = [] if node.domain else defs.get_schema(node.op_type, drawn.case.opset).inputs
+            newest = [] if node.domain else defs.get_schema(node.op_type).inputs
+            marked = {p.name for p in (*formal, *newest) if p.differentiation_category == NON_DIFFERENTIABLE}
+            for index, name in enumerate(node.input):
+                categories[name].add(index < len(formal) and formal[index].name in marked)
     return [name for name in drawn.case.scored(native=True) if categories[name] == {True}]
 
 

@@ -25,11 +25,12 @@ def disguised(model, random):
         for size in value.type.tensor_type.shape.dim:
             size.Clear()
     for value in model.graph.input:
-        for size in value.type.tensor_type.shape.dim if is_float(value.type.tensor_type.elem_type) else ():
-            if (choice := random.randrange(4)) == 0:
-                size.Clear()
-            elif choice == 1 and size.HasField("dim_value"):
-                size.dim_param = f"n{size.dim_value}"
+        if is_float(value.type.tensor_type.elem_type):
+            for size in value.type.tensor_type.shape.dim:
+                if (choice := random.randrange(4)) == 0:
+                    size.Clear()
+                elif choice == 1 and size.HasField("dim_value"):
+                    size.dim_param = f"n{size.dim_value}"
     return model
 
 

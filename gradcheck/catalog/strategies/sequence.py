@@ -27,7 +27,7 @@ def sequence(d: Draft) -> None:
     edits = [
         d.pick(*(op for op, since in _EDITS.items() if d.opset >= since)) for _ in range(d.integer(0, 1))
     ]
-    for op in [d.op] * (d.op in _EDITS) + edits:
+    for op in [d.op, *edits] if d.op in _EDITS else edits:
         if op == "SequenceMap":
             captured, passed = d.optional([], large=4), d.optional([], large=4)
             with d.subgraph() as text:

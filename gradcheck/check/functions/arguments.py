@@ -56,7 +56,7 @@ class _Arguments:
         names = argument_names(fn.forward if is_module else fn, len(given))  # type: ignore[attr-defined]
         self.trees = {name: flatten(x, name) for name, x in zip(names, given, strict=True)}
         leaves = {path: x for own_leaves, _ in self.trees.values() for path, x in own_leaves.items()}
-        self.library = library or library_of([*leaves.values(), *[fn] * is_module])
+        self.library = library or library_of([*leaves.values(), fn] if is_module else leaves.values())
         self.fn = fn
         self.library.borrow_function(fn)
         self.converters: dict[str, Callable[[Any], Any]] = {}
@@ -227,9 +227,12 @@ class _Arguments:
             for paths in (self.tensors.keys() - self.numbers, self.tensors, variables)
         ]
         several = isinstance(claimed, tuple | list)
+        groupings = [[claimed], claimed] if several else [[claimed]]
+        if not holds_numbers(claimed):
+            groupings.reverse()
         readings = [
             dict(zip(names, items, strict=True))
-            for items in ([claimed], *[claimed] * several)[:: 1 if holds_numbers(claimed) else -1]
+            for items in groupings
             for names in (list(self.trees), *own)
             if len(names) == len(items)
         ]

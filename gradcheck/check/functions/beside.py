@@ -35,8 +35,9 @@ class Beside:
             return bool(fault.kink) or worst.pattern == TIE
         # In forward mode the fault may be none of the backward's.
         here = self._backward.claims_at(self._flat.arrays, cotangents)
-        for beside in self.claims(cotangents, WITHIN_ROUNDING, 1) if here else ():
-            assert here is not None
+        if not here:
+            return False
+        for beside in self.claims(cotangents, WITHIN_ROUNDING, 1):
             at_it, error = (
                 abs(float(claims[worst.name].reshape(worst.shape)[worst.index]) - worst.expected)
                 for claims in (here, beside)

@@ -202,9 +202,10 @@ class FunctionSubject(Subject):
         elif not flat.library.repeats_outputs:
             return {}
         arrays = {name: flat.library.to_array(y) for name, y in outputs.items() if name in self._outputs}
-        for name, like in self._outputs.items() if outputs or flat.primal else ():
-            if malformed := wrong_form("output", name, like, arrays.get(name)):
-                raise UnansweredError(Evidence(malformed=malformed))
+        if outputs or flat.primal:
+            for name, like in self._outputs.items():
+                if malformed := wrong_form("output", name, like, arrays.get(name)):
+                    raise UnansweredError(Evidence(malformed=malformed))
         return real_parts(arrays)
 
     @cached_property

@@ -223,8 +223,9 @@ def _in_place_of(like: Any, tensor: Any, *, hooks: bool = True) -> Any:
     if type(like) is not torch.Tensor and type(like).__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
         tensor = tensor.as_subclass(type(like))
     vars(tensor).update(vars(like))
-    for hook in (like._backward_hooks or {}).values() if hooks else ():
-        tensor.requires_grad_().register_hook(hook)
+    if hooks:
+        for hook in (like._backward_hooks or {}).values():
+            tensor.requires_grad_().register_hook(hook)
     return tensor
 
 

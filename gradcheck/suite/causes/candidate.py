@@ -216,12 +216,8 @@ class Candidate:
     @cached_property
     def check(self) -> "CaseCheck | ForwardCheck | None":
         """None unless ONNX's checker, its strict inference and the oracle all accept the candidate."""
-        sizes: dict[str, int] = {}
-        for name, value in self.inputs.items() if self.symbolic else ():
-            labels = self._tensor(name).symbolic
-            for label, size in zip(labels, value.shape, strict=True) if isinstance(labels, tuple) else ():
-                if isinstance(label, str) and sizes.setdefault(label, size) != size:
-                    return None
+        if self.symbolic and self._has_a_label_of_two_sizes():
+            return None
         try:
             check = (CaseCheck if self.wrt else ForwardCheck)(self.case, self.dtype, self.seed)
             check.model(self.pose)
@@ -261,6 +257,15 @@ class Candidate:
         return examine(
             ModelSubject(check.problem, engine, model, locate=False, optional=optional), self.order
         )
+
+    def _has_a_label_of_two_sizes(self) -> bool:
+        sizes: dict[str, int] = {}
+        for name, value in self.inputs.items():
+            if isinstance(labels := self._tensor(name).symbolic, tuple):
+                for label, size in zip(labels, value.shape, strict=True):
+                    if isinstance(label, str) and sizes.setdefault(label, size) != size:
+                        return True
+        return False
 
     def _tensor(self, name: str) -> TensorSpec:
         value, hidden = self.values[name], self.hidden.get(name)

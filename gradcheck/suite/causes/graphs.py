@@ -168,7 +168,9 @@ def _fewer_nodes(candidate: Candidate) -> Iterator[Candidate]:
     """The graph without one output, or without one node at either of its ends."""
     outputs = output_names(candidate.model)
     yield from _each_without(candidate, outputs if len(outputs) > 1 else ())
-    for node in candidate.nodes if len(candidate.nodes) > 1 else ():
+    if len(candidate.nodes) < 2:
+        return
+    for node in candidate.nodes:
         if not set(node.output).isdisjoint(outputs):
             if (shorter := _without_last(candidate, node)).nodes:
                 yield shorter

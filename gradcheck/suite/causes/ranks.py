@@ -20,7 +20,9 @@ def rank_of(candidate: Candidate) -> int:
 def lower(candidate: Candidate) -> Iterator[tuple[Candidate, Candidate]]:
     """For each axis: the candidate with that axis at length 1, and the same numbers without the axis."""
     rank, data = rank_of(candidate), {name: candidate.values[name] for name, _ in shapes.axes_of(candidate)}
-    for axis in range(-1, -rank - 1, -1) if rank > 1 else ():
+    if rank < 2:
+        return
+    for axis in range(-1, -rank - 1, -1):
         widest = [name for name, x in data.items() if x.ndim == rank]
         aligned = [name for name, x in data.items() if x.ndim >= -axis]
         for names in dict.fromkeys((tuple(widest), tuple(aligned))):
@@ -34,7 +36,9 @@ def lower(candidate: Candidate) -> Iterator[tuple[Candidate, Candidate]]:
 def higher(candidate: Candidate) -> Iterator[Candidate]:
     """The same numbers with a further axis of length 1, in front or behind."""
     rank = rank_of(candidate)
-    for axis in (0, rank) if rank else ():
+    if not rank:
+        return
+    for axis in (0, rank):
         widest = {
             name: candidate.values[name]
             for name, _ in shapes.axes_of(candidate)
