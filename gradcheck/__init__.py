@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from gradcheck.training import Trainer as Trainer
     from gradcheck.training import training_model as training_model
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 _HOMES = {
     "CutGradientWarning": "errors",

@@ -13,13 +13,16 @@ import jax
 import jax.test_util
 import numpy as np
 
-from gradcheck.check.examination import examine
-from gradcheck.check.functions.arguments import flat_function
-from gradcheck.check.functions.drop_in import DropInCall, Examine
-from gradcheck.check.functions.flat import FlatFunction
+from gradcheck.check import AutodiffMode, examine
+from gradcheck.check.functions import (
+    CheckOptions,
+    DropInCall,
+    Examine,
+    FlatFunction,
+    FunctionSubject,
+    flat_function,
+)
 from gradcheck.check.functions.jax_library import JaxLibrary
-from gradcheck.check.functions.subject import CheckOptions, FunctionSubject
-from gradcheck.check.subject import AutodiffMode
 from gradcheck.errors import GradcheckError, InputError
 from gradcheck.numeric import Accepted
 from gradcheck.result import Result

@@ -112,7 +112,7 @@ def _dtypes(written: Words) -> tuple[str, ...]:
 
 
 def _poses(written: Words) -> tuple[str, ...]:
-    from gradcheck.catalog.case import POSE_KINDS
+    from gradcheck.catalog import POSE_KINDS
 
     if written == []:
         raise InputError("poses is empty, so nothing would run")

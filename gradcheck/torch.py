@@ -15,12 +15,15 @@ import numpy as np
 import torch
 from torch.autograd.gradcheck import GradcheckError
 
-from gradcheck.check.examination import examine
-from gradcheck.check.functions.arguments import flat_function
-from gradcheck.check.functions.drop_in import DropInCall, Examine
-from gradcheck.check.functions.flat import FlatFunction
-from gradcheck.check.functions.subject import CheckOptions, FunctionSubject
-from gradcheck.check.subject import AutodiffMode
+from gradcheck.check import AutodiffMode, examine
+from gradcheck.check.functions import (
+    CheckOptions,
+    DropInCall,
+    Examine,
+    FlatFunction,
+    FunctionSubject,
+    flat_function,
+)
 from gradcheck.errors import InputError
 from gradcheck.numeric import Accepted, Effort
 from gradcheck.result import Condition, Result

@@ -20,7 +20,7 @@ import numpy as np
 
 from gradcheck import CutGradientWarning, InputError, gradcheck
 from gradcheck.backends import RuntimeValue, open_backend
-from gradcheck.check.leaves import leaves
+from gradcheck.check.containers import leaves
 
 # The least faults that a pass promises to rule out: see docs/verdicts.md.
 FAULT, FAULT_IN_16_BITS = 0.01, 0.25

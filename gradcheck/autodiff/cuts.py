@@ -9,8 +9,7 @@ from gradcheck.autodiff.editable import EditableModel, Named
 from gradcheck.autodiff.straight import BYPASSED, is_bypass, twinned
 from gradcheck.autodiff.sweep import Sweep
 from gradcheck.errors import CutGradientWarning
-from gradcheck.graph import Node, Value
-from gradcheck.graph.values import BOOL, FLOAT32
+from gradcheck.graph import BOOL, FLOAT32, Node, Value
 from gradcheck.oracle import operators_that
 from gradcheck.phrases import first_few
 

@@ -7,11 +7,10 @@ from onnx import ModelProto
 from gradcheck.autodiff import straight
 from gradcheck.autodiff.sweep import Sweep
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Value, required_inputs
-from gradcheck.graph.opened import OpenModel
+from gradcheck.graph import ModelSource, OpenModel, Value, required_inputs
 from gradcheck.phrases import did_you_mean
 from gradcheck.protos import claim, scores_behind_maps
-from gradcheck.rules.registry import has_rule
+from gradcheck.rules import has_rule
 
 Names = str | Iterable[str]
 Named = dict[str, Value]

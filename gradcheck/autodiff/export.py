@@ -11,9 +11,19 @@ from onnx import FunctionProto, ModelProto, helper
 from gradcheck.autodiff.editable import EditableModel
 from gradcheck.autodiff.gradients import default_of, default_wrt, gradient_graph
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Type, allowed_types, find_schema, required_inputs
-from gradcheck.graph.convert import type_to_proto, write_nodes
-from gradcheck.graph.values import BOOL, INT64, DType, live_nodes
+from gradcheck.graph import (
+    BOOL,
+    INT64,
+    DType,
+    ModelSource,
+    Type,
+    allowed_types,
+    find_schema,
+    live_nodes,
+    required_inputs,
+    type_to_proto,
+    write_nodes,
+)
 from gradcheck.protos import FREE_INITIALIZERS_IR, remove_attribute
 
 FUNCTION_DOMAIN = "gradcheck"

@@ -6,8 +6,7 @@ from typing import Any
 import onnx
 
 from gradcheck.errors import MissingRuleError
-from gradcheck.graph import Value, find_schema, subgraphs
-from gradcheck.graph.convert import read_graph, type_to_proto, write_attributes
+from gradcheck.graph import Value, find_schema, read_graph, subgraphs, type_to_proto, write_attributes
 from gradcheck.rules import Builder, Gradients, Op
 
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.graph import Node, Value
-from gradcheck.graph.values import FLOAT32
-from gradcheck.rules.cost import is_large
+from gradcheck.graph import FLOAT32, Node, Value
+from gradcheck.rules import is_large
 
 # An operator with the patterns of its inputs, the name of any value, or a number.
 Pattern = tuple[Any, ...] | str | float

@@ -13,8 +13,7 @@ from gradcheck.autodiff.cuts import warn_of_cuts
 from gradcheck.autodiff.editable import EditableModel, Named, Names
 from gradcheck.autodiff.gradients import names_of, require_names, seed_of_sum
 from gradcheck.errors import InputError
-from gradcheck.graph import Graph, ModelSource, Size, Type, Value
-from gradcheck.graph.values import BOOL, INT64, live_nodes
+from gradcheck.graph import BOOL, INT64, Graph, ModelSource, Size, Type, Value, live_nodes
 from gradcheck.protos import claim
 from gradcheck.rules import Builder
 

@@ -8,10 +8,20 @@ from gradcheck.autodiff.editable import EditableModel
 from gradcheck.autodiff.gradients import seed_of_sum
 from gradcheck.autodiff.idioms import with_whole_layers
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Node, Value, all_names, load_model, opsets_of, same_shape
-from gradcheck.graph.editing import replace_nodes
-from gradcheck.graph.training_info import check_training_info, combined, with_graph
-from gradcheck.graph.values import live_nodes
+from gradcheck.graph import (
+    ModelSource,
+    Node,
+    Value,
+    all_names,
+    check_training_info,
+    combined,
+    live_nodes,
+    load_model,
+    opsets_of,
+    replace_nodes,
+    same_shape,
+    with_graph,
+)
 from gradcheck.protos import (
     TRAINING_DOMAIN,
     all_nodes,

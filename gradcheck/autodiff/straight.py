@@ -13,9 +13,17 @@ from typing import Any
 import ml_dtypes
 
 from gradcheck.autodiff.sweep import Sweep
-from gradcheck.graph import Node, Value, allowed_types, find_schema
-from gradcheck.graph.editing import OWN_DOMAIN
-from gradcheck.graph.values import BOOL, FLOAT32, Type, live_nodes
+from gradcheck.graph import (
+    BOOL,
+    FLOAT32,
+    OWN_DOMAIN,
+    Node,
+    Type,
+    Value,
+    allowed_types,
+    find_schema,
+    live_nodes,
+)
 from gradcheck.oracle import operators_that
 from gradcheck.rules import Builder, Gradients, Op, rule
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import onnx
 
+from gradcheck.graph import OWN_DOMAIN
 from gradcheck.graph.definitions import DEFINITIONS
-from gradcheck.graph.editing import OWN_DOMAIN
-from gradcheck.rules import find_rule
-from gradcheck.rules.registry import RuleKind, own_operators
+from gradcheck.rules import RuleKind, find_rule, own_operators
 
 LABELS: dict[RuleKind, str] = {
     "rule": "rule",

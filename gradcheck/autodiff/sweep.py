@@ -4,10 +4,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from gradcheck.autodiff.functions import through_function_body
 from gradcheck.errors import InputError, MissingRuleError
-from gradcheck.graph import Node, Value
-from gradcheck.graph.expansion import MALFORMED
-from gradcheck.rules import Builder, Op, Rule, find_rule
-from gradcheck.rules.context import Update
+from gradcheck.graph import MALFORMED, Node, Value
+from gradcheck.rules import Builder, Op, Rule, Update, find_rule
 
 
 def _is_empty(value: Value | None) -> bool:

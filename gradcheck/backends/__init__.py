@@ -7,8 +7,14 @@ here imports anything else, ours included (`errors`, `phrases` and `protos` apar
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
-from gradcheck.backends.builtin import BUILTINS, Builtin, Command, Mode
-from gradcheck.backends.loading import import_module
+from gradcheck.backends.builtin import BUILTINS, Builtin, Command, Mode, Scope
+from gradcheck.backends.loading import (
+    ENTRY_POINT_GROUP,
+    UNKNOWN_VERSION,
+    import_module,
+    load,
+    switch_off_telemetry,
+)
 
 if TYPE_CHECKING:
     from gradcheck.backends.engine import Engine, Session, open_backend
@@ -18,14 +24,29 @@ _HOMES = {"Engine": "engine", "Session": "engine", "open_backend": "engine", "Ru
 
 __all__ = [
     "BUILTINS",
+    "ENTRY_POINT_GROUP",
+    "UNKNOWN_VERSION",
     "Builtin",
     "Command",
     "Engine",
     "Mode",
     "RuntimeValue",
+    "Scope",
     "Session",
+    "adapters",
+    "excerpt",
+    "gradient_node",
     "import_module",
+    "isolation",
+    "literals",
+    "load",
+    "nested",
     "open_backend",
+    "signatures",
+    "switch_off_telemetry",
+    "tables",
+    "values",
+    "weights",
 ]
 
 

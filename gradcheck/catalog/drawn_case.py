@@ -50,7 +50,7 @@ def instantiate(case: Case, dtype: str, seed: int = 0, *, avoid_kinks: bool = Tr
         inputs = {name: values[name] for name in case.inputs}
         drawn = {name: tensor for name, tensor in case.inputs.items() if tensor.is_drawn and tensor.is_float}
         if avoid_kinks and drawn and "kink" not in case.tags:
-            from gradcheck.inputs.kinks import clear_of_kinks  # It loads the oracle.
+            from gradcheck.inputs import clear_of_kinks  # It loads the oracle.
 
             seeds = (derive_seed(seed, draw) for draw in range(1, MAX_DRAWS))
             redraws = (

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from onnx import numpy_helper
 
 from gradcheck.errors import InputError
-from gradcheck.graph import required_inputs
-from gradcheck.graph.reading import admit, read_bytes, read_text
+from gradcheck.graph import admit, read_bytes, read_text, required_inputs
 from gradcheck.phrases import suggestion
 from gradcheck.validation import located
 

@@ -13,11 +13,8 @@ from gradcheck.catalog.schemas import ONNX_TYPE_NAMES, standard_operators
 from gradcheck.catalog.values import Array, numpy_type
 from gradcheck.catalog.wiring import wire
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.graph import load_model
-from gradcheck.graph.convert import INVENTED
+from gradcheck.graph import INVENTED, MAX_NESTING, as_checked, infer_types, load_model, nesting
 from gradcheck.graph.definitions import DEFINITIONS
-from gradcheck.graph.files import MAX_NESTING, as_checked, nesting
-from gradcheck.graph.inference import infer_types
 from gradcheck.phrases import suggestion
 from gradcheck.protos import FLOAT_CODES, FREE_INITIALIZERS_IR, all_nodes, copy_of, declaration
 

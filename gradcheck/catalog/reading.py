@@ -7,7 +7,7 @@ from typing import Any
 
 from gradcheck.catalog.case import FLOAT_TYPES, INTEGER_TYPES
 from gradcheck.errors import InputError
-from gradcheck.graph.reading import read_text
+from gradcheck.graph import read_text
 from gradcheck.validation import choose
 
 _TYPE_ALIASES = {

@@ -7,9 +7,8 @@ from functools import cache
 from onnx import TensorProto, defs
 
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES
-from gradcheck.graph import allowed_types
+from gradcheck.graph import allowed_types, code_in
 from gradcheck.graph.definitions import DEFINITIONS
-from gradcheck.graph.files import code_in
 from gradcheck.protos import FLOAT_CODES, find_schema
 
 ONNX_TYPE_NAMES = {name: TensorProto.DataType.Name(code).lower() for name, code in FLOAT_CODES.items()}

@@ -12,7 +12,7 @@ from gradcheck.backends.weights import as_inputs
 from gradcheck.catalog.case import DEFAULT_OPSET, FLOAT_TYPES, POSE_KINDS, TAGS, Case, TensorSpec
 from gradcheck.catalog.values import Array
 from gradcheck.errors import InputError
-from gradcheck.graph.writing import check_room_beside, write_together
+from gradcheck.graph import check_room_beside, write_together
 from gradcheck.protos import opsets_of
 
 MAX_LITERAL_ELEMENTS = 256

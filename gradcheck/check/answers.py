@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from gradcheck.check.containers import leaves, rebuild
 from gradcheck.check.evidence import Evidence, Malformed, wrong_form
-from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.check.subject import Answer, Arrays
 from gradcheck.errors import BackendError, UnsupportedError

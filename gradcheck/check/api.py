@@ -12,11 +12,8 @@ from typing import Any
 
 import onnx
 
-from gradcheck.autodiff import lower
-from gradcheck.autodiff.cuts import warn_of_cuts
-from gradcheck.autodiff.editable import EditableModel
-from gradcheck.backends import Engine, open_backend
-from gradcheck.backends.loading import load
+from gradcheck.autodiff import EditableModel, lower, warn_of_cuts
+from gradcheck.backends import Engine, load, open_backend
 from gradcheck.backends.tables import OperatorTable
 from gradcheck.backends.weights import with_initializers
 from gradcheck.check.calls import point_nearby
@@ -31,17 +28,14 @@ from gradcheck.check.pieces import label
 from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.check.verdict import decide
 from gradcheck.errors import GradcheckError, InputError, UnsupportedError
-from gradcheck.graph import ModelSource, opsets_of, required_inputs
-from gradcheck.graph.editing import without_maps
-from gradcheck.graph.files import holding_model
-from gradcheck.graph.opened import expanded
+from gradcheck.graph import ModelSource, expanded, holding_model, opsets_of, required_inputs, without_maps
 from gradcheck.numeric import Accepted, is_float_dtype
-from gradcheck.oracle.compiler import has_kernel
+from gradcheck.oracle import has_kernel
 from gradcheck.phrases import did_you_mean
 from gradcheck.progress import announce
 from gradcheck.protos import ML_DOMAIN, TRAINING_DOMAIN, initializer_names
 from gradcheck.result import Result
-from gradcheck.rules.registry import has_rule
+from gradcheck.rules import has_rule
 
 
 def gradcheck(

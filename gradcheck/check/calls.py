@@ -10,14 +10,12 @@ import onnx
 from gradcheck.backends import Engine
 from gradcheck.check import pinning
 from gradcheck.check.answers import REFUSALS
-from gradcheck.check.leaves import leaves, rebuild
+from gradcheck.check.containers import leaves, rebuild
 from gradcheck.check.pieces import exposing
 from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.errors import BackendTimeoutError, InputError, UnsupportedError
-from gradcheck.numeric import Array, is_float_dtype, signed_uniform
-from gradcheck.numeric.probes import nudged
-from gradcheck.oracle import RuntimeValue, tensors_of
-from gradcheck.oracle.values import each
+from gradcheck.numeric import Array, is_float_dtype, nudged, signed_uniform
+from gradcheck.oracle import RuntimeValue, each, tensors_of
 from gradcheck.protos import required_inputs
 from gradcheck.result import SecondRun
 

@@ -15,11 +15,17 @@ from gradcheck.check.evidence import Evidence
 from gradcheck.check.forward import Tangents
 from gradcheck.check.subject import Answer, Arrays, AutodiffMode, Subject, UnansweredError
 from gradcheck.check.verdict import objects
-from gradcheck.numeric import Array, Precision, coarsest, tolerance
-from gradcheck.numeric.differences import FLOAT64_TARGET
-from gradcheck.numeric.function import typical
-from gradcheck.numeric.precision import BFLOAT16, FLOAT16
-from gradcheck.numeric.reach import drowned_outputs
+from gradcheck.numeric import (
+    BFLOAT16,
+    FLOAT16,
+    FLOAT64_TARGET,
+    Array,
+    Precision,
+    coarsest,
+    drowned_outputs,
+    tolerance,
+    typical,
+)
 from gradcheck.result import Condition
 
 # Loss scaling starts at 65,536, and the mean of a million losses gives each a millionth. Both scale exactly.

@@ -11,12 +11,19 @@ import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
 from gradcheck.check.subject import Answer, Arrays, Subject
-from gradcheck.numeric import Array, State, signed_uniform, tolerance
-from gradcheck.numeric.groups import VariableGroup
-from gradcheck.numeric.precision import FLOAT32, FLOAT64
-from gradcheck.numeric.probes import Part, step_scales
-from gradcheck.numeric.projection import root_sum_square
-from gradcheck.numeric.reach import feeds
+from gradcheck.numeric import (
+    FLOAT32,
+    FLOAT64,
+    Array,
+    Part,
+    State,
+    VariableGroup,
+    feeds,
+    root_sum_square,
+    signed_uniform,
+    step_scales,
+    tolerance,
+)
 
 # Each tangent takes a call. A tensor up to this size gets one for each element, and a larger one so many.
 MOST_SINGLE, GROUPS = 128, 8

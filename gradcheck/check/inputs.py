@@ -6,9 +6,8 @@ from typing import Any
 import onnx
 
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.graph import required_inputs
-from gradcheck.graph.convert import type_from_proto
-from gradcheck.inputs.given import RuntimeValues, conform, to_array
+from gradcheck.graph import required_inputs, type_from_proto
+from gradcheck.inputs import RuntimeValues, conform, to_array
 from gradcheck.inputs.missing import MissingInputs, check_size
 from gradcheck.inputs.search import Search
 from gradcheck.numeric import Array

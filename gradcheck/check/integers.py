@@ -8,11 +8,17 @@ import numpy as np
 from gradcheck.check.evidence import Evidence
 from gradcheck.check.problem import Problem
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.numeric import Array, Discrepancy, signed_uniform, tolerance
-from gradcheck.numeric.discrepancy import worst_element
-from gradcheck.numeric.function import JITTER_DRAWS, LEAST_JITTER, typical
-from gradcheck.oracle import Evaluator, Frame, Observer, RuntimeValue, Step
-from gradcheck.oracle.values import each
+from gradcheck.numeric import (
+    JITTER_DRAWS,
+    LEAST_JITTER,
+    Array,
+    Discrepancy,
+    signed_uniform,
+    tolerance,
+    typical,
+    worst_element,
+)
+from gradcheck.oracle import Evaluator, Frame, Observer, RuntimeValue, Step, each
 from gradcheck.protos import FLOATS, output_names
 
 

@@ -8,12 +8,21 @@ from functools import cached_property
 
 import numpy as np
 
-from gradcheck.check.leaves import leaves, rebuild
+from gradcheck.check.containers import leaves, rebuild
 from gradcheck.errors import InputError
-from gradcheck.numeric import Array, Batch, Evaluate, Excuse, Function, batch_size, coarsest
-from gradcheck.numeric.central import bends
-from gradcheck.numeric.function import LEAST_JITTER
-from gradcheck.numeric.precision import FLOAT64, KINK_RADIUS
+from gradcheck.numeric import (
+    FLOAT64,
+    KINK_RADIUS,
+    LEAST_JITTER,
+    Array,
+    Batch,
+    Evaluate,
+    Excuse,
+    Function,
+    batch_size,
+    bends,
+    coarsest,
+)
 from gradcheck.oracle import Evaluator, Frame, Jitter, Observer, RuntimeValue, Step, Trace, tensors_of
 from gradcheck.protos import FLOATS
 

@@ -15,10 +15,10 @@ from gradcheck.backends.nested import nest
 from gradcheck.check import pinning
 from gradcheck.check.answers import REFUSALS, malformed_output, open_shape, read_answer, weigh
 from gradcheck.check.calls import Calls, OtherPoint, Pair, are_equal
+from gradcheck.check.containers import leaves, rebuild
 from gradcheck.check.evidence import Culprit, Evidence, Malformed, wrong_form
 from gradcheck.check.examination import first_answer
 from gradcheck.check.integers import weigh_integers
-from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.check.locate.emitted import blame_operator
 from gradcheck.check.locate.nodes import Nodes, blame_node, needs_nodes
 from gradcheck.check.optional import weigh_without, withheld_in

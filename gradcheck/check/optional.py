@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from gradcheck.check.answers import weigh, weigh_gradients
+from gradcheck.check.containers import leaves
 from gradcheck.check.evidence import Evidence
-from gradcheck.check.leaves import leaves
 from gradcheck.check.problem import Problem
 from gradcheck.check.subject import Answer, Arrays
 

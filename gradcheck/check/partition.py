@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
+from gradcheck.autodiff import STRAIGHT_THROUGH_KEY
 from gradcheck.backends import Engine, open_backend
 from gradcheck.check import pinning
 from gradcheck.check.answers import REFUSALS, read_answer, weigh
@@ -15,17 +15,21 @@ from gradcheck.check.pieces import exposing
 from gradcheck.check.training import loss_problem
 from gradcheck.check.verdict import decide
 from gradcheck.errors import GradcheckError
-from gradcheck.graph import ModelSource
-from gradcheck.graph.training_info import with_graph
+from gradcheck.graph import ModelSource, with_graph
 from gradcheck.protos import copy_except, discard
 from gradcheck.result import Result
-from gradcheck.training.coupling import CouplingError
-from gradcheck.training.feeds import FeedValidator
-from gradcheck.training.groups import Group, open_group
-from gradcheck.training.modes import stop_dropout
-from gradcheck.training.ranks import Partitioned
-from gradcheck.training.stages import stages_of
-from gradcheck.training.trainer import initialize, load_training_model, variables_of
+from gradcheck.training import (
+    CouplingError,
+    FeedValidator,
+    Group,
+    Partitioned,
+    initialize,
+    load_training_model,
+    open_group,
+    stages_of,
+    stop_dropout,
+    variables_of,
+)
 
 
 def check_partition(

@@ -9,9 +9,9 @@ import numpy as np
 import onnx
 
 from gradcheck.autodiff import gradient_graph
+from gradcheck.check.containers import leaves, rebuild
 from gradcheck.check.dtypes import Types
 from gradcheck.check.interior import ModelInterior
-from gradcheck.check.leaves import leaves, rebuild
 from gradcheck.errors import InputError
 from gradcheck.numeric import (
     Accepted,

@@ -8,8 +8,16 @@ from typing import Any, Literal
 import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
-from gradcheck.numeric import Accepted, Array, Function, NumericGradient, Precision, State
-from gradcheck.numeric.groups import VariableGroup, in_groups
+from gradcheck.numeric import (
+    Accepted,
+    Array,
+    Function,
+    NumericGradient,
+    Precision,
+    State,
+    VariableGroup,
+    in_groups,
+)
 from gradcheck.result import Condition, Result
 
 Arrays = Mapping[str, Array]

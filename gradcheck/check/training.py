@@ -21,12 +21,11 @@ from gradcheck.check.problem import Expected, Problem
 from gradcheck.check.updates import Arrays, Updates
 from gradcheck.check.verdict import accuses, decide, supports
 from gradcheck.errors import BackendCrashError, BackendTimeoutError
-from gradcheck.graph.editing import extract
+from gradcheck.graph import extract
 from gradcheck.numeric import Array, coarsest
 from gradcheck.protos import GradientGraph, output_names, required_inputs
 from gradcheck.result import Result
-from gradcheck.training.stages import Stage, stages_of
-from gradcheck.training.trainer import variables_of
+from gradcheck.training import Stage, stages_of, variables_of
 
 # Fixed expected values cannot follow the backend's own gradient, so they need a well-conditioned update.
 # With these added to the state, no step divides by rounding noise, and 1 - beta^T loses only two digits.

@@ -7,12 +7,11 @@ import numpy as np
 import onnx
 
 from gradcheck.check.evidence import Evidence, wrong_form
-from gradcheck.graph.editing import extract
-from gradcheck.numeric import Array, Discrepancy, coarsest, is_float_dtype, tolerance
-from gradcheck.numeric.discrepancy import worst_element
+from gradcheck.graph import extract
+from gradcheck.numeric import Array, Discrepancy, coarsest, is_float_dtype, tolerance, worst_element
 from gradcheck.oracle import Evaluator
 from gradcheck.protos import TRAINING_DOMAIN, upstream
-from gradcheck.training.stages import Stage
+from gradcheck.training import Stage
 
 Arrays = dict[str, Array]
 

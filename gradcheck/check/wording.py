@@ -6,10 +6,7 @@ import numpy as np
 
 from gradcheck.check.evidence import Evidence, Malformed
 from gradcheck.check.forward import ALL_TANGENTS
-from gradcheck.numeric import Comparison, Discrepancy, Excuse, State
-from gradcheck.numeric.discrepancy import MOST_LISTED
-from gradcheck.numeric.patterns import describe_shape
-from gradcheck.numeric.precision import FLOAT32
+from gradcheck.numeric import FLOAT32, MOST_LISTED, Comparison, Discrepancy, Excuse, State, describe_shape
 from gradcheck.numeric.tolerance import PASSING_SHARE
 from gradcheck.phrases import first_few
 from gradcheck.result import Condition, Status

@@ -113,9 +113,9 @@ Reproducers = Annotated[
 
 def get_ahead(context: Context) -> None:
     """For a command that runs the suite, before it loads onnx: its worker loads that meanwhile."""
+    from gradcheck.backends import switch_off_telemetry
     from gradcheck.backends.isolation import launcher
     from gradcheck.backends.isolation.process import Launch, started_ahead
-    from gradcheck.backends.loading import switch_off_telemetry
 
     _use_one_thread()
     switch_off_telemetry()
@@ -133,7 +133,7 @@ def _use_one_thread() -> None:
 def configure(context: Context, path: Path | None = None) -> "Config":
     """The config file's settings, if there is one, with the flags that were given in their place."""
     _use_one_thread()
-    from gradcheck.suite.config import Config, read_config
+    from gradcheck.suite import Config, read_config
 
     config = read_config(path) if path else Config()
     settings = Config.read(given(context), Path())
@@ -212,8 +212,7 @@ def run_with_progress(
 ) -> list["Run"]:
     """Run each mode, and then reduce the unexpected failures. The modes share the time for that."""
     from gradcheck.report.terminal import counting, progress
-    from gradcheck.suite.config import DEFAULT_REDUCE_SECONDS
-    from gradcheck.suite.records import together
+    from gradcheck.suite import DEFAULT_REDUCE_SECONDS, together
 
     seconds = DEFAULT_REDUCE_SECONDS if reduce_seconds is None else reduce_seconds
     if math.isnan(seconds):
@@ -237,7 +236,7 @@ def run_with_progress(
 
 def check_writable(*paths: Path | None, update: bool = False) -> None:
     """Reserve the command's outputs. If one is standard output, it has that to itself."""
-    from gradcheck.graph.writing import is_standard_output, reserve
+    from gradcheck.graph import is_standard_output, reserve
 
     for path in filter(None, paths):
         reserve(path, update=update)

@@ -9,8 +9,7 @@ def command() -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from gradcheck.backends import BUILTINS, Builtin
-    from gradcheck.backends.loading import ENTRY_POINT_GROUP
+    from gradcheck.backends import BUILTINS, ENTRY_POINT_GROUP, Builtin
 
     table = Table("Backend", "Installed", "Modes", "What it is", box=None, pad_edge=False)
     for column in table.columns[:-1]:

@@ -50,7 +50,7 @@ def command(
     """Check the gradients of one model."""
     dims = dict(map(_dimension, dim or ()))
     options.check_writable(save_case)
-    from gradcheck.catalog.feeds import read_feeds
+    from gradcheck.catalog import read_feeds
     from gradcheck.check.api import gradcheck
     from gradcheck.graph import load_model
     from gradcheck.report.terminal import activity, show_result

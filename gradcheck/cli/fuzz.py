@@ -83,6 +83,6 @@ def _unused(path: Path) -> Path:
 
 
 def _is_taken(path: Path) -> bool:
-    from gradcheck.graph.writing import is_stream
+    from gradcheck.graph import is_stream
 
     return os.path.lexists(path) and not is_stream(path)

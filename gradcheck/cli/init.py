@@ -54,14 +54,11 @@ def command(
     options.check_writable(path, update=update)
     settings = options.configure(context, path) if update else flags
     from gradcheck.catalog import EDITION
-    from gradcheck.graph import write_atomically
-    from gradcheck.graph.reading import read_text
-    from gradcheck.graph.writing import is_stream
+    from gradcheck.graph import is_stream, read_text, write_atomically
     from gradcheck.report.terminal import show_baseline
-    from gradcheck.suite import open_suites
+    from gradcheck.suite import concerns, open_suites
     from gradcheck.suite.baseline import Baseline
     from gradcheck.suite.config_writer import TEMPLATE, refresh, split_config
-    from gradcheck.suite.expectations import concerns
     from gradcheck.validation import located
 
     text = read_text(path) if update else TEMPLATE
@@ -147,7 +144,7 @@ def _default_path(backend: str | None, command: str | None, modes: Sequence[str]
 
 
 def _new(path: Path | None, backend: str | None, command: str | None, modes: Sequence[str]) -> Path:
-    from gradcheck.graph.writing import is_stream
+    from gradcheck.graph import is_stream
 
     if not backend and not command:
         raise InputError("name the backend to test, as in: gradcheck init --backend onnxruntime")

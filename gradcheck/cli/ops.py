@@ -14,8 +14,7 @@ from gradcheck.errors import InputError
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from gradcheck.autodiff import OperatorSupport
-    from gradcheck.autodiff.export import Argument
+    from gradcheck.autodiff import Argument, OperatorSupport
 
 # NumPy's limit on the number of axes.
 _MAX_RANK = 64
@@ -99,10 +98,8 @@ def _example(
     """The node that the flags describe, or else the operator's first bundled case with symbolic sizes."""
     import onnx
 
-    from gradcheck.autodiff.export import set_attributes, single_node_model
-    from gradcheck.catalog import bundled_cases, instantiate
-    from gradcheck.catalog.case import DEFAULT_OPSET
-    from gradcheck.catalog.values import numpy_type
+    from gradcheck.autodiff import set_attributes, single_node_model
+    from gradcheck.catalog import DEFAULT_OPSET, bundled_cases, instantiate, numpy_type
     from gradcheck.graph import find_schema
 
     bundled = () if inputs else bundled_cases()
@@ -143,8 +140,7 @@ def _attribute(text: str) -> tuple[str, Any]:
 def _argument(spec: str) -> "Argument":
     import numpy as np
 
-    from gradcheck.catalog.reading import parse_type
-    from gradcheck.catalog.values import numpy_type
+    from gradcheck.catalog import numpy_type, parse_type
     from gradcheck.graph import Type
 
     if spec == "-":

@@ -41,8 +41,8 @@ def command(
     settings = options.configure(context, config)
     from gradcheck.report.reduction import save_reduction, show_no_failure, show_reduction
     from gradcheck.suite import open_suites
+    from gradcheck.suite.causes import Symptom
     from gradcheck.suite.causes.reduction import reduce_failure
-    from gradcheck.suite.causes.symptoms import Symptom
 
     narrowed = replace(settings.unfiltered(), include=(failure.strip(),), max_opset=None, expect=())
     with open_suites(narrowed) as suites:

@@ -17,8 +17,7 @@ from gradcheck.report.text import printable
 if TYPE_CHECKING:
     from onnx import ModelProto
 
-    from gradcheck.training import Trainer
-    from gradcheck.training.batches import Arrays, Batches
+    from gradcheck.training import Arrays, Batches, Trainer
 
 _MODEL = "For a model that has no training_info yet"
 # Lines: enough for a whole layer of a transformer.
@@ -89,12 +88,9 @@ def command(
     """Train a model on the arrays of an .npz file, and write the trained inference model."""
     options.check_writable(output)
     options.check_writable(checkpoint, update=True)
-    from gradcheck.catalog.feeds import read_arrays
-    from gradcheck.graph import load_model
-    from gradcheck.graph.files import check_training_path
-    from gradcheck.training import Trainer, training_model
-    from gradcheck.training.batches import Batches
-    from gradcheck.training.checkpoints import resumable, set_learning_rate
+    from gradcheck.catalog import read_arrays
+    from gradcheck.graph import check_training_path, load_model
+    from gradcheck.training import Batches, Trainer, resumable, set_learning_rate, training_model
     from gradcheck.validation import located
 
     if checkpoint:
@@ -161,8 +157,8 @@ class _Progress:
 
     @classmethod
     def of(cls, model: "ModelProto") -> "_Progress":
-        from gradcheck.graph.checkpoints import count_of, steps_of
-        from gradcheck.training.checkpoints import EPOCHS_KEY
+        from gradcheck.graph import count_of, steps_of
+        from gradcheck.training import EPOCHS_KEY
 
         return cls(steps_of(model), count_of(model, EPOCHS_KEY))
 
@@ -185,8 +181,7 @@ def _can_train(model: "ModelProto", backend: str, batch: "Arrays") -> bool:
 def _selection(model: "ModelProto", trainer: "Trainer") -> Iterator[str]:
     """What is trained, under the names of PyTorch's modules where the file has kept them."""
     from gradcheck.graph import is_float
-    from gradcheck.training.origins import module_paths
-    from gradcheck.training.tables import constant_tables
+    from gradcheck.training import constant_tables, module_paths
 
     sizes = {
         tensor.name: math.prod(tensor.dims)

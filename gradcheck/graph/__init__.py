@@ -1,11 +1,60 @@
 """Loading, inspecting and building ONNX graphs."""
 
 from gradcheck.graph.builder import END, GraphBuilder, Size, same_shape
-from gradcheck.graph.editing import without_weights
-from gradcheck.graph.files import ModelSource, load_model, save_model
-from gradcheck.graph.inference import value_types
-from gradcheck.graph.values import Graph, Node, Type, Value
-from gradcheck.graph.writing import write_atomically
+from gradcheck.graph.checkpoints import STEPS_KEY, count_of, entry_of, steps_of
+from gradcheck.graph.convert import (
+    INVENTED,
+    read_graph,
+    type_from_proto,
+    type_to_proto,
+    write_attributes,
+    write_nodes,
+)
+from gradcheck.graph.editing import (
+    OWN_DOMAIN,
+    extract,
+    replace_nodes,
+    sort_nodes,
+    without_maps,
+    without_weights,
+)
+from gradcheck.graph.expansion import MALFORMED
+from gradcheck.graph.files import (
+    MAX_INLINE_BYTES,
+    MAX_NESTING,
+    ModelSource,
+    as_checked,
+    check_training_path,
+    code_in,
+    holding_model,
+    load_model,
+    nesting,
+    save_model,
+)
+from gradcheck.graph.inference import infer_types, value_types
+from gradcheck.graph.opened import OpenModel, expanded, in_newest_form
+from gradcheck.graph.reading import admit, read_bytes, read_text
+from gradcheck.graph.refine import without_axis
+from gradcheck.graph.shapes import ELLIPSIS, Label, broadcast, einsum_labels, einsum_terms
+from gradcheck.graph.training_info import (
+    TRAINING_IR,
+    check_training_info,
+    combined,
+    initializers_of,
+    tensor_type,
+    with_graph,
+)
+from gradcheck.graph.upgrade import inline_functions
+from gradcheck.graph.values import BOOL, FLOAT32, INT64, DType, Graph, Node, Shape, Type, Value, live_nodes
+from gradcheck.graph.writing import (
+    check_replaceable,
+    check_room_beside,
+    is_standard_output,
+    is_stream,
+    reserve,
+    write_atomically,
+    write_together,
+)
 from gradcheck.protos import (
     all_graphs,
     all_names,
@@ -19,27 +68,83 @@ from gradcheck.protos import (
 )
 
 __all__ = [
+    "BOOL",
+    "ELLIPSIS",
     "END",
+    "FLOAT32",
+    "INT64",
+    "INVENTED",
+    "MALFORMED",
+    "MAX_INLINE_BYTES",
+    "MAX_NESTING",
+    "OWN_DOMAIN",
+    "STEPS_KEY",
+    "TRAINING_IR",
+    "DType",
     "Graph",
     "GraphBuilder",
+    "Label",
     "ModelSource",
     "Node",
+    "OpenModel",
+    "Shape",
     "Size",
     "Type",
     "Value",
+    "admit",
     "all_graphs",
     "all_names",
     "allowed_types",
+    "as_checked",
+    "broadcast",
+    "check_replaceable",
+    "check_room_beside",
+    "check_training_info",
+    "check_training_path",
+    "code_in",
+    "combined",
+    "count_of",
+    "definitions",
+    "einsum_labels",
+    "einsum_terms",
+    "entry_of",
+    "expanded",
+    "extract",
     "find_schema",
+    "holding_model",
+    "in_newest_form",
+    "infer_types",
+    "initializers_of",
+    "inline_functions",
     "is_float",
+    "is_standard_output",
+    "is_stream",
+    "live_nodes",
     "load_model",
+    "nesting",
     "opsets_of",
+    "read_bytes",
+    "read_graph",
+    "read_text",
+    "replace_nodes",
     "required_inputs",
+    "reserve",
     "same_shape",
     "save_model",
+    "sort_nodes",
+    "steps_of",
     "subgraphs",
+    "tensor_type",
+    "type_from_proto",
+    "type_to_proto",
     "used_names",
     "value_types",
+    "with_graph",
+    "without_axis",
+    "without_maps",
     "without_weights",
     "write_atomically",
+    "write_attributes",
+    "write_nodes",
+    "write_together",
 ]

@@ -9,18 +9,28 @@ import numpy as np
 import onnx
 
 from gradcheck.errors import InputError
-from gradcheck.graph import without_weights
-from gradcheck.graph.convert import type_from_proto
-from gradcheck.graph.upgrade import inline_functions
-from gradcheck.graph.values import Shape
+from gradcheck.graph import Shape, inline_functions, type_from_proto, without_weights
 from gradcheck.inputs.given import RuntimeValues
 from gradcheck.inputs.meter import MOST_ADDED, Dependence, Meter
 from gradcheck.inputs.missing import MOST_AXES, MOST_ELEMENTS, MissingInputs
 from gradcheck.inputs.roles import ROLES, Reader, Site, forbidden, readers_of
 from gradcheck.numeric import is_float_dtype
-from gradcheck.oracle import Evaluator, Frame, LimitError, Observer, RuntimeValue, Step, near_kink, tensors_of
-from gradcheck.oracle.evaluator import KINK_DRAWS
-from gradcheck.oracle.values import ELEMENT_LIMIT, MAX_ELEMENTS, each, from_proto, shared
+from gradcheck.oracle import (
+    ELEMENT_LIMIT,
+    KINK_DRAWS,
+    MAX_ELEMENTS,
+    Evaluator,
+    Frame,
+    LimitError,
+    Observer,
+    RuntimeValue,
+    Step,
+    each,
+    from_proto,
+    near_kink,
+    shared,
+    tensors_of,
+)
 from gradcheck.protos import required_inputs, used_names
 
 # The flaws of a draw, the worst first: nodes that were not reached; sizes that are not the declared numbers;

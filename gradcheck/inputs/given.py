@@ -7,8 +7,7 @@ import numpy as np
 
 from gradcheck.backends.values import RuntimeValue, to_value
 from gradcheck.errors import InputError
-from gradcheck.graph import Type
-from gradcheck.graph.convert import INVENTED
+from gradcheck.graph import INVENTED, Type
 from gradcheck.numeric import Array, is_float_dtype
 from gradcheck.phrases import did_you_mean
 

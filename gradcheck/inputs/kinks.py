@@ -7,7 +7,7 @@ from onnx import ModelProto, helper
 
 from gradcheck.errors import UnsupportedError
 from gradcheck.inputs.given import RuntimeValues
-from gradcheck.numeric.precision import KINK_RADIUS, coarsest
+from gradcheck.numeric import KINK_RADIUS, coarsest
 from gradcheck.oracle import Evaluator, near_kink, tensors_of
 from gradcheck.protos import all_nodes
 

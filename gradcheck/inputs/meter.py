@@ -10,9 +10,18 @@ from dataclasses import dataclass
 
 import onnx
 
-from gradcheck.oracle import Frame, Observer, RuntimeValue, Step, tensors_of
-from gradcheck.oracle.registry import KERNELS
-from gradcheck.oracle.values import ELEMENT_LIMIT, MAX_ELEMENTS, Array, TooMuchError
+from gradcheck.oracle import (
+    ELEMENT_LIMIT,
+    KERNELS,
+    MAX_ELEMENTS,
+    Array,
+    Frame,
+    Observer,
+    RuntimeValue,
+    Step,
+    TooMuchError,
+    tensors_of,
+)
 from gradcheck.protos import all_nodes, canonical_domain, subgraphs
 
 # Work is counted in elements. Calling a kernel takes about as long as its work on this many.

@@ -7,8 +7,7 @@ import numpy as np
 import onnx
 
 from gradcheck.errors import InputError
-from gradcheck.graph import Type, required_inputs
-from gradcheck.graph.convert import type_from_proto
+from gradcheck.graph import Type, required_inputs, type_from_proto
 from gradcheck.inputs.given import named_sizes
 from gradcheck.numeric import Array, is_float_dtype
 from gradcheck.oracle import RuntimeValue

@@ -4,14 +4,31 @@ The kernels follow the operators' specification and share nothing with the gradi
 """
 
 from gradcheck.oracle import ops as ops
-from gradcheck.oracle.evaluator import Evaluator, near_kink
+from gradcheck.oracle.compiler import has_kernel
+from gradcheck.oracle.evaluator import KINK_DRAWS, Evaluator, near_kink
 from gradcheck.oracle.jitter import Jitter
 from gradcheck.oracle.program import Frame, Observer, Step
-from gradcheck.oracle.registry import forward, operators_that
+from gradcheck.oracle.registry import KERNELS, apply_trait, forward, operators_that
 from gradcheck.oracle.trace import Call, Dispute, OtherReading, Trace
-from gradcheck.oracle.values import LimitError, RuntimeValue, tensors_of
+from gradcheck.oracle.values import (
+    ELEMENT_LIMIT,
+    MAX_ELEMENTS,
+    Array,
+    LimitError,
+    RuntimeValue,
+    TooMuchError,
+    each,
+    from_proto,
+    shared,
+    tensors_of,
+)
 
 __all__ = [
+    "ELEMENT_LIMIT",
+    "KERNELS",
+    "KINK_DRAWS",
+    "MAX_ELEMENTS",
+    "Array",
     "Call",
     "Dispute",
     "Evaluator",
@@ -22,9 +39,15 @@ __all__ = [
     "OtherReading",
     "RuntimeValue",
     "Step",
+    "TooMuchError",
     "Trace",
+    "apply_trait",
+    "each",
     "forward",
+    "from_proto",
+    "has_kernel",
     "near_kink",
     "operators_that",
+    "shared",
     "tensors_of",
 ]

@@ -14,8 +14,7 @@ from onnx import AttributeProto, helper
 from onnx.defs import OpSchema
 
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.graph import value_types
-from gradcheck.graph.opened import expanded
+from gradcheck.graph import expanded, value_types
 from gradcheck.oracle.program import Frame, Program, Step
 from gradcheck.oracle.registry import KERNELS, Kernel
 from gradcheck.oracle.rounding import Signature, as_inferred, type_of

@@ -7,7 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gradcheck.numeric.function import signed_uniform
+from gradcheck.numeric import signed_uniform
 from gradcheck.oracle.values import FLOAT64, Array
 
 # 16-bit kernels compute in float32 and round once, so an error inside a kernel is never larger than this.

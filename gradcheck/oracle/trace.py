@@ -13,7 +13,7 @@ from functools import partial
 import numpy as np
 import onnx
 
-from gradcheck.numeric.precision import FLOAT64, Precision, coarsest
+from gradcheck.numeric import FLOAT64, Precision, coarsest
 from gradcheck.oracle.program import Frame, Observer, Program, Step
 from gradcheck.oracle.registry import OpenPoint
 from gradcheck.oracle.values import Array, RuntimeValue, each, shared, tensors_of

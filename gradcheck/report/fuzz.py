@@ -11,7 +11,7 @@ from rich.console import Console
 from gradcheck.report.reduction import candidate_text
 from gradcheck.report.summary import CATEGORIES, counted
 from gradcheck.report.text import printable, verdict
-from gradcheck.suite.causes.titles import describe
+from gradcheck.suite.causes import describe
 from gradcheck.suite.fuzz import Campaign, Example
 
 

@@ -8,20 +8,18 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from gradcheck.catalog import write_cases
-from gradcheck.catalog.values import Array
+from gradcheck.catalog import Array, write_cases
 from gradcheck.errors import BackendError, InputError, UnsupportedError
 from gradcheck.protos import copy_of, free_initializers
 from gradcheck.report.reproducer import save_reproducer
 from gradcheck.report.reproduction import reproduction
 from gradcheck.report.summary import counted
 from gradcheck.report.text import printable, purpose, verdict
-from gradcheck.suite import Record, Suite
+from gradcheck.suite import Record, Suite, literal
+from gradcheck.suite.causes import describe
 from gradcheck.suite.causes.candidate import Candidate
 from gradcheck.suite.causes.reduction import Reduction, as_case
-from gradcheck.suite.causes.titles import describe
 from gradcheck.suite.export_folder import file_names
-from gradcheck.suite.patterns import literal
 
 MOST_SHOWN = 12
 """Elements of a value that are printed: a line of them."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from gradcheck.errors import BackendError, InputError, UnsupportedError
-from gradcheck.graph.writing import write_together
+from gradcheck.graph import write_together
 from gradcheck.report.bug_report import bug_report
 from gradcheck.report.markdown import fenced, inline
 from gradcheck.report.reproduction import Reproduction, reproduction

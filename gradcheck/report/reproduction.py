@@ -5,11 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from gradcheck.backends.excerpt import EngineCall, ResultTensor, Role
-from gradcheck.check import ModelSubject
-from gradcheck.check.calls import OtherPoint
-from gradcheck.check.graph_test import GraphTest
-from gradcheck.check.leaves import leaves, rebuild
-from gradcheck.check.problem import RuntimeValues
+from gradcheck.check import GraphTest, ModelSubject, OtherPoint, RuntimeValues, leaves, rebuild
 from gradcheck.errors import BackendError, InputError
 from gradcheck.numeric import Array
 from gradcheck.protos import required_inputs

@@ -8,9 +8,9 @@ from onnx import numpy_helper
 
 from gradcheck.backends.isolation import protocol
 from gradcheck.backends.nested import unnest
-from gradcheck.check.leaves import leaves
+from gradcheck.check import leaves
 from gradcheck.errors import InputError
-from gradcheck.graph.writing import write_together
+from gradcheck.graph import write_together
 from gradcheck.report.bug_report import bug_report
 from gradcheck.report.markdown import fenced
 from gradcheck.report.reproduction import Reproduction

@@ -12,12 +12,11 @@ from importlib.metadata import entry_points
 import numpy as np
 import onnx
 
-from gradcheck.backends import BUILTINS
+from gradcheck.backends import BUILTINS, ENTRY_POINT_GROUP
 from gradcheck.backends.excerpt import Excerpt, ResultTensor
 from gradcheck.backends.literals import WIDTH, Literals, plain, wrapped
-from gradcheck.backends.loading import ENTRY_POINT_GROUP
 from gradcheck.backends.values import RuntimeValues
-from gradcheck.catalog.writer import faithful_text
+from gradcheck.catalog import faithful_text
 from gradcheck.errors import BackendError, UnsupportedError
 from gradcheck.protos import copy_of
 from gradcheck.report.assertions import Form

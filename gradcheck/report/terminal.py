@@ -42,8 +42,7 @@ from gradcheck.report.summary import (
 from gradcheck.report.text import details, printable, purpose, verdict
 from gradcheck.result import Result
 from gradcheck.suite import Record, Run, Skipped
-from gradcheck.suite.causes.grouping import Cause
-from gradcheck.suite.causes.titles import shortened
+from gradcheck.suite.causes import Cause, shortened
 
 if TYPE_CHECKING:
     from gradcheck.suite.config_writer import Refreshed

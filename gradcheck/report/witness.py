@@ -7,19 +7,24 @@ from functools import cached_property
 import numpy as np
 
 from gradcheck.backends.excerpt import ResultTensor, Role
-from gradcheck.check import ModelSubject
-from gradcheck.check.conditions import cotangents_by_condition
-from gradcheck.check.evidence import Evidence, Malformed
-from gradcheck.check.examination import first_answer
-from gradcheck.check.forward import ALL_TANGENTS, Tangents, weighed
-from gradcheck.check.leaves import leaves
-from gradcheck.check.problem import RuntimeValues
-from gradcheck.check.subject import Answer, Arrays, UnansweredError
-from gradcheck.check.verdict import accuses, decide
-from gradcheck.numeric import Array, Discrepancy, NumericGradient
-from gradcheck.numeric.groups import VariableGroup
-from gradcheck.numeric.precision import FLOAT16
-from gradcheck.numeric.probes import step_scales
+from gradcheck.check import (
+    ALL_TANGENTS,
+    Answer,
+    Arrays,
+    Evidence,
+    Malformed,
+    ModelSubject,
+    RuntimeValues,
+    Tangents,
+    UnansweredError,
+    accuses,
+    cotangents_by_condition,
+    decide,
+    first_answer,
+    leaves,
+    weighed,
+)
+from gradcheck.numeric import FLOAT16, Array, Discrepancy, NumericGradient, VariableGroup, step_scales
 from gradcheck.report.assertions import Assertion, Close, Form, Sum
 from gradcheck.result import Result
 

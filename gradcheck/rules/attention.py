@@ -5,8 +5,8 @@ from functools import reduce
 from operator import and_
 
 from gradcheck.errors import InputError
-from gradcheck.graph.definitions.attention import inverse_root, unpack_heads
-from gradcheck.graph.values import BOOL
+from gradcheck.graph import BOOL
+from gradcheck.graph.definitions import inverse_root, unpack_heads
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.parts import is_few, summed
 from gradcheck.rules.precision import widened

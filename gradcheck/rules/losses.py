@@ -1,7 +1,7 @@
 """The two classification losses."""
 
 from gradcheck.errors import InputError
-from gradcheck.graph.values import INT64
+from gradcheck.graph import INT64
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.positions import scattered
 from gradcheck.rules.precision import widened

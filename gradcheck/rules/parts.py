@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 
-from gradcheck.graph.convert import INVENTED
+from gradcheck.graph import INVENTED
 from gradcheck.rules import Builder, Size, Value
 
 # A rule may hold this many copies of an image at once: as many as the taps of a 3 x 3 x 3 window, the largest

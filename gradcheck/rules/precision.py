@@ -6,8 +6,7 @@ from functools import wraps
 
 import numpy as np
 
-from gradcheck.graph import Node
-from gradcheck.graph.values import FLOAT32
+from gradcheck.graph import FLOAT32, Node
 from gradcheck.rules import Builder, Gradients, Op, Value
 from gradcheck.rules.context import Update
 from gradcheck.rules.registry import RuleFunction

@@ -1,6 +1,6 @@
 """Dropout, which is linear once its mask is drawn."""
 
-from gradcheck.graph.values import BOOL, Type
+from gradcheck.graph import BOOL, Type
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 
 # What the schema prescribes when the ratio is omitted.

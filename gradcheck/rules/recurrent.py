@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 
 from gradcheck.errors import InputError
-from gradcheck.graph.values import INT64
+from gradcheck.graph import INT64
 from gradcheck.rules import Builder, Gradients, Op, Size, Value, rule
 from gradcheck.rules.precision import widened
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gradcheck.graph.values import INT64
+from gradcheck.graph import INT64
 from gradcheck.rules import Builder, Size, Value
 from gradcheck.rules.positions import scattered
 

@@ -1,6 +1,6 @@
 """Sequences and optionals. The cotangent of one has the same structure."""
 
-from gradcheck.graph.values import INT64
+from gradcheck.graph import INT64
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.context import Update
 

@@ -10,20 +10,21 @@ from typing import Protocol
 
 import onnx
 
-from gradcheck.autodiff import gradient_graph
-from gradcheck.autodiff.gradients import reusing_graphs
-from gradcheck.backends import Engine, gradient_node
-from gradcheck.backends.builtin import Scope
-from gradcheck.backends.tables.signatures import schema_of
-from gradcheck.catalog import Case, instantiate
-from gradcheck.catalog.case import SIZED
-from gradcheck.catalog.drawn_case import free_sizes, other_inputs
-from gradcheck.catalog.training import TrainingCase
-from gradcheck.check import Expected, ModelSubject, Problem, examine
-from gradcheck.check.calls import OtherPoint, other_point
-from gradcheck.check.evidence import Evidence
-from gradcheck.check.graph_test import GraphTest
-from gradcheck.check.verdict import decide
+from gradcheck.autodiff import gradient_graph, reusing_graphs
+from gradcheck.backends import Engine, Scope, gradient_node
+from gradcheck.backends.signatures import schema_of
+from gradcheck.catalog import SIZED, Case, TrainingCase, free_sizes, instantiate, other_inputs
+from gradcheck.check import (
+    Evidence,
+    Expected,
+    GraphTest,
+    ModelSubject,
+    OtherPoint,
+    Problem,
+    decide,
+    examine,
+    other_point,
+)
 from gradcheck.errors import InputError, UnsupportedError
 from gradcheck.graph import without_weights
 from gradcheck.protos import GradientGraph

@@ -11,8 +11,7 @@ from typing import Any, get_args
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from gradcheck.backends import Engine, open_backend
-from gradcheck.catalog import EDITION, FLOAT_TYPES
-from gradcheck.catalog.reading import read_toml
+from gradcheck.catalog import EDITION, FLOAT_TYPES, read_toml
 from gradcheck.errors import InputError
 from gradcheck.result import Reason, Result, Status
 from gradcheck.settings import Settings, read_modes, read_patterns, setting

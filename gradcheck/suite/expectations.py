@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from gradcheck.catalog.reading import read_toml
+from gradcheck.catalog import read_toml
 from gradcheck.errors import InputError
 from gradcheck.result import Result
 from gradcheck.suite.config import Config, Expectation, read_expectation

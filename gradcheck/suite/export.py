@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 from gradcheck import __version__
 from gradcheck.backends.values import RuntimeValue
 from gradcheck.catalog import EDITION, Case
-from gradcheck.check.graph_test import GraphTest
+from gradcheck.check import GraphTest
 from gradcheck.errors import InputError, MissingRuleError, UnsupportedError
 from gradcheck.graph import value_types
 from gradcheck.oracle import tensors_of

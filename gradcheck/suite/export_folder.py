@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from gradcheck.errors import InputError
-from gradcheck.graph.writing import check_replaceable
+from gradcheck.graph import check_replaceable
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -12,11 +12,8 @@ from itertools import count
 import hypothesis
 from hypothesis.configuration import set_hypothesis_home_dir
 
-from gradcheck.catalog import Case, case_id
-from gradcheck.catalog.case import POSE_KINDS, pose_kind
-from gradcheck.catalog.schemas import operators_in
+from gradcheck.catalog import POSE_KINDS, Case, case_id, derive_seed, operators_in, pose_kind
 from gradcheck.catalog.strategies import cases, families
-from gradcheck.catalog.values import derive_seed
 from gradcheck.errors import InputError
 from gradcheck.result import Result
 from gradcheck.suite.causes.accepted import AcceptedCauses, measured

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
-from gradcheck.backends import Engine
-from gradcheck.backends.loading import UNKNOWN_VERSION
+from gradcheck.backends import UNKNOWN_VERSION, Engine
 from gradcheck.result import Result
 from gradcheck.suite.causes.requirements import Trigger
 

@@ -9,20 +9,24 @@ import onnx
 from packaging.version import Version
 
 from gradcheck.catalog import (
+    BEYOND,
+    DERIVED,
     FLOAT_TYPES,
+    POSE_KINDS,
+    SIZED,
     AnyCase,
     Case,
     bundled_cases,
+    bundled_operators,
     case_id,
     derived_cases,
     installed_opset,
+    pose_kind,
     read_cases,
     sized_cases,
+    standard_operators,
+    training_cases,
 )
-from gradcheck.catalog.case import BEYOND, DERIVED, POSE_KINDS, SIZED, pose_kind
-from gradcheck.catalog.reader import bundled_operators
-from gradcheck.catalog.schemas import standard_operators
-from gradcheck.catalog.training import training_cases
 from gradcheck.errors import InputError
 from gradcheck.suite.config import DEFAULT_DTYPES, Config
 from gradcheck.suite.patterns import IdIndex, matches

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import onnx
 
-from gradcheck.backends.tables.signatures import is_number, is_setting, schema_of
+from gradcheck.backends.signatures import is_number, is_setting, schema_of
 from gradcheck.catalog import bundled_cases
 from gradcheck.protos import allowed_types, default_attributes
 

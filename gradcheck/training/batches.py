@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from gradcheck.errors import InputError
 from gradcheck.graph import Type
-from gradcheck.inputs.given import ShapeError
+from gradcheck.inputs import ShapeError
 from gradcheck.training.feeds import ElementError
 
 Arrays = dict[str, NDArray[Any]]

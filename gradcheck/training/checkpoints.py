@@ -8,11 +8,9 @@ from pathlib import Path
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
+from gradcheck.autodiff import STRAIGHT_THROUGH_KEY
 from gradcheck.errors import InputError
-from gradcheck.graph import is_float, load_model
-from gradcheck.graph.checkpoints import STEPS_KEY, entry_of, steps_of
-from gradcheck.graph.writing import is_stream
+from gradcheck.graph import STEPS_KEY, entry_of, is_float, is_stream, load_model, steps_of
 from gradcheck.oracle import operators_that
 from gradcheck.protos import TRAINING_DOMAIN, copy_except
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from onnx import GraphProto, NodeProto
 
-from gradcheck.graph.convert import type_from_proto
+from gradcheck.graph import type_from_proto
 from gradcheck.protos import all_nodes
 from gradcheck.training.copies import (
     Array,

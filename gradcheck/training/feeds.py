@@ -10,10 +10,8 @@ from onnx import ModelProto
 from gradcheck.backends import RuntimeValue
 from gradcheck.backends.values import to_value
 from gradcheck.errors import InputError
-from gradcheck.graph import Type, is_float, required_inputs, value_types
-from gradcheck.graph.convert import type_from_proto
-from gradcheck.graph.training_info import tensor_type
-from gradcheck.inputs.given import ShapeError, conform
+from gradcheck.graph import Type, is_float, required_inputs, tensor_type, type_from_proto, value_types
+from gradcheck.inputs import ShapeError, conform
 from gradcheck.oracle import operators_that
 from gradcheck.protos import producers_of
 from gradcheck.training.losses import TARGET, assumed_classes, check_class_axis

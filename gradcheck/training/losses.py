@@ -9,9 +9,7 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper, numpy_helper
 
 from gradcheck.errors import InputError
-from gradcheck.graph import END, Type, value_types
-from gradcheck.graph.convert import type_from_proto, type_to_proto
-from gradcheck.graph.values import INT64
+from gradcheck.graph import END, INT64, Type, type_from_proto, type_to_proto, value_types
 from gradcheck.oracle import operators_that
 from gradcheck.protos import FLOATS, canonical_domain, producers_of
 from gradcheck.training.algorithm import Algorithm

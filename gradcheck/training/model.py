@@ -2,11 +2,9 @@
 
 from onnx import ModelProto, helper
 
-from gradcheck.autodiff.editable import EditableModel, Names
-from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
+from gradcheck.autodiff import STRAIGHT_THROUGH_KEY, EditableModel, Names
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, all_names, load_model, opsets_of
-from gradcheck.graph.training_info import TRAINING_IR, combined, tensor_type
+from gradcheck.graph import TRAINING_IR, ModelSource, all_names, combined, load_model, opsets_of, tensor_type
 from gradcheck.protos import TRAINING_DOMAIN, copy_of, make_gradient, upstream
 from gradcheck.training import modes
 from gradcheck.training.algorithm import Algorithm

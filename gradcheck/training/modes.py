@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 from onnx import GraphProto, ModelProto, NodeProto, helper
 
-from gradcheck.graph import all_graphs, all_names, used_names
-from gradcheck.graph.editing import replace_nodes
+from gradcheck.graph import all_graphs, all_names, replace_nodes, used_names
 from gradcheck.protos import (
     all_nodes,
     claim,

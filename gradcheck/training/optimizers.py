@@ -9,8 +9,7 @@ import numpy as np
 from onnx import TensorProto, helper
 
 from gradcheck.errors import InputError
-from gradcheck.graph import find_schema
-from gradcheck.graph.training_info import tensor_type
+from gradcheck.graph import find_schema, tensor_type
 from gradcheck.protos import TRAINING_DOMAIN
 from gradcheck.training.algorithm import Algorithm
 

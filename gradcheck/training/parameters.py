@@ -2,8 +2,7 @@
 
 from onnx import ModelProto
 
-from gradcheck.graph import all_graphs, all_names, is_float
-from gradcheck.graph.editing import sort_nodes
+from gradcheck.graph import all_graphs, all_names, is_float, sort_nodes
 from gradcheck.protos import all_nodes
 from gradcheck.training.constants import make_initializers, name_apart, stored_tensors
 from gradcheck.training.declared import declared_parameters

@@ -12,8 +12,7 @@ from onnx import GraphProto, ModelProto, NodeProto, TypeProto, helper
 
 from gradcheck.autodiff import lower
 from gradcheck.errors import InputError
-from gradcheck.graph import all_names
-from gradcheck.graph.editing import OWN_DOMAIN, extract, replace_nodes
+from gradcheck.graph import OWN_DOMAIN, all_names, extract, replace_nodes
 from gradcheck.protos import (
     claim,
     copy_of,

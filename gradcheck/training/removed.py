@@ -13,9 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import GraphProto, NodeProto, helper
 
-from gradcheck.graph import all_names
-from gradcheck.graph.convert import type_from_proto
-from gradcheck.graph.editing import sort_nodes
+from gradcheck.graph import all_names, sort_nodes, type_from_proto
 from gradcheck.protos import claim, copy_of, discard, producers_of, rename, trace
 from gradcheck.training.copies import Initializers
 from gradcheck.training.origins import ExportedCall, call_of, module_of, record_place

@@ -6,9 +6,7 @@ from functools import cached_property
 
 from onnx import ModelProto, NodeProto, TrainingInfoProto, TypeProto
 
-from gradcheck.graph import is_float, load_model, value_types
-from gradcheck.graph.editing import extract
-from gradcheck.graph.training_info import combined, initializers_of, tensor_type
+from gradcheck.graph import combined, extract, initializers_of, is_float, load_model, tensor_type, value_types
 from gradcheck.protos import is_gradient, named_by, required_inputs
 
 

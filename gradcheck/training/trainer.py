@@ -8,14 +8,21 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, TensorProto, helper, numpy_helper
 
-from gradcheck.autodiff import lower
-from gradcheck.autodiff.lowering import STRAIGHT_THROUGH_KEY
+from gradcheck.autodiff import STRAIGHT_THROUGH_KEY, lower
 from gradcheck.backends import Engine, open_backend
 from gradcheck.errors import InputError
-from gradcheck.graph import ModelSource, Type, load_model, save_model
-from gradcheck.graph.checkpoints import STEPS_KEY, steps_of
-from gradcheck.graph.files import MAX_INLINE_BYTES
-from gradcheck.graph.training_info import check_training_info, initializers_of, with_graph
+from gradcheck.graph import (
+    MAX_INLINE_BYTES,
+    STEPS_KEY,
+    ModelSource,
+    Type,
+    check_training_info,
+    initializers_of,
+    load_model,
+    save_model,
+    steps_of,
+    with_graph,
+)
 from gradcheck.protos import copy_except, copy_of, discard
 from gradcheck.training.checkpoints import EPOCHS_KEY, ORIGIN_KEY, PROGRESS_KEYS, origin_of
 from gradcheck.training.feeds import FeedValidator

@@ -8,9 +8,7 @@ from fnmatch import fnmatchcase
 
 from onnx import ModelProto, TensorProto, helper
 
-from gradcheck.autodiff.cuts import warn_of_cuts
-from gradcheck.autodiff.editable import EditableModel, Names
-from gradcheck.autodiff.lowering import passes_straight_through
+from gradcheck.autodiff import EditableModel, Names, passes_straight_through, warn_of_cuts
 from gradcheck.errors import GuessedWeightsWarning, InputError
 from gradcheck.graph import all_graphs
 from gradcheck.phrases import did_you_mean

@@ -8,3 +8,5 @@ enforces the memory limit and leaves no process behind.
 
 `command` starts a program in any language. `remote` starts a Python backend, in `launcher` and `worker`.
 """
+
+__all__ = ["launcher", "process", "protocol"]

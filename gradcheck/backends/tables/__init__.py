@@ -14,10 +14,12 @@ from gradcheck.backends.tables.conventions import (
     split_sizes,
     spreading,
 )
+from gradcheck.backends.tables.framework import Framework
 from gradcheck.backends.tables.rows import require
 from gradcheck.backends.tables.table import OperatorTable
 
 __all__ = [
+    "Framework",
     "OperatorTable",
     "Windows",
     "batch_indices",

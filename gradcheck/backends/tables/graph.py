@@ -9,12 +9,11 @@ import onnx
 
 from gradcheck.backends.builtin import Scope
 from gradcheck.backends.nested import Inner, unnest
-from gradcheck.backends.tables.signatures import as_setting, defaults_of, is_setting
+from gradcheck.backends.signatures import as_setting, defaults_of, is_setting
 from gradcheck.backends.values import RuntimeValues
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.graph.opened import in_newest_form
-from gradcheck.oracle import Evaluator
-from gradcheck.oracle.registry import KERNELS, apply_trait
+from gradcheck.graph import in_newest_form
+from gradcheck.oracle import KERNELS, Evaluator, apply_trait
 from gradcheck.protos import (
     FLOATS,
     initializer_names,

@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from copy import deepcopy
 from typing import Any
 
+from gradcheck.backends.signatures import input_names, schema_of
 from gradcheck.backends.tables.graph import TableNode
-from gradcheck.backends.tables.signatures import input_names, schema_of
 from gradcheck.errors import InputError
-from gradcheck.oracle.registry import KERNELS
+from gradcheck.oracle import KERNELS
 from gradcheck.phrases import did_you_mean
 
 Tensor = Any

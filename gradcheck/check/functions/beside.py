@@ -6,11 +6,15 @@ from gradcheck.check.functions.backward import Backward
 from gradcheck.check.functions.flat import FlatFunction
 from gradcheck.check.functions.libraries import joined, real_parts
 from gradcheck.check.subject import Arrays
-from gradcheck.numeric import Discrepancy, precision_of, signed_uniform
-from gradcheck.numeric.discrepancy import TIE
-from gradcheck.numeric.function import JITTER_DRAWS
-from gradcheck.numeric.gradient import WITHIN_ROUNDING
-from gradcheck.numeric.precision import KINK_RADIUS
+from gradcheck.numeric import (
+    JITTER_DRAWS,
+    KINK_RADIUS,
+    TIE,
+    WITHIN_ROUNDING,
+    Discrepancy,
+    precision_of,
+    signed_uniform,
+)
 
 # A backward that errs this many times less beside the point has its trouble at the point itself.
 _BETTER_BESIDE = 100

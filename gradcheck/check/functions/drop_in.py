@@ -13,8 +13,7 @@ from gradcheck import stand_in
 from gradcheck.check.functions.flat import FlatFunction
 from gradcheck.check.functions.subject import CheckOptions
 from gradcheck.errors import FunctionRaisedError, UnconfirmedWarning
-from gradcheck.numeric import Accepted, Effort
-from gradcheck.numeric.precision import FLOAT64
+from gradcheck.numeric import FLOAT64, Accepted, Effort
 from gradcheck.phrases import bounded
 from gradcheck.result import Condition, Result
 

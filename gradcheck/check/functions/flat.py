@@ -12,8 +12,7 @@ import numpy as np
 
 from gradcheck.check.functions.libraries import Forward, Library, Tensors, Watched
 from gradcheck.errors import FunctionRaisedError, InputError
-from gradcheck.numeric import Array
-from gradcheck.numeric.probes import nudged
+from gradcheck.numeric import Array, nudged
 from gradcheck.phrases import bounded
 
 Derivative = Callable[[Tensors, Tensors], Tensors]

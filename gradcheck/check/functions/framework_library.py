@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.backends.tables.framework import Framework
+from gradcheck.backends.tables import Framework
 from gradcheck.check.functions.libraries import Forward, Library, Tensors
 from gradcheck.numeric import Array
 

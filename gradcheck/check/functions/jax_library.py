@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from gradcheck.backends.adapters.frameworks import jax_autodiff
-from gradcheck.backends.tables.framework import Framework
+from gradcheck.backends.tables import Framework
 from gradcheck.check.functions.framework_library import FrameworkLibrary
 from gradcheck.check.functions.jax_program import JaxProgram, compiled
 from gradcheck.check.functions.libraries import CALL_COST, Forward, Library, Tensors, Watched

@@ -13,8 +13,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from gradcheck.check.functions.libraries import Forward, Tensors
 from gradcheck.check.functions.programs import Interim, Paths, Survey, Visit
-from gradcheck.numeric import Array, Precision, is_float_dtype, precision_of
-from gradcheck.numeric.precision import FLOAT64
+from gradcheck.numeric import FLOAT64, Array, Precision, is_float_dtype, precision_of
 
 # The primitives that only call a jaxpr, and whether they bring a derivative of their own.
 _CALLS = {

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from gradcheck.backends.adapters.frameworks import mlx_autodiff
-from gradcheck.backends.tables.framework import Framework
+from gradcheck.backends.tables import Framework
 from gradcheck.check.functions.framework_library import FrameworkLibrary
 from gradcheck.check.functions.libraries import package_of
 

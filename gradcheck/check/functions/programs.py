@@ -8,10 +8,19 @@ from typing import Protocol
 
 import numpy as np
 
-from gradcheck.numeric import Array, Batch, Evaluate, Excuse, Precision, signed_uniform
-from gradcheck.numeric.central import bends
-from gradcheck.numeric.function import LEAST_JITTER, STENCIL, typical
-from gradcheck.numeric.precision import FLOAT64
+from gradcheck.numeric import (
+    FLOAT64,
+    LEAST_JITTER,
+    STENCIL,
+    Array,
+    Batch,
+    Evaluate,
+    Excuse,
+    Precision,
+    bends,
+    signed_uniform,
+    typical,
+)
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,7 @@ import numpy as np
 from gradcheck.check.functions.flat import FlatFunction
 from gradcheck.check.functions.libraries import real_parts
 from gradcheck.check.subject import Arrays
-from gradcheck.numeric import Precision, precision_of
-from gradcheck.numeric.precision import FLOAT64
-from gradcheck.numeric.probes import LOCAL_STEP, nudged
+from gradcheck.numeric import FLOAT64, LOCAL_STEP, Precision, nudged, precision_of
 
 Precisions = Mapping[str, Precision]
 

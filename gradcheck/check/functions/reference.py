@@ -17,6 +17,8 @@ from gradcheck.check.functions.reach import precisions_of
 from gradcheck.check.subject import Arrays, UnansweredError
 from gradcheck.errors import FunctionRaisedError, InputError
 from gradcheck.numeric import (
+    FLOAT32,
+    FLOAT64,
     Array,
     Batch,
     Evaluate,
@@ -27,7 +29,6 @@ from gradcheck.numeric import (
     compare_output,
     signed_uniform,
 )
-from gradcheck.numeric.precision import FLOAT32, FLOAT64
 from gradcheck.phrases import bounded
 
 RANDOM = Evidence(

@@ -17,8 +17,7 @@ from torch.utils._pytree import tree_map
 
 from gradcheck.check.functions.libraries import Forward, Tensors
 from gradcheck.check.functions.programs import Interim, Paths, Survey, Visit
-from gradcheck.numeric import Array, Precision
-from gradcheck.numeric.precision import BFLOAT16, FLOAT16, FLOAT32, FLOAT64
+from gradcheck.numeric import BFLOAT16, FLOAT16, FLOAT32, FLOAT64, Array, Precision
 
 _PRECISIONS = {
     **dict.fromkeys([torch.float64, torch.complex128], FLOAT64),

@@ -9,7 +9,7 @@ import onnx
 from gradcheck.autodiff import gradient_graph
 from gradcheck.backends import Engine
 from gradcheck.check.answers import REFUSALS, weigh_outputs
-from gradcheck.check.leaves import leaves
+from gradcheck.check.containers import leaves
 from gradcheck.check.locate.search import calls_of, node_at_fault
 from gradcheck.check.pieces import UntypedError, blamed, excerpt_of, exposing, inside
 from gradcheck.check.problem import Problem, RuntimeValues

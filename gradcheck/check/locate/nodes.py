@@ -12,16 +12,15 @@ from gradcheck.backends import Engine
 from gradcheck.check import pinning
 from gradcheck.check.answers import REFUSALS, read_answer, weigh_gradients
 from gradcheck.check.calls import ask
+from gradcheck.check.containers import leaves
 from gradcheck.check.evidence import Culprit, Evidence, NodeEvidence
-from gradcheck.check.leaves import leaves
 from gradcheck.check.locate.search import calls_of, node_at_fault
 from gradcheck.check.pieces import UntypedError, blamed, excerpt, excerpt_of, exposing, inside, label
 from gradcheck.check.problem import Problem, RuntimeValues
 from gradcheck.check.subject import Answer, Arrays
 from gradcheck.check.verdict import accuses, decide, supports
 from gradcheck.errors import InputError
-from gradcheck.numeric import Array, Comparison, Discrepancy, tolerance
-from gradcheck.numeric.precision import FLOAT64, KINK_RADIUS
+from gradcheck.numeric import FLOAT64, KINK_RADIUS, Array, Comparison, Discrepancy, tolerance
 from gradcheck.oracle import Call, near_kink, tensors_of
 from gradcheck.progress import counted
 from gradcheck.protos import copy_of, describe

@@ -13,6 +13,7 @@ from gradcheck.graph.definitions import (  # noqa: F401 - they register
     packed,
     quantized,
 )
+from gradcheck.graph.definitions.attention import inverse_root, unpack_heads
 from gradcheck.graph.definitions.registry import DEFINITIONS
 
-__all__ = ["DEFINITIONS"]
+__all__ = ["DEFINITIONS", "inverse_root", "unpack_heads"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gradcheck.numeric.precision import precision_of
+from gradcheck.numeric import precision_of
 from gradcheck.oracle import special
 from gradcheck.oracle.registry import Choose, kernel
 from gradcheck.oracle.values import FLOAT64, Array, align

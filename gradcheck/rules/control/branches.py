@@ -2,8 +2,7 @@
 
 from functools import partial
 
-from gradcheck.graph import Graph, Type
-from gradcheck.graph.values import live_nodes
+from gradcheck.graph import Graph, Type, live_nodes
 from gradcheck.protos import SHORTCUT
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.control.tapes import draws, recompute

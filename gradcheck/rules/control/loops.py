@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 
 from gradcheck.errors import InputError
-from gradcheck.graph import Graph, Node, Type
-from gradcheck.graph.refine import without_axis
-from gradcheck.graph.values import BOOL, INT64
+from gradcheck.graph import BOOL, INT64, Graph, Node, Type, without_axis
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.control.tapes import Tape, draws, has_draws, recompute
 from gradcheck.rules.positions import add_at, flatten, positions

@@ -7,8 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from gradcheck.errors import InputError
-from gradcheck.graph import Graph, Node, Type, Value
-from gradcheck.graph.values import FLOAT32, INT64
+from gradcheck.graph import FLOAT32, INT64, Graph, Node, Type, Value
 from gradcheck.rules import Builder
 from gradcheck.rules.random import kept
 

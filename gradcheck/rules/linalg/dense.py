@@ -1,6 +1,6 @@
 """Matrix products."""
 
-from gradcheck.graph.values import INT64
+from gradcheck.graph import INT64
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 from gradcheck.rules.precision import widened
 

@@ -3,7 +3,7 @@
 from functools import reduce
 from typing import NamedTuple
 
-from gradcheck.graph.shapes import ELLIPSIS, Label, broadcast, einsum_labels, einsum_terms
+from gradcheck.graph import ELLIPSIS, Label, broadcast, einsum_labels, einsum_terms
 from gradcheck.rules import Builder, Gradients, Op, Value, rule
 
 

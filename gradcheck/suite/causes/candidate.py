@@ -9,18 +9,22 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.backends import Engine
-from gradcheck.backends.tables.signatures import input_names, is_setting
-from gradcheck.catalog import STATIC, Case, TensorSpec, case_id, instantiate
-from gradcheck.catalog.case import BEYOND
-from gradcheck.catalog.training import TrainingCase
-from gradcheck.catalog.values import Array
-from gradcheck.check import Expected, ModelSubject, Problem, examine
-from gradcheck.check.answers import REFUSALS, open_shape, weigh_outputs
-from gradcheck.check.evidence import Evidence
-from gradcheck.check.graph_test import GraphTest
-from gradcheck.check.leaves import leaves
+from gradcheck.backends.signatures import input_names, is_setting
+from gradcheck.catalog import BEYOND, STATIC, Array, Case, TensorSpec, TrainingCase, case_id, instantiate
+from gradcheck.check import (
+    REFUSALS,
+    Evidence,
+    Expected,
+    GraphTest,
+    ModelSubject,
+    Problem,
+    decide,
+    examine,
+    leaves,
+    open_shape,
+    weigh_outputs,
+)
 from gradcheck.check.training import TrainingCheck
-from gradcheck.check.verdict import decide
 from gradcheck.numeric import is_float_dtype, signed_uniform
 from gradcheck.protos import (
     FREE_INITIALIZERS_IR,

@@ -11,12 +11,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from gradcheck.autodiff import gradient_graph
-from gradcheck.catalog import STATIC
-from gradcheck.catalog.case import DEFAULT_OPSET
-from gradcheck.catalog.values import numpy_type
+from gradcheck.catalog import DEFAULT_OPSET, STATIC, numpy_type
 from gradcheck.check import Problem
 from gradcheck.errors import InputError
-from gradcheck.graph.editing import extract
+from gradcheck.graph import extract
 from gradcheck.protos import FLOAT_CODES, canonical_domain, output_names
 from gradcheck.suite.causes.candidate import Candidate, Edit, edited
 from gradcheck.suite.causes.requirements import FED, PLAIN_DTYPE, POSES, Kind, Requirement

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import onnx
 
-from gradcheck.catalog.values import Array
+from gradcheck.catalog import Array
 from gradcheck.protos import find_schema
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.candidate import Candidate, Edit

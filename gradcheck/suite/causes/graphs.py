@@ -9,13 +9,10 @@ from itertools import chain
 import numpy as np
 import onnx
 
-from gradcheck.catalog.values import numpy_type
-from gradcheck.check.locate.emitted import lowered_run
-from gradcheck.check.locate.search import calls_of, node_at_fault
-from gradcheck.check.pieces import UntypedError, excerpt_of
-from gradcheck.check.problem import RuntimeValues
+from gradcheck.catalog import numpy_type
+from gradcheck.check import RuntimeValues, UntypedError, calls_of, excerpt_of, lowered_run, node_at_fault
 from gradcheck.errors import InputError, UnsupportedError
-from gradcheck.graph.editing import extract
+from gradcheck.graph import extract
 from gradcheck.numeric import is_float_dtype
 from gradcheck.oracle import Call, Evaluator
 from gradcheck.protos import all_graphs, all_nodes, namer, operator_of, output_names, subgraphs, used_names

@@ -4,8 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from gradcheck.catalog import STATIC
-from gradcheck.catalog.case import BEYOND, pose_kind
+from gradcheck.catalog import BEYOND, STATIC, pose_kind
 from gradcheck.suite.causes.faults import Fault
 from gradcheck.suite.causes.requirements import (
     FED,

@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import onnx
 
-from gradcheck.backends.tables.signatures import is_number, is_setting
-from gradcheck.catalog.values import Array, numpy_type
+from gradcheck.backends.signatures import is_number, is_setting
+from gradcheck.catalog import Array, numpy_type
 from gradcheck.protos import allowed_types, find_schema, namer, output_names, subgraphs, used_names
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.candidate import Candidate, Edit, edited, without_outputs

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from gradcheck.catalog.values import Array
+from gradcheck.catalog import Array
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.candidate import Candidate, edited
 

@@ -8,9 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 from gradcheck.backends import Engine
-from gradcheck.catalog import STATIC, AnyCase, Case
-from gradcheck.catalog.case import pose_kind
-from gradcheck.catalog.training import TrainingCase
+from gradcheck.catalog import STATIC, AnyCase, Case, TrainingCase, pose_kind
 from gradcheck.errors import InputError
 from gradcheck.numeric import is_float_dtype
 from gradcheck.result import Result

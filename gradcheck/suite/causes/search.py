@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from gradcheck.backends import Engine
-from gradcheck.catalog.case import pose_kind
+from gradcheck.catalog import pose_kind
 from gradcheck.suite.causes.grouping import plainness
 from gradcheck.suite.causes.reduction import reduce_failure
 from gradcheck.suite.causes.requirements import FED, POSES, WIRINGS, Kind, Trigger

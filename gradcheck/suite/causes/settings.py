@@ -12,8 +12,7 @@ import onnx
 from onnx import helper
 
 from gradcheck.backends.tables import sliding
-from gradcheck.catalog import bundled_cases
-from gradcheck.catalog.values import Array
+from gradcheck.catalog import Array, bundled_cases
 from gradcheck.protos import default_attributes, find_schema, plain_attribute, remove_attribute, used_names
 from gradcheck.suite.causes import shapes
 from gradcheck.suite.causes.candidate import Candidate, Edit, edited, without_outputs

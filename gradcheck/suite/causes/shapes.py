@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from gradcheck.catalog.values import Array
+from gradcheck.catalog import Array
 from gradcheck.numeric import is_float_dtype
 from gradcheck.protos import all_graphs
 from gradcheck.suite.causes.candidate import Candidate, edited

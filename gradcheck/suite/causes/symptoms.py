@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from gradcheck.catalog.schemas import standard_operators
+from gradcheck.catalog import standard_operators
 from gradcheck.result import Result
 from gradcheck.suite.causes.requirements import Kind, Requirement
 
