@@ -16,7 +16,8 @@ from gradcheck.graph import read_text
 from gradcheck.report.summary import does_not_run
 from gradcheck.result import Condition, Mismatch, Reason, Result, SecondRun, Status
 from gradcheck.suite import BackendInfo, Record, Run, Skipped, together
-from gradcheck.suite.causes import Cause, Kind, Requirement, Trigger, causes_of
+from gradcheck.suite.causes import Kind, Requirement, Trigger
+from gradcheck.suite.causes.grouping import Cause, causes_of
 from gradcheck.validation import choose, convert, located
 
 ONE_MODE, SEVERAL_MODES = 1, 2

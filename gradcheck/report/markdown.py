@@ -27,7 +27,7 @@ from gradcheck.report.summary import (
 )
 from gradcheck.report.text import printable, purpose, verdict
 from gradcheck.suite import Record, Run
-from gradcheck.suite.causes import Cause
+from gradcheck.suite.causes.grouping import Cause
 
 MAX_BYTES = 60_000
 """GitHub takes 1 MiB in a job summary but only 65,536 characters in a comment. This fits both."""

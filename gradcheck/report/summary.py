@@ -6,7 +6,8 @@ from collections.abc import Iterable, Sequence
 from gradcheck.phrases import first_few
 from gradcheck.report.text import printable
 from gradcheck.suite import Record, Run, absent_operators
-from gradcheck.suite.causes import MOST_NAMED, Cause, causes_of, only_with_fed_weights
+from gradcheck.suite.causes import MOST_NAMED
+from gradcheck.suite.causes.grouping import Cause, causes_of, only_with_fed_weights
 
 CATEGORIES = (
     *("pass", "fail", "error", "inconclusive", "unexpected pass", "newly unsupported"),

@@ -42,7 +42,8 @@ from gradcheck.report.summary import (
 from gradcheck.report.text import details, printable, purpose, verdict
 from gradcheck.result import Result
 from gradcheck.suite import Record, Run, Skipped
-from gradcheck.suite.causes import Cause, shortened
+from gradcheck.suite.causes import shortened
+from gradcheck.suite.causes.grouping import Cause
 
 if TYPE_CHECKING:
     from gradcheck.suite.config_writer import Refreshed

@@ -1,21 +1,18 @@
 """From failures to their causes: reducing one to its trigger, and grouping many by theirs."""
 
-from gradcheck.suite.causes.grouping import Cause, causes_of, only_with_fed_weights
 from gradcheck.suite.causes.requirements import Kind, Requirement, Trigger
 from gradcheck.suite.causes.symptoms import Symptom
 from gradcheck.suite.causes.titles import MOST_NAMED, describe, shortened
 
 __all__ = [
     "MOST_NAMED",
-    "Cause",
     "Kind",
     "Requirement",
     "Symptom",
     "Trigger",
     "candidate",
-    "causes_of",
     "describe",
-    "only_with_fed_weights",
+    "grouping",
     "reduction",
     "shortened",
 ]
