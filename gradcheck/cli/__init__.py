@@ -15,6 +15,8 @@ from gradcheck import __version__, ledger
 from gradcheck.errors import InputError
 from gradcheck.report.text import printable
 
+__all__ = ["main"]
+
 BAD_INPUT = 2
 INTERRUPTED = 130
 """128 + SIGINT, as shells report it."""
