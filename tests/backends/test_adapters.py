@@ -35,7 +35,7 @@ def test_gradients_of_a_dense_layer_reach_the_right_names(engines, name, mode, p
     )
     expected = {"y": x @ w.T + b, "z": -x, "x": dy @ w - dz, "w": dy.T @ x, "b": dy.sum(0)}
     assert (engine.name, engine.mode) == (name, mode)
-    assert engine.version[0].isdigit()
+    assert engine.version[0].isdigit(), f"the version is {engine.version!r}: give the adapter a `version`"
     assert (outputs | gradients).keys() == expected.keys()
     for key, value in (outputs | gradients).items():
         np.testing.assert_allclose(value, expected[key], rtol=1e-6, strict=True, err_msg=key)

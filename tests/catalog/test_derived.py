@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 from gradcheck.backends import open_backend
-from gradcheck.catalog import bundled_cases, derived_cases
+from gradcheck.catalog import SIZED, bundled_cases, derived_cases
+from gradcheck.catalog.sizes import bundled_sizes
 from gradcheck.protos import copy_of
 from gradcheck.suite import Config, Selection, Suite
 from gradcheck.suite.causes.grouping import causes_of
@@ -180,7 +181,8 @@ def test_every_operator_has_a_short_axis_and_each_wiring():
     assert {op for op in operators if "1" not in endings[op]} == set()
 
 
-def test_derived_cases_are_of_edition_3_and_not_quick():
-    assert {case.edition("static") for case in derived_cases()} == {3}
+def test_derived_cases_are_of_edition_3_or_that_of_a_later_source_and_not_quick():
+    editions = {max(3, sizes.case.added) for sizes in bundled_sizes() if sizes.only != SIZED}
+    assert {case.edition("static") for case in derived_cases()} == editions
     tasks, _ = Selection(Config(ops=("Relu",), quick=True)).plan("lowered")
     assert not any("derived" in task.case.tags for task in tasks)

@@ -43,7 +43,8 @@ def sample():
 def test_every_operator_with_a_gradient_has_a_strategy():
     kinds = {op: find_rule(op, installed_opset()).kind for op in standard_operators()}
     differentiable = {op for op, kind in kinds.items() if kind in ("rule", "body", "zero")}
-    assert {op for members in families().values() for op in members} == differentiable | {"graphs"}
+    drawn = {op for members in families().values() for op in members}
+    assert drawn == differentiable | {"graphs"}, "each needs a rule, and a @recipe in catalog/strategies/"
 
 
 @pytest.mark.parametrize("family", families())

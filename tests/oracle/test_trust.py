@@ -10,6 +10,7 @@ from gradcheck.errors import UnsupportedError
 from gradcheck.oracle import Evaluator
 from gradcheck.oracle.registry import KERNELS, Kernel
 from gradcheck.protos import FLOATS
+from gradcheck.rules.registry import REVIEWED_OPSET
 
 # Node tests whose stored outputs are not the oracle's to give, by the start of their names.
 NOT_STORED = {
@@ -214,7 +215,7 @@ def test_every_operator_has_a_forward_and_a_sample(node_tests, sweeps):
     sampled |= {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceErase"}
     assert {name for domain, name in KERNELS if not domain} - sampled == set()
     for schema in onnx.defs.get_all_schemas():
-        if not schema.domain and schema.since_version <= 29:
+        if not schema.domain and schema.since_version <= REVIEWED_OPSET:
             has_body = schema.has_function or schema.has_context_dependent_function
             assert has_body or ("", schema.name) in KERNELS, schema.name
 
@@ -223,7 +224,7 @@ def test_every_attribute_of_every_version_is_understood():
     refused = []
     for schema in onnx.defs.get_all_schemas_with_history():
         kernel = KERNELS.get((schema.domain, schema.name))
-        if kernel is None or kernel.takes_any_attribute or schema.since_version > 29:
+        if kernel is None or kernel.takes_any_attribute or schema.since_version > REVIEWED_OPSET:
             continue
         in_use = (
             schema.since_version >= 7

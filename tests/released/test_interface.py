@@ -47,7 +47,9 @@ def test_every_id_is_still_selected_and_its_edition_has_gained_none(release, ids
         for name, pose in zip(task.ids, task.poses, strict=True)
         if task.case.edition(pose) <= edition
     }
-    assert selected == ids - {item.id for item in skipped}
+    released = ids - {item.id for item in skipped}
+    assert released - selected == set(), "a released id keeps its name and its edition"
+    assert selected - released == set(), f"edition {edition} is released: a new case needs a later `added`"
 
 
 def test_every_documented_name_still_imports(release):

@@ -26,7 +26,10 @@ def scoring(monkeypatch):
 @pytest.fixture
 def published(scoring):
     load = scoring("findings").Findings.load
-    return {column: load(DOCS / f"faults/data/{column.label}.json") for column in scoring("columns").COLUMNS}
+    paths = {column: DOCS / f"faults/data/{column.label}.json" for column in scoring("columns").COLUMNS}
+    for column, path in paths.items():
+        assert path.exists(), f"run scripts/scoreboard.py {column.backend}"
+    return {column: load(path) for column, path in paths.items()}
 
 
 def test_every_engine_that_we_did_not_write_has_a_column(scoring):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gradcheck.catalog import case_id
+from gradcheck.catalog import EDITION, case_id
 from gradcheck.suite import Config, Expectation, Selection, Suite
 from gradcheck.suite.selection import all_bundled_cases
 
@@ -24,7 +24,8 @@ def test_exactly_the_ids_of_the_first_release_have_edition_1():
         for dtype, pose in product(case.dtypes, case.poses())
         if case.edition(pose) == 1
     }
-    assert first ^ released == set()
+    assert first - released == set(), f"a new case needs `added = {EDITION}`"
+    assert released - first == set(), "a released id keeps its name and its edition"
 
 
 @pytest.mark.parametrize(
