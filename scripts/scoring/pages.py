@@ -94,12 +94,13 @@ def _matrix(scores: Sequence[Score]) -> str:
             column[record.op][outcome_of(record)] += 1
     operators = sorted({op for column in columns for op in column}, key=str.casefold)
     return table(
-        ["Operator", *map(_title, scores)], ([op, *(cell(it[op]) for it in columns)] for op in operators)
+        ["Operator", *map(_title, scores)],
+        ([op, *(cell(column[op]) for column in columns)] for op in operators),
     )
 
 
 def _title(score: Score) -> str:
-    return score.column.backend + r"\*" * bool(score.column.most)
+    return score.column.backend + (r"\*" if score.column.most else "")
 
 
 def listed(names: Iterable[str]) -> str:
