@@ -43,11 +43,6 @@ class Column:
         return f"{self.backend}-{self.mode}"
 
     @property
-    def is_table(self) -> bool:
-        """Whether its reproducers are a few of the engine's own calls."""
-        return self.backend in ("torch", "torch-compile", "jax", "mlx")
-
-    @property
     def variable(self) -> str | None:
         """The environment variable that names the engine's interpreter, if it needs its own."""
         name = f"GRADCHECK_{self.backend.upper().replace('-', '_')}_PYTHON"

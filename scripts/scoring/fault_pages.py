@@ -23,6 +23,7 @@ _PLUMBING = {
     *("tensor", "array", "asarray", "from_numpy", "ones", "zeros", "ones_like", "zeros_like", "full"),
     *("grad", "vjp", "jvp", "requires_grad_", "make_dual", "unpack_dual", "dual_level", "pullback"),
     *("numpy", "detach", "eval", "jit", "compile", "enable_x64", "update", "set_default_device", "stream"),
+    *("disable_compile", "filterwarnings"),
 }
 
 INDEX = """\

@@ -40,7 +40,7 @@ def measure(column: Column, suite: Suite, records: Sequence[Record], folder: Pat
     with ExitStack() as stack:
         others = (name for name in WITNESSES if not name.startswith(column.backend.partition("-")[0]))
         witnesses = [stack.enter_context(open_backend(name, isolated=True)) for name in others]
-        prover = _Prover(column, suite, witnesses, folder)
+        prover = _Prover(suite, witnesses, folder)
         apart = defaultdict(list)
         for record in prover.with_triggers(records):
             apart[_part_of(column, record)].append(record)
@@ -79,8 +79,8 @@ def _merged(shown: Sequence[tuple[Finding, Record]]) -> list[Finding]:
 
 
 class _Prover:
-    def __init__(self, column: Column, suite: Suite, witnesses: Sequence[Engine], folder: Path) -> None:
-        self._column, self._suite, self._witnesses, self._folder = column, suite, witnesses, folder
+    def __init__(self, suite: Suite, witnesses: Sequence[Engine], folder: Path) -> None:
+        self._suite, self._witnesses, self._folder = suite, witnesses, folder
         self._places = {
             name: (task, pose)
             for task in suite.tasks
@@ -125,7 +125,7 @@ class _Prover:
             title=describe([reduction.trigger]) + ("" if reduction.finished else " (reduced in part)"),
             case=candidate_text(reduction.candidate),
             outcome=_outcome(reduction),
-            script=reproducer.read_text("utf-8") if self._column.is_table else "",
+            script=_own_calls(reproducer),
         )
         return finding, replace(record, result=reduction.result, trigger=reduction.trigger)
 
@@ -136,6 +136,12 @@ class _Prover:
                 task.case, task.dtype, pose, self._suite.engine, record.result, seconds=REDUCING_SECONDS
             )
         return self._reductions.get(record.id)
+
+
+def _own_calls(reproducer: Path) -> str:
+    """A table's script. Any other reproducer holds a model or requests, which an entry shows more briefly."""
+    script = reproducer.read_text("utf-8") if reproducer.is_file() else ""
+    return "" if re.search(r"^(import|from) onnx\b", script, re.MULTILINE) else script
 
 
 def _outcome(reduction: Reduction) -> str:

@@ -54,9 +54,7 @@ def test_a_large_model_gets_a_new_worker_and_sessions_survive_it(monkeypatch):
     monkeypatch.setattr(driver, "_LARGE_MODEL_BYTES", 100)
     monkeypatch.setattr(driver, "memory_limit", lambda size=0: 2**32 + size)
     limits = []
-    monkeypatch.setattr(
-        driver, "Process", lambda launch: limits.append(launch.memory) or process.Process(launch)
-    )
+    monkeypatch.setattr(driver, "start", lambda launch: limits.append(launch.memory) or process.start(launch))
     large = load_model(NEG)
     large.graph.initializer.append(numpy_helper.from_array(np.zeros(100, np.float32), "weights"))
     with open_backend("onnxruntime", isolated=True) as engine:

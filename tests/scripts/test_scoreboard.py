@@ -44,7 +44,7 @@ def test_a_wrong_gradient_is_shown_and_a_false_one_and_an_exception_are_not(scor
     with Suite(Config(backend="onnx-ad", mode="native", include=ids)) as suite:
         first, *others = suite.run().records
         records = [replace(first, result=Result("fail", "wrong-value")), *others]
-        true, false = faults.measure(column, suite, records, tmp_path)
+        false, true = sorted(faults.measure(column, suite, records, tmp_path), key=lambda found: found.ids)
     assert false.ids == [ids[0]] and "second time" in false.doubt
     assert (true.kind, true.title, true.doubt) == ("wrong-gradient", "Det", "")
     assert "got 0" in true.outcome and "AssertionError" in (tmp_path / "Det_size_n3_float32.log").read_text()
