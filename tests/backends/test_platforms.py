@@ -52,7 +52,8 @@ def test_the_memory_limit_follows_the_model_unless_it_is_set(monkeypatch):
 
 def test_a_large_model_gets_a_new_worker_and_sessions_survive_it(monkeypatch):
     monkeypatch.setattr(driver, "_LARGE_MODEL_BYTES", 100)
-    monkeypatch.setattr(driver, "memory_limit", lambda size=0: 2**32 + size)
+    for module in (driver, process):
+        monkeypatch.setattr(module, "memory_limit", lambda size=0: 2**32 + size)
     limits = []
     monkeypatch.setattr(driver, "start", lambda launch: limits.append(launch.memory) or process.start(launch))
     large = load_model(NEG)
