@@ -54,7 +54,7 @@ def test_five_planted_faults_get_five_causes_that_name_their_triggers(causes):
     ran, report = causes("Five", *FIVE_OPERATORS, *flags)
     found = {cause["title"].partition(":")[0]: cause["kind"] for cause in report["causes"]}
     assert found == {
-        "Conv and AveragePool with strides above 1": "wrong-gradient",
+        "AveragePool and Conv with strides above 1": "wrong-gradient",
         "Exp, Sin and Tanh with more than 64 elements": "wrong-gradient",
         "Gemm with transB = 1": "wrong-gradient",
         "Pad with mode = reflect": "crash",
@@ -136,7 +136,7 @@ def test_reduce_leaves_the_trigger_and_writes_a_case_and_a_script_that_fail(cli)
     ("backend", "name", "trigger"),
     [
         ("torch", "Det/singular", "Det with a singular matrix"),
-        ("onnxsim", "Softmax/default-axis-opset7", "Softmax with rank 3 or more and opset 7"),
+        ("onnxsim", "Softmax/default-axis-opset7", "Softmax with axis = 1, rank 3 or more and opset 7"),
     ],
 )
 def test_reduce_does_not_blame_a_size_for_what_the_values_or_the_opset_do(cli, backend, name, trigger):
