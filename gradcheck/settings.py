@@ -144,7 +144,7 @@ def _shard(text: str) -> tuple[int, int]:
     return int(index), int(count)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Settings:
     """In the order in which `init` saves them."""
 

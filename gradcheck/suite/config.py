@@ -58,7 +58,7 @@ class _ExpectTable(Table, frozen=True):
     modes: Words | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config(Settings):
     """The settings that have flags, and those that only a file can give."""
 

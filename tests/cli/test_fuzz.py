@@ -90,7 +90,7 @@ def test_a_run_in_which_nothing_passes_fails(cli):
 def test_our_own_rules_pass_and_a_seed_repeats_its_cases():
     def ids(seed, examples):
         seen = []
-        campaign = fuzz(Config("precise", seed=seed), examples=examples, on_example=seen.append)
+        campaign = fuzz(Config(backend="precise", seed=seed), examples=examples, on_example=seen.append)
         assert campaign.ok, campaign.failure
         return [example.id for example in seen]
 
@@ -101,7 +101,7 @@ def test_our_own_rules_pass_and_a_seed_repeats_its_cases():
 
 def test_a_fault_of_gradcheck_itself_ends_the_run_without_blaming_the_backend(monkeypatch):
     monkeypatch.setattr(checks, "instantiate", lambda *_: 1 / 0)
-    campaign = fuzz(Config("sine:Right", ops=("Sin",)), examples=5)
+    campaign = fuzz(Config(backend="sine:Right", ops=("Sin",)), examples=5)
     assert not campaign.ok
     assert campaign.counts == {"inconclusive": 1}
     assert "gradcheck itself failed" in campaign.failure.result.message
@@ -111,7 +111,7 @@ def test_an_interrupt_keeps_the_counts():
     def interrupt(example):
         raise KeyboardInterrupt
 
-    campaign = fuzz(Config("sine:Right", ops=("Sin",)), on_example=interrupt)
+    campaign = fuzz(Config(backend="sine:Right", ops=("Sin",)), on_example=interrupt)
     assert (campaign.interrupted, campaign.counts) == (True, {"pass": 1})
 
 

@@ -269,7 +269,7 @@ def test_a_row_that_cannot_be_recorded_gets_a_script_that_imports_the_table_and_
 def test_a_frameworks_fault_fits_in_thirty_lines_of_its_own_api(project, backend, version, mode, names):
     pytest.importorskip(backend)
     ids = tuple(f"{name}/float32" for name in names.split())
-    with Suite(Config(backend, mode, include=ids)) as suite:
+    with Suite(Config(backend=backend, mode=mode, include=ids)) as suite:
         if not suite.engine.version.startswith(version):
             pytest.skip(f"the faults are known in {backend} {version}")
         scripts = []
@@ -310,7 +310,7 @@ def test_a_built_in_engines_calls_give_its_derivative(project, backend, mode, mo
     if not (find_spec(module) if module else python):
         pytest.skip(f"{backend} is not installed")
     Path("cases/Tanh.toml").write_text('[[case]]\nname = "c"\ngraph = "y = Tanh(x)"\ninputs.x = [3]')
-    config = Config(backend, mode, python=python, cases=Path("cases"), ops=("Tanh",), quick=True)
+    config = Config(backend=backend, mode=mode, python=python, cases=Path("cases"), ops=("Tanh",), quick=True)
     with Suite(config) as suite:
         check = check_for(suite.tasks[0].case, "float32", 0)
         record = Record("Tanh/c/float32", "Tanh", "float32", Result("error", "timeout"))

@@ -52,7 +52,9 @@ def test_the_tfjs_example_finds_its_faults(cli, results):
     raising = "Max/broadcast", "MatMul/batch-matrix", "ReduceProd/dropped-axes"
     assert [found[name]["status"] for name in (*wrong, *raising)] == 5 * ["fail"] + 3 * ["error"]
     assert found["Sin/second-order"]["status"] == "pass" and found["Sin/second-order"]["nested"]
-    assert not [name for name, result in found.items() if result["reason"] == "forward"]
+    # The rows compute what ONNX does. `tf.logSumExp` of nothing but -inf is NaN by itself.
+    outputs = [name for name, result in found.items() if result["reason"] == "forward"]
+    assert outputs == ["ReduceLogSumExp/fully-masked/float32/beyond"]
     assert len({result["op"] for result in found.values() if result["status"] == "pass"}) >= 45
 
 
