@@ -1,12 +1,35 @@
 """What all tests share: no telemetry, and small networks as PyTorch's exporters write them."""
 
 import warnings
+from pathlib import Path
 
 import pytest
 
 from gradcheck.backends.loading import switch_off_telemetry
 
 switch_off_telemetry()  # The tests import engines themselves.
+
+# What `--quick` leaves out: tests that start processes, compile, or work through large models or many cases.
+SLOW = {
+    Path(__file__).parent / name
+    for name in (
+        *("cli", "scripts", "graph/kernels", "test_docs.py", "test_damaged_input.py"),
+        *(f"backends/test_{name}.py" for name in ("adapters", "frameworks", "isolation", "known_faults")),
+        *(f"check/functions/test_{name}.py" for name in ("drop_ins", "jax", "principles", "reference")),
+        *("autodiff/test_deployed.py", "backends/test_platforms.py", "catalog/test_derived.py"),
+        *("check/test_examination.py", "check/test_inputs.py", "oracle/test_trust.py"),
+        *("released/test_files.py", "report/test_html.py", "rules/test_cost.py", "rules/test_memory.py"),
+        "training/test_architectures.py",
+    )
+}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="leave out the slow test files")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return True if config.getoption("quick") and collection_path in SLOW else None
 
 
 @pytest.fixture(scope="session")
