@@ -43,7 +43,8 @@ pass.
 
 1. An engine's failures are [grouped by what they need](causes.md), and one of each group is reduced. The
    title has its operator, and the conditions without which it passes. Meeting the fault may take more
-   than those. One mistake in the engine can make several entries.
+   than those. Groups with the same operator and kind share an entry. One mistake in the engine can still
+   make entries for several operators.
 2. The expected values are the oracle's, and the error is more than a loss of precision. An engine that we
    did not write, onnxruntime or onnx.reference and never the accused, gets the reduced case right. For a
    gradient, it runs gradcheck's gradient graph.
@@ -52,7 +53,7 @@ pass.
    lines.
 
 A group that misses a step is listed as *not shown*, and is no accusation. Nor is a *convention*: a choice
-that the engine's docs, code or maintainers show to be meant, as listed in
+or a limit that the engine's docs, code or maintainers state, as listed in
 `scripts/scoring/conventions.toml`. Where the standard itself has [two
 readings](verdicts.md#disputed-semantics), neither fails.
 
@@ -99,6 +100,22 @@ def _parted(column: Column, found: Findings) -> tuple[list[Finding], list[Findin
     return faults, meant, [entry for entry in found.entries if entry.doubt]
 
 
+def entries_of(faults: Sequence[Finding]) -> list[list[Finding]]:
+    """Findings of one kind are one entry if they have the same operators, or call the same functions."""
+    entries: list[list[Finding]] = []
+    for finding in faults:
+        if entry := next((entry for entry in entries if _are_akin(entry[0], finding)), None):
+            entry.append(finding)
+        else:
+            entries.append([finding])
+    return entries
+
+
+def _are_akin(one: Finding, other: Finding) -> bool:
+    calls_alike = bool(functions_in(one.script)) and functions_in(one.script) == functions_in(other.script)
+    return one.kind == other.kind and (one.operators == other.operators or calls_alike)
+
+
 def _index(findings: Mapping[Column, Findings]) -> str:
     rows, lengths = [], []
     for column, found in findings.items():
@@ -109,7 +126,7 @@ def _index(findings: Mapping[Column, Findings]) -> str:
             scope += ", from a sample"
         if found.release:
             scope += f", by gradcheck {found.release}"
-        counts = [sum(entry.kind == kind for entry in faults) for kind in KINDS]
+        counts = [sum(entry[0].kind == kind for entry in entries_of(faults)) for kind in KINDS]
         link = f"[{column.backend}](faults/{column.backend}.md) {found.version}"
         rows.append([link, column.mode, scope, *counts, len(meant), len(doubted)])
     head = [
@@ -140,13 +157,18 @@ def _section(column: Column, found: Findings) -> Iterator[str]:
     yield " ".join(_what_was_run(column, found))
     if not faults:
         yield "No fault was shown."
-    for entry in faults:
-        kind = KINDS[entry.kind].replace("gradient", "tangent" if column.mode == "forward" else "gradient")
-        yield f"### {kind}: {inline(entry.title)}"
-        yield from _entry(column, entry)
+    for first, *others in entries_of(faults):
+        kind = KINDS[first.kind].replace("gradient", "tangent" if column.mode == "forward" else "gradient")
+        yield f"### {kind}: {inline(first.operators if others else first.title)}"
+        if others:
+            yield f"It shows in {len(others) + 1} ways, which may be one mistake or several."
+        for finding in (first, *others):
+            if others:
+                yield f"#### {inline(finding.title)}"
+            yield from _entry(column, finding)
     if meant:
         yield "### Conventions"
-        yield "These differ from the expected value on purpose, and are no faults."
+        yield "These differ from the expected value on purpose or by a stated limit, and are no faults."
         rows = []
         for entry in meant:
             convention = convention_of(column.label, entry.example)

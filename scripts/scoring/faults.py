@@ -123,6 +123,7 @@ class _Prover:
             cause.ids,
             record.id,
             title=describe([reduction.trigger]) + ("" if reduction.finished else " (reduced in part)"),
+            operators=" + ".join(reduction.trigger.operators) or "Any operator",
             case=candidate_text(reduction.candidate),
             outcome=_outcome(reduction),
             script=_own_calls(reproducer),

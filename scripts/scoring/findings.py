@@ -19,6 +19,8 @@ class Finding:
     doubt: str = ""
     title: str = ""
     """The operators of the reduced case, and the conditions that it cannot do without."""
+    operators: str = ""
+    """The first part of the title."""
     case: str = ""
     outcome: str = ""
     """The expected and the actual value, or how the process ended."""

@@ -144,6 +144,23 @@ def test_reduce_does_not_blame_a_size_for_what_the_values_or_the_opset_do(cli, b
     assert f"Trigger: {trigger}\n" in cli("reduce", f"{name}/float32", "--backend", backend, "-o", "out").out
 
 
+@pytest.mark.parametrize(
+    ("backend", "mode", "name", "trigger", "reason"),
+    [
+        ("onnx2torch", "native", "CumSum/square-axis0", "CumSum with reverse left out", "forward"),
+        ("mlx", "forward", "ReduceL2/empty-axis", "ReduceL2 with an empty tensor", "nan"),
+        ("tvm", "native", "ReduceSumSquare/no-axes", "ReduceSumSquare with noop_with_empty_axes", "forward"),
+        ("openvino", "lowered", "Resize/aspect-negative-axes", "Resize with keep_aspect_ratio", "forward"),
+    ],
+)
+def test_reduce_keeps_to_the_fault_that_it_was_given(cli, backend, mode, name, trigger, reason):
+    if not find_spec(backend):
+        pytest.skip(f"{backend} is not installed")
+    out = cli("reduce", f"{name}/float32", "--backend", backend, "--mode", mode, "-o", "out").out
+    assert f"Trigger: {trigger}" in out and f"  fail ({reason}):" in out
+    assert "in the gradient graph" not in out
+
+
 def reduced(cli, name, backend):
     if not find_spec(backend):
         pytest.skip(f"{backend} is not installed")

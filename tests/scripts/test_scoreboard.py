@@ -101,3 +101,13 @@ def test_every_pattern_of_a_column_or_a_convention_matches_something(scoring):
     assert [pattern for pattern in patterns if not index.find(pattern)] == []
     for pattern in (pattern for convention in conventions for pattern in convention.columns):
         assert any(matches(pattern, column.label) for column in columns), pattern
+
+
+def test_findings_of_one_operator_or_one_function_are_one_entry(scoring):
+    def finding(operators, script="", kind="wrong-gradient"):
+        return scoring("findings").Finding(kind, [], "", operators=operators, script=script)
+
+    where, crash = finding("Where"), finding("Where", kind="crash")
+    elu, selu, add = finding("Elu", "nn.elu(x)"), finding("Selu", "2 * nn.elu(x)"), finding("Add")
+    entries = scoring("fault_pages").entries_of([where, elu, add, where, selu, crash])
+    assert entries == [[where, where], [elu, selu], [add], [crash]]

@@ -38,6 +38,8 @@ def blame_operator(
     try:
         if not (nodes := _lacked(model, result)):
             search = _Search(engine, *lowered_run(problem, model, wrt), result)
+            if result.reason == "forward":  # No node that comes after an output can have made it wrong.
+                search.top = [call for call in search.top if not problem.computed.isdisjoint(call.outputs)]
             nodes = search.first_wrong() if result.status == "fail" else search.first_refused()
     except (*REFUSALS, InputError):
         return result

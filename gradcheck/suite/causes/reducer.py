@@ -8,7 +8,7 @@ from gradcheck.backends import Engine
 from gradcheck.errors import InputError
 from gradcheck.result import Result
 from gradcheck.suite.causes.candidate import Candidate
-from gradcheck.suite.causes.symptoms import Symptom, is_slight
+from gradcheck.suite.causes.symptoms import Symptom, is_slight, kind_of
 
 Effect = Literal["fails", "cured", "unknown"]
 """`cured` is a pass. Another failure, a refusal, or no valid candidate at all is `unknown`."""
@@ -69,6 +69,9 @@ class Reducer:
 
     def _effect(self, candidate: Candidate, result: Result) -> Effect:
         if Symptom.of(result) == Symptom.of(self.result):
+            # At 1, say, a wrong formula may give the right output, and show only in its gradient.
+            if (kind_of(self.result), kind_of(result)) == ("wrong-output", "wrong-gradient"):
+                return "unknown"
             # A small case may fail by its rounding, when the fault that was being followed has gone.
             return "unknown" if is_slight(result) and not is_slight(self._first) else "fails"
         is_telling = self.result.status == "error" or self.candidate.is_trivial or not candidate.is_trivial

@@ -25,7 +25,7 @@ from gradcheck.suite.causes.requirements import (
     Trigger,
     topics,
 )
-from gradcheck.suite.causes.symptoms import Symptom, reason_of
+from gradcheck.suite.causes.symptoms import TOGETHER, Symptom, reason_of
 
 MOST_REFITS = 24
 """Shapes tried to make one edit valid. A convolution's group, the hardest, needs about 10."""
@@ -142,7 +142,9 @@ class _Inquiry:
             needed = [requirement for requirement in needed if requirement not in POSES.values()]
         operators = graphs.operators(self._reducer.candidate) if self._operators is None else self._operators
         reason = reason_of(self._reducer.result)
-        return Trigger(operators, (*needed, *self._asked), reason, self.emitted, tuple(self._with("unknown")))
+        # An empty tensor has no element whose tangent could have been given alone.
+        asked = [way for way in self._asked if way != TOGETHER or Requirement(Kind.EMPTY) not in needed]
+        return Trigger(operators, (*needed, *asked), reason, self.emitted, tuple(self._with("unknown")))
 
     def note(self, requirement: Requirement, effect: Effect) -> None:
         """A cure stands, however another way of doing without the same thing turns out."""
@@ -157,6 +159,7 @@ class _Inquiry:
         if known.operators and known.operators != graphs.operators(candidate):
             return False
         available = {edit.requirement.topic: edit for edit in chain(_edits(candidate), _probes(candidate))}
+        available |= {edit.requirement.topic: edit for edit in settings.omissions(candidate)}
         for size in (requirement for requirement in known.conditions if requirement.kind in SIZES):
             available[size.topic] = Edit(size, lambda size=size: sizes.below(candidate, size))  # type: ignore[misc]
         wanted = known.needs - self.trigger.needs
@@ -198,7 +201,7 @@ class _Inquiry:
             if edit.requirement.topic in untested
         )
         self._probe(_probes(candidate))
-        self._probe(() if self._needs_values else settings.choices(candidate, at_default=True))
+        self._explain_defaults(candidate)
         self._explain_rank(strictly=True)
         if sizes.is_large(reducer.candidate):
             self._explain_size()
@@ -232,8 +235,8 @@ class _Inquiry:
 
     @property
     def _needs_values(self) -> bool:
-        """Then nearly any change may cure it, by moving those values out of the way."""
-        return any(requirement.kind in VALUES for requirement in self._with("cured"))
+        """Then nearly any change may cure it, by moving those values, or an empty axis, out of the way."""
+        return any(requirement.kind in (*VALUES, Kind.EMPTY) for requirement in self._with("cured"))
 
     def _keeps(self, candidate: Candidate) -> bool:
         """Whether it still has what the failure needs, so that a cure is due to what else has changed."""
@@ -260,6 +263,17 @@ class _Inquiry:
             is_telling = not self._needs_values or edit.requirement.kind in (Kind.SETTING, Kind.FED)
             candidates = filter(self._keeps, edit.candidates()) if is_telling else ()
             self.note(edit.requirement, self._reducer.probe(candidates))
+
+    def _explain_defaults(self, candidate: Candidate) -> None:
+        """An attribute at its default may matter by its absence, or else by its value."""
+        if self._needs_values:
+            return
+        for edit in settings.omissions(candidate):
+            if self._reducer.probe(edit.candidates()) == "cured":
+                self.note(edit.requirement, "cured")
+        absent = {found.subject for found in self._with("cured") if found.kind is Kind.LEFT_OUT}
+        choices = settings.choices(candidate, at_default=True)
+        self._probe(edit for edit in choices if edit.requirement.subject not in absent)
 
     def _explain_rank(self, *, strictly: bool) -> None:
         if Requirement(Kind.UNIT_AXIS) in self._with("cured"):

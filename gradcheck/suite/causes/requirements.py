@@ -14,6 +14,7 @@ class Kind(Enum):
     # Attributes, and the inputs that are settings
     WRITTEN_OUT = "its default {subject} written out"
     SETTING = "{subject} = {value}"
+    LEFT_OUT = "{subject} left out"
     ABOVE_ONE = "{subject} above 1"
     NONZERO = "nonzero {subject}"
     SEVERAL = "several {subject}"

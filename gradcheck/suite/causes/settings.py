@@ -63,6 +63,16 @@ def choices(candidate: Candidate, *, at_default: bool) -> Iterator[Edit]:
                 yield Edit(requirement, partial(_with_attribute, candidate, index, name, others))
 
 
+def omissions(candidate: Candidate) -> Iterator[Edit]:
+    """Each absent attribute with its default written out, for an engine that assumes another."""
+    for index, node in candidate.subjects.items():
+        given = {attribute.name for attribute in node.attribute}
+        for name, value in default_attributes(node.op_type, candidate.opset, node.domain).items():
+            if name not in given:
+                written = partial(_with_attribute, candidate, index, name, [value])
+                yield Edit(Requirement(Kind.LEFT_OUT, name), written)
+
+
 @cache
 def _words_for(op: str, attribute: str) -> list[str]:
     """The schemas list them only in prose, and the bundled cases use them all."""

@@ -29,6 +29,7 @@ _ASKING = {
     "huge": "a huge cotangent",
     "tiny": "a tiny cotangent",
 }
+TOGETHER = Requirement(Kind.ASKING, _ASKING["together"])
 
 CLEAR = 10
 """Times the allowed error. A sound formula that cancels, such as a one-pass variance, gets to a few."""
