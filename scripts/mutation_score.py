@@ -69,7 +69,7 @@ def time_limit(seconds: float) -> Iterator[None]:
 
 # Thresholds at which the rules take their formulas for large and for huge tensors on small cases too.
 AS_IT_IS, ALL_LARGE = {"LARGE": cost.LARGE}, {"LARGE": 0}
-ALL_HUGE = ALL_LARGE | {"MANY_ELEMENTS": 0, "LONG_ROW": 1}
+ALL_HUGE = ALL_LARGE | {"WORTH_A_BRANCH": 0, "MANY_ELEMENTS": 0, "LONG_ROW": 1}
 
 
 class Probe:
