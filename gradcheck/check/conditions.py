@@ -228,7 +228,8 @@ def _scaled_back(answer: Answer, scale: float) -> Answer:
 def _divided(claims: Array, scale: float) -> Array:
     """In a type of at least 32 bits, in which sums and such quotients round no further."""
     wide = np.asarray(claims, np.float32 if claims.dtype.itemsize < 4 else None)
-    return wide if scale == 1 else np.asarray(wide / wide.dtype.type(scale))
+    with np.errstate(over="ignore"):
+        return wide if scale == 1 else np.asarray(wide / wide.dtype.type(scale))
 
 
 def _largest(claims: Array) -> float:

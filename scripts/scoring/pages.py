@@ -19,7 +19,8 @@ crashes.
 
 {tables}
 
-The cases seek out corners, so these counts are not the chance that a given model trains correctly. A case
+The cases seek out corners, so these counts are not the chance that a given model trains correctly. They
+include the differences that [Faults](faults.md) sets apart as conventions. A case
 *does not run* if the engine [says that it lacks something](backends.md#what-the-adapters-do) or raises any
 other exception. In lowered mode the gradient formulas are gradcheck's, so a wrong gradient there is a wrong
 output of some node of the gradient graph. *Inconclusive* means that an answer differs where the judge cannot

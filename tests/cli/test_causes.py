@@ -241,3 +241,10 @@ def test_a_smaller_case_whose_axis_is_gone_is_passed_over():
     with Suite(Config(backend="openvino", include=("ScatterElements/zeros/float32",))) as suite:
         run = suite.reduced(suite.run())
     assert all(record.trigger.operators == ("ScatterElements",) for record in run.unexpected)
+
+
+def test_a_wrong_gradient_is_not_reduced_to_a_wrong_output_of_its_neighbour(cli):
+    """MLX's float16 mean stalls too, at other sizes than the gradient of its `take`."""
+    pytest.importorskip("mlx")
+    out = cli("reduce", "Gather/sized-mean-of-many-rows/float16", "--backend", "mlx", "-o", "out").out
+    assert "  fail (wrong-value): gradient of" in out

@@ -69,13 +69,18 @@ class Reducer:
 
     def _effect(self, candidate: Candidate, result: Result) -> Effect:
         if Symptom.of(result) == Symptom.of(self.result):
-            # At 1, say, a wrong formula may give the right output, and show only in its gradient.
-            if (kind_of(self.result), kind_of(result)) == ("wrong-output", "wrong-gradient"):
+            if not self._is_same_harm(result):
                 return "unknown"
             # A small case may fail by its rounding, when the fault that was being followed has gone.
             return "unknown" if is_slight(result) and not is_slight(self._first) else "fails"
         is_telling = self.result.status == "error" or self.candidate.is_trivial or not candidate.is_trivial
         return "cured" if result and is_telling else "unknown"
+
+    def _is_same_harm(self, result: Result) -> bool:
+        """A wrong output and a wrong gradient are two faults, unless one node's output makes the gradient."""
+        before, now = kind_of(self.result), kind_of(result)
+        is_made = self.engine.mode == "lowered" or self._first.order > 1 or bool(self._first.blame)
+        return before == now or (before == "wrong-gradient" and is_made)
 
 
 def _fingerprint(candidate: Candidate) -> int:
