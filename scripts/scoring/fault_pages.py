@@ -4,6 +4,7 @@ import ast
 import shlex
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from gradcheck.report.markdown import fenced, inline
 from gradcheck.report.text import printable
@@ -42,8 +43,8 @@ pass.
 ## What an entry claims
 
 1. An engine's failures are [grouped by what they need](causes.md), and one of each group is reduced. The
-   title has its operator, and the conditions without which it passes. Meeting the fault may take more
-   than those. Groups with the same operator and kind share an entry. One mistake in the engine can still
+   title has its operator, and the conditions without which that case passes. The fault may take more than
+   those, and another case may show it without some of them. Groups with the same operator and kind share an entry. One mistake in the engine can still
    make entries for several operators.
 2. The expected values are the oracle's, and the error is more than a loss of precision. An engine that we
    did not write, onnxruntime or onnx.reference and never the accused, gets the reduced case right. For a
@@ -104,10 +105,13 @@ def entries_of(faults: Sequence[Finding]) -> list[list[Finding]]:
     """Findings of one kind are one entry if they have the same operators, or call the same functions."""
     entries: list[list[Finding]] = []
     for finding in faults:
-        if entry := next((entry for entry in entries if _are_akin(entry[0], finding)), None):
-            entry.append(finding)
-        else:
+        entry = next((entry for entry in entries if _are_akin(entry[0], finding)), None)
+        if entry is None:
             entries.append([finding])
+        elif entry[-1].title == finding.title:
+            entry[-1] = replace(entry[-1], ids=[*entry[-1].ids, *finding.ids])
+        else:
+            entry.append(finding)
     return entries
 
 

@@ -104,10 +104,10 @@ def test_every_pattern_of_a_column_or_a_convention_matches_something(scoring):
 
 
 def test_findings_of_one_operator_or_one_function_are_one_entry(scoring):
-    def finding(operators, script="", kind="wrong-gradient"):
-        return scoring("findings").Finding(kind, [], "", operators=operators, script=script)
+    def finding(title, script="", kind="wrong-gradient"):
+        return scoring("findings").Finding(kind, [title], "", "", title, title.split()[0], script=script)
 
-    where, crash = finding("Where"), finding("Where", kind="crash")
+    where, scalar, crash = finding("Where"), finding("Where with a scalar"), finding("Where", kind="crash")
     elu, selu, add = finding("Elu", "nn.elu(x)"), finding("Selu", "2 * nn.elu(x)"), finding("Add")
-    entries = scoring("fault_pages").entries_of([where, elu, add, where, selu, crash])
-    assert entries == [[where, where], [elu, selu], [add], [crash]]
+    entries = scoring("fault_pages").entries_of([where, elu, add, add, scalar, selu, crash])
+    assert entries == [[where, scalar], [elu, selu], [replace(add, ids=["Add", "Add"])], [crash]]
