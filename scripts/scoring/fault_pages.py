@@ -44,8 +44,8 @@ pass.
 
 1. An engine's failures are [grouped by what they need](causes.md), and one of each group is reduced. The
    title has its operator, and the conditions without which that case passes. The fault may take more than
-   those, and another case may show it without some of them. Groups with the same operator and kind share an entry. One mistake in the engine can still
-   make entries for several operators.
+   those, and another case may show it without some of them. Groups with the same operator and kind share
+   an entry. One mistake in the engine can still make entries for several operators.
 2. The expected values are the oracle's, and the error is more than a loss of precision. An engine that we
    did not write, onnxruntime or onnx.reference and never the accused, gets the reduced case right. For a
    gradient, it runs gradcheck's gradient graph.
