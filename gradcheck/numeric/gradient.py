@@ -249,7 +249,11 @@ class NumericGradient:
             if (rows := np.flatnonzero((slopes.secant == 0) & (gradient[probes.indices] != 0))).size:
                 slopes = slopes.select(np.arange(len(probes)))
                 slopes.fill(rows, self._for(name).climb(probes.select(rows))[0])
-            findings.scales[name] = Scale.of(gradient) if name in findings.only else Scale.measured(slopes)
+            findings.scales[name] = Scale.measured(slopes)
+            if name in findings.only:  # A claim that is in question is no measure of its own scale.
+                sizes = gradient.astype(np.float64)
+                sizes[probes.indices] = np.where(tolerance.vanishes(slopes), 0.0, slopes.scale)
+                findings.scales[name] = Scale.of(sizes)
             compare_elements(self._for(name), probes, slopes, findings)
         for names in large.values():
             if not findings.fault:

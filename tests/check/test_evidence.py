@@ -173,3 +173,17 @@ def test_a_lone_element_is_normalised_to_zero_within_the_rounding_of_its_slopes(
     model = "g (float[3,1] x, float[1] s, float[1] b) => (float[3,1] y) { y = LayerNormalization(x, s, b) }"
     x = np.float32(size * np.random.default_rng(seed).normal(size=(3, 1)))
     assert quietly(model, {"x": x}, backend="torch", seed=seed).status == status
+
+
+@pytest.mark.parametrize("classes", [1, 3])
+@pytest.mark.parametrize("seed", range(8))
+def test_a_residue_under_a_condition_does_not_set_its_own_scale(classes, seed, tampered):
+    """The one weight of a weighted mean cancels, and so do the large losses."""
+    model = f"""g (float[2, {classes}, 1] x, float[{classes}] w) => (float y) <int64[2, 1] i = {{0, 0}}> {{
+        y = NegativeLogLikelihoodLoss(x, i, w) }}"""
+    rng = np.random.default_rng(seed)
+    large = rng.uniform(30, 90, (classes, 1))
+    inputs = {"x": np.float32([-large, large + 5]), "w": np.float32(rng.uniform(1, 130, classes))}
+    assert quietly(model, inputs, wrt=["w"], backend="precise", seed=seed).status == "pass"
+    leaking = tampered(lambda outputs, gradients: gradients.update(w=gradients["w"] + np.float32(1e-3)))
+    assert quietly(model, inputs, wrt=["w"], backend=leaking, seed=seed).status == "fail"
