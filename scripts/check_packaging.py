@@ -64,6 +64,7 @@ USED_THROUGHOUT = {"ml_dtypes", "numpy", "onnx", "onnxruntime", "pytest"}
 UPDATE = Use("init dense.toml --update --jobs 1", "Wrote dense.toml")
 USES = {
     "hypothesis": [Use("fuzz --backend precise --examples 20", "20 pass")],
+    "msgspec": [UPDATE],
     "packaging": [UPDATE],
     "protobuf": [Use("grad sin.onnxtxt -o sin.json", "Wrote sin.json")],
     "rich": [UPDATE, Use("backends", "onnxruntime")],
