@@ -128,8 +128,6 @@ def _index(findings: Mapping[Column, Findings]) -> str:
         scope = "Entries again" if found.scope == "published" else "Quick suite"
         if column.most:
             scope += ", from a sample"
-        if found.release:
-            scope += f", by gradcheck {found.release}"
         counts = [sum(entry[0].kind == kind for entry in entries_of(faults)) for kind in KINDS]
         link = f"[{column.backend}](faults/{column.backend}.md) {found.version}"
         rows.append([link, column.mode, scope, *counts, len(meant), len(doubted)])
@@ -201,12 +199,6 @@ def _what_was_run(column: Column, found: Findings) -> Iterator[str]:
         yield f"It also got {found.extra:,} further ids, chosen from the full suite."
     if column.max_opset:
         yield f"Its cases stop at opset {column.max_opset}."
-    if found.release:
-        yield (
-            f"**These entries were measured with gradcheck {found.release}**, and not since."
-            " Its reducer could name a condition that only goes along with the true one,"
-            " so trust the case over the title."
-        )
 
 
 def _entry(column: Column, entry: Finding) -> Iterator[str]:

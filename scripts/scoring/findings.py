@@ -49,8 +49,6 @@ class Findings:
     """How many more were run, from outside the quick suite."""
     entries: Sequence[Finding]
     refusals: Sequence[Refusal] = ()
-    release: str = ""
-    """The release of gradcheck that measured them, if the engine has not been at hand since."""
 
     def save(self, path: Path) -> None:
         write_atomically(path, json.dumps(asdict(self), indent=1) + "\n")
